@@ -1,0 +1,41 @@
+"""HLO: its types, shapes and modules, with a parser, a printer, a builder and a verifier."""
+
+from .attributes import ConvDims, WindowDim
+from .builder import Builder
+from .errors import (
+    ExecutionError,
+    HloError,
+    InputError,
+    ParseError,
+    UnsupportedError,
+    VerifyError,
+)
+from .files import load
+from .jax_bridge import from_jax
+from .module import Computation, Instruction, Module
+from .parser import parse
+from .shapes import Shape
+from .types import ElementType, element_type
+from .verifier import verify
+
+__all__ = [
+    "Builder",
+    "Computation",
+    "ConvDims",
+    "ElementType",
+    "ExecutionError",
+    "HloError",
+    "InputError",
+    "Instruction",
+    "Module",
+    "ParseError",
+    "Shape",
+    "UnsupportedError",
+    "VerifyError",
+    "WindowDim",
+    "element_type",
+    "from_jax",
+    "load",
+    "parse",
+    "verify",
+]

@@ -1,0 +1,56 @@
+"""The exceptions that hlocheck raises, and the source locations that they carry."""
+
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class HloError(Exception):
+    """Base class of every error about a module or its inputs."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location)
+        self.message = message
+        self.location = location
+
+    @property
+    def file(self) -> str | None:
+        return self.location.file if self.location else None
+
+    @property
+    def line(self) -> int | None:
+        return self.location.line if self.location else None
+
+    @property
+    def column(self) -> int | None:
+        return self.location.column if self.location else None
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.message}" if self.location else self.message
+
+
+class ParseError(HloError):
+    """The text is not HLO."""
+
+
+class VerifyError(HloError):
+    """The module breaks a shape or attribute rule."""
+
+
+class InputError(HloError):
+    """The arguments do not fit the module, or a file cannot be read."""
+
+
+class UnsupportedError(HloError):
+    """The module is valid, but this executor cannot run it."""
+
+
+class ExecutionError(HloError):
+    """A run went wrong: a limit was passed, devices deadlocked, or memory ran out."""

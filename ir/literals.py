@@ -1,0 +1,128 @@
+"""The text of constants."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .scanner import Scanner
+from .shapes import Shape
+from .types import F32, F64, PRED, ElementType
+
+_SCALAR = re.compile(r"\([^()]*(?:\(\w*\)[^()]*)*\)|[\w.+\-]+(?:\(\w*\))?")
+_ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
+_NAN_PAYLOAD = re.compile(r"(-?)nan\((0x[0-9a-fA-F]+)\)")
+
+
+def read_literal(scanner: Scanner, shape: Shape) -> Any:
+    """An array, a tuple of literals, or None for `{...}`."""
+    if scanner.match(_ELIDED):
+        return None
+    if shape.is_tuple:
+        scanner.expect("(")
+        values = []
+        for element in shape.elements:
+            if values:
+                scanner.expect(",")
+            if not scanner.sees("(") and scanner.sees_shape():
+                scanner.shape()
+            values.append(read_literal(scanner, element))
+        scanner.expect(")")
+        return None if any(value is None for value in values) else tuple(values)
+    if not shape.is_array or min(shape.dims, default=0) < 0:
+        scanner.fail(f"a constant cannot have shape {shape}")
+    start = scanner.position
+    text = scanner.raw_value() if shape.dims else ""
+    if shape.dims:
+        words = _SCALAR.findall(text)
+        _check_nesting(scanner, text, len(words), shape, start)
+    else:
+        words = [(scanner.match(_SCALAR) or scanner.fail_expected(f"a {shape.type} value"))[0]]
+    try:
+        value = _convert(words, shape.type).reshape(shape.dims)
+    except (ValueError, OverflowError) as error:
+        scanner.fail(f"bad {shape.type} constant: {error}", start)
+    value.flags.writeable = False
+    return value
+
+
+def _check_nesting(scanner: Scanner, text: str, count: int, shape: Shape, start: int) -> None:
+    if count != shape.size:
+        scanner.fail(f"{shape} needs {shape.size} values, but the constant has {count}", start)
+    found = re.sub(r"[\s,]", "", _SCALAR.sub("x", text))
+    expected = "x"
+    for size in reversed(shape.dims):
+        expected = f"{{{expected * min(size, len(found))}}}"[: len(found) + 1]
+    if found != expected and not (count == 0 and found == "{}"):
+        scanner.fail(f"the constant's braces do not follow its shape, {shape}", start)
+
+
+def _convert(words: list[str], element: ElementType) -> NDArray[Any]:
+    if element.is_complex:
+        pairs = [word[1:-1].split(",") if word[0] == "(" else [] for word in words]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError("write each value as (real, imaginary)")
+        parts = [part.strip() for pair in pairs for part in pair]
+        return _convert(parts, element.component).view(element.dtype)
+    if element.is_float:
+        return _convert_floats(words, element)
+    values = [int({"true": 1, "false": 0}.get(word, word)) for word in words]
+    low, high = element.limits
+    for value in (min(values, default=0), max(values, default=0)):
+        if not low <= value <= high:
+            raise ValueError(f"{value} is out of range")
+    return np.array(values, np.int64 if low else np.uint64).astype(element.dtype)
+
+
+def _convert_floats(words: list[str], element: ElementType) -> NDArray[Any]:
+    payloads = {i: m for i, w in enumerate(words) if w[-1:] == ")" and (m := _NAN_PAYLOAD.match(w))}
+    wide = np.array(
+        [float(w.partition("(")[0] if i in payloads else w) for i, w in enumerate(words)]
+    )
+    with np.errstate(all="ignore"):
+        values = wide.astype(element.dtype)
+        overflowed = np.isfinite(wide) & ~np.isfinite(values.astype(np.float64))
+    if (overflowed & (wide != 0)).any():
+        raise ValueError(f"{wide[overflowed][0]} is out of range")
+    bits = values.view(f"u{values.itemsize}")
+    mask = (1 << element.finfo.nmant) - 1
+    for i, payload in payloads.items():
+        if not 0 < int(payload[2], 16) <= mask:
+            raise ValueError(f"{payload[0]} has a payload that does not fit")
+        if "fn" not in element.name:  # The other formats have one NaN of each sign at most.
+            bits[i] = int(bits[i]) & ~mask | int(payload[2], 16)
+    return values
+
+
+def literal_text(value: Any, shape: Shape) -> str:
+    if value is None:
+        return "{...}"
+    if shape.is_tuple:
+        return f"({', '.join(map(literal_text, value, shape.elements))})"
+    rows = _words(np.ascontiguousarray(value).reshape(-1), shape.type)
+    for d in reversed(range(shape.rank)):
+        size, count = shape.dims[d], math.prod(shape.dims[:d])
+        rows = [f"{{{', '.join(rows[i * size : (i + 1) * size])}}}" for i in range(count)]
+    return rows[0]
+
+
+def _words(values: NDArray[Any], element: ElementType) -> list[str]:
+    if element is PRED:
+        return ["true" if value else "false" for value in values.tolist()]
+    if element.is_integer:
+        return [str(int(value)) for value in values.tolist()]
+    if element.is_complex:
+        parts = _words(values.view(element.component.dtype), element.component)
+        return [f"({re}, {im})" for re, im in zip(parts[::2], parts[1::2], strict=True)]
+    with np.errstate(invalid="ignore"):
+        wide = values.astype((F64 if element is F64 else F32).dtype)
+    words = [str(value).removesuffix(".0") for value in wide]
+    for i in np.flatnonzero(np.isnan(wide)):
+        bits = int(values.view(f"u{values.itemsize}")[i])
+        payload = bits & (1 << element.finfo.nmant) - 1
+        usual = "fn" in element.name or payload == 1 << element.finfo.nmant - 1
+        negative = bits >> element.bits - 1 and "fnu" not in element.name
+        words[i] = ("-nan" if negative else "nan") + ("" if usual else f"({payload:#x})")
+    return words

@@ -1,0 +1,151 @@
+"""A cursor over HLO text, with the pieces of syntax that need no symbol table."""
+
+import re
+from typing import NoReturn
+
+from .errors import Location, ParseError
+from .shapes import UNBOUNDED, Layout, Shape
+from .types import TUPLE, TYPES
+
+MAX_NESTING = 100
+
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
+_SPACE = re.compile(r"\s*")
+_NAME = re.compile(r"%?([A-Za-z_][\w.\-]*)\s*")
+_ARRAY = re.compile(r"([a-z]\w*)\s*\[([^\[\]{}]*)\](?:\s*\{\s*((?:[\d:][^{}]*)?)\})?\s*")
+_SHAPE_START = re.compile(r"\(|b\(|[a-z]\w*\s*\[")
+_FLAT_BRACES = re.compile(rf'\{{(?:[^{{}}"]++|{_STRING})*+\}}', re.S)
+_BRACE_OR_STRING = re.compile(rf"[{{}}]|{_STRING}", re.S)
+_WORD_OR_STRING = re.compile(rf"{_STRING}|[\w.+\-?>]+", re.S)
+_DIM = re.compile(r"\s*(?:(<=)?\s*(\d{1,18})|\?)\s*")
+
+
+def _blank(match: re.Match[str]) -> str:
+    text = match[0]
+    if text[0] == '"' or (text[1] == "*" and not text.endswith("*/")):
+        return text
+    return re.sub(r"[^\n]", " ", text) if "\n" in text else " " * len(text)
+
+
+class Scanner:
+    """Always rests on a token: every method skips the white space after what it reads."""
+
+    def __init__(self, text: str, file: str) -> None:
+        # Comments become spaces, so that positions stay true.
+        commented = "//" in text or "/*" in text
+        self.text = _COMMENT_OR_STRING.sub(_blank, text) if commented else text
+        self.file = file
+        self.position = 0
+        self._shapes: dict[str, Shape] = {}
+        self._counted = (0, 1)
+        self.advance(0)
+
+    def advance(self, position: int) -> None:
+        space = _SPACE.match(self.text, position)
+        self.position = space.end() if space else position
+
+    @property
+    def at_end(self) -> bool:
+        return self.position >= len(self.text)
+
+    def locate(self, position: int | None = None) -> Location:
+        position = self.position if position is None else position
+        start, line = self._counted if position >= self._counted[0] else (0, 1)
+        line += self.text.count("\n", start, position)
+        self._counted = (position, line)
+        return Location(self.file, line, position - self.text.rfind("\n", 0, position))
+
+    def fail(self, message: str, position: int | None = None) -> NoReturn:
+        raise ParseError(message, self.locate(position))
+
+    def fail_expected(self, what: str) -> NoReturn:
+        found = self.text[self.position : self.position + 24].split(None, 1)
+        self.fail(f"expected {what}, found {repr(found[0]) if found else 'the end of the text'}")
+
+    def sees(self, token: str) -> bool:
+        return self.text.startswith(token, self.position)
+
+    def sees_pattern(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.match(self.text, self.position) is not None
+
+    def accept(self, token: str) -> bool:
+        if not self.text.startswith(token, self.position):
+            return False
+        self.advance(self.position + len(token))
+        return True
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            self.fail_expected(repr(token))
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        found = pattern.match(self.text, self.position)
+        if found:
+            self.advance(found.end())
+        return found
+
+    def name(self, what: str) -> str:
+        found = _NAME.match(self.text, self.position) or self.fail_expected(what)
+        self.position = found.end()
+        return found[1]
+
+    def raw_value(self) -> str:
+        """A word, a string or anything in balanced braces."""
+        start = self.position
+        simple = self.match(_FLAT_BRACES) or self.match(_WORD_OR_STRING)
+        if simple:
+            return simple[0]
+        if not self.sees("{"):
+            self.fail_expected("a value")
+        depth = 0
+        for token in _BRACE_OR_STRING.finditer(self.text, start):
+            depth += (token[0] == "{") - (token[0] == "}")
+            if depth == 0:
+                self.advance(token.end())
+                return self.text[start : token.end()]
+        self.fail("this '{' is never closed")
+
+    def sees_shape(self) -> bool:
+        return self.sees_pattern(_SHAPE_START)
+
+    def shape(self, depth: int = 0) -> Shape:
+        array = _ARRAY.match(self.text, self.position)
+        if array:
+            shape = self._shapes.get(array[0]) or self._array_shape(array)
+            self._shapes[array[0]] = shape
+            self.position = array.end()
+            return shape
+        if depth > MAX_NESTING:
+            self.fail(f"tuples nest deeper than {MAX_NESTING}")
+        if self.accept("b("):
+            inner = self.shape(depth + 1)
+            self.expect(")")
+            return Shape(inner.type, inner.dims, (), inner.layout, inner.dynamic, is_buffer=True)
+        if not self.accept("("):
+            self.fail_expected("a shape")
+        elements = []
+        while not self.accept(")"):
+            if elements:
+                self.expect(",")
+            elements.append(self.shape(depth + 1))
+        return Shape.tuple_of(elements)
+
+    def _array_shape(self, array: re.Match[str]) -> Shape:
+        element = TYPES.get(array[1], TUPLE)
+        if element is TUPLE:
+            self.fail(f"unknown element type {array[1]!r}")
+        dims, dynamic = [], set()
+        for d, text in enumerate(array[2].split(",") if array[2].strip() else ()):
+            dim = _DIM.fullmatch(text) or self.fail(f"bad dimension size {text.strip()!r}")
+            dims.append(int(dim[2]) if dim[2] else UNBOUNDED)
+            if dim[1] or not dim[2]:
+                dynamic.add(d)
+        layout = None
+        if array[3] is not None:
+            order, _, details = array[3].partition(":")
+            axes = "".join(order.split()).split(",") if order.strip() else []
+            if sorted(axes) != sorted(map(str, range(len(dims)))):
+                self.fail(f"layout {{{order}}} does not order {len(dims)} dimensions")
+            layout = Layout(tuple(map(int, axes)), details.strip())
+        return Shape(element, tuple(dims), (), layout, frozenset(dynamic))

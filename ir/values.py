@@ -1,0 +1,104 @@
+"""Checks the values that callers pass against a module's shapes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError, UnsupportedError
+from .module import Module
+from .shapes import Shape
+from .verifier import is_unbounded, verify
+
+
+def flatten(value: Any) -> list[Any]:
+    """The leaves of nested tuples."""
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]
+
+
+def require_executable(module: Module) -> None:
+    verify(module)
+    for op in module.entry.walk():
+        if is_unbounded(op.shape):
+            message = f"%{op.name} has an unbounded dynamic shape, {op.shape}"
+            raise UnsupportedError(message, op.location)
+
+
+def elided_constant_error(module: Module) -> InputError | None:
+    for op in module.entry.walk():
+        if op.opcode == "constant" and op.attr("value") is None:
+            return InputError(
+                f"constant %{op.name} was printed as {{...}} and has lost its values; dump the "
+                "module with large constants, or invent values with --fill-constants",
+                op.location,
+            )
+    return None
+
+
+def checked_arguments(
+    module: Module, arguments: Sequence[Any], as_array: Callable[[Any], Any] = np.asarray
+) -> list[Any]:
+    """The arguments as arrays in tuples. Raises InputError unless they fit the parameters."""
+    parameters = module.entry.parameters
+    if len(arguments) != len(parameters):
+        expected = ", ".join(str(p.shape) for p in parameters)
+        message = (
+            f"{module.name} takes {len(parameters)} arguments ({expected}), not {len(arguments)}"
+        )
+        raise InputError(message, module.entry.location)
+    checked = []
+    for number, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
+        try:
+            what = f"argument {number} (%{parameter.name})"
+            checked.append(checked_value(argument, parameter.shape, what, as_array))
+        except InputError as error:
+            raise InputError(error.message, parameter.location) from None
+    return checked
+
+
+def checked_value(
+    value: Any, shape: Shape, what: str, as_array: Callable[[Any], Any] = np.asarray
+) -> Any:
+    if shape.is_tuple:
+        if not isinstance(value, tuple | list) or len(value) != len(shape.elements):
+            raise InputError(f"{what} must be a tuple of {len(shape.elements)}: {shape}")
+        pairs = enumerate(zip(value, shape.elements, strict=True))
+        return tuple(checked_value(v, s, f"{what}[{i}]", as_array) for i, (v, s) in pairs)
+    if not shape.is_array:
+        return None
+    try:
+        array = as_array(_typed_number(value, shape))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{what} must be {shape}: {error}") from None
+    fits = len(array.shape) == shape.rank and all(
+        size <= bound if axis in shape.dynamic else size == bound
+        for axis, (size, bound) in enumerate(zip(array.shape, shape.dims, strict=True))
+    )
+    if not fits or array.dtype != shape.type.dtype:
+        expected = f"{shape} ({shape.type.dtype.name})"
+        raise InputError(f"{what} must be {expected}, not {array.dtype.name}{list(array.shape)}")
+    return array
+
+
+def _typed_number(value: Any, shape: Shape) -> Any:
+    """A Python number has no type of its own, so it takes any parameter's that can hold it."""
+    kinds = {bool: "pred", int: "signed unsigned float complex", float: "float complex"}
+    if shape.type.kind not in {**kinds, complex: "complex"}.get(type(value), "").split():
+        return value
+    if shape.type.is_integer and not shape.type.limits[0] <= value <= shape.type.limits[1]:
+        raise OverflowError(f"{value} is out of range")
+    return np.array(value, shape.type.dtype)
+
+
+def device_grid(module: Module, devices: int) -> tuple[int, int]:
+    """The replicas and partitions of a run on this many devices."""
+    replicas, extra = divmod(devices, module.num_partitions)
+    if extra or replicas < 1 or module.replica_count not in (1, replicas):
+        raise InputError(
+            f"{module.name} is for {module.replica_count} replicas × {module.num_partitions} "
+            f"partitions, but there are arguments for {devices} devices",
+            module.location,
+        )
+    return replicas, module.num_partitions
