@@ -1,0 +1,149 @@
+"""The entry points of the reference."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ir import InputError, Instruction, Module
+from ..ir.parser import suggestion
+from ..ir.sharding import has_manual_region
+from ..ir.values import (
+    checked_arguments,
+    device_grid,
+    elided_constant_error,
+    flatten,
+    require_executable,
+)
+from .interpreter import MAX_LOOP_TRIPS, Interpreter
+from .precision import in_f64, wide_value
+from .rendezvous import Rendezvous
+
+
+def run(
+    module: Module,
+    *args: Any,
+    f64: bool = False,
+    infeed: Iterable[Any] = (),
+    outfeed: list[Any] | None = None,
+    seed: int = 0,
+    max_loop_trips: int = MAX_LOOP_TRIPS,
+) -> Any:
+    """Run a module on one device. A sharded module takes and gives its global arrays.
+
+    With `f64`, floats are computed and returned in f64. `infeed` holds the values that the module
+    reads from the host, and those that it writes are appended to `outfeed`. `seed` drives `rng`.
+    """
+    sent: list[Any] = []
+    options = {
+        "infeed": deque(infeed),
+        "outfeed": sent,
+        "seed": seed,
+        "max_loop_trips": max_loop_trips,
+    }
+    result = execute(module, [args], f64=f64, **options)[0]
+    if outfeed is not None:
+        outfeed.extend(_owned(value, set()) for value in sent)
+    return result
+
+
+def run_replicated(
+    module: Module,
+    device_args: Sequence[Sequence[Any]],
+    *,
+    f64: bool = False,
+    seed: int = 0,
+    max_loop_trips: int = MAX_LOOP_TRIPS,
+) -> list[Any]:
+    """Run a per-device program on as many devices as there are argument lists."""
+    device_grid(module, len(device_args))
+    return execute(module, device_args, f64=f64, seed=seed, max_loop_trips=max_loop_trips)
+
+
+def trace(
+    module: Module, *args: Any, names: Iterable[str] | None = None, f64: bool = False
+) -> dict[str, Any]:
+    """The values of instructions by name: of those named, or else of all in the entry.
+
+    A name may be qualified, as `computation/name`. Inside a loop, it gives the last trip's value.
+    """
+    require_executable(module)
+    target = in_f64(module) if f64 else module
+    known = {
+        name: op
+        for computation in target.entry.reachable
+        for op in computation.instructions
+        for name in (op.name, f"{computation.name}/{op.name}")
+    }
+    wanted: dict[Instruction, str] = {}
+    for name in [op.name for op in target.entry.instructions] if names is None else names:
+        if name.removeprefix("%") not in known:
+            raise InputError(f"the module has no instruction named {name}{suggestion(name, known)}")
+        wanted[known[name.removeprefix("%")]] = name
+    values: dict[str, Any] = {}
+
+    def observe(op: Instruction, value: Any) -> None:
+        if op in wanted:
+            values[wanted[op]] = value
+
+    execute(target, [_widened(module, args) if f64 else args], observe=observe)
+    return {name: _owned(value, set()) for name, value in values.items()}
+
+
+def _widened(module: Module, args: Sequence[Any]) -> list[Any]:
+    shapes = [parameter.shape for parameter in module.entry.parameters]
+    return list(map(wide_value, checked_arguments(module, args), shapes))
+
+
+def execute(
+    module: Module, device_args: Sequence[Sequence[Any]], f64: bool = False, **options: Any
+) -> list[Any]:
+    check_runnable(module)
+    if f64:
+        module, device_args = in_f64(module), [_widened(module, args) for args in device_args]
+    arguments = [checked_arguments(module, args) for args in device_args]
+    results = on_devices(module, arguments, Interpreter, **options)
+    taken = {id(leaf) for args in arguments for leaf in flatten(tuple(args))}
+    return [_owned(result, taken) for result in results]
+
+
+def check_runnable(module: Module) -> None:
+    require_executable(module)
+    if error := elided_constant_error(module):
+        raise error
+
+
+def on_devices(
+    module: Module,
+    arguments: Sequence[Sequence[Any]],
+    interpreter: Callable[..., Interpreter],
+    **options: Any,
+) -> list[Any]:
+    """Evaluate the entry once for each list of arguments."""
+    count = len(arguments)
+    if count == 1 and has_manual_region(module):
+        arguments = list(arguments) * module.num_partitions
+    rendezvous = Rendezvous(
+        *(device_grid(module, len(arguments)) if len(arguments) > 1 else (1, 1))
+    )
+
+    def program(device: int) -> Any:
+        return interpreter(module, device, rendezvous, **options).call(
+            module.entry, arguments[device]
+        )
+
+    return rendezvous.run(program)[:count]
+
+
+def _owned(value: Any, taken: set[int]) -> Any:
+    """A result that the caller may write to without touching an input, a constant or its twin."""
+    if isinstance(value, tuple):
+        return tuple(_owned(element, taken) for element in value)
+    if value is None:
+        return None
+    flags = value.flags
+    if id(value) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
+        return np.array(value, order="C")
+    taken.add(id(value))
+    return value

@@ -1,0 +1,77 @@
+"""Functions that NumPy lacks, or computes poorly for some arguments. All take f64 or c128."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from .numerics import Array, make_complex
+
+_ERF_STEPS, _ERF_LIMIT, _ERF_DEGREE = 64, 6, 8
+
+
+@cache
+def _erf_series() -> Array:
+    """Taylor coefficients at evenly spaced points. Derivatives of erf are Hermite functions."""
+    points = np.arange(_ERF_LIMIT * _ERF_STEPS + 1) / _ERF_STEPS
+    rows = [np.array([math.erf(x) for x in points])]
+    previous, current = np.zeros_like(points), 2 / math.sqrt(math.pi) * np.exp(-points * points)
+    for n in range(_ERF_DEGREE):
+        rows.append(current / math.factorial(n + 1))
+        previous, current = current, -2 * (points * current + n * previous)
+    return np.array(rows)
+
+
+def erf(x: Array) -> Array:
+    magnitude = np.fmin(np.abs(x), _ERF_LIMIT)
+    nearest = np.rint(magnitude * _ERF_STEPS).astype(np.intp)
+    offset = magnitude - nearest / _ERF_STEPS
+    total = np.zeros_like(magnitude)
+    for coefficients in _erf_series()[::-1]:
+        total = total * offset + coefficients[nearest]
+    return np.where(np.isnan(x), x, np.copysign(total, x))
+
+
+def logistic(x: Array) -> Array:
+    negative = x.real < 0
+    small = np.exp(np.where(negative, x, -x))
+    return np.where(negative, small, 1) / (1 + small)
+
+
+def log1p(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.log1p(x)
+    a, b = x.real, x.imag
+    near_zero = np.log1p(a * (2 + a) + b * b) / 2
+    real = np.where(np.abs(x) < 0.5, near_zero, np.log(np.hypot(1 + a, b)))
+    return make_complex(real, np.arctan2(b, 1 + a))
+
+
+def expm1(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.expm1(x)
+    a, b = x.real, x.imag
+    real = np.expm1(a) * np.cos(b) - 2 * np.sin(b / 2) ** 2
+    near_zero = make_complex(real, np.exp(a) * np.sin(b))
+    return np.where(np.abs(a) < 1, near_zero, np.exp(x) - 1)
+
+
+def cbrt(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.cbrt(x)
+    radius, angle = np.cbrt(np.abs(x)), np.angle(x) / 3
+    return make_complex(radius * np.cos(angle), radius * np.sin(angle))
+
+
+def atan2(y: Array, x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.arctan2(y, x)
+    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
+
+
+def power(x: Array, y: Array) -> Array:
+    if x.dtype.kind != "c":
+        # NumPy takes a square root for a scalar exponent of 0.5, which differs at -0 and -inf.
+        return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), np.power(x, y))
+    result = np.where((x == np.inf) & (y.imag == 0), np.where(y.real > 0, x, 0), np.power(x, y))
+    return np.where((x == 1) | (y == 0), 1, result)

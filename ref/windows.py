@@ -1,0 +1,40 @@
+"""Which input element each window position reads, for convolutions and pooling."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from ..ir import WindowDim
+
+Slices = tuple[slice, ...]
+
+
+def output_size(size: int, w: WindowDim) -> int:
+    last = (size - 1) * w.base_dilation if size else -1
+    return max(0, (last + w.low + w.high - (w.size - 1) * w.window_dilation) // w.stride + 1)
+
+
+def _taps(size: int, w: WindowDim) -> Iterator[tuple[int, slice, slice]]:
+    step = w.base_dilation // math.gcd(w.stride, w.base_dilation)
+    for offset in range(w.size):
+        shift = offset * w.window_dilation - w.low
+        first = max(0, -(shift // w.stride))
+        end = min(output_size(size, w), ((size - 1) * w.base_dilation - shift) // w.stride + 1)
+        candidates = range(first, min(end, first + step))
+        start = next((o for o in candidates if (o * w.stride + shift) % w.base_dilation == 0), None)
+        if start is not None:
+            count, stride = len(range(start, end, step)), step * w.stride // w.base_dilation
+            source = (start * w.stride + shift) // w.base_dilation
+            yield offset, slice(start, end, step), slice(source, source + count * stride, stride)
+
+
+def taps(
+    dims: Sequence[int], window: Sequence[WindowDim]
+) -> Iterator[tuple[tuple[int, ...], Slices, Slices]]:
+    """For each offset in the window, in order: the outputs that see real input there, and that input.
+
+    Padding and the holes of base dilation are left out, as XLA's evaluator leaves them out.
+    """
+    for combination in itertools.product(*map(_taps, dims, window)):
+        offsets, outputs, inputs = zip(*combination, strict=True) if combination else ((), (), ())
+        yield offsets, outputs, inputs
