@@ -1,0 +1,24 @@
+"""A PTX simulator in NumPy, vectorised across threads. It knows nothing of HLO.
+
+It checks bounds, alignment, uninitialised reads, races and barriers. It says nothing about time.
+"""
+
+from .errors import PtxError, SanitizerError
+from .launching import launch
+from .memory import Allocation, Pointer, PointerTable
+from .ordering import Clock
+from .ptx import PtxModule, parse_ptx
+from .state import Counters
+
+__all__ = [
+    "Allocation",
+    "Clock",
+    "Counters",
+    "Pointer",
+    "PointerTable",
+    "PtxError",
+    "PtxModule",
+    "SanitizerError",
+    "launch",
+    "parse_ptx",
+]

@@ -1,0 +1,141 @@
+"""IEEE arithmetic that NumPy lacks: fused multiply-add and directed rounding."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error (Knuth). The error is NaN where the sum is not finite."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded product and its exact error (Dekker), away from overflow and underflow."""
+
+    def split(x: Array) -> tuple[Array, Array]:
+        scaled = x * (2.0**27 + 1)
+        high = scaled - (scaled - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low), product = split(a), split(b), a * b
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def sum_to_odd(a: Array, b: Array) -> Array:
+    """An f64 sum whose last bit is set if it is inexact, so that it can be rounded again."""
+    total, error = two_sum(a, b)
+    inexact = np.abs(error) > 0
+    overshot = inexact & (np.signbit(error) != np.signbit(total))
+    return (total.view(np.int64) - overshot | inexact).view(np.float64)
+
+
+def redirect(nearest: Array, error: Array, mode: str) -> Array:
+    """Round in another direction, given the nearest value and the sign of (exact - nearest)."""
+    down, up = error < 0, error > 0
+    if mode == "rz":
+        down, up = down & (nearest > 0), up & (nearest < 0)
+    step = np.where(down & (mode != "rp"), -np.inf, np.where(up & (mode != "rm"), np.inf, 0))
+    return np.where(step != 0, np.nextafter(nearest, step.astype(nearest.dtype)), nearest)
+
+
+def narrow(wide: Array, dtype: Any, mode: str) -> Array:
+    nearest = wide.astype(dtype)
+    return nearest if mode == "rn" else redirect(nearest, wide - nearest.astype(np.float64), mode)
+
+
+def _zero_sign(total: Array, a: Array, b: Array, mode: str) -> Array:
+    """When rounding down, terms that cancel give -0."""
+    return np.where(total == 0, -(-a - b), total).astype(total.dtype) if mode == "rm" else total
+
+
+def add(a: Array, b: Array, mode: str) -> Array:
+    total, error = two_sum(a, b)
+    overflowed = np.isinf(total) & np.isfinite(a) & np.isfinite(b)
+    return _zero_sign(redirect(total, np.where(overflowed, -total, error), mode), a, b, mode)
+
+
+def _exactly(
+    formula: Callable[..., Fraction], mode: str, rough: Array, lanes: Array, *operands: Array
+) -> Array:
+    """Redo some lanes of an f64 result in rational arithmetic."""
+    lanes = lanes & np.logical_and.reduce(np.isfinite(np.broadcast_arrays(*operands)))
+    if not lanes.any():
+        return rough
+    nearest, error = rough.copy(), np.zeros(rough.shape)
+    columns = [np.broadcast_to(x, rough.shape)[lanes].tolist() for x in operands]
+    for lane, *values in zip(np.flatnonzero(lanes), *columns, strict=True):
+        if exact := formula(*map(Fraction, values)):
+            try:
+                nearest[lane] = float(exact)
+                error[lane] = (exact > nearest[lane].item()) - (exact < nearest[lane].item())
+            except OverflowError:
+                nearest[lane] = math.inf if exact > 0 else -math.inf
+                error[lane] = -nearest[lane]
+    return nearest if mode == "rn" else redirect(nearest, error, mode)
+
+
+def fma(a: Array, b: Array, c: Array, mode: str) -> Array:
+    if a.dtype == np.float32:
+        product, wide = a.astype(np.float64) * b, c.astype(np.float64)
+        return narrow(_zero_sign(sum_to_odd(product, wide), product, wide, mode), np.float32, mode)
+    # Boldo and Melquiond's emulation, which needs the product's error to be representable.
+    product, product_error = _two_product(a, b)
+    total, sum_error = two_sum(c, product)
+    result = total + sum_to_odd(sum_error, product_error)
+    usual = np.isfinite(result) & (np.abs(product) > 1e-280) & (mode == "rn")
+    if usual.all():
+        return result
+    plain = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, product + c)
+    rough = np.where(usual, result, _zero_sign(plain, product, c, mode))
+    return _exactly(lambda x, y, z: x * y + z, mode, rough, ~usual & (a != 0) & (b != 0), a, b, c)
+
+
+def multiply(a: Array, b: Array, mode: str) -> Array:
+    if a.dtype == np.float32:
+        return narrow(a.astype(np.float64) * b, np.float32, mode)
+    return _exactly(lambda x, y: x * y, mode, a * b, np.ones(np.broadcast(a, b).shape, bool), a, b)
+
+
+def divide(a: Array, b: Array, mode: str) -> Array:
+    if a.dtype == np.float32:
+        return narrow(a.astype(np.float64) / b, np.float32, mode)
+    return _exactly(lambda x, y: x / y, mode, a / b, np.broadcast_to(b != 0, (a / b).shape), a, b)
+
+
+def square_root(a: Array, mode: str) -> Array:
+    root = np.sqrt(a)
+    return redirect(
+        root,
+        fma(-root.astype(np.float64), root.astype(np.float64), a.astype(np.float64), "rn"),
+        mode,
+    )
+
+
+def flush(x: Array) -> Array:
+    """Subnormals become zeros of the same sign."""
+    return np.where(np.abs(x) < np.finfo(x.dtype).smallest_normal, x * 0, x)
+
+
+def from_integer(x: Array, dtype: Any, mode: str) -> Array:
+    if x.itemsize < 8:
+        return narrow(x.astype(np.float64), dtype, mode)
+    high, low = (x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)
+    if dtype != np.float64:
+        return narrow(sum_to_odd(high, low), dtype, mode)
+    return high + low if mode == "rn" else redirect(*two_sum(high, low), mode)
+
+
+def to_bfloat16(x: Array, mode: str) -> Array:
+    """The bits of an f32 rounded to nearest even or toward zero."""
+    bits = x.view(np.uint32)
+    rounded = bits + 0x7FFF + (bits >> 16 & 1) if mode == "rn" else bits
+    return np.where(np.isnan(x), 0x7FFF, rounded >> 16).astype(np.uint16)

@@ -1,0 +1,75 @@
+"""Finds races between devices, in memory that they share, with a vector clock per block.
+
+A block's clock ticks at each barrier. A release publishes what the block did before its last
+barrier, and an acquire takes effect at its next one: threads that skip the barrier are unordered.
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from .errors import SanitizerError
+from .floats import Array
+
+Agent = tuple[Hashable, int]
+"""A device and a block's number."""
+Times = dict[Agent, int]
+
+
+def _join(into: Times, other: Times) -> None:
+    for agent, time in other.items():
+        into[agent] = max(time, into.get(agent, 0))
+
+
+class Clock:
+    """What is known to have happened before a block's, or a device's, next step."""
+
+    def __init__(self, agent: Agent, known: Times | None = None) -> None:
+        self.agent = agent
+        self.known: Times = dict(known or {})
+        self.acquired: Times = {}
+
+    @property
+    def now(self) -> int:
+        return self.known.get(self.agent, 0) + 1
+
+    def tick(self) -> None:
+        self.known[self.agent] = self.now
+        _join(self.known, self.acquired)
+
+    def learn(self, other: "Clock") -> None:
+        _join(self.known, other.known)
+
+
+class PeerHistory:
+    """When each agent last read and wrote each byte of an allocation."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._last: dict[tuple[Agent, bool], Array] = {}
+        self._released: dict[int, Times] = {}
+
+    def record(self, clock: Clock, offsets: Array, width: int, writes: bool, name: str) -> None:
+        cells = (offsets[:, None] + np.arange(width)).ravel()
+        for (agent, wrote), times in self._last.items():
+            if agent != clock.agent and (writes or wrote):
+                late = times[cells] > clock.known.get(agent, 0)
+                if late.any():
+                    raise SanitizerError(
+                        "race",
+                        f"block {clock.agent[1]} of device {clock.agent[0]} "
+                        f"{'writes' if writes else 'reads'} byte {cells[late.argmax()]} of {name}, "
+                        f"which block {agent[1]} of device {agent[0]} {'wrote' if wrote else 'read'} "
+                        "with no release and acquire between them",
+                    )
+        if (clock.agent, writes) not in self._last:
+            self._last[clock.agent, writes] = np.zeros(self._size, np.int32)
+        self._last[clock.agent, writes][cells] = clock.now
+
+    def release(self, clock: Clock, offsets: Array) -> None:
+        for offset in offsets.tolist():
+            self._released[offset] = dict(clock.known)
+
+    def acquire(self, clock: Clock, offsets: Array) -> None:
+        for offset in offsets.tolist():
+            _join(clock.acquired, self._released.get(offset, {}))

@@ -1,0 +1,230 @@
+"""The state of some blocks that run together, with one array element per thread."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .errors import PtxError, SanitizerError
+from .floats import Array
+from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, Region
+from .ordering import Clock
+from .ptx import PtxModule
+from .races import READ, Access, RaceDetector
+
+WARP = 32
+
+
+@dataclass
+class Counters:
+    """What a launch did. The sector and bank figures are counted only when profiling."""
+
+    thread_instructions: int = 0
+    global_bytes_read: int = 0
+    global_bytes_written: int = 0
+    global_sectors: int = 0
+    """32-byte sectors touched, counted once per warp and instruction."""
+    shared_accesses: int = 0
+    bank_conflicts: int = 0
+    """Extra passes over shared memory that warps needed."""
+
+
+@dataclass
+class Launch:
+    module: PtxModule
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    regions: dict[int, Region]
+    parameters: dict[str, Array]
+    races: RaceDetector
+    counters: Counters
+    profile: bool
+    max_steps: int
+
+
+class Threads:
+    """`active` is the mask of running threads, and `lanes` their numbers (None for all of them)."""
+
+    def __init__(self, launch: Launch, blocks: range, clock: Clock | None) -> None:
+        self.launch, self.clock = launch, clock
+        used = launch.block[0] * launch.block[1] * launch.block[2]
+        self.block_size = -(-used // WARP) * WARP
+        self.count = len(blocks) * self.block_size
+        self.numbers = np.arange(self.count)
+        self.local_block, self.rank = np.divmod(self.numbers, self.block_size)
+        self.blocks = (self.local_block + blocks.start).astype(np.int32)
+        self.alive: Array = self.rank < used
+        self.registers: dict[str, Array] = {}
+        self.parameters: dict[str, Array] = dict(launch.parameters)
+        self.regions = dict(launch.regions)
+        self.addresses: dict[str, int] = {}
+        self.log: list[Access] = []
+        self.polled = False
+        self.steps = 0
+        self.active: Array = self.alive
+        self.lanes: Array | None = None
+        self.keeps_inactive = False
+
+    def activate(self, mask: Array, alone: bool) -> None:
+        """`alone` says that the other threads have exited, so their registers do not matter."""
+        self.active = mask
+        self.lanes = None if mask.all() else np.flatnonzero(mask)
+        self.keeps_inactive = self.lanes is not None and not alone
+
+    def assign(self, name: str, value: Array) -> None:
+        if self.keeps_inactive and (old := self.registers.get(name)) is not None:
+            value = np.where(self.active, value, old.view(value.dtype))
+        self.registers[name] = value
+
+    def of_active(self, value: Array) -> Array:
+        if value.shape[0] != self.count:
+            return np.repeat(value, self.count if self.lanes is None else self.lanes.size, 0)
+        return value if self.lanes is None else value[self.lanes]
+
+    def spread(self, values: Array) -> Array:
+        """From one row per active thread to one per thread."""
+        if self.lanes is None:
+            return values
+        full = np.zeros((self.count, *values.shape[1:]), values.dtype)
+        full[self.lanes] = values
+        return full
+
+    def special(self, name: str) -> Array:
+        family, _, axis = name.partition(".")
+        if family in ("%laneid", "%warpid"):
+            return np.divmod(self.rank, WARP)[family == "%laneid"].astype(np.uint32)
+        if family not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
+            raise PtxError(f"unknown register {name}")
+        extents, n = self.launch.block if "tid" in family else self.launch.grid, "xyz".index(axis)
+        if family.startswith("%n"):
+            return np.array([extents[n]], np.uint32)
+        linear = self.rank if family == "%tid" else self.blocks
+        return (linear // int(np.prod(extents[:n])) % extents[n]).astype(np.uint32)
+
+    def address_of(self, name: str) -> int:
+        if name not in self.addresses:
+            variable = self.launch.module.variables.get(name)
+            if variable is None:
+                raise PtxError(f"unknown name {name}")
+            copies = {"shared": self.count // self.block_size, "local": self.count}.get(
+                variable.space
+            )
+            stride = -(-variable.size // 16) * 16
+            allocation = Allocation(stride * (copies or 1))
+            if variable.contents is not None:
+                allocation.data[: variable.size] = np.frombuffer(variable.contents, np.uint8)
+            base = self.addresses[name] = len(self.addresses) + 1 << STATIC_SHIFT
+            self.regions[base] = Region(
+                f"{variable.space} variable {name}",
+                variable.space if copies else "const",
+                allocation,
+                base,
+                start=0,
+                size=variable.size,
+                writable=bool(copies),
+                stride=stride if copies else 0,
+                watched=variable.space == "shared",
+                is_filled=not copies,
+            )
+        return self.addresses[name]
+
+    def describe(self, thread: Any) -> str:
+        return f"thread {self.rank[thread]} of block {self.blocks[thread]}"
+
+    def locate(
+        self, addresses: Array, width: int, kind: int, whole_word: bool = False
+    ) -> Iterator[tuple[Region, Array, Any]]:
+        """Check the active threads' accesses, and give each region, its offsets and who uses it.
+
+        With `whole_word`, a buffer's last bytes may be reached through the word that holds them.
+        """
+        threads = self.numbers if self.lanes is None else self.lanes
+        low, high = int(addresses.min()), int(addresses.max())
+        shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
+        if (low + (1 << shift - 1)) >> shift == (high + (1 << shift - 1)) >> shift:
+            yield self._check(addresses, low, high, threads, width, kind, whole_word) + (
+                slice(None),
+            )
+            return
+        shifts = np.where(addresses >> 32, GLOBAL_SHIFT, STATIC_SHIFT)
+        bases = addresses + (1 << shifts - 1) >> shifts << shifts
+        for base in np.unique(bases):
+            chosen = bases == base
+            part = addresses[chosen]
+            yield self._check(
+                part, int(part.min()), int(part.max()), threads[chosen], width, kind, whole_word
+            ) + (chosen,)
+
+    def _check(
+        self,
+        addresses: Array,
+        low: int,
+        high: int,
+        threads: Array,
+        width: int,
+        kind: int,
+        whole_word: bool,
+    ) -> tuple[Region, Array]:
+        shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
+        region = self.regions.get(low + (1 << shift - 1) >> shift << shift)
+        verb = "reads" if kind == READ else "writes"
+        if region is None:
+            raise SanitizerError(
+                "bounds",
+                f"{self.describe(threads[addresses.argmin()])} {verb} address {low:#x}, which is in no buffer",
+            )
+        first = region.base + region.start
+        size = -(-region.size // 4) * 4 if whole_word else region.size
+        check = lane = None
+        if low < first or high + width > first + size:
+            check, lane = "bounds", addresses.argmin() if low < first else addresses.argmax()
+        elif int(np.bitwise_or.reduce(addresses)) % width:
+            check, lane = "alignment", (addresses % width != 0).argmax()
+        elif kind != READ and not region.writable:
+            check, lane = "bounds", 0
+        if check:
+            raise SanitizerError(
+                check,
+                f"{self.describe(threads[lane])} {verb} {width} bytes at offset {addresses[lane] - first} "
+                f"of {region.name}, which has {region.size}{'' if region.writable else ' and is read-only'}",
+            )
+        offsets = addresses - region.base
+        if region.stride:
+            offsets = (
+                offsets
+                + (self.local_block[threads] if region.space == "shared" else threads)
+                * region.stride
+            )
+        if region.watched:
+            self.log.append(Access(region, offsets, width, threads, kind))
+        self._count(region, offsets, threads, width, kind)
+        return region, offsets
+
+    def _count(self, region: Region, offsets: Array, threads: Array, width: int, kind: int) -> None:
+        counters = self.launch.counters
+        if region.space == "global":
+            counters.global_bytes_read += offsets.size * width * (kind == READ)
+            counters.global_bytes_written += offsets.size * width * (kind != READ)
+            if self.launch.profile:
+                counters.global_sectors += np.unique(
+                    (threads // WARP << GLOBAL_SHIFT) + offsets // 32
+                ).size
+        elif region.space == "shared" and self.launch.profile:
+            # Wide accesses are served a half or a quarter of a warp at a time.
+            unit, phases = max(width, 4), threads // (WARP * 4 // max(width, 4))
+            words = np.unique((phases << GLOBAL_SHIFT) + offsets // unit)
+            banks = 128 // unit
+            demand = np.bincount(
+                (words >> GLOBAL_SHIFT) * banks + words % banks, minlength=(phases[-1] + 1) * banks
+            )
+            passes = demand.reshape(-1, banks).max(1)
+            counters.shared_accesses += int(np.count_nonzero(passes))
+            counters.bank_conflicts += int(passes.sum()) - int(np.count_nonzero(passes))
+
+    def synchronize(self) -> None:
+        """Every thread has reached a barrier or the end."""
+        self.launch.races.settle(self.log, self.blocks, self.block_size)
+        self.log.clear()
+        if self.clock:
+            self.clock.tick()
