@@ -1,6 +1,6 @@
 """Builds computations from Python, inferring and checking each shape on the way."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -203,11 +203,13 @@ def scalar_computation(opcode: str, element: ElementType) -> Computation:
     return builder.build()
 
 
-def without_dead_code(computation: Computation, keep_effects: bool = True) -> Computation:
+def without_dead_code(
+    computation: Computation, must_stay: Callable[[Instruction], bool] = has_effect
+) -> Computation:
     """Drop the instructions, other than parameters, on which the root does not depend."""
     live = {computation.root, *computation.parameters}
     for op in reversed(computation.instructions):
-        if op in live or (keep_effects and has_effect(op)):
+        if op in live or must_stay(op):
             live.add(op)
             live.update(op.operands)
     if len(live) == len(computation.instructions):

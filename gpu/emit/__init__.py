@@ -1,0 +1,1 @@
+"""Kernel emitters: one per dominant op, over the element code of `lower`."""

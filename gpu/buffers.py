@@ -1,0 +1,144 @@
+"""Buffer assignment: liveness, the removal of copies, and packing into one arena."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .thunks import Branch, Buffer, Copy, Launch, Loop, Thunk, walk
+
+ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class Liveness:
+    """`times[b]` has bit 2n set if b matters as thunk n starts, and bit 2n + 1 if as it ends.
+
+    A thunk's inputs matter until it ends, but for those that its output may overwrite.
+    """
+
+    def __init__(self, thunks: Sequence[Thunk], results: Sequence[Buffer]) -> None:
+        self.order = {thunk: n for n, thunk in enumerate(walk(thunks))}
+        self.buffers = list(
+            dict.fromkeys([*results, *(b for t in self.order for b in t.reads + t.writes)])
+        )
+        self._numbers = {buffer: n for n, buffer in enumerate(self.buffers)}
+        self._live = [0] * (2 * len(self.order) + 1)
+        self._flow(thunks, self._set(results))
+        self.times: dict[Buffer, int] = defaultdict(int)
+        since, previous = {}, 0
+        for time, live in enumerate(self._live):
+            for number in _bits(live ^ previous):
+                if live >> number & 1:
+                    since[number] = time
+                else:
+                    self.times[self.buffers[number]] |= (1 << time) - (1 << since[number])
+            previous = live
+
+    def _set(self, buffers: Sequence[Buffer]) -> int:
+        return sum(1 << number for number in {self._numbers[b] for b in buffers})
+
+    def _flow(self, thunks: Sequence[Thunk], live: int) -> int:
+        """Walk backwards from the buffers that are live at the end, to those live at the start."""
+        for thunk in reversed(thunks):
+            reads, writes = self._set(thunk.reads), self._set(thunk.writes)
+            if isinstance(thunk, Loop):
+                # One trip finds what the next needs, so the second sees it live all the way round.
+                head = live
+                for _ in range(2):
+                    head = self._flow(thunk.condition, live | reads | self._flow(thunk.body, head))
+                before = after = head
+            elif isinstance(thunk, Branch):
+                before = reads
+                for branch in thunk.branches:
+                    before |= self._flow(branch, live)
+                after = before
+            else:
+                before, after = (
+                    live & ~writes | reads,
+                    live | writes | reads & ~self._set(overwritable(thunk)),
+                )
+            self._live[2 * self.order[thunk] : 2 * self.order[thunk] + 2] = before, after
+            live = before
+        return live
+
+
+def overwritable(thunk: Thunk) -> list[Buffer]:
+    return (
+        thunk.reads
+        if isinstance(thunk, Copy)
+        else thunk.overwritable
+        if isinstance(thunk, Launch)
+        else []
+    )
+
+
+def _innermost_first(thunks: Sequence[Thunk]) -> list[Thunk]:
+    return [inner for t in thunks for body in t.bodies for inner in _innermost_first(body)] + list(
+        thunks
+    )
+
+
+def _coalesce(thunks: Sequence[Thunk], times: dict[Buffer, int], results: Sequence[Buffer]) -> None:
+    """Let a thunk's output take the place of an input whose life it does not overlap."""
+    writable = set(results)
+    for thunk in sorted(_innermost_first(thunks), key=lambda t: not isinstance(t, Copy)):
+        for source in overwritable(thunk):
+            keep, drop = sorted(
+                (source.storage, thunk.writes[0].storage), key=lambda b: b.kind == "temporary"
+            )
+            may_write = keep.kind == "temporary" or keep in writable
+            if (
+                may_write
+                and drop.kind == "temporary"
+                and keep.size == drop.size
+                and not times[keep] & times[drop]
+            ):
+                if keep is not drop:
+                    drop.home = keep
+                    times[keep] |= times.pop(drop)
+                break
+
+
+def _pack(times: dict[Buffer, int]) -> int:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    buffers = sorted(
+        (b for b, t in times.items() if b.kind == "temporary" and t), key=lambda b: -b.size
+    )
+    first = np.array([((times[b] & -times[b]).bit_length() - 1) // 2 for b in buffers])
+    last = np.array([(times[b].bit_length() - 1) // 2 for b in buffers])
+    starts, ends = np.zeros((2, len(buffers)), np.int64)
+    for n, buffer in enumerate(buffers):
+        rivals = np.flatnonzero((first[:n] <= last[n]) & (first[n] <= last[:n]))
+        for rival in rivals[np.argsort(starts[rivals])]:
+            if buffer.offset + buffer.size <= starts[rival]:
+                break
+            buffer.offset = max(buffer.offset, int(ends[rival]))
+        starts[n], ends[n] = buffer.offset, buffer.offset + aligned(buffer.size)
+    return int(ends.max(initial=0))
+
+
+def _drop_idle_copies(thunks: list[Thunk]) -> None:
+    thunks[:] = [
+        t for t in thunks if not (isinstance(t, Copy) and t.reads[0].storage is t.writes[0].storage)
+    ]
+    for body in (body for thunk in thunks for body in thunk.bodies):
+        _drop_idle_copies(body)
+
+
+def assign_buffers(thunks: list[Thunk], results: Sequence[Buffer]) -> int:
+    """Give every temporary a place. Returns the arena's size."""
+    times = Liveness(thunks, results).times
+    _coalesce(thunks, times, results)
+    _drop_idle_copies(thunks)
+    return _pack(times)

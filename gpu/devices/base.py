@@ -1,0 +1,118 @@
+"""The narrow interface between the runtime and a GPU, real or simulated."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from ...ir import ExecutionError, InputError
+from ..custom_calls import Extent
+from ..nvrtc import Binary
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
+
+class OutOfMemoryError(ExecutionError):
+    pass
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some bytes of an allocation."""
+
+    memory: Any
+    offset: int
+    size: int
+    writable: bool = True
+
+    def part(self, offset: int, size: int) -> "Span":
+        return Span(self.memory, self.offset + offset, size, self.writable)
+
+    def read_only(self) -> "Span":
+        return replace(self, writable=False)
+
+
+Argument = Span | int | tuple[Span, ...]
+"""A pointer, a C++ int, or a pointer to a table of pointers."""
+
+
+class Device(ABC):
+    """Work is queued in order, and `read` waits for it."""
+
+    name: str
+    arch: str
+    is_simulated: bool
+
+    @abstractmethod
+    def allocate(self, size: int, symmetric: bool = False) -> Span:
+        """Aligned to 256 bytes. Peers may address a `symmetric` allocation."""
+
+    @abstractmethod
+    def write(self, span: Span, data: NDArray[Any]) -> None: ...
+
+    @abstractmethod
+    def read(self, span: Span) -> NDArray[Any]:
+        """The bytes, as a new array."""
+
+    @abstractmethod
+    def copy(self, target: Span, source: Span) -> None: ...
+
+    @abstractmethod
+    def fill(self, span: Span, byte: int) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self,
+        binary: Binary,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        arguments: Sequence[Argument],
+        measure: bool = False,
+    ) -> dict[str, float]:
+        """With `measure`, returns the kernel's time or, on the simulator, its counters."""
+
+    @abstractmethod
+    def cluster(self, count: int) -> "Cluster":
+        """This many devices, the first of which is like this one."""
+
+    def activate(self, stream: Any = None) -> AbstractContextManager[Any]:
+        """Make this the calling thread's device."""
+        return nullcontext()
+
+    def side_stream(self) -> AbstractContextManager[Any]:
+        """Work queued inside follows what came before, but what follows need not wait for it."""
+        return nullcontext()
+
+    def join_side_stream(self) -> None:
+        return None
+
+    def synchronize(self) -> None:
+        return None
+
+    def await_callers_stream(self) -> None:
+        """Wait for the work that the calling thread has queued on this GPU."""
+        return None
+
+    def interrupt(self, span: Span) -> None:
+        """Set these bytes now, from any thread, without waiting for queued work."""
+        return None
+
+    def discard(self, span: Span) -> None:
+        """A hint that the contents are about to be replaced."""
+        return None
+
+    def import_array(self, array: Any) -> Any:
+        """A CuPy view of an array that is already on a GPU."""
+        raise InputError(f"{self.name} takes NumPy arrays, not arrays on a GPU")
+
+    def adopt(self, array: Any, private: bool) -> Span:
+        """The dense bytes of an imported array: its own, unless a copy is needed or `private`."""
+        raise NotImplementedError
+
+    def export_array(self, span: Span, dtype: Any, dims: Sequence[int]) -> Any:
+        raise NotImplementedError

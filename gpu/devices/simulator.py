@@ -1,0 +1,177 @@
+"""The PTX simulator as a device, and NCCL as it would behave between such devices."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...ir import ExecutionError
+from ...ir.types import ElementType
+from .. import sim
+from ..custom_calls import Extent
+from ..nvrtc import Binary
+from .base import Argument, Device, OutOfMemoryError, Span
+from .cluster import Cluster
+from .copying import CopyingCommunicator
+from .nccl import can_reduce
+
+_parsed: WeakKeyDictionary[Binary, sim.PtxModule] = WeakKeyDictionary()
+
+
+class KernelFault(ExecutionError):
+    """The simulator caught a kernel doing something undefined. `check` says what."""
+
+    @property
+    def check(self) -> str:
+        return self.message.partition(":")[0]
+
+
+def _pointer(span: Span) -> sim.Pointer:
+    return sim.Pointer(span.memory, span.offset, span.size, span.writable)
+
+
+def _as_execution_errors(method: Any) -> Any:
+    @functools.wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except sim.SanitizerError as error:
+            raise KernelFault(str(error)) from None
+        except sim.PtxError as error:
+            raise ExecutionError(str(error)) from None
+
+    return checked
+
+
+class Simulator(Device):
+    """`seed` draws the order in which several devices, and their blocks, take turns."""
+
+    name, arch, is_simulated = "PTX simulator", "sm_90", True
+
+    def __init__(
+        self,
+        seed: int = 0,
+        peer_access: bool = True,
+        nccl_version: int = 22700,
+        memory_limit: int = 8 << 30,
+    ) -> None:
+        self.seed, self.peer_access, self.nccl_version = seed, peer_access, nccl_version
+        self.memory_limit = memory_limit
+        self.clock = sim.Clock((0, -1))
+        self._home: tuple[Cluster, int] | None = None
+        self._clusters: dict[int, Cluster] = {}
+
+    def allocate(self, size: int, symmetric: bool = False) -> Span:
+        if size > self.memory_limit:
+            raise OutOfMemoryError(
+                f"{size:,} bytes exceed the simulator's limit of {self.memory_limit:,}"
+            )
+        return Span(sim.Allocation(size, symmetric), 0, size)
+
+    @_as_execution_errors
+    def write(self, span: Span, data: NDArray[Any]) -> None:
+        _pointer(span).write(data)
+
+    @_as_execution_errors
+    def read(self, span: Span) -> NDArray[Any]:
+        return _pointer(span).read()
+
+    @_as_execution_errors
+    def copy(self, target: Span, source: Span) -> None:
+        for span in (source, target):
+            if history := span.memory.history:
+                history.record(
+                    self.clock,
+                    np.array([span.offset]),
+                    span.size,
+                    span is target,
+                    "a copied buffer",
+                )
+                self.clock.tick()
+        _pointer(target).copy_from(_pointer(source))
+
+    def fill(self, span: Span, byte: int) -> None:
+        self.write(span, np.full(span.size, byte, np.uint8))
+
+    def discard(self, span: Span) -> None:
+        _pointer(span).forget()
+
+    @_as_execution_errors
+    def launch(
+        self,
+        binary: Binary,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        arguments: Sequence[Argument],
+        measure: bool = False,
+    ) -> dict[str, float]:
+        if binary not in _parsed:
+            _parsed[binary] = sim.parse_ptx(binary.ptx)
+        values = [
+            _pointer(a)
+            if isinstance(a, Span)
+            else np.int32(a)
+            if isinstance(a, int)
+            else sim.PointerTable(tuple(map(_pointer, a)))
+            for a in arguments
+        ]
+        peers: dict[str, Any] = {}
+        if self._home:
+            turns, number = self._home[0].turns, self._home[1]
+            pause = functools.partial(
+                turns.wait, number, lambda: True, f"spins in {name}", spinning=True
+            )
+            peers = {"clock": self.clock, "pause": pause, "schedule": turns.random}
+            turns.wait(number, lambda: True, "")
+        counters = sim.launch(_parsed[binary], name, grid, block, values, profile=measure, **peers)
+        return dataclasses.asdict(counters) if measure else {}
+
+    def cluster(self, count: int) -> Cluster:
+        if count not in self._clusters:
+            devices = [Simulator(memory_limit=self.memory_limit) for _ in range(count)]
+            connect = SimulatedNccl.connect if self.nccl_version else CopyingCommunicator.connect
+            cluster = Cluster(
+                devices,
+                connect,
+                self.nccl_version,
+                self.peer_access,
+                takes_turns=True,
+                seed=self.seed,
+            )
+            for number, device in enumerate(devices):
+                device._home, device.clock = (cluster, number), sim.Clock((number, -1))
+            self._clusters[count] = cluster
+        return self._clusters[count]
+
+
+class SimulatedNccl(CopyingCommunicator):
+    """Refuses what NCCL refuses, and like a ring rounds after each step."""
+
+    def _reduced(self, sources: Sequence[Span], element: ElementType, opcode: str) -> NDArray[Any]:
+        if not can_reduce(self.cluster.nccl_version, element, opcode):
+            raise ExecutionError(f"NCCL {self.cluster.nccl_version} cannot {opcode} {element}")
+        arrays = [self.device.read(source).view(element.dtype) for source in sources]
+        with np.errstate(all="ignore"):
+            return functools.reduce(getattr(np, opcode), arrays[1:] + arrays[:1])
+
+    def all_reduce(self, source: Span, target: Span, element: ElementType, opcode: str) -> None:
+        with self._together(source, "all_reduce", element, opcode) as sources:
+            self.device.write(target, self._reduced(sources, element, opcode))
+
+    def reduce_scatter(self, source: Span, target: Span, element: ElementType, opcode: str) -> None:
+        with self._together(source, "reduce_scatter", element, opcode) as sources:
+            parts = [other.part(self.rank * target.size, target.size) for other in sources]
+            self.device.write(target, self._reduced(parts, element, opcode))
+
+    def all_gather(self, source: Span, target: Span) -> None:
+        """No rank can finish before all have started, so this orders their earlier work."""
+        devices: list[Any] = [self.cluster.devices[member] for member in self.members]
+        with self._together(source, "all_gather") as sources:
+            for rank, other in enumerate(sources):
+                devices[self.rank].clock.learn(devices[rank].clock)
+                self.device.copy(target.part(rank * source.size, source.size), other)

@@ -1,0 +1,99 @@
+"""Emits the code that computes one element of any instruction in a fusion."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...ir import Computation, Instruction, UnsupportedError
+from ...ir.types import ElementType
+from ...ir.values import flatten
+from ..indexing import Index, Indices, delinearize, linearize
+from .kernel import KernelBuilder
+from .scalars import ctype
+
+Emitter = Callable[["Elements", Instruction, Indices], Any]
+"""Gives the name of a C++ value, or a tuple of them for a tuple-shaped instruction."""
+
+EMITTERS: dict[str, Emitter] = {}
+
+_LONGEST_INDEX_TEXT = 400
+
+
+def emits(opcodes: str) -> Callable[[Emitter], Emitter]:
+    def register(emitter: Emitter) -> Emitter:
+        EMITTERS.update(dict.fromkeys(opcodes.split(), emitter))
+        return emitter
+
+    return register
+
+
+def unsupported(op: Instruction, reason: str = "") -> UnsupportedError:
+    return UnsupportedError(
+        f"gpu cannot compile %{op.name} ({op.opcode}){reason and ': ' + reason}", op.location
+    )
+
+
+class Elements:
+    """A computation being emitted. Its parameters are the kernel's inputs, unless `bound`."""
+
+    def __init__(self, kernel: KernelBuilder, bound: dict[Instruction, Any] | None = None) -> None:
+        self.kernel, self.code = kernel, kernel.code
+        self.bound = bound or {}
+
+    @staticmethod
+    def of_fusion(fusion: Computation) -> "Elements":
+        return Elements(
+            KernelBuilder([p.shape for p in fusion.parameters], fusion.root.shape.leaves())
+        )
+
+    def at(self, op: Instruction, index: Indices = ()) -> Any:
+        if op in self.bound:
+            return self.bound[op]
+        key = (self, op, index)
+        if (known := self.code.recall(key)) is not None:
+            return known
+        if op.opcode == "parameter":
+            value = self.kernel.load(op.attr("number"), linearize(index, op.shape.dims))
+        elif op.opcode in EMITTERS:
+            value = EMITTERS[op.opcode](self, op, index)
+        else:
+            raise unsupported(op, "it has no kernel at this point")
+        return self.code.remember(key, value)
+
+    def at_position(self, op: Instruction, position: Index) -> Any:
+        """The element at a row-major position."""
+        if len(position.text) > _LONGEST_INDEX_TEXT:  # Else chains of reshapes grow exponentially.
+            position = self.code.index(position.text, position.low, position.high)
+        return self.at(op, delinearize(position, op.shape.leaves()[0].dims))
+
+    def let(self, element: ElementType, expression: str) -> str:
+        return self.code.let(ctype(element), expression)
+
+    def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+        """Inline a computation of scalars."""
+        frame = Elements(self.kernel, dict(zip(computation.parameters, arguments, strict=True)))
+        for op in computation.instructions:
+            if all(leaf.is_scalar for leaf in op.shape.leaves()):
+                frame.at(op)
+        return frame.at(computation.root)
+
+    def combine(self, reducer: Computation, left: Sequence[str], right: Sequence[str]) -> list[str]:
+        return flatten(self.call(reducer, [*left, *right]))
+
+    def variables(
+        self, types: Sequence[ElementType], initial: Sequence[str] | None = None
+    ) -> list[str]:
+        return [
+            self.code.variable(ctype(t), v)
+            for t, v in zip(types, initial or ["{}"] * len(types), strict=True)
+        ]
+
+    def current(self, variables: Sequence[str]) -> list[str]:
+        return [self.code.read("auto", variable) for variable in variables]
+
+    def store_epilogue(
+        self, fusion: Computation, hero: Instruction, values: Sequence[str], position: Index
+    ) -> None:
+        """Finish and store the element of the fusion's result that follows from one of its hero's."""
+        frame = Elements(self.kernel, {hero: hero.shape.nest(values)})
+        for number, value in enumerate(flatten(frame.at_position(fusion.root, position))):
+            self.kernel.store(number, position, value)

@@ -1,0 +1,159 @@
+"""Dynamic slices and gather as indexing maps; scatter as a scatter of single elements."""
+
+from collections.abc import Sequence
+
+from ...ir import Builder, Computation, Instruction, Shape
+from ...ir.types import PRED, S64, U64, ElementType
+from ..emit.elements import Elements, emits
+from ..indexing import ZERO, Index, Indices
+from ..options import Options
+from .expanders import apply, compare, expanded, expands, index_type
+from .monoids import monoid_opcodes
+from .sorting import ascending_by_first
+
+
+def _clamped(e: Elements, element: ElementType, start: str, limit: int) -> Index:
+    wide = ("s" if element.kind == "signed" else "u") + (
+        "64" if element.bits == 64 or limit >> 31 else "32"
+    )
+    return e.code.index(f"min(max({wide}({start}), {wide}(0)), {wide}({limit}))", 0, limit)
+
+
+def clamped_starts(
+    e: Elements, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
+) -> list[Index]:
+    result = []
+    for axis, (extent, size) in enumerate(zip(dims, sizes, strict=True)):
+        source, at = (
+            (starts[0], (Index(constant=axis),)) if starts[0].shape.dims else (starts[axis], ())
+        )
+        result.append(
+            _clamped(e, source.shape.type, e.at(source, at), extent - size)
+            if extent > size
+            else ZERO
+        )
+    return result
+
+
+@emits("dynamic-slice")
+def _dynamic_slice(e: Elements, op: Instruction, index: Indices) -> str:
+    x, *starts = op.operands
+    offsets = clamped_starts(e, starts, x.shape.dims, op.shape.dims)
+    return e.at(x, tuple(i + offset for i, offset in zip(index, offsets, strict=True)))
+
+
+@emits("gather")
+def _gather(e: Elements, op: Instruction, index: Indices) -> str:
+    (x, indices), vector, offset_dims = (
+        op.operands,
+        op.attr("index_vector_dim"),
+        op.attr("offset_dims"),
+    )
+    batch = [i for axis, i in enumerate(index) if axis not in offset_dims]
+    dropped = op.attr("collapsed_slice_dims") + op.attr("operand_batching_dims")
+    offsets = iter(index[axis] for axis in offset_dims)
+    source = [ZERO if axis in dropped else next(offsets) for axis in range(x.shape.rank)]
+    for n, axis in enumerate(op.attr("start_index_map")):
+        at = (*batch[:vector], Index(constant=n), *batch[vector:])[: indices.shape.rank]
+        limit = x.shape.dims[axis] - max(1, op.attr("slice_sizes")[axis])
+        source[axis] += _clamped(e, indices.shape.type, e.at(indices, at), limit)
+    for axis, paired in zip(
+        op.attr("operand_batching_dims"), op.attr("start_indices_batching_dims"), strict=True
+    ):
+        source[axis] = batch[paired if paired < vector else paired - 1]
+    return e.at(x, tuple(source))
+
+
+FLAT_SCATTER = {
+    "update_window_dims": (),
+    "inserted_window_dims": (0,),
+    "scatter_dims_to_operand_dims": (0,),
+    "index_vector_dim": 1,
+}
+
+
+def is_flat_scatter(op: Instruction) -> bool:
+    return op.attr("backend_config") == '"flat"'
+
+
+def flat_scatter(
+    b: Builder,
+    arrays: Sequence[Instruction],
+    places: Instruction,
+    updates: Sequence[Instruction],
+    combiner: Computation,
+    unique: bool,
+    options: Options,
+) -> list[Instruction]:
+    """Fold each update into the element at its row-major place; -1 drops it.
+
+    Atomics serve where order cannot matter. Otherwise a stable sort brings each place's updates together.
+    """
+    flat = [b.reshape(x, [x.shape.size]) for x in (*arrays, places, *updates)]
+    count, element = len(arrays), arrays[0].shape.type
+    commutes = count == 1 and element.bits <= 64 and monoid_opcodes(combiner) is not None
+    rounds = element.is_float or element.is_complex
+    ordered = not unique and (
+        not commutes or options.scatter == "sorted" or (options.deterministic and rounds)
+    )
+    if ordered:
+        comparator = ascending_by_first([x.shape.type for x in flat[count:]])
+        together = b.op("sort", *flat[count:], dimensions=[0], to_apply=comparator, is_stable=True)
+        flat[count:] = b.leaves(expanded(b, together, options))
+    flags = {"unique_indices": unique, "indices_are_sorted": ordered, "backend_config": '"flat"'}
+    result = b.op("scatter", *flat, to_apply=combiner, **{**FLAT_SCATTER, **flags})
+    return [b.reshape(leaf, x.shape.dims) for leaf, x in zip(b.leaves(result), arrays, strict=True)]
+
+
+@expands("scatter")
+def _flatten_scatter(b: Builder, op: Instruction, options: Options) -> Instruction:
+    count = len(op.operands) // 2
+    arrays, indices, updates = op.operands[:count], op.operands[count], op.operands[count + 1 :]
+    dims, vector, window_axes = (
+        arrays[0].shape.dims,
+        op.attr("index_vector_dim"),
+        op.attr("update_window_dims"),
+    )
+    batch = [size for axis, size in enumerate(indices.shape.dims) if axis != vector]
+    window = [updates[0].shape.dims[axis] for axis in window_axes]
+    dropped = op.attr("inserted_window_dims") + op.attr("input_batching_dims")
+    kept = [axis for axis in range(len(dims)) if axis not in dropped]
+    strides = [arrays[0].shape.with_dims(dims[axis + 1 :]).size for axis in range(len(dims))]
+    element = index_type(arrays[0].shape.size)
+    first, fits = b.full(0, Shape(element, tuple(batch))), b.full(True, Shape(PRED, tuple(batch)))
+    for n, axis in enumerate(op.attr("scatter_dims_to_operand_dims")):
+        start = (
+            b.reshape(b.slice(indices, vector, n, n + 1), batch)
+            if vector < indices.shape.rank
+            else indices
+        )
+        # Seen as unsigned, a negative start is too large.
+        limit = dims[axis] - (window[kept.index(axis)] if axis in kept else 1)
+        fits = apply(b, "and", fits, compare(b, b.convert(b.convert(start, S64), U64), "LE", limit))
+        first = apply(
+            b, "add", first, apply(b, "multiply", b.convert(start, element), strides[axis])
+        )
+    for axis, paired in zip(
+        op.attr("input_batching_dims"), op.attr("scatter_indices_batching_dims"), strict=True
+    ):
+        own = b.iota(element, batch, paired if paired < vector else paired - 1)
+        first = apply(b, "add", first, apply(b, "multiply", own, strides[axis]))
+    places = b.broadcast(first, batch + window, range(len(batch)))
+    for n, axis in enumerate(kept):
+        offsets = b.iota(element, batch + window, len(batch) + n)
+        places = apply(b, "add", places, apply(b, "multiply", offsets, strides[axis]))
+    places = apply(
+        b,
+        "select",
+        b.broadcast(fits, batch + window, range(len(batch))),
+        places,
+        b.constant(-1, element),
+    )
+    order = [axis for axis in range(updates[0].shape.rank) if axis not in window_axes] + list(
+        window_axes
+    )
+    unique = op.attr("unique_indices") or first.shape.size == 1
+    rows = [b.transpose(update, order) for update in updates]
+    return b.one_or_tuple(
+        flat_scatter(b, arrays, places, rows, op.attr("to_apply"), unique, options)
+    )

@@ -1,0 +1,90 @@
+"""What can be chosen about a compilation."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..ir import InputError
+
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "vector_width": (1, 2, 4, 8, 16),
+    "reduction": ("loop", "row", "column"),
+    "row_threads": (2, 8, 32, 64, 256, 1024),
+    "split_length": (4, 16, 64),
+    "matmul": ("loop", "tiled"),
+    "matmul_tile": (16, 32, 64),
+    "scan": ("loop", "serial", "block"),
+    "sort_tile": (2, 8, 64, 1024),
+    "scatter": ("cas", "sorted"),
+    "all_reduce": ("nccl", "one-shot", "gather"),
+    "ragged": ("nccl", "one-shot", "dense"),
+    "barrier": ("kernel", "nccl"),
+}
+"""The values that force a plan. Each is legal for every module; None lets the compiler choose."""
+
+
+@dataclass(frozen=True)
+class Options:
+    arch: str | None = None
+    """Such as `sm_90`. By default the GPU's own, or sm_90 without one."""
+    disable: tuple[str, ...] = ()
+    """Names of passes to leave out."""
+    verify_passes: bool = False
+    cache: bool = True
+    """Keep compiled kernels on disk."""
+    deterministic: bool = False
+    """Avoid floating-point atomics, so that every run gives the same bits."""
+    vector_width: int | None = None
+    reduction: str | None = None
+    row_threads: int | None = None
+    split_length: int | None = None
+    matmul: str | None = None
+    matmul_tile: int | None = None
+    scan: str | None = None
+    sort_tile: int | None = None
+    scatter: str | None = None
+    all_reduce: str | None = None
+    ragged: str | None = None
+    barrier: str | None = None
+    host_size: int | None = None
+    """Devices per host. Splits each ragged-all-to-all into steps between and within hosts."""
+    poison_ragged_output: bool = False
+    """For debugging: rows that a ragged-all-to-all does not write become -1."""
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(
+                    f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}"
+                )
+        if self.host_size is not None and (
+            not isinstance(self.host_size, int) or self.host_size < 1
+        ):
+            raise InputError(f"host_size must be a positive integer, not {self.host_size!r}")
+
+    @staticmethod
+    def of(**settings: Any) -> "Options":
+        known = [field.name for field in fields(Options)]
+        for name in settings.keys() - known:
+            raise InputError(f"unknown gpu option {name!r}; the options are {', '.join(known)}")
+        disable = settings.get("disable", ())
+        return Options(
+            **{
+                **settings,
+                "disable": tuple(disable.split(",") if isinstance(disable, str) else disable),
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Topology:
+    """What a replicated run has to work with."""
+
+    replicas: int = 1
+    partitions: int = 1
+    nccl_version: int = 0
+    """As ncclGetVersion gives it. 0 where replicas share a GPU and data moves by copies."""
+    peer_access: bool = False
+
+    @property
+    def devices(self) -> int:
+        return self.replicas * self.partitions

@@ -1,0 +1,50 @@
+"""Dead code and common subexpressions."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ...ir import Builder, Instruction, Module
+from ...ir.builder import has_effect, without_dead_code
+from ...ir.ops import RULES
+from ...ir.rewrite import rewrite_module
+
+_COSMETIC = frozenset(["metadata", "sharding", "frontend_attributes"])
+
+
+def is_collective(op: Instruction) -> bool:
+    return RULES[op.opcode].family == "collective" and not op.opcode.endswith("-id")
+
+
+def is_ordered(op: Instruction) -> bool:
+    """Whether the host or another device can tell if and when it runs."""
+    return (
+        has_effect(op)
+        or is_collective(op)
+        or any(is_collective(i) for c in op.called for i in c.walk())
+    )
+
+
+def eliminate_dead_code(module: Module) -> Module:
+    return rewrite_module(module, lambda *_: None, lambda c: without_dead_code(c, is_ordered))
+
+
+def eliminate_common_subexpressions(module: Module) -> Module:
+    seen: dict[Hashable, Instruction] = {}
+
+    def rewrite(b: Builder, op: Instruction) -> Instruction | None:
+        if is_ordered(op) or (
+            op.opcode == "constant" and not isinstance(op.attr("value"), np.ndarray)
+        ):
+            return None
+        attributes = frozenset(
+            (name, value.tobytes() if name == "value" else value)
+            for name, value in op.attributes.items()
+            if name not in _COSMETIC
+        )
+        key = (b, op.opcode, op.shape, op.operands, attributes)
+        if key not in seen:
+            seen[key] = b.adopt(op)
+        return seen[key]
+
+    return rewrite_module(module, rewrite)

@@ -1,0 +1,107 @@
+"""Removes the structure that the compiler chooses for itself: calls, fusions, copies and layouts."""
+
+from ...ir import Builder, Instruction, Module, Shape
+from ...ir.ops.external import PASS_THROUGH_TARGETS
+from ...ir.rewrite import rewrite_module
+from ...ir.types import PRED, element_type
+from ...ir.values import flatten
+from ..custom_calls import CUSTOM_KERNELS
+from ..emit.elements import unsupported
+from .cleanup import is_collective
+
+ASYNC_MARK = '"async"'
+"""The backend_config of a collective that may overlap with what follows it."""
+
+_IDENTITIES = frozenset(
+    "copy opt-barrier domain add-dependency async-update all-reduce-done".split()
+)
+_SECOND_ELEMENT = frozenset("async-done copy-done all-gather-done collective-permute-done".split())
+
+
+def zeros(b: Builder, shape: Shape) -> Instruction:
+    return b.pack(
+        shape, (b.full(0, s) if s.is_array else b.op("after-all") for s in shape.leaves())
+    )
+
+
+def inverse(order: tuple[int, ...]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def _bitcast(b: Builder, op: Instruction, source: Shape) -> Instruction:
+    x, order = b.transpose(op.operands[0], source.major_to_minor), op.shape.major_to_minor
+    if source.type is not op.shape.type:
+        old, new = (8 if t is PRED else t.bits for t in (source.type, op.shape.type))
+        if source.size * old != op.shape.size * new:
+            if 6 in (old, new) or source.nbytes != op.shape.nbytes or source.size != op.shape.size:
+                raise unsupported(op, "it depends on how sub-byte elements are packed")
+            # Each element has a byte to itself.
+            x = b.convert(
+                b.op("bitcast-convert", x, result_type=f"u{old}"), element_type(f"u{new}")
+            )
+        elif new > old:
+            x = b.reshape(x, [op.shape.size, new // old])
+        x = b.op("bitcast-convert", x, result_type=op.shape.type)
+    return b.transpose(b.reshape(x, [op.shape.dims[axis] for axis in order]), inverse(order))
+
+
+def _custom_call(b: Builder, op: Instruction) -> Instruction | None:
+    target = op.attr("custom_call_target")
+    if target in CUSTOM_KERNELS:
+        return None
+    if target in PASS_THROUGH_TARGETS:
+        return b.pack(op.shape, [leaf for x in op.operands for leaf in b.leaves(x)])
+    if target == "SPMDFullToShardShape" and (
+        sharding := (b.origin or op).operands[0].attr("sharding")
+    ):
+        # The marker reads its operand's sharding, which may have gone with an inlined annotation.
+        return b.copy(
+            op, [b.op("reshape", *op.operands, shape=op.operands[0].shape, sharding=sharding)]
+        )
+    if target == "TopK":
+        return b.op("topk", *op.operands, k=op.shape.elements[0].dims[-1])
+    return zeros(b, op.shape) if target in ("AllocateBuffer", "CreateBuffer") else None
+
+
+def _started(b: Builder, op: Instruction) -> Instruction:
+    """A `-start` op does all its work, and returns what its `-done` expects."""
+    if op.opcode == "copy-start":
+        return b.op("tuple", *op.operands * 2, zeros(b, op.shape.elements[2]))
+    if op.opcode == "async-start":
+        callee, arguments = op.attr("calls"), b.op("tuple", *op.operands)
+        if is_collective(callee.root) and callee.root.operands == callee.parameters:
+            result = b.copy(callee.root, op.operands, backend_config=ASYNC_MARK)
+        else:
+            result = b.inline(callee, op.operands)
+    else:
+        shape = op.shape if op.opcode == "all-reduce-start" else op.shape.elements[1]
+        attributes = {**op.attributes, "backend_config": ASYNC_MARK}
+        attributes.pop("sharding", None)
+        result = b.op(op.opcode.removesuffix("-start"), *op.operands, shape=shape, **attributes)
+        if op.opcode == "all-reduce-start":
+            return result
+        arguments = b.one_or_tuple(op.operands)
+    return b.op("tuple", arguments, result, *(zeros(b, s) for s in op.shape.elements[2:]))
+
+
+def _rewrite(b: Builder, op: Instruction) -> Instruction | None:
+    if op.opcode in ("call", "fusion"):
+        return b.inline(op.called[0], op.operands)
+    if op.opcode in _IDENTITIES:
+        return op.operands[0]
+    if op.opcode in _SECOND_ELEMENT:
+        return b.element(op.operands[0], 1)
+    if op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple":
+        return b.element(op.operands[0], op.attr("index"))
+    if op.opcode == "bitcast":
+        return _bitcast(b, op, (b.origin or op).operands[0].shape)
+    if op.opcode == "custom-call":
+        return _custom_call(b, op)
+    if op.opcode == "constant" and op.shape.is_tuple and op.attr("value") is not None:
+        pairs = zip(op.shape.leaves(), flatten(op.attr("value")), strict=True)
+        return b.pack(op.shape, (b.constant(value, shape.type) for shape, value in pairs))
+    return _started(b, op) if op.opcode.endswith("-start") else None
+
+
+def inline(module: Module) -> Module:
+    return rewrite_module(module, _rewrite, without=["is_scheduled"])

@@ -1,0 +1,286 @@
+"""Turns a fused module into thunks.
+
+Every value gets a buffer of its own, and every update in place, loop state and result starts as a
+copy. That is always right; buffer assignment then removes the copies that it can.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ..ir import Computation, Instruction, Module, Shape
+from ..ir.types import U32
+from ..ir.values import flatten
+from .buffers import aligned
+from .custom_calls import CUSTOM_KERNELS
+from .emit.choose import emit_fusion, updated_in_place
+from .emit.elements import unsupported
+from .emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
+from .lower.collective import ONE_SHOT_PEERS, transfer_pairs
+from .options import Options, Topology
+from .passes.cleanup import is_collective
+from .passes.inline import ASYNC_MARK
+from .passes.trip_counts import counted_trips
+from .schedule import schedule
+from .thunks import (
+    Await,
+    Branch,
+    Buffer,
+    Collective,
+    Copy,
+    CustomLaunch,
+    HostTransfer,
+    Launch,
+    Loop,
+    PeerArea,
+    PeerCollective,
+    Thunk,
+    Transfer,
+)
+
+ABORT_BYTES = 256
+"""The symmetric allocation starts with the word that tells spinning kernels to give up."""
+
+_FROM_HOST = frozenset(["infeed", "replica-id", "rng-get-and-update-state"])
+
+
+def buffers_of(value: Any) -> list[Buffer]:
+    """A value is a buffer, a tuple of values, or None for a token."""
+    return [leaf for leaf in flatten(value) if leaf]
+
+
+class Sequencer:
+    def __init__(self, module: Module, options: Options, topology: Topology) -> None:
+        self.options, self.topology = options, topology
+        self.constants: dict[Buffer, bytes | None] = {}
+        self.symmetric_bytes = 0
+        self._areas: dict[Hashable, PeerArea] = {}
+        self.thunks: list[Thunk] = []
+        self._in_flight: Collective | None = None
+        entry = module.entry
+        arguments = [
+            self._fresh(p.shape, f"argument{n}", "argument") for n, p in enumerate(entry.parameters)
+        ]
+        self.arguments: list[Buffer | None] = flatten(tuple(arguments))
+        self.results: list[Buffer | None] = flatten(
+            self._fresh(entry.root.shape, "result", "result")
+        )
+        paths = entry.root.shape.paths()
+        for alias in module.attributes.get("input_output_alias", ()):
+            given = arguments[alias.parameter]
+            for index in alias.path:
+                given = given[index]
+            slots = [n for n, path in enumerate(paths) if path[: len(alias.output)] == alias.output]
+            for slot, buffer in zip(slots, flatten(given), strict=False):
+                if buffer and buffer.size == entry.root.shape.leaves()[slot].nbytes:
+                    self.results[slot] = buffer
+        self._move(entry.root, self._computation(entry, arguments), tuple(self.results))
+
+    @staticmethod
+    def _fresh(shape: Shape, name: str, kind: Any = "temporary") -> Any:
+        return shape.nest(
+            Buffer(name + "".join(f".{n}" for n in path), leaf.nbytes, kind)
+            if leaf.is_array
+            else None
+            for leaf, path in zip(shape.leaves(), shape.paths(), strict=True)
+        )
+
+    def _add(self, thunk: Thunk) -> None:
+        flying = self._in_flight
+        # Two collectives on two streams could each wait for the other on another device.
+        if flying and (
+            not isinstance(thunk, Launch | Copy) or set(flying.writes) & set(thunk.reads)
+        ):
+            self._land()
+        self.thunks.append(thunk)
+
+    def _land(self) -> None:
+        if flying := self._in_flight:
+            self.thunks.append(Await(flying.op, flying.reads + flying.writes, []))
+            self._in_flight = None
+
+    def _move(self, op: Instruction, sources: Any, targets: Any) -> None:
+        """Copy as if all at once: a source may be another copy's target."""
+        self._land()
+        pairs = [
+            (s, t)
+            for s, t in zip(buffers_of(sources), buffers_of(targets), strict=True)
+            if s is not t and t.size
+        ]
+        overwritten = {target for _, target in pairs}
+        for n, (source, target) in enumerate(pairs):
+            if source in overwritten:
+                pairs[n] = Buffer(source.name, source.size), target
+                self._add(Copy(op, [source], [pairs[n][0]]))
+        for source, target in pairs:
+            self._add(Copy(op, [source], [target]))
+
+    def _computation(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+        values = dict(zip(computation.parameters, arguments, strict=True))
+        for op in schedule(computation):
+            if op not in values:
+                values[op] = self._instruction(op, [values[x] for x in op.operands])
+        self._land()
+        return values[computation.root]
+
+    def _nested(
+        self, op: Instruction, computation: Computation, argument: Any, result: Any
+    ) -> list[Thunk]:
+        self._land()
+        outer, self.thunks = self.thunks, []
+        self._move(op, self._computation(computation, [argument]), result)
+        inner, self.thunks = self.thunks, outer
+        return inner
+
+    def _constant(self, op: Instruction, shape: Shape, data: bytes | None) -> Buffer:
+        buffer = Buffer(op.name, shape.nbytes, "constant")
+        self.constants[buffer] = data
+        return buffer
+
+    def _instruction(self, op: Instruction, operands: list[Any]) -> Any:
+        if op.opcode == "tuple":
+            return tuple(operands)
+        if op.opcode == "get-tuple-element":
+            return operands[0][op.attr("index")]
+        if op.opcode == "reshape":
+            return operands[0]
+        if op.opcode == "constant":
+            value = op.attr("value")
+            return op.shape.nest(
+                self._constant(op, s, None if value is None else value.tobytes())
+                for s in op.shape.leaves()
+            )
+        if op.opcode == "while":
+            return self._while(op, operands[0])
+        if op.opcode.startswith(("send", "recv")):
+            return self._transfer(op, operands[0])
+        result = self._fresh(op.shape, op.name)
+        reads, writes = buffers_of(tuple(operands)), buffers_of(result)
+        if op.opcode == "fusion":
+            self._fusion(op, operands, writes)
+        elif op.opcode == "conditional":
+            branches = [
+                self._nested(op, branch, x, result)
+                for branch, x in zip(op.branches, operands[1:], strict=True)
+            ]
+            self._add(Branch(op, [operands[0]], [], branches))
+        elif op.opcode in _FROM_HOST or op.opcode == "outfeed":
+            self._add(HostTransfer(op, reads, writes))
+        elif op.opcode == "custom-call":
+            kernel = CUSTOM_KERNELS.get(op.attr("custom_call_target"))
+            if kernel is None:
+                raise unsupported(
+                    op, f"no kernel is registered for {op.attr('custom_call_target')!r}"
+                )
+            self._add(
+                CustomLaunch(op, reads, writes, kernel.source, kernel.name, *kernel.launch(op))
+            )
+        elif is_collective(op) and "collectives" not in self.options.disable and op.shape.is_array:
+            self._collective(op, reads, writes)
+        elif op.opcode != "after-all":
+            raise unsupported(op, "it has no kernel at this point")
+        return result
+
+    def _fusion(self, op: Instruction, inputs: list[Buffer], outputs: list[Buffer]) -> None:
+        if not any(output.size for output in outputs):
+            return
+        fusion = op.attr("calls")
+        starts = [inputs[x.attr("number")] for x in updated_in_place(fusion.root)]
+        for start, output in zip(starts, outputs, strict=False):
+            self._add(Copy(op, [start], [output]))
+        for n, step in enumerate(emit_fusion(fusion, self.options)):
+            numbers = [number for number, _ in step.kernel.buffers]
+            reads = [inputs[k] for k in numbers if k < len(inputs)] + outputs * bool(starts or n)
+            unsafe = {
+                inputs[k] for k in numbers if k < len(inputs) and k not in step.kernel.overwritable
+            }
+            overwritable = [
+                inputs[k] for k in sorted(step.kernel.overwritable) if inputs[k] not in unsafe
+            ]
+            arguments = [(inputs + outputs)[k] for k in numbers]
+            self._add(
+                Launch(op, reads, outputs, step.kernel, arguments, step.integers, overwritable)
+            )
+
+    def _while(self, op: Instruction, initial: Any) -> Any:
+        body, state = op.attr("body"), self._fresh(op.shape, op.name)
+        if body.root.opcode == "tuple":  # What the body passes through is never written.
+            passed = [
+                x.operands == body.parameters and x.attr("index") == n
+                for n, x in enumerate(body.root.operands)
+            ]
+            state = tuple(
+                old if same else new for old, new, same in zip(initial, state, passed, strict=True)
+            )
+        self._move(op, initial, state)
+        trips, predicate = counted_trips(op), Buffer(f"{op.name}.predicate", 1)
+        condition = (
+            self._nested(op, op.attr("condition"), state, predicate) if trips is None else []
+        )
+        self._add(
+            Loop(
+                op,
+                [predicate] * (trips is None),
+                [],
+                condition,
+                self._nested(op, body, state, state),
+                trips,
+            )
+        )
+        return state
+
+    def _transfer(self, op: Instruction, operand: Any) -> Any:
+        is_host, start = op.attr("is_host_transfer"), op.opcode in ("send", "recv")
+        receives = op.opcode == ("recv" if is_host else "recv-done")
+        data = self._fresh(op.shape.elements[0], op.name) if receives else None
+        reads = buffers_of(operand) if op.opcode == "send" else []
+        if not is_host:
+            self._add(Transfer(op, reads, buffers_of(data), transfer_pairs(op) if start else ()))
+        elif start:
+            self._add(HostTransfer(op, reads, buffers_of(data)))
+        if not start:
+            return (data or operand[0], None) if op.opcode == "recv-done" else None
+        if op.opcode == "recv" and not is_host:  # Nothing has arrived until recv-done.
+            shape = op.shape.elements[0]
+            data = shape.nest(
+                self._constant(op, s, bytes(s.nbytes)) if s.is_array else None
+                for s in shape.leaves()
+            )
+        return (
+            operand if op.opcode == "send" else data,
+            self._constant(op, Shape(U32), bytes(4)),
+            None,
+        )
+
+    def _area(self, op: Instruction, copies: int) -> PeerArea:
+        groups = op.attr("replica_groups")
+        key = (op.opcode, groups, op.shape)
+        if key not in self._areas:
+            offset = self.symmetric_bytes or ABORT_BYTES
+            area = self._areas[key] = PeerArea(
+                offset, aligned(4 * MAX_BLOCKS * len(groups[0])), aligned(op.shape.nbytes)
+            )
+            self.symmetric_bytes = offset + area.flag_bytes + copies * area.staging_bytes
+        return self._areas[key]
+
+    def _collective(self, op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> None:
+        options, peers = self.options, len((op.attr("replica_groups") or [()])[0])
+        if op.attr("backend_config") == '"one-shot"':
+            kernel = emit_one_shot_all_reduce(op.shape, op.attr("to_apply"), peers)
+            self._add(PeerCollective(op, reads, writes, self._area(op, 2), kernel))
+            return
+        is_ragged = op.opcode == "ragged-all-to-all"
+        suits_kernel = (
+            is_ragged and 1 < peers <= ONE_SHOT_PEERS and all(x.shape.size for x in op.operands)
+        )
+        if suits_kernel and self.topology.peer_access and options.ragged != "nccl":
+            kernel = emit_one_shot_ragged(
+                op.operands[0].shape, op.shape, op.operands[2].shape, peers
+            )
+            barrier = None if options.barrier == "nccl" else emit_barrier(peers)
+            self._add(PeerCollective(op, reads, writes, self._area(op, 1), kernel, barrier))
+            return
+        thunk = Collective(
+            op, reads, writes, op.shape.type, op.attr("backend_config") == ASYNC_MARK
+        )
+        self._add(thunk)
+        self._in_flight = thunk if thunk.asynchronous else None
