@@ -12,11 +12,19 @@ from .buffers import aligned, assign_buffers
 from .emit.kernel import Kernel, program_source
 from .options import Options, Topology
 from .passes import run_passes
+from .passes.cleanup import is_collective
 from .sequence import Sequencer
 from .thunks import Collective, Copy, CustomLaunch, Launch, PeerCollective, Transfer, listing, walk
 
 _KERNELS_PER_UNIT = 24
 """NVRTC has a fixed cost per program, but separate programs compile in parallel."""
+
+
+_COLLECTIVE_REWRITES = ("ragged-by-host", "ragged-to-dense", "combine-all-reduces")
+
+
+def _collectives(module: Module) -> int:
+    return sum(map(is_collective, module.entry.walk()))
 
 
 def unrestricted_source(kernel: Kernel) -> tuple[str, str]:
@@ -37,7 +45,12 @@ class Plan:
     ) -> None:
         self.topology, self.arch = topology, arch
         self.stages = [("input", module)]
+        self._rewrites: set[str] = set()
         for stage in run_passes(module, options, topology):
+            if stage[0] in _COLLECTIVE_REWRITES and _collectives(stage[1]) != _collectives(
+                self.stages[-1][1]
+            ):
+                self._rewrites.add(stage[0].replace("-", "_"))
             self.stages = [*self.stages, stage] if keep_stages else [stage]
         sequence = Sequencer(self.stages[-1][1], options, topology)
         self.thunks, self.constants = sequence.thunks, sequence.constants
@@ -113,7 +126,7 @@ class Plan:
 
     def strategies(self) -> set[str]:
         """The emitters and the kinds of communication that it uses."""
-        found = set()
+        found = set(self._rewrites)
         for thunk in walk(self.thunks):
             if isinstance(thunk, Launch | PeerCollective):
                 found.add(thunk.kernel.emitter)

@@ -11,16 +11,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..ir import Module
-from ..ir.ops.collective import HAS_GLOBAL_IDS
+from ..ir.devices import depends_on_devices, device_grid, implied_devices
 from ..ir.sharding import has_manual_region
-from ..ir.values import device_grid, elided_constant_error, require_executable
+from ..ir.values import elided_constant_error, require_executable
 from . import nvrtc
 from .arrays import Signature, is_on_gpu
 from .communication import Communication, SharedState, connect
 from .devices import Device, get_device
 from .devices.base import OutOfMemoryError, Span
 from .options import Options, Topology
-from .passes import depends_on_topology
 from .plan import Plan
 from .runtime import MAX_LOOP_TRIPS, Host, Runner
 
@@ -30,28 +29,6 @@ def compile(module: Module, device: Device | str | None = None, **options: Any) 
     return Program(
         module, device if isinstance(device, Device) else get_device(device), Options.of(**options)
     )
-
-
-def implied_devices(module: Module) -> int:
-    """The fewest devices on which a per-device program's ids and shapes make sense."""
-    replicas, partitions = module.replica_count, module.num_partitions
-    for op in module.entry.walk():
-        lists = op.attr("replica_groups") or op.attr("source_target_pairs") or ()
-        count = 1 + max((member for members in lists for member in members), default=0)
-        if (
-            not lists
-            and op.opcode in ("all-gather", "reduce-scatter")
-            and op.shape.leaves()[0].size
-        ):
-            sizes = op.shape.leaves()[0].size, op.operands[0].shape.size
-            count = max(sizes) // min(sizes) // (partitions if "channel_id" in op.attributes else 1)
-        if not lists and op.opcode == "all-to-all" and op.shape.is_tuple:
-            count = len(op.operands)
-        if op.attr("use_global_device_ids"):
-            replicas = max(replicas, -(-count // partitions))
-        elif "channel_id" not in op.attributes or op.opcode in HAS_GLOBAL_IDS:
-            replicas = max(replicas, count)
-    return replicas * partitions
 
 
 class Program:
@@ -64,7 +41,7 @@ class Program:
         nvrtc.check_arch(self._arch)
         self._signature = Signature(module, options)
         self._elided = elided_constant_error(module)
-        self._communicates, self._is_manual = depends_on_topology(module), has_manual_region(module)
+        self._communicates, self._is_manual = depends_on_devices(module), has_manual_region(module)
         self._lock = threading.Lock()
         self._plans: dict[Topology, Plan] = {}
         self._constants: WeakKeyDictionary[Device, dict[Plan, Span]] = WeakKeyDictionary()
@@ -85,8 +62,12 @@ class Program:
             return self._latest
 
     def summary(self) -> dict[str, Any]:
-        """Launches, bytes, memory, registers and the emitters used, for the latest device count."""
-        return {**self._latest.summary(), "strategies": sorted(self._latest.strategies())}
+        """Launches, bytes, temporary memory, registers and spills, for the latest device count."""
+        return self._latest.summary()
+
+    def strategies(self) -> list[str]:
+        """The emitters and the kinds of communication that it uses."""
+        return sorted(self._latest.strategies())
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
         """Write the HLO after each pass, the CUDA, the PTX, the buffer plan and the thunks."""

@@ -90,15 +90,3 @@ def _typed_number(value: Any, shape: Shape) -> Any:
     if shape.type.is_integer and not shape.type.limits[0] <= value <= shape.type.limits[1]:
         raise OverflowError(f"{value} is out of range")
     return np.array(value, shape.type.dtype)
-
-
-def device_grid(module: Module, devices: int) -> tuple[int, int]:
-    """The replicas and partitions of a run on this many devices."""
-    replicas, extra = divmod(devices, module.num_partitions)
-    if extra or replicas < 1 or module.replica_count not in (1, replicas):
-        raise InputError(
-            f"{module.name} is for {module.replica_count} replicas × {module.num_partitions} "
-            f"partitions, but there are arguments for {devices} devices",
-            module.location,
-        )
-    return replicas, module.num_partitions

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..ir import InputError, Instruction, Module
+from ..ir.devices import device_grid
 from ..ir.parser import suggestion
 from ..ir.sharding import has_manual_region
 from ..ir.values import (
     checked_arguments,
-    device_grid,
     elided_constant_error,
     flatten,
     require_executable,

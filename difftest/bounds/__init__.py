@@ -1,0 +1,32 @@
+"""Sound bounds on every element of a module's result, one file per family of opcodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir import Module
+from ...ref.running import on_devices
+from . import (  # noqa: F401 - importing a family registers its rules
+    collective,
+    control,
+    dynamic,
+    elementwise,
+    external,
+    indexing,
+    linalg,
+    movement,
+    random,
+    reduction,
+    sorting,
+)
+from .interval import Interval, UndecidableError
+from .observer import Observer
+from .profile import Profile
+
+__all__ = ["Interval", "Observer", "Profile", "UndecidableError", "result_bounds"]
+
+
+def result_bounds(
+    module: Module, device_args: Sequence[Sequence[Any]], profile: Profile
+) -> list[Any]:
+    """For each device, what a right implementation may return. The arguments must be checked ones."""
+    return on_devices(module, device_args, Observer, profile=profile)

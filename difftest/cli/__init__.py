@@ -1,0 +1,39 @@
+"""The `hlocheck` command."""
+
+from typing import Any
+
+import click
+
+from ...ir import HloError, UnsupportedError
+from .batches import corpus, fuzz
+from .common import Status, print_error
+from .doctor import doctor
+from .files import compile_, diff, run, verify
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            status = super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (HloError, OSError, MemoryError) as error:
+            print_error(error)
+            status = Status.UNJUDGED if isinstance(error, UnsupportedError) else Status.BAD_INPUT
+        ctx.exit(int(status or Status.PASSED))
+
+
+@click.group(
+    cls=_Commands,
+    commands=[verify, run, diff, fuzz, corpus, compile_, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="hlocheck")
+def main() -> None:
+    """Is this HLO result right, and if not, which instruction is to blame?
+
+    Exit status: 0 all passed, 1 something failed, 2 bad input or usage, 3 nothing failed but
+    something could not be judged.
+    """

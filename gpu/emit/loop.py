@@ -1,6 +1,7 @@
 """One thread per element, or per vector of elements."""
 
 from ...ir import Computation, Instruction
+from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.values import flatten
 from ..indexing import delinearize, linearize
 from ..lower.indexing import clamped_starts
@@ -10,7 +11,30 @@ from .kernel import VECTOR_BYTES, Step, block_size
 
 _ENOUGH_FOR_VECTORS = 1 << 14
 """Below this many elements, more threads matter more than wider ones."""
-_MOST_UNROLLED_INSTRUCTIONS = 1024
+_MOST_UNROLLED_CODE = 512
+_LONG_FUNCTIONS = frozenset("power sine cosine tan remainder atan2".split())
+
+
+def _code_size(op: Instruction) -> int:
+    """Roughly, in simple instructions. Lanes are unrolled, so this bounds the time to compile."""
+    if op.opcode not in UNARY_KINDS and op.opcode not in BINARY_KINDS:
+        return 4 if op.opcode in ("pad", "concatenate", "gather", "map") else 1
+    if op.opcode in (
+        "add",
+        "subtract",
+        "multiply",
+        "negate",
+        "real",
+        "imag",
+        "complex",
+        "and",
+        "or",
+        "xor",
+    ):
+        return 1
+    element = op.operands[0].shape.type
+    scale = (8 if element.is_complex else 1) * (4 if element.component.bits == 64 else 1)
+    return scale * (32 if op.opcode in _LONG_FUNCTIONS else 6)
 
 
 def vector_width(fusion: Computation, options: Options, length: int, work: int) -> int:
@@ -18,10 +42,8 @@ def vector_width(fusion: Computation, options: Options, length: int, work: int) 
     shapes = [p.shape for p in fusion.parameters] + fusion.root.shape.leaves()
     sizes = [s.type.dtype.itemsize for s in shapes if s.size >= work]
     width = VECTOR_BYTES // min(sizes, default=4) if work >= _ENOUGH_FOR_VECTORS else 1
-    while width > 1 and width * len(fusion.instructions) > _MOST_UNROLLED_INSTRUCTIONS:
-        width //= 2
-    width = options.vector_width or width
-    while length % width:
+    width, cost = options.vector_width or width, sum(map(_code_size, fusion.instructions))
+    while width > 1 and (length % width or width * cost > _MOST_UNROLLED_CODE):
         width //= 2
     return width
 

@@ -7,8 +7,7 @@ from ...ir.types import PRED, S32
 from ...ir.values import flatten
 from ..emit.elements import Elements, emits, unsupported
 from ..indexing import Indices
-from ..options import Options
-from .expanders import apply, compare, expands, window_at, write_at
+from .expanders import apply, compare, window_at, write_at
 
 
 @emits("tuple")
@@ -56,8 +55,7 @@ def _scalar_conditional(e: Elements, op: Instruction, _: Indices) -> Any:
     return op.shape.nest(results)
 
 
-@expands("scan")
-def _scan(b: Builder, op: Instruction, _: Options) -> Instruction:
+def scan_as_loop(b: Builder, op: Instruction) -> Instruction:
     (axis,), count = op.attr("dimensions"), len(op.operands) - op.attr("num_carries")
     length, shapes = op.operands[0].shape.dims[axis], op.shape.leaves()
     stacked = len(shapes) - op.attr("num_carries")

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ...ir import InputError, Module, verify
-from ...ir.ops import RULES
-from ...ir.sharding import has_manual_region
+from ...ir.devices import depends_on_devices
 from ..lower.collective import lower_collectives
 from ..options import Options, Topology
 from .cleanup import eliminate_common_subexpressions, eliminate_dead_code
@@ -42,12 +41,6 @@ PASSES = (
 )
 
 
-def depends_on_topology(module: Module) -> bool:
-    return has_manual_region(module) or any(
-        RULES[op.opcode].family == "collective" for op in module.entry.walk()
-    )
-
-
 def run_passes(
     module: Module, options: Options, topology: Topology
 ) -> Iterator[tuple[str, Module]]:
@@ -55,10 +48,11 @@ def run_passes(
     for name in set(options.disable) - set(PASSES):
         raise InputError(f"there is no pass named {name!r}; the passes are {', '.join(PASSES)}")
     opcodes = {op.opcode for op in module.entry.walk()}
+    layouts = module.entry_shapes  # Passes do not keep the layouts of instructions.
     is_ragged, host_size = "ragged-all-to-all" in opcodes, options.host_size or 0
     pipeline: list[tuple[str, object, Callable[[Module], Module]]] = [
         ("inline", True, inline),
-        ("layouts", not is_dynamic(module), assign_layouts),
+        ("layouts", not is_dynamic(module), lambda m: assign_layouts(m, *layouts)),
         ("pad-dynamic", True, pad_dynamic_shapes),
         ("dce", True, eliminate_dead_code),
         ("poison-ragged", is_ragged and options.poison_ragged_output, poison_ragged_outputs),
@@ -75,7 +69,7 @@ def run_passes(
         ("combine-all-reduces", "all-reduce" in opcodes, combine_all_reduces),
         (
             "collectives",
-            depends_on_topology(module),
+            depends_on_devices(module),
             lambda m: lower_collectives(m, options, topology),
         ),
         ("expand", True, lambda m: expand(m, options)),

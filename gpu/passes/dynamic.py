@@ -417,10 +417,10 @@ def _pad_instruction(b: Builder, op: Instruction, operands: list[Any]) -> Any:
         if rule is None:
             raise unsupported(op, "it has a dynamic operand")
         return rule(b, op, *operands)
-    packed = [
-        b.pack(x.shape, (leaf.data for leaf in flatten(v)))
-        for x, v in zip(op.operands, operands, strict=True)
-    ]
+    pairs = zip(op.operands, operands, strict=True)
+    packed = [b.pack(x.shape, (leaf.data for leaf in flatten(v))) for x, v in pairs]
+    if op.opcode.endswith("-done"):  # It must follow its start itself, not a copy of that tuple.
+        packed = [operands[0][-1].data.operands[0]]
     return _results(b, op, _static(b, op, *packed), {})
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir import Builder, Computation, Instruction, Module
-from ...ir.ops.elementwise import is_elementwise
 from ...ir.builder import without_dead_code
+from ...ir.ops.elementwise import is_elementwise
 from ..emit.choose import HEROES, TAKE_EPILOGUES, updated_in_place
 from ..emit.elements import EMITTERS
 from .cleanup import is_ordered

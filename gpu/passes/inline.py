@@ -7,6 +7,7 @@ from ...ir.types import PRED, element_type
 from ...ir.values import flatten
 from ..custom_calls import CUSTOM_KERNELS
 from ..emit.elements import unsupported
+from ..lower.control import scan_as_loop
 from .cleanup import is_collective
 
 ASYNC_MARK = '"async"'
@@ -93,6 +94,8 @@ def _rewrite(b: Builder, op: Instruction) -> Instruction | None:
         return b.element(op.operands[0], 1)
     if op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple":
         return b.element(op.operands[0], op.attr("index"))
+    if op.opcode == "scan":
+        return scan_as_loop(b, op)
     if op.opcode == "bitcast":
         return _bitcast(b, op, (b.origin or op).operands[0].shape)
     if op.opcode == "custom-call":

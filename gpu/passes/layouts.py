@@ -13,8 +13,7 @@ def _physical(shape: Shape) -> Shape:
     return shape.with_dims(shape.dims[axis] for axis in shape.major_to_minor)
 
 
-def assign_layouts(module: Module) -> Module:
-    parameters, result = module.entry_shapes
+def assign_layouts(module: Module, parameters: tuple[Shape, ...], result: Shape) -> Module:
     leaves = Shape.tuple_of([*parameters, result]).leaves()
     if all(leaf.major_to_minor == tuple(range(leaf.rank)) for leaf in leaves):
         return module

@@ -1,6 +1,7 @@
 """Turns operand text into functions that read and write registers."""
 
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,12 @@ def elements(text: str) -> list[str]:
     return [part.strip() for part in text.strip("{}()").split(",") if part.strip()]
 
 
+@cache
+def _zero(dtype: np.dtype[Any]) -> Array:
+    return np.zeros(1, dtype)
+
+
+@lru_cache(maxsize=4096)
 def _literal(text: str, dtype: np.dtype[Any]) -> Array:
     try:
         if dtype.kind == "f" and text[:2].lower() not in ("0f", "0d"):
@@ -38,9 +45,15 @@ def _literal(text: str, dtype: np.dtype[Any]) -> Array:
 
 
 def reader(scope: Scope, text: str, dtype: np.dtype[Any]) -> Reader:
+    return scope.accessors.get((text, dtype)) or scope.accessors.setdefault(
+        (text, dtype), _reader(scope, text, dtype)
+    )
+
+
+def _reader(scope: Scope, text: str, dtype: np.dtype[Any]) -> Reader:
     if register := scope.find(text):
         name, width = register
-        undefined = np.zeros(1, dtype)
+        undefined = _zero(dtype)
         if width > 8 * dtype.itemsize:  # A wider register holds the value in its low bits.
             whole, low = np.dtype(f"u{width // 8}"), np.dtype(f"u{dtype.itemsize}")
             zero = np.zeros(1, whole)

@@ -36,6 +36,8 @@ class Scope:
     def __init__(self, parent: "Scope | None", number: int) -> None:
         self.parent, self.number = parent, number
         self.widths: dict[str, int] = {}
+        self.accessors: dict[Any, Any] = {}
+        """Readers and writers already made for operands here."""
 
     def find(self, name: str) -> tuple[str, int] | None:
         """A register's unique name and its width in bits (1 for a predicate)."""

@@ -105,7 +105,7 @@ def _power(bits: int, x: Array, y: Array) -> Array:
     result, square = np.ones_like(x), x
     for bit in range(bits):
         result, square = np.where(y >> bit & 1, result * square, result), square * square
-    return np.where((y < 0) & (np.abs(x) != 1), 0, result)
+    return np.where((y < 0) & (x != 1), 0, result)
 
 
 def _shift_left(bits: int, x: Array, y: Array) -> Array:

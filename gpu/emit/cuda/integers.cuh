@@ -31,7 +31,7 @@ template <class T, int B> struct Int {
   static T remainder(T a, T b) { return b == 0 ? a : is_minus_one(b) ? T(0) : T(a % b); }
 
   static T power(T base, T exponent) {
-    if (is_signed && S(exponent) < 0 && base != 1 && !is_minus_one(base)) return 0;
+    if (is_signed && S(exponent) < 0) return base == 1;
     U result = 1, factor = U(base);
 #pragma unroll 1
     for (U rest = bits(exponent); rest; rest >>= 1, factor *= factor) {

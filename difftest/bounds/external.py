@@ -1,0 +1,48 @@
+"""Custom calls. Nothing is known of the rounding inside one that hlocheck does not define."""
+
+from functools import partial
+from typing import Any
+
+from ...ir import Instruction
+from ...ir.ops.external import PASS_THROUGH_TARGETS
+from ...ir.sharding import TO_GLOBAL, TO_LOCAL
+from ...ir.values import flatten
+from ...ref.interpreter import EVALUATORS
+from ...ref.ops.dynamic import resized
+from .interval import of, simplest, unknown_value
+from .observer import BOUNDS, Observer, are_exact, bounds
+from .sorting import top_k
+
+BOUNDS.update((opcode, EVALUATORS[opcode]) for opcode in ("infeed", "outfeed"))
+
+
+@bounds("custom-call")
+def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
+    target = op.attr("custom_call_target")
+    if target in PASS_THROUGH_TARGETS:
+        return op.shape.nest(flatten(operands))
+    if target in TO_LOCAL + TO_GLOBAL:
+        return run.moved(op, flatten(operands), always=True)
+    if target == "TopK":
+        return top_k(run, operands[0], op.shape.elements[0].dims[-1], largest=True)
+    if target in ("SliceToDynamic", "PadToStatic") and are_exact(*operands[1:]):
+        x = of(operands[0])
+        shaped, *sizes = flatten(run.exact(op, x.sample, *operands[1:]))
+        return op.shape.nest([simplest(x.map(partial(resized, dims=shaped.shape))), *sizes])
+    result = run.exact(
+        op,
+        *(
+            x.shape.nest(leaf if leaf is None else of(leaf).sample for leaf in flatten(v))
+            for x, v in zip(op.operands, operands, strict=True)
+        ),
+    )
+    whole = not any(
+        leaf.type.is_float or leaf.type.is_complex
+        for x in (op, *op.operands)
+        for leaf in x.shape.leaves()
+    )
+    return (
+        result
+        if whole and are_exact(*operands) and not target.endswith("Buffer")
+        else unknown_value(op.shape)
+    )

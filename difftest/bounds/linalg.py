@@ -1,0 +1,218 @@
+"""Bounds for products, factorisations and transforms, from their standard error analyses."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...ir import Instruction
+from ...ir.types import F64, ElementType
+from ...ref.numerics import Array, accumulator_type
+from ...ref.ops import linalg
+from .elementwise import compute, converted
+from .interval import (
+    Interval,
+    UndecidableError,
+    Value,
+    around,
+    not_a_number,
+    of,
+    unit_roundoff,
+    unless,
+    where,
+    working_type,
+)
+from .observer import Observer, are_exact, bounds
+
+Contract = Callable[[Array, Array], Array]
+
+
+def _grid(x: Array) -> float:
+    """The largest power of two of which every value is a multiple."""
+    values = np.concatenate([x.real.ravel(), x.imag.ravel()]) if x.dtype.kind == "c" else x.ravel()
+    fraction, exponent = np.frexp(values[values != 0])
+    whole = np.ldexp(fraction, 53).astype(np.int64)
+    return float(np.ldexp((whole & -whole).astype(float), exponent - 53).min(initial=2.0**500))
+
+
+def _bilinear(
+    run: Observer,
+    op: Instruction,
+    contract: Contract,
+    x: Interval,
+    y: Interval,
+    accumulator: ElementType,
+) -> Interval:
+    element, info = op.shape.type, accumulator.finfo
+    narrow = element.is_float and not run.profile.sums_narrow_floats_in_f32
+    unit = max(unit_roundoff(accumulator), unit_roundoff(element) if narrow else 0)
+    x, y = converted(run, x, accumulator), converted(run, y, accumulator)
+    (a, a_radius), (b, b_radius) = x.ball(), y.ball()
+    size = contract(np.abs(a) + a_radius, np.abs(b) + b_radius)
+    spread = (
+        contract(a_radius, np.abs(b) + b_radius) + contract(np.abs(a), b_radius)
+        if a_radius.any() or b_radius.any()
+        else 0
+    )
+    terms = contract((x.magnitude != 0).astype(float), (y.magnitude != 0).astype(float))
+    steps = (2 * terms + 2) * (terms > 0) if accumulator.is_complex else terms
+    error = steps * ((unit + 4 * unit_roundoff(F64)) * size + float(info.smallest_subnormal))
+    grid = _grid(a) * _grid(b)
+    if grid >= float(info.smallest_subnormal):
+        error = np.where((spread == 0) & (size < grid / (2 * unit)), 0, error)
+    total = unless(
+        ~(size + error < float(info.max)),
+        around(accumulator, contract(a, b), spread + error, run.outward),
+    )
+
+    def touches(left: Array, right: Array) -> Array:
+        return (
+            contract(left.astype(float), np.ones(y.shape))
+            + contract(np.ones(x.shape), right.astype(float))
+            > 0
+        )
+
+    if not (x.is_finite.all() and y.is_finite.all()):
+        # Whether padding is multiplied by an infinite weight is up to the implementation.
+        padded = op.opcode == "convolution" and not y.is_finite.all()
+        total = unless(touches(~x.is_finite, ~y.is_finite) | padded, total)
+        total = where(touches(x.must_be_nan, y.must_be_nan), not_a_number(accumulator), total)
+    return converted(run, total, element)
+
+
+def _product(
+    run: Observer, op: Instruction, contract: Contract, x: Value, y: Value, *rest: Array
+) -> Value:
+    accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands[:2])))
+    if not accumulator.is_integer and op.shape.type.kind != "pred":
+        return _bilinear(run, op, contract, of(x), of(y), accumulator)
+    if are_exact(x, y):
+        return run.exact(op, x, y, *rest)
+    doubts = [(~of(v).is_point).astype(float) for v in (x, y)]
+    doubtful = contract(doubts[0], np.ones(y.shape)) + contract(np.ones(x.shape), doubts[1]) > 0
+    return unless(doubtful, of(run.exact(op, of(x).sample, of(y).sample, *rest)))
+
+
+@bounds("dot convolution")
+def _dot(run: Observer, op: Instruction, x: Value, y: Value) -> Value:
+    return _product(
+        run, op, partial(linalg.contract if op.opcode == "dot" else linalg.convolve, op), x, y
+    )
+
+
+@bounds("ragged-dot")
+def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value) -> Value:
+    if isinstance(sizes, Interval) or (of(sizes).low < 0).any():
+        raise UndecidableError(f"the group sizes of %{op.name} are negative or depend on rounding")
+    return _product(run, op, lambda a, b: linalg.ragged_contract(op, a, b, sizes), x, y, sizes)
+
+
+@bounds("scaled-dot")
+def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
+    accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands)))
+    wide = [converted(run, of(x), accumulator) for x in operands]
+    x, y = (
+        compute(run, "multiply", v, scale.map(partial(linalg.block_scales, dims=v.shape)))
+        for v, scale in zip(wide[:2], wide[2:], strict=True)
+    )
+    return _bilinear(run, op, partial(linalg.contract, op), x, y, accumulator)
+
+
+def _within(
+    run: Observer, op: Instruction, centre: Array, radius: Array, doubtful: Array
+) -> Interval:
+    """Unknown also where squares would overflow or underflow."""
+    wide = working_type(op.shape.type)
+    limit = 2.0 ** (wide.finfo.maxexp // 2 - 8)
+    result = around(wide, centre, radius + (radius > 0) / limit, run.outward)
+    return converted(
+        run, unless(doubtful | ~(np.abs(centre) + radius < limit), result), op.shape.type
+    )
+
+
+def _is_wild(x: Interval, used: Array | bool, axes: tuple[int, ...]) -> Array:
+    limit = 2.0 ** (working_type(x.type).finfo.maxexp // 4)
+    tame = x.is_finite & (x.magnitude < limit) & ((x.magnitude > 1 / limit) | (x.magnitude == 0))
+    return (~tame & used).any(axes, keepdims=True)
+
+
+def _step_error(op: Instruction, order: int) -> float:
+    return (
+        (order + 2)
+        * (4 if op.shape.type.is_complex else 1)
+        * (unit_roundoff(working_type(op.shape.type)) + 2 * unit_roundoff(F64))
+    )
+
+
+@bounds("triangular-solve")
+def _triangular_solve(run: Observer, op: Instruction, matrix: Value, sides: Value) -> Value:
+    """Higham, chapter 8: the computed x solves a nearby system, which the comparison matrix bounds."""
+    (a, a_radius), (b, b_radius), order = of(matrix).ball(), of(sides).ball(), matrix.shape[-1]
+    left, lower, unit, transpose = map(
+        op.attr, ("left_side", "lower", "unit_diagonal", "transpose_a")
+    )
+    x, diagonal = (
+        linalg.solve_triangular(a, b, left, lower, unit, transpose),
+        np.eye(order, dtype=bool),
+    )
+    used = (np.tri(order, dtype=bool) if lower else np.tri(order, dtype=bool).T) & ~(
+        diagonal & unit
+    )
+    size = np.where(used, np.abs(a), diagonal)
+    change = np.where(used, a_radius, 0) + _step_error(op, order) * (
+        size + np.where(used, a_radius, 0)
+    )
+    applied = change if transpose == "NO_TRANSPOSE" else change.swapaxes(-1, -2)
+    residual = b_radius + (applied @ np.abs(x) if left else np.abs(x) @ applied)
+    comparison = np.where(diagonal, size - change, -size - change)
+    radius = linalg.solve_triangular(comparison, residual, left, lower, False, transpose)
+    singular = (diagonal & ~(comparison > 0)).any((-1, -2), keepdims=True)
+    wild = _is_wild(of(matrix), used, (-1, -2)) | _is_wild(
+        of(sides), True, (-2,) if left else (-1,)
+    )
+    huge = ~(np.abs(x) + radius < 2.0**40).all(-2 if left else -1, keepdims=True)
+    return _within(run, op, x, radius, singular | wild | huge)
+
+
+@bounds("cholesky")
+def _cholesky(run: Observer, op: Instruction, matrix: Value) -> Value:
+    """Higham, theorems 10.3 and 10.8."""
+    (a, a_radius), order = of(matrix).ball(), matrix.shape[-1]
+    if a.size == 0:
+        return matrix
+    used = np.tri(order, dtype=bool) if op.attr("lower") else np.tri(order, dtype=bool).T
+    factor, failed = linalg.cholesky(a, op.attr("lower"))
+    factor = np.where(failed[..., None, None] != 0, np.eye(order), np.nan_to_num(factor))
+    singular_values = np.linalg.svd(
+        np.clip(np.abs(factor), 0, 1e100) * np.exp(1j * np.angle(factor)), compute_uv=False
+    )
+    largest, least = singular_values[..., :1, None], singular_values[..., -1:, None]
+
+    def norm(m: Array) -> Array:
+        return np.linalg.norm(m, axis=(-2, -1), keepdims=True)
+
+    amplified = (
+        2 * _step_error(op, order) * norm(factor) ** 2 + 2 * norm(a_radius * used)
+    ) / least**2
+    doubtful = (
+        (failed[..., None, None] != 0) | ~(amplified < 0.25) | _is_wild(of(matrix), used, (-1, -2))
+    )
+    return _within(run, op, factor, np.where(used, largest * amplified, 0), doubtful)
+
+
+@bounds("fft")
+def _fft(run: Observer, op: Instruction, value: Value) -> Any:
+    """Each output is a sum of the inputs times unit factors, in about log n stages."""
+    x, lengths = of(value), op.attr("fft_length")
+    if 0 in lengths or x.low.size == 0:
+        return run.exact(op, x.sample)
+    (centre, radius), axes = x.ball(), tuple(range(-len(lengths), 0))
+    # A stage of radix r costs about r roundings, and Bluestein's method takes three transforms.
+    error = sum(32 * (1 + math.log2(n)) for n in lengths) * unit_roundoff(x.type)
+    reach = (radius + error * (np.abs(centre) + radius)).sum(axes, keepdims=True)
+    scale = {"IFFT": 1 / math.prod(lengths), "IRFFT": 2 / math.prod(lengths)}.get(
+        op.attr("fft_type"), 1
+    )
+    return _within(run, op, linalg.fourier(op, centre), reach * scale, _is_wild(x, True, axes))

@@ -1,0 +1,104 @@
+"""The reference interpreter, carrying intervals in place of values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...ir import Computation, Instruction
+from ...ir.values import flatten
+from ...ref.interpreter import Interpreter
+from ...ref.numerics import Array, native, widest
+from ...ref.scalar import is_lanewise, lane_values
+from .interval import Interval, Value, of, simplest
+from .profile import Profile
+
+Rule = Callable[..., Any]
+"""Takes the observer, the instruction and its operands' values."""
+
+BOUNDS: dict[str, Rule] = {}
+
+
+def bounds(opcodes: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        BOUNDS.update(dict.fromkeys(opcodes.split(), rule))
+        return rule
+
+    return register
+
+
+def are_exact(*values: Any) -> bool:
+    return not any(isinstance(leaf, Interval) for leaf in flatten(values))
+
+
+@dataclass
+class Observer(Interpreter):
+    profile: Profile = field(default_factory=Profile)
+
+    @cached_property
+    def plain(self) -> Interpreter:
+        return Interpreter(self.module, self.device, self.rendezvous)
+
+    @property
+    def outward(self) -> bool:
+        return not self.profile.rounds_each_op
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        result = BOUNDS[op.opcode](self, op, *operands)
+        return simplest(result) if isinstance(result, Interval) else result
+
+    def exact(self, op: Instruction, *operands: Any) -> Any:
+        """What the reference gives for plain arrays."""
+        return self.plain.apply(op, operands)
+
+    def moved(
+        self,
+        op: Instruction,
+        operands: Sequence[Any],
+        count: int | None = None,
+        always: bool = False,
+    ) -> Any:
+        """An op that only moves the elements of its first `count` operands, applied to each plane."""
+        if not always and are_exact(*operands):
+            return self.exact(op, *operands)
+        data, rest = list(map(of, operands[:count])), operands[len(operands[:count]) :]
+        results = [flatten(self.exact(op, *(x.planes[n] for x in data), *rest)) for n in range(3)]
+        leaves = []
+        for shape, low, high, nan in zip(op.shape.leaves(), *results, strict=True):
+            # Where the op fills in zeros, they have the declared type and not the plane's.
+            ends = map(
+                widest if shape.type.is_float or shape.type.is_complex else native, (low, high)
+            )
+            leaves.append(
+                simplest(Interval(shape.type, next(ends), next(ends), np.asarray(native(nan) == 1)))
+            )
+        return op.shape.nest(leaves)
+
+    def lanes(self, computation: Computation, arguments: Sequence[Value]) -> list[Interval]:
+        """A scalar computation, applied to each element of arrays that broadcast together."""
+        dims = np.broadcast_shapes(*(x.shape for x in arguments))
+
+        def spread(plane: Array) -> Array:
+            return np.broadcast_to(plane, dims)
+
+        if is_lanewise(computation):
+            return [
+                of(x).map(spread)
+                for x in flatten(lane_values(self.apply, computation, arguments)[computation.root])
+            ]
+        wide = [of(x).map(spread) for x in arguments]
+        rows = [
+            flatten(self.call(computation, [simplest(x[at]) for x in wide]))
+            for at in np.ndindex(dims)
+        ]
+        results = []
+        for n, shape in enumerate(computation.root.shape.leaves()):
+            empty = of(np.zeros(0, shape.type.dtype)).planes
+            planes = (
+                np.array([of(row[n]).planes[k] for row in rows], empty[k].dtype).reshape(dims)
+                for k in range(3)
+            )
+            results.append(Interval(shape.type, *planes))
+        return results

@@ -1,0 +1,130 @@
+"""Interval arithmetic on real floats. Each rule gives (low, high, may be NaN) before rounding."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from ...ir.types import F64
+from ...ref.numerics import Array
+from ...ref.ops.elementwise import DIRECT, TRANSCENDENTAL
+from .interval import Interval, not_a_number, rounded, spacing, where, working_type
+from .profile import Profile
+
+Ends = tuple[Array, Array, Array]
+
+_REFERENCE_ULPS = 4
+"""What NumPy's own f64 functions, by which the ends are computed, may be off by."""
+
+_DOMAINS = {
+    **dict.fromkeys(["log", "sqrt", "rsqrt"], (-0.0, np.inf)),
+    **dict.fromkeys(["asin", "acos", "atanh"], (-1.0, 1.0)),
+    "log-plus-one": (-1.0, np.inf),
+    "acosh": (1.0, np.inf),
+}
+_NOT_NEGATIVE = frozenset(["exponential", "logistic", "acos", "acosh", "cosh"])
+
+
+def _function(opcode: str) -> Callable[..., Array]:
+    return TRANSCENDENTAL.get(opcode) or DIRECT[opcode]
+
+
+def _span(candidates: list[Array], nan: Array) -> Ends:
+    return (
+        reduce(np.fmin, candidates),
+        reduce(np.fmax, candidates),
+        nan | reduce(np.logical_or, map(np.isnan, candidates)),
+    )
+
+
+def _anything(ends: Ends, doubtful: Array) -> Ends:
+    return (
+        np.where(doubtful, -np.inf, ends[0]),
+        np.where(doubtful, np.inf, ends[1]),
+        ends[2] | doubtful,
+    )
+
+
+def _has_zero(x: Interval) -> Array:
+    return (x.low <= 0) & (x.high >= 0)
+
+
+def _absolute(x: Interval) -> Interval:
+    low = np.where(_has_zero(x), 0.0, np.minimum(np.abs(x.low), np.abs(x.high)))
+    return Interval(x.type, low, x.magnitude, x.nan)
+
+
+def _unary(opcode: str, x: Interval) -> Ends:
+    f = _function(opcode)
+    if opcode in ("abs", "cosh"):
+        x = _absolute(x)
+    low, high, nan = x.planes
+    if opcode in _DOMAINS:
+        least, greatest = _DOMAINS[opcode]
+        outside, nan = (high < least) | (low > greatest), nan | (low < least) | (high > greatest)
+        low, high = (
+            np.where(outside, np.nan, np.where(end < least, least, np.minimum(end, greatest)))
+            for end in (low, high)
+        )
+    ends, width = _span([f(low), f(high)], nan), high - low
+    if opcode in ("sine", "cosine"):
+        bulge = width * width / 8  # The curvature is at most 1.
+        wild = ~(width < 2) & (low != high)
+        return (
+            np.where(wild, -1, ends[0] - np.nan_to_num(bulge)),
+            np.where(wild, 1, ends[1] + np.nan_to_num(bulge)),
+            ends[2],
+        )
+    if opcode == "tan":
+        return _anything(ends, (low != high) & ~((width < 1) & (f(low) <= f(high))))
+    if opcode == "rsqrt":  # From -0 to +0 it leaps from -inf to inf.
+        return _anything(ends, (low == 0) & np.signbit(low) & ~x.is_point)
+    return ends
+
+
+def _binary(opcode: str, x: Interval, y: Interval) -> Ends:
+    f = _function(opcode)
+    corners = [f(a, b) for a in (x.low, x.high) for b in (y.low, y.high)]
+    ends, points = _span(corners, x.nan | y.nan), x.is_point & y.is_point
+    if opcode in ("maximum", "minimum"):
+        return ends
+    # Between the corners, the op is monotonic in each operand unless one of these holds.
+    doubtful = reduce(np.logical_or, map(np.isnan, corners))
+    if opcode == "multiply":
+        doubtful |= (_has_zero(x) & np.isinf(y.magnitude)) | (_has_zero(y) & np.isinf(x.magnitude))
+    elif opcode == "divide":
+        doubtful |= _has_zero(y) & (np.signbit(y.low) != np.signbit(y.high))
+    elif opcode == "atan2":
+        doubtful |= _has_zero(x) & (y.low <= 0)
+    elif opcode == "power":
+        whole = (y.low == y.high) & (y.low == np.rint(y.low))
+        doubtful |= (
+            x.nan | y.nan | ~((x.low > 0) | (whole & (x.high < 0)) | ((x.low == 0) & (y.low > 0)))
+        )
+    elif opcode == "remainder":
+        near = (x.high - x.low < np.abs(y.low) / 2) & ~_has_zero(x) & (corners[0] <= corners[2])
+        doubtful |= ~(near & (y.low == y.high))
+    return _anything(ends, doubtful & ~points)
+
+
+def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
+    element, outward = operands[0].type, not profile.rounds_each_op
+    low, high, nan = _unary(opcode, *operands) if len(operands) == 1 else _binary(opcode, *operands)
+    if opcode in TRANSCENDENTAL:
+        wide, largest = working_type(element), float(working_type(element).finfo.max)
+
+        def error(end: Array) -> Array:
+            return profile.ulps[opcode] * spacing(end, wide) + _REFERENCE_ULPS * spacing(end, F64)
+
+        # A result that only just overflows may be computed as finite. A true infinity may not.
+        lowest = np.where(low < 2 * largest, np.minimum(low, largest) - error(low), low)
+        highest = np.where(high > -2 * largest, np.maximum(high, -largest) + error(high), high)
+        low, high = np.maximum(lowest, 0) if opcode in _NOT_NEGATIVE else lowest, highest
+    elif outward and element is F64 and opcode in ("add", "subtract", "multiply", "divide", "sqrt"):
+        low, high = np.nextafter(low, -np.inf), np.nextafter(high, np.inf)
+    result = rounded(element, low, high, nan, outward)
+    if opcode == "power":  # It can make a number of a NaN.
+        return result
+    return where(
+        reduce(np.logical_or, (x.must_be_nan for x in operands)), not_a_number(element), result
+    )

@@ -1,0 +1,239 @@
+"""Bounds for reductions, pooling and batch normalisation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...ir import Builder, Computation, Instruction, Shape, WindowDim
+from ...ir.builder import scalar_computation
+from ...ir.types import F32
+from ...ref.numerics import Array
+from ...ref.ops.reduction import UFUNCS, as_rows, fold_rows, pool, selected_places
+from ...ref.scalar import vectorize
+from ...ref.windows import output_size, taps
+from .elementwise import intervals
+from .indexing import scattered
+from .interval import Interval, Value, hull, of, simplest, unless, where, working_type
+from .observer import Observer, bounds
+from .sums import Fold, combined, monoids_of
+
+_NEVER_ROUNDS = frozenset(
+    """parameter constant tuple get-tuple-element compare select maximum minimum clamp abs negate
+    copy call fusion conditional while bitcast-convert""".split()
+)
+
+
+def any_order(
+    run: Observer,
+    reducer: Computation,
+    inits: Sequence[Interval],
+    rows: Sequence[Interval],
+    valid: Array,
+) -> list[Interval]:
+    """Fold the last axis with a reducer of which nothing is known.
+
+    HLO promises a result only if the order does not matter. That is taken to hold for an element
+    where a fold from the left and two trees over other orders agree, and no step rounds.
+    """
+    count, length = len(rows), valid.shape[-1]
+
+    def combine(*both: Any) -> list[Any]:
+        (*left, has_left), (*right, has_right) = both[: count + 1], both[count + 1 :]
+        merged = run.lanes(reducer, [*map(simplest, left), *map(simplest, right)])
+        values = (
+            where(has_left & has_right, ab, where(has_left, a, b))
+            for ab, a, b in zip(merged, left, right, strict=True)
+        )
+        return [*values, has_left | has_right]
+
+    def fold(terms: Sequence[Interval], order: Array, from_left: bool) -> list[Interval]:
+        columns: list[Any] = [x[..., order] for x in (*terms, valid)]
+        total = [*inits, np.array(True)] if inits else None
+        for part in (
+            [[x[..., n] for x in columns] for n in range(length)]
+            if from_left
+            else [fold_rows(combine, columns)]
+        ):
+            total = combine(*total, *part) if total else list(part)
+        return (total or [])[:-1]
+
+    forwards = np.arange(length)
+    result, samples = fold(rows, forwards, from_left=False), [of(x.sample) for x in rows]
+    rounds = any(
+        (op.shape.type.is_float or op.shape.type.is_complex) and op.opcode not in _NEVER_ROUNDS
+        for op in reducer.walk()
+    )
+    doubtful = np.asarray(rounds & (valid.sum(-1) + bool(inits) > 2))
+    trials = [
+        fold(samples, forwards, length <= 16),
+        fold(samples, forwards[::-1], False),
+        fold(samples, np.random.default_rng(0).permutation(length), False),
+    ]
+    for n, (first, *others) in enumerate(zip(*trials, strict=True)):
+        for other in others:
+            doubtful = doubtful | ~(
+                (first.low == other.low) | (first.must_be_nan & other.must_be_nan)
+            )
+            result[n] = (
+                where(first.low == 0, hull(result[n], other), result[n])
+                if first.type.is_float
+                else result[n]
+            )
+    return [unless(doubtful, x) for x in result]
+
+
+def _by_monoids(
+    run: Observer,
+    op: Instruction,
+    fold: Fold,
+    arrays: Sequence[Interval],
+    inits: Sequence[Interval],
+) -> Any:
+    results = []
+    for (opcode, wrapped), x, init in zip(
+        monoids_of(op.attr("to_apply")) or (), arrays, inits, strict=True
+    ):
+        accumulator = (
+            working_type(x.type)
+            if run.profile.sums_narrow_floats_in_f32 and not wrapped
+            else x.type
+        )
+        results.append(simplest(combined(opcode, fold, [x, init], accumulator, run.outward)))
+    return op.shape.nest(results)
+
+
+@bounds("reduce")
+def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
+    count, axes = len(operands) // 2, op.attr("dimensions")
+    arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
+    if arrays[0].low.size == 0:
+        dims = [size for axis, size in enumerate(arrays[0].shape) if axis not in axes]
+        return op.shape.nest(
+            simplest(x.map(lambda plane: np.broadcast_to(plane, dims))) for x in inits
+        )
+    if monoids_of(op.attr("to_apply")):
+
+        def fold(opcode: str, terms: Sequence[Array]) -> Array:
+            return np.asarray(
+                UFUNCS[opcode](
+                    terms[1], UFUNCS[opcode].reduce(terms[0], axes, terms[0].dtype, initial=None)
+                )
+            )
+
+        return _by_monoids(run, op, fold, arrays, inits)
+    rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
+    return op.shape.nest(
+        map(
+            simplest, any_order(run, op.attr("to_apply"), inits, rows, np.ones(rows[0].shape, bool))
+        )
+    )
+
+
+def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array:
+    """For each window, the flat index of each of its elements, or -1 for padding."""
+    sizes, numbers = [w.size for w in window], np.arange(math.prod(dims)).reshape(dims)
+    members = np.full((*map(output_size, dims, window), *sizes), -1)
+    for offsets, outputs, inputs in taps(dims, window):
+        members[(*outputs, *offsets)] = numbers[inputs]
+    return members.reshape(*members.shape[: len(dims)], math.prod(sizes))
+
+
+@bounds("reduce-window")
+def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
+    count, window = len(operands) // 2, op.attr("window")
+    arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
+    if monoids_of(op.attr("to_apply")):
+        return _by_monoids(
+            run, op, lambda opcode, terms: pool(opcode, terms[0], terms[1], window), arrays, inits
+        )
+    members = _window_members(arrays[0].shape, window)
+    rows = [
+        x.map(lambda plane: np.append(plane, np.zeros(1, plane.dtype))[members]) for x in arrays
+    ]
+    return op.shape.nest(
+        map(simplest, any_order(run, op.attr("to_apply"), inits, rows, members >= 0))
+    )
+
+
+@bounds("select-and-scatter")
+def _select_and_scatter(run: Observer, op: Instruction, *operands: Value) -> Value:
+    (x, source, init), window, select = map(of, operands), op.attr("window"), op.attr("select")
+    places = selected_places(vectorize(run.plain, select), x.sample, window)
+    flat, lands = x.map(np.ravel), places >= 0
+    start = init.map(lambda plane: np.full(flat.shape, plane))
+    (result,) = scattered(
+        run, op.attr("scatter"), [start], places[lands], [source[lands]], update_first=True
+    )
+    # A window's choice is settled if all its elements are, or the chosen one beats each other for sure.
+    members = _window_members(x.shape, window)[lands]
+    chosen, rivals = flat[places[lands][:, None]], flat[members]
+    wins = run.lanes(select, [chosen, rivals])[0].low & ~run.lanes(select, [rivals, chosen])[0].high
+    ignored = (members < 0) | (members == places[lands][:, None])
+    settled = (rivals.is_point | (members < 0)).all(-1) | (wins | ignored).all(-1)
+    doubtful = np.zeros(flat.low.size + 1, bool)
+    doubtful[members[~settled]] = True
+    return unless(doubtful[:-1], result).map(lambda plane: plane.reshape(x.shape))
+
+
+def _batch_norm_definition(op: Instruction) -> Computation:
+    """The formulas of XLA's documentation, in f32 or wider."""
+    b, dims, feature = Builder("batch_norm"), op.operands[0].shape.dims, op.attr("feature_index")
+    element, others = (
+        working_type(op.operands[0].shape.type),
+        [a for a in range(len(dims)) if a != feature],
+    )
+    x, *rest = (b.convert(b.parameter(operand.shape), element) for operand in op.operands)
+    vector = Shape(element, (dims[feature],))
+
+    def spread(values: Instruction) -> Instruction:
+        return b.broadcast(values, dims, [feature])
+
+    def total(values: Instruction) -> Instruction:
+        return b.op(
+            "reduce",
+            values,
+            b.constant(0, element),
+            dimensions=others,
+            to_apply=scalar_computation("add", element),
+        )
+
+    def average(sums: Instruction) -> Instruction:
+        return b.op("divide", sums, b.full(math.prod(dims[a] for a in others), vector))
+
+    mean = {"batch-norm-inference": rest[-2], "batch-norm-grad": rest[1]}.get(op.opcode) or average(
+        total(x)
+    )
+    centred = b.op("subtract", x, spread(mean))
+    variance = (
+        rest[rest.index(mean) + 1]
+        if mean in rest
+        else average(total(b.op("multiply", centred, centred)))
+    )
+    deviation = b.op(
+        "sqrt", b.op("add", variance, b.full(F32.dtype.type(op.attr("epsilon")), vector))
+    )
+    normalized = b.op("divide", centred, spread(deviation))
+    if op.opcode == "batch-norm-grad":
+        sums = total(b.op("multiply", rest[3], normalized)), total(rest[3])
+        shifted = b.op("subtract", rest[3], spread(average(sums[1])))
+        inner = b.op("subtract", shifted, b.op("multiply", normalized, spread(average(sums[0]))))
+        results = [b.op("multiply", inner, spread(b.op("divide", rest[0], deviation))), *sums]
+    else:
+        results = [
+            b.op("add", b.op("multiply", normalized, spread(rest[0])), spread(rest[1])),
+            mean,
+            variance,
+        ]
+    return b.build(
+        b.pack(op.shape, (b.convert(result, op.operands[0].shape.type) for result in results))
+    )
+
+
+@bounds("batch-norm-inference batch-norm-training batch-norm-grad")
+def _batch_norm(run: Observer, op: Instruction, *operands: Value) -> Any:
+    """Rounding outward admits the exact result as well as the one rounded at every step."""
+    loose = replace(run, profile=replace(run.profile, rounds_each_op=False), observe=None)
+    return loose.call(_batch_norm_definition(op), operands)

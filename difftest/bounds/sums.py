@@ -1,0 +1,188 @@
+"""Bounds on sums, products and extremes that hold whatever order the terms are combined in."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...ir import Computation
+from ...ir.types import F64, PRED, ElementType
+from ...ref.numerics import Array, convert, native, widest
+from .interval import (
+    Interval,
+    around,
+    join,
+    not_a_number,
+    rounded,
+    unit_roundoff,
+    unknown,
+    unless,
+    where,
+)
+
+Fold = Callable[[str, Sequence[Array]], Array]
+"""Combines, with the named op, the elements of some operands that make up each result."""
+
+_MONOIDS = frozenset("add multiply maximum minimum and or xor".split())
+
+
+def monoids_of(reducer: Computation) -> list[tuple[str, bool]] | None:
+    """Each result's op, and whether it is wrapped in conversions, which round every step."""
+
+    roots = reducer.root.operands if reducer.root.opcode == "tuple" else [reducer.root]
+    found = []
+    for n, root in enumerate(roots):
+        wrapped = (
+            root.opcode == "convert"
+            and root.shape.type.is_float
+            and root.operands[0].shape.type.bits > root.shape.type.bits
+        )
+        core = root.operands[0] if wrapped else root
+        inputs = {x.operands[0] if wrapped and x.opcode == "convert" else x for x in core.operands}
+        if core.opcode not in _MONOIDS or inputs != set(reducer.parameters[n :: len(roots)]):
+            return None
+        found.append((core.opcode, wrapped))
+    return found
+
+
+def _counter(
+    fold: Fold, terms: Sequence[Interval]
+) -> Callable[[Callable[[Interval], Array]], Array]:
+    return lambda measure: fold("add", [np.asarray(measure(x), np.float64) for x in terms])
+
+
+def _sum(
+    fold: Fold, terms: Sequence[Interval], accumulator: ElementType, outward: bool, flushes: bool
+) -> Interval:
+    element, total, info = terms[0].type, _counter(fold, terms), accumulator.finfo
+
+    def finite(end: Array) -> Array:
+        return np.where(np.isfinite(end), end, 0)
+
+    size = total(lambda x: np.maximum(np.abs(finite(x.low)), np.abs(finite(x.high))))
+    count = total(lambda x: x.magnitude != 0)
+    # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
+    error = np.maximum(count - 1, 0) * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64)) * size
+    # If every term is on a grid so coarse that no partial sum outgrows the significand, none rounds.
+    largest = size[np.isfinite(size)].max(initial=0)
+    grid = max(
+        2.0 ** (min(np.frexp(largest)[1], 1023) - info.nmant - 1), float(info.smallest_subnormal)
+    )
+    off_grid = total(lambda x: (x.low != x.high) | (np.fmod(finite(x.low), grid) != 0))
+    error = np.where(off_grid == 0, 0, error)
+    if flushes:
+        tiny = float(info.smallest_normal)
+        error = error + np.where(
+            total(
+                lambda x: (
+                    (x.magnitude != 0)
+                    & ~(np.minimum(np.abs(x.low), np.abs(x.high)) > tiny * 2.0**30)
+                    | (x.low * x.high < 0)
+                )
+            )
+            > 0,
+            2 * count * tiny,
+            0,
+        )
+    low, high = total(lambda x: finite(x.low)) - error, total(lambda x: finite(x.high)) + error
+    may_fall, may_rise = (
+        total(lambda x: x.low == -np.inf) > 0,
+        total(lambda x: x.high == np.inf) > 0,
+    )
+    falls, rises = total(lambda x: x.high == -np.inf) > 0, total(lambda x: x.low == np.inf) > 0
+    low, high = (
+        np.where(rises, np.inf, np.where(may_fall, -np.inf, low)),
+        np.where(falls, -np.inf, np.where(may_rise, np.inf, high)),
+    )
+    result = rounded(
+        element, low, high, (total(lambda x: x.nan) > 0) | (may_fall & may_rise), outward
+    )
+    half_open = total(lambda x: np.isinf(x.magnitude) & (x.low != x.high)) > 0
+    result = unless(half_open | ~(size + error <= float(info.max)), result)
+    return where(
+        (total(lambda x: x.must_be_nan) > 0) | (falls & rises & (size <= float(info.max))),
+        not_a_number(element),
+        result,
+    )
+
+
+def _product(
+    fold: Fold, terms: Sequence[Interval], accumulator: ElementType, outward: bool
+) -> Interval:
+    element, total, info = terms[0].type, _counter(fold, terms), accumulator.finfo
+    balls = {id(x): x.ball() for x in terms}
+
+    def bound(x: Interval) -> Array:
+        return np.abs(balls[id(x)][0]) + balls[id(x)][1]
+
+    def scale(x: Interval) -> Array:
+        return np.log2(np.where(bound(x) > 0, bound(x), 1))
+
+    centre = fold("multiply", [balls[id(x)][0] for x in terms])
+    largest, steps = fold("multiply", list(map(bound, terms))), total(lambda x: np.ones(x.shape))
+    growth = np.expm1(
+        steps
+        * (3 if element.is_complex else 1)
+        * (unit_roundoff(accumulator) + 4 * unit_roundoff(F64))
+    )
+    radius = np.maximum(largest - np.abs(centre), 0) + largest * growth
+    in_range = (
+        total(lambda x: np.maximum(scale(x), 0)) + np.log2(1 + growth) < info.maxexp - 2
+    ) & (
+        total(lambda x: np.minimum(scale(x), 0))
+        > info.minexp + 2 * info.nmant * element.is_complex + 2
+    )
+    return unless(
+        ~in_range | (total(lambda x: ~x.is_finite) > 0), around(element, centre, radius, outward)
+    )
+
+
+def combined(
+    opcode: str,
+    fold: Fold,
+    terms: Sequence[Interval],
+    accumulator: ElementType,
+    outward: bool,
+    flushes: bool = False,
+) -> Interval:
+    """`flushes` allows for the atomic f32 add of a GPU, which drops subnormals."""
+    element, total = terms[0].type, _counter(fold, terms)
+    if element.is_complex and opcode in ("maximum", "minimum"):
+        return _complex_extreme(opcode, fold, terms)
+    if element.is_complex and opcode == "add":
+        real, imag = (
+            _sum(fold, parts, accumulator.component, outward, flushes)
+            for parts in zip(*(x.parts for x in terms), strict=True)
+        )
+        return join(real, imag, element)
+    if terms[0].is_inexact_type and opcode in ("add", "multiply"):
+        return (
+            _sum(fold, terms, accumulator, outward, flushes)
+            if opcode == "add"
+            else _product(fold, terms, accumulator, outward)
+        )
+    low, high = (fold(opcode, [x.planes[n] for x in terms]) for n in range(2))
+    if element.is_float:
+        return rounded(
+            element, widest(low), widest(high), total(lambda x: x.nan) > 0, outward=False
+        )
+    result = Interval(
+        element,
+        native(convert(low, element)),
+        native(convert(high, element)),
+        np.zeros(low.shape, bool),
+    )
+    if opcode in ("maximum", "minimum") or (element is PRED and opcode != "xor"):
+        return result
+    return unless(total(lambda x: ~x.is_point) > 0, result)
+
+
+def _complex_extreme(opcode: str, fold: Fold, terms: Sequence[Interval]) -> Interval:
+    """Exact but for the signs of zeros, between which either may win."""
+    element, value = terms[0].type, fold(opcode, [x.low for x in terms])
+    doubtful = _counter(fold, terms)(lambda x: (x.low != x.high) | x.nan) > 0
+    nan = np.zeros(value.shape, bool)
+    real, imag = (
+        rounded(element.component, part, part, nan, outward=False)
+        for part in (value.real, value.imag)
+    )
+    return where(doubtful, unknown(element), join(real, imag, element))

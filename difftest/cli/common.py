@@ -1,0 +1,111 @@
+"""What the commands share: options, exit statuses and output."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from typing import Any
+
+import click
+
+
+class Status(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    UNJUDGED = 3
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    found = set(statuses)
+    return next(
+        (s for s in (Status.BAD_INPUT, Status.FAILED, Status.UNJUDGED) if s in found), Status.PASSED
+    )
+
+
+def _settings(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"write NAME=VALUE, not {pair!r}")
+        value = (
+            int(text)
+            if text.isdecimal()
+            else {"true": True, "false": False}.get(text.lower(), text)
+        )
+        settings[name.replace("-", "_")] = value
+    return settings
+
+
+def comma_separated(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> tuple[str, ...]:
+    return tuple(word.strip() for value in values for word in value.split(",") if word.strip())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+jobs_option = click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1),
+    default=_cores,
+    help="Worker processes.  [default: one per core]",
+)
+settings_option = click.option(
+    "--option",
+    "-O",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_settings,
+    help="A backend option, such as vector_width=4.",
+)
+
+
+def backend_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    backend = click.option(
+        "--backend", "-b", type=click.Choice(["gpu", "ref"]), default="gpu", show_default=True
+    )
+    return backend(settings_option(command))
+
+
+def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option(
+            "--fill-constants", is_flag=True, help="Invent values for constants printed as {...}."
+        ),
+        click.option(
+            "--devices",
+            type=click.IntRange(1),
+            help="Devices to make inputs for.  [default: as the module says]",
+        ),
+        click.option("--seed", type=click.IntRange(0), default=0, help="For made-up inputs."),
+        click.option("--inputs", metavar="X.npz", help="The arguments.  [default: made up]"),
+    ):
+        command = option(command)
+    return command
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=1))
+
+
+def print_error(error: object) -> None:
+    click.echo(f"error: {error}", err=True)
+
+
+def print_table(headers: list[str], rows: Iterable[Iterable[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)

@@ -1,0 +1,207 @@
+"""Steps for products, factorisations and transforms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir import ConvDims, Instruction, Shape
+from ...ir.types import F32, F64, PRED, TYPES, ElementType, complex_of, element_type
+from ...ref.numerics import convert
+from .draft import ANY, INTEGER, Draft, generates
+from .reduction import window_dim
+
+
+def _result_type(d: Draft, element: ElementType) -> ElementType:
+    """Its own, or a wider one of its kind."""
+    wider = [t for t in TYPES.values() if t.kind == element.kind and t.bits > max(element.bits, 8)]
+    return (
+        d.random.choice(wider)
+        if wider and d.chance(0.9 if element.bits < 16 else 0.25)
+        else element
+    )
+
+
+def _laid_out(
+    d: Draft, element: ElementType, *groups: Sequence[int]
+) -> tuple[Instruction, list[list[int]]]:
+    """An operand with these groups of dimensions in some order, and each group's axes."""
+    sizes = [size for group in groups for size in group]
+    places = d.shuffled(range(len(sizes))) if d.chance(0.6) else list(range(len(sizes)))
+    remaining = iter(places)
+    operand = d.like(Shape(element, tuple(sizes[places.index(axis)] for axis in range(len(sizes)))))
+    return operand, [[next(remaining) for _ in group] for group in groups]
+
+
+def _dot_operands(
+    d: Draft, element: ElementType, groups: Sequence[int] = (), least: int = 0
+) -> tuple[Instruction, Instruction, dict[str, Any]]:
+    batch = d.dims(d.random.choice([least, least, 1, 2]), 6)
+    inner = d.dims(d.random.choice([least, 1, 1, 1, 1, 2]), 300 if d.chance(0.15) else 70)
+    rows, columns = (
+        d.dims(d.random.choice([least, 1, 1, 1, 2]), 70 // (1 + 2 * (math.prod(batch) > 1)))
+        for _ in range(2)
+    )
+    lhs, (lhs_batch, lhs_inner, _) = _laid_out(d, element, batch, inner, rows)
+    rhs, (rhs_batch, rhs_inner, _, rhs_groups) = _laid_out(
+        d, element, batch, inner, columns, groups
+    )
+    numbers = {
+        "lhs_batch_dims": lhs_batch,
+        "lhs_contracting_dims": lhs_inner,
+        "rhs_batch_dims": rhs_batch,
+        "rhs_contracting_dims": rhs_inner,
+    }
+    return lhs, rhs, numbers | ({"rhs_group_dims": rhs_groups} if groups else {})
+
+
+@generates("dot")
+def _dot(d: Draft, opcode: str) -> None:
+    element = d.element()
+    lhs, rhs, numbers = _dot_operands(d, element)
+    d.keep(d.b.op(opcode, lhs, rhs, result_type=_result_type(d, element), **numbers))
+
+
+@generates("scaled-dot")
+def _scaled_dot(d: Draft, opcode: str) -> None:
+    lhs, rhs, numbers = _dot_operands(d, d.element("float"), least=1)
+    scales = [
+        d.like(
+            Shape(
+                d.element("float"),
+                tuple(
+                    d.random.choice([n for n in (1, 2, 4, size) if n and size % n == 0])
+                    for size in x.shape.dims
+                ),
+            )
+        )
+        for x in (lhs, rhs)
+    ]
+    d.keep(d.b.op(opcode, lhs, rhs, *scales, result_type=F32, **numbers))
+
+
+@generates("ragged-dot")
+def _ragged_dot(d: Draft, opcode: str) -> None:
+    element, groups = d.element(f"{INTEGER} float"), d.random.randint(1, 3)
+    mode = d.random.choice(["free", "free", "contracting", "batch"])
+    lhs, rhs, numbers = _dot_operands(d, element, [groups] * (mode == "free"), least=1)
+    batch, inner = numbers["lhs_batch_dims"], numbers["lhs_contracting_dims"]
+    axes = {"batch": batch, "contracting": inner}.get(mode) or [
+        a for a in range(lhs.shape.rank) if a not in batch + inner
+    ]
+    position = d.random.randrange(len(axes))
+    leading = (
+        [lhs.shape.dims[a] for a in batch * (mode != "batch") + axes[:position]]
+        if d.chance(0.5)
+        else []
+    )
+    extent = lhs.shape.dims[axes[position]]
+    cuts = np.sort(
+        np.reshape(
+            [d.random.randint(0, extent) for _ in range(math.prod(leading) * groups)],
+            (*leading, groups),
+        )
+    )
+    if mode == "batch":
+        cuts[..., -1] = extent
+    sizes = d.given([np.diff(cuts, prepend=0).astype(d.random.choice([np.int32, np.int64]))])
+    d.keep(
+        d.b.op(
+            opcode,
+            lhs,
+            rhs,
+            sizes,
+            lhs_ragged_dims=[axes[position]],
+            result_type=_result_type(d, element),
+            **numbers,
+        )
+    )
+
+
+@generates("convolution")
+def _convolution(d: Draft, opcode: str) -> None:
+    element, rank = d.element(ANY, lambda t: t is not PRED), d.random.choice([0, 1, 1, 2, 2, 3])
+    groups, by_batch = d.random.choice([1, 1, 2, 3]), d.chance(0.3)
+    spatial, batch, inputs, outputs = (
+        d.dims(rank, 64),
+        d.size(3),
+        d.size(8),
+        d.size(17 if d.chance(0.3) else 4),
+    )
+    window = [window_dim(d, size)._replace(reversed=d.chance(0.2)) for size in spatial]
+    x, (x_axes,) = _laid_out(
+        d,
+        element,
+        [batch * (groups if by_batch else 1), inputs * (1 if by_batch else groups), *spatial],
+    )
+    kernel, (kernel_axes,) = _laid_out(
+        d, element, [inputs, outputs * groups, *(w.size for w in window)]
+    )
+    labels = ConvDims(tuple(x_axes), tuple(kernel_axes), tuple(d.shuffled(range(rank + 2))))
+    counts = {"batch_group_count" if by_batch else "feature_group_count": groups}
+    d.keep(
+        d.b.op(
+            opcode,
+            x,
+            kernel,
+            window=window,
+            dim_labels=labels,
+            result_type=_result_type(d, element),
+            **counts,
+        )
+    )
+
+
+def _dominant_matrices(d: Draft, element: ElementType) -> Instruction:
+    """Hermitian and well conditioned, but for noise in one triangle, which must not be read."""
+    order, generator = (
+        d.size(40 if d.chance(0.2) else 8),
+        np.random.default_rng(d.random.getrandbits(64)),
+    )
+    dims = (*d.dims(d.random.choice([0, 0, 1, 2]), 4), order, order)
+    values = generator.uniform(-1, 1, dims) + 1j * generator.uniform(-1, 1, dims) * ~np.eye(
+        order, dtype=bool
+    )
+    return d.given([convert(values / max(1, order) + 3 * np.eye(order), element)])
+
+
+@generates("cholesky triangular-solve")
+def _triangular(d: Draft, opcode: str) -> None:
+    a = _dominant_matrices(d, d.element("float complex", lambda t: t.bits >= 16))
+    if opcode == "cholesky":
+        d.keep(d.b.op(opcode, a, lower=d.chance(0.5)))
+        return
+    *batch, order, _ = a.shape.dims
+    flags = {name: d.chance(0.5) for name in ("left_side", "lower", "unit_diagonal")}
+    sides = d.like(
+        a.shape.with_dims([*batch, *[order, d.size()][:: 1 if flags["left_side"] else -1]])
+    )
+    d.keep(
+        d.b.op(
+            opcode,
+            a,
+            sides,
+            transpose_a=d.random.choice(["NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]),
+            **flags,
+        )
+    )
+
+
+@generates("fft")
+def _fft(d: Draft, opcode: str) -> None:
+    kind, rank = d.random.choice(["FFT", "IFFT", "RFFT", "IRFFT"]), d.random.choice([1, 1, 1, 2, 3])
+    lengths = (
+        [d.random.choice([37, 64, 66, 67, 100])]
+        if rank == 1 and d.chance(0.2)
+        else list(d.dims(rank, 64))
+    )
+    real = F64 if element_type("c128") in d.swarm.types and d.chance(0.5) else F32
+    stored = [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1] if kind == "IRFFT" else lengths
+    x = d.like(
+        Shape(
+            real if kind == "RFFT" else complex_of(real),
+            (*d.dims(d.random.randint(0, 2), 6), *stored),
+        )
+    )
+    d.keep(d.b.op(opcode, x, fft_type=kind, fft_length=lengths))

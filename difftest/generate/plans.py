@@ -1,0 +1,34 @@
+"""Draws the GPU compiler's options, so that small modules reach every emitter and strategy."""
+
+import random
+from typing import Any
+
+from ...gpu.options import CHOICES
+from ...gpu.passes import OPTIONAL_PASSES
+
+_REPLICATED = ("all_reduce", "ragged", "barrier")
+
+
+def draw_options(source: random.Random, devices: int) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    share = source.choice([0, 0.3, 0.6])
+    for name, choices in CHOICES.items():
+        if source.random() < (0.6 * (devices > 1) if name in _REPLICATED else share):
+            options[name] = source.choice(choices)
+    if disabled := [name for name in OPTIONAL_PASSES if source.random() < share / 4]:
+        options["disable"] = ",".join(disabled)
+    if source.random() < share / 3:
+        options["deterministic"] = True
+    if devices > 1:
+        options["simulator_seed"] = source.getrandbits(16)
+        rare = {
+            "host_size": source.choice([1, 2, 2, 4]),
+            "simulator_peer_access": False,
+            "simulator_nccl_version": source.choice([0, 2708]),
+        }
+        options |= {
+            name: value
+            for name, value in rare.items()
+            if source.random() < (0.4 if name == "host_size" else 0.15)
+        }
+    return options
