@@ -23,6 +23,7 @@ from .findings import Finding, record
 from .generate.plans import draw_options
 from .generate.recipe import Scope, numbered_example
 from .shrink import Run
+from .workers import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def check_one(settings: Settings, number: int) -> Report:
 
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
 
 
 def _in_workers(settings: Settings, numbers: Iterator[int], jobs: int) -> Iterator[Report]:

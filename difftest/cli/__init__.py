@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ...ir import HloError, UnsupportedError
+from ..workers import keep_freed_memory
 from .batches import corpus, fuzz
 from .common import Status, print_error
 from .doctor import doctor
@@ -15,6 +15,9 @@ __all__ = ["main"]
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        from ...ir import HloError, UnsupportedError
+
+        keep_freed_memory()
         try:
             status = super().invoke(ctx)
         except BrokenPipeError:
