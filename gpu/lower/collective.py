@@ -250,7 +250,7 @@ class _Lowering:
                 for n, x in enumerate(op.operands)
             )
             return b.op("tuple", *parts)
-        if op.opcode not in _PER_OPERAND:
+        if op.opcode not in PER_OPERAND:
             return None
         result = b.one_or_tuple(
             [getattr(self, op.opcode.replace("-", "_"))(x) for x in op.operands]
@@ -263,7 +263,7 @@ class _Lowering:
         return result
 
 
-_PER_OPERAND = frozenset(
+PER_OPERAND = frozenset(
     "all-gather all-reduce reduce-scatter all-to-all collective-broadcast collective-permute".split()
 )
 

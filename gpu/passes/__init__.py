@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 
 from ...ir import InputError, Module, verify
 from ...ir.devices import depends_on_devices
-from ..lower.collective import lower_collectives
+from ..lower.collective import PER_OPERAND, lower_collectives
+from ..lower.expanders import EXPANDERS
+from ..emit.choose import HEROES
+from ..emit.elements import EMITTERS
 from ..options import Options, Topology
 from .cleanup import eliminate_common_subexpressions, eliminate_dead_code
 from .combine import combine_all_reduces
-from .dynamic import is_dynamic, pad_dynamic_shapes
+from .dynamic import RESIZING, is_dynamic, pad_dynamic_shapes
 from .expand import expand
 from .fusion import fuse
-from .inline import inline
+from .inline import INLINED, inline
 from .layouts import assign_layouts
 from .ragged import poison_ragged_outputs, ragged_to_dense, split_ragged_by_host
 from .simplify import simplify
@@ -39,6 +42,22 @@ PASSES = (
     "expand",
     *OPTIONAL_PASSES,
 )
+
+
+def lowerings() -> dict[str, str]:
+    """What becomes of each opcode."""
+    thunks = """parameter tuple get-tuple-element after-all while conditional custom-call infeed
+        outfeed replica-id partition-id rng-get-and-update-state""".split()
+    transfers = "ragged-all-to-all send send-done recv recv-done".split()
+    return {
+        **dict.fromkeys(EXPANDERS, "expanded"),
+        **dict.fromkeys(EMITTERS, "fused"),
+        **dict.fromkeys(HEROES, "own emitter"),
+        **dict.fromkeys(INLINED, "inlined"),
+        **dict.fromkeys(RESIZING, "padded"),
+        **dict.fromkeys(thunks, "thunk"),
+        **dict.fromkeys([*PER_OPERAND, *transfers], "communication"),
+    }
 
 
 def run_passes(

@@ -23,6 +23,8 @@ from ..lower.sorting import comparator_builder
 
 Sizes = dict[int, Instruction]
 
+RESIZING = ("set-dimension-size", "get-dimension-size", "dynamic-reshape")
+
 
 @dataclass
 class Padded:
@@ -34,10 +36,9 @@ class Padded:
 
 
 def is_dynamic(module: Module) -> bool:
-    resizing = ("set-dimension-size", "get-dimension-size", "dynamic-reshape")
     return any(
         op.shape.is_dynamic
-        or op.opcode in resizing
+        or op.opcode in RESIZING
         or op.attr("custom_call_target") in ("PadToStatic", "SliceToDynamic")
         for op in module.entry.walk()
     )
@@ -407,7 +408,7 @@ def _pad_instruction(b: Builder, op: Instruction, operands: list[Any]) -> Any:
             op.shape,
             b.op("conditional", operands[0].data, *arguments, branch_computations=branches),
         )
-    resizes = "dimension-size" in op.opcode or op.opcode == "dynamic-reshape"
+    resizes = op.opcode in RESIZING
     if (
         resizes
         or op.attr("custom_call_target") in ("PadToStatic", "SliceToDynamic")

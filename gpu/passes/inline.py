@@ -19,6 +19,16 @@ _IDENTITIES = frozenset(
 _SECOND_ELEMENT = frozenset("async-done copy-done all-gather-done collective-permute-done".split())
 
 
+INLINED = (
+    _IDENTITIES
+    | _SECOND_ELEMENT
+    | frozenset(
+        """call fusion bitcast scan async-start copy-start all-gather-start all-reduce-start
+    collective-permute-start""".split()
+    )
+)
+
+
 def zeros(b: Builder, shape: Shape) -> Instruction:
     return b.pack(
         shape, (b.full(0, s) if s.is_array else b.op("after-all") for s in shape.leaves())

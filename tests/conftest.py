@@ -1,0 +1,28 @@
+import os
+
+# Before NumPy loads: the arrays are small, and xdist already fills the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["HLOCHECK_CACHE"] = ""
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hlocheck import gpu
+from hlocheck.difftest.workers import keep_freed_memory
+
+keep_freed_memory()
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """A GPU if there is one, else the simulator. HLOCHECK_DEVICE decides."""
+    return gpu.get_device()

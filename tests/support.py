@@ -1,0 +1,23 @@
+"""Shorthand for writing modules in tests."""
+
+import re
+
+import numpy as np
+
+from hlocheck import corpus, ir
+from hlocheck.corpus.runner import BUNDLED
+
+
+def hlo(text, header=""):
+    """An entry's instructions, in which `{add f32}` stands for that reducer."""
+    reducer = r"{ a = \2[] parameter(0)\nb = \2[] parameter(1)\nr = \2[] \1(a, b) }"
+    body = re.sub(r"\{([a-z]+) ([a-z]+\d*)\}", reducer, text)
+    return ir.parse(f"HloModule test{header and ', ' + header}\nENTRY main {{\n{body}\n}}")
+
+
+def bundled(name):
+    return corpus.load_case(BUNDLED / f"{name}.hlo")
+
+
+def normal(*dims, seed=0):
+    return np.random.default_rng(seed).standard_normal(dims).astype(np.float32)
