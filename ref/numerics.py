@@ -92,7 +92,9 @@ def total_order_key(x: Array) -> Array:
     largest = np.iinfo(signed.dtype).max
     key = signed ^ (signed >> 8 * x.itemsize - 1 & largest)
     # These formats spend the encoding of -0 on their one NaN, which has its sign bit set.
-    return np.where(key == -1, -largest - 1, key) if element.name.endswith("fnuz") else key
+    if element.name.endswith("fnuz"):
+        return np.where(key == -1, np.int16(-256), key)
+    return key
 
 
 def accumulator_type(*elements: ElementType) -> ElementType:

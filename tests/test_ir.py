@@ -16,7 +16,7 @@ X = "x = f32[2,3] parameter(0)\n"
     [
         ("", 1, 1, "expected a computation"),
         (
-            "ENTRY e {\n  x = f32[2] parameter(0)\n  y = f32[2] ad(x, x)\n}",
+            "ENTRY e {\n  x = f32[2] parameter(0)\n  y = f32[2] addd(x, x)\n}",
             3,
             14,
             "did you mean 'add'",

@@ -137,6 +137,8 @@ for row in [
     ("select_and_scatter_first_tie_wins", "A = s32[4] constant({1, 5, 5, 2})\nS = s32[3] constant({10, 20, 40})\n" + ZERO + "r = s32[4] select-and-scatter(A, S, z), window={size=2}, select=" + LESS.replace("LT", "GE") + ", scatter={add}", "{0, 30, 40, 0}"),
     ("sort_is_stable", "A = s32[5] constant({2, 1, 2, 1, 0})\ni = s32[5] iota(), iota_dimension=0\nr = (s32[5], s32[5]) sort(A, i), dimensions={0}, is_stable=true, to_apply=" + LESS.replace("r = ", "c = s32[] parameter(2)\nd = s32[] parameter(3)\nr = "), "({0, 1, 1, 2, 2}, {4, 1, 3, 0, 2})"),
     ("topk_ties_keep_order", "A = f32[5] constant({1, nan, 3, 3, -0})\nr = (f32[3], s32[3]) topk(A), k=3, largest=true", "({nan, 3, 3}, {1, 2, 3})"),
+    ("topk_fnuz_nan_is_below_the_least_number", "A = f8e4m3fnuz[3] constant({-240, 1, nan})\nr = (f8e4m3fnuz[2], s32[2]) topk(A), k=2, largest=false", "({nan, -240}, {2, 0})"),
+    ("reduce_sums_in_f32_beside_a_type_with_no_zero", "A = f16[3] constant({2048, 1, 1})\nB = f8e8m0fnu[3] constant({1, 4, 2})\nr = (f16[], f8e8m0fnu[]) reduce(A, B, f16[] constant(0), f8e8m0fnu[] constant(1)), dimensions={0}, to_apply={ a = f16[] parameter(0)\nb = f8e8m0fnu[] parameter(1)\nc = f16[] parameter(2)\nd = f8e8m0fnu[] parameter(3)\nr = tuple(add(a, c), maximum(b, d)) }", "(2050, 4)"),
     ("batch_norm_training", NORM + "r = (f32[2,2], f32[2], f32[2]) batch-norm-training(A, S, W), epsilon=0, feature_index=1", "({{-1, 0}, {3, 8}}, {2, 12}, {1, 4})"),
     ("batch_norm_inference", NORM + "r = f32[2,2] batch-norm-inference(A, S, S, U, W), epsilon=0, feature_index=1", "{{0, 0}, {4, 8}}", "eq"),
     ("batch_norm_grad", NORM + "r = (f32[2,2], f32[2], f32[2]) batch-norm-grad(A, S, U, W, A), epsilon=0, feature_index=1", "({{0, 0}, {0, 0}}, {2, 4}, {4, 24})", "eq"),

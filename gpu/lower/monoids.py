@@ -23,7 +23,7 @@ def identity(opcode: str, element: ElementType) -> Any:
     return {"multiply": 1, "maximum": least, "minimum": greatest, "and": ones}.get(opcode, 0)
 
 
-def monoid_opcodes(reducer: Computation) -> list[str] | None:
+def combining_opcodes(reducer: Computation) -> list[str] | None:
     """For a reducer whose nth result is `op(nth accumulator, nth element)`, each op."""
     count = len(reducer.parameters) // 2
     results = [reducer.root] if count == 1 else reducer.root.operands
@@ -31,8 +31,12 @@ def monoid_opcodes(reducer: Computation) -> list[str] | None:
         return None
     for n, result in enumerate(results):
         numbers = {x.attr("number") for x in result.operands}
-        # Neither 0 nor, in s1, 1 exists in these types.
-        odd_type = result.shape.type.name in ("f8e8m0fnu", "s1")
-        if result.opcode not in _OPCODES or numbers != {n, n + count} or odd_type:
+        if result.opcode not in _OPCODES or numbers != {n, n + count}:
             return None
     return [result.opcode for result in results]
+
+
+def monoid_opcodes(reducer: Computation) -> list[str] | None:
+    """The same, if the identities are known too: f8e8m0fnu has no 0, and s1 no 1."""
+    lacks_identity = any(p.shape.type.name in ("f8e8m0fnu", "s1") for p in reducer.parameters)
+    return None if lacks_identity else combining_opcodes(reducer)

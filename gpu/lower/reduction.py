@@ -13,7 +13,7 @@ from ..indexing import Index, Indices, delinearize, linearize, placed, unflatten
 from ..options import Options
 from .expanders import apply, compare, expands, index_type, positions
 from .indexing import flat_scatter
-from .monoids import monoid_opcodes
+from .monoids import combining_opcodes
 from .movement import undilated
 
 
@@ -100,7 +100,7 @@ def monoid_reducer(opcodes: Sequence[str], types: Sequence[ElementType]) -> Comp
 
 @expands("reduce reduce-window")
 def _accumulate_in_f32(b: Builder, op: Instruction, _: Options) -> Instruction | None:
-    opcodes, types = monoid_opcodes(op.attr("to_apply")), [x.shape.type for x in _arrays(op)]
+    opcodes, types = combining_opcodes(op.attr("to_apply")), [x.shape.type for x in _arrays(op)]
     if not opcodes or not any(map(is_narrow_float, types)):
         return None
     operands = [b.convert(x, working_type(x.shape.type)) for x in op.operands]
