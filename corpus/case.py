@@ -49,7 +49,8 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         raise InputError(f"{path}: {name} is not an array")
     if _integer(path, arrays, "version") > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {arrays['version']}; this hlocheck reads up to {FORMAT_VERSION}"
+            f"{path} has format version {arrays['version']}; "
+            f"this hlocheck reads up to {FORMAT_VERSION}"
         )
     return arrays
 
@@ -93,7 +94,8 @@ def _stored(
             or (devices and array.shape[:1] != (devices,))
         ):
             raise InputError(
-                f"{path}: {stem}{n} is {array.dtype}{list(array.shape)}, which does not fit {prefix}_types and devices"
+                f"{path}: {stem}{n} is {array.dtype}{list(array.shape)}, "
+                f"which does not fit {prefix}_types and devices"
             )
         leaves.append(array.astype(array.dtype.newbyteorder("=")).view(dtype.newbyteorder("=")))
     return [[leaf[device, ...] for leaf in leaves] for device in range(devices)] or [leaves]
@@ -114,7 +116,9 @@ def _arguments(path: Path, arrays: dict[str, Array], module: Module) -> list[tup
 
 
 def load_inputs(path: str | os.PathLike[str], module: Module) -> list[tuple[Any, ...]]:
-    """Each device's arguments, from a case's `.npz`, a plain one, or an `.npy` of the only argument."""
+    """Each device's arguments, from a case's `.npz`, a plain one, or an `.npy` of the only
+    argument.
+    """
     return _arguments(Path(path), _read_arrays(Path(path)), module)
 
 

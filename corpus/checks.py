@@ -39,7 +39,8 @@ def compare(
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return (
             "fail",
-            f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}",
+            f"got {actual.dtype}{list(actual.shape)}, expected "
+            f"{expected.dtype}{list(expected.shape)}",
         )
     element = element_type(expected.dtype).component
     got, want = (
@@ -57,5 +58,6 @@ def compare(
     first = int(wrong.argmax())
     return (
         "close" if close.all() else "fail",
-        f"{wrong.sum()} of {wrong.size} values differ under {check}; at {first}, got {got[first]} for {want[first]}",
+        f"{wrong.sum()} of {wrong.size} values differ under {check}; "
+        f"at {first}, got {got[first]} for {want[first]}",
     )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -24,14 +23,16 @@ from .checks import compare
 Executor = Callable[[Module, Sequence[Sequence[Any]]], Sequence[Any]]
 """Gives one result for each device's arguments."""
 
-BUNDLED = Path(str(files(__package__))) / "cases"
+BUNDLED = Path(__file__).with_name("cases")
 
 
 @dataclass(frozen=True)
 class Outcome:
     name: str
     status: str
-    """pass, close, fail, unsupported, invalid (the case is bad), expected-fail or unexpected-pass."""
+    """pass, close, fail, unsupported, invalid (the case is bad), expected-fail or unexpected-
+    pass.
+    """
     detail: str = ""
     opcodes: tuple[str, ...] = ()
     seconds: float = 0.0

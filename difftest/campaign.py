@@ -144,7 +144,9 @@ def run_campaign(
     jobs: int = 1,
     progress: Callable[[Report], None] = lambda _: None,
 ) -> Report:
-    """Stops at whichever limit comes first, or at Ctrl-C. Findings are on disk as soon as they are made."""
+    """Stops at whichever limit comes first, or at Ctrl-C. Findings are on disk as soon as they
+    are made.
+    """
     for devices in settings.devices:
         Scope(devices, settings.ops, settings.types).validate()
     report, started = Report(), time.monotonic()

@@ -23,7 +23,10 @@ class Mismatch:
     pattern: str = ""
 
     def __str__(self) -> str:
-        head = f"{self.where}: {self.count} of {self.total} elements are wrong{self.pattern and ', ' + self.pattern}"
+        head = (
+            f"{self.where}: {self.count} of {self.total} elements are "
+            f"wrong{self.pattern and ', ' + self.pattern}"
+        )
         return "\n".join([head, *(f"  {line}" for line in self.worst)])
 
 
@@ -66,7 +69,8 @@ def _pattern(wrong: Array) -> str:
             parts.append(f"index {first} of dimension {axis}")
         elif steps == {1} and hit.size < size:
             parts.append(
-                f"{f'the last {hit.size}' if last == size - 1 else f'{first} to {last}'} of dimension {axis}"
+                f"{f'the last {hit.size}' if last == size - 1 else f'{first} to {last}'} "
+                f"of dimension {axis}"
             )
         elif len(steps) == 1 and 2 < hit.size < size:
             parts.append(f"steps of {steps.pop()} from {first} in dimension {axis}")

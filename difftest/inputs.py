@@ -18,10 +18,13 @@ from .bounds import Interval, Profile, UndecidableError, result_bounds
 from .verdict import tight_share
 
 STYLES = ("normal", "unit", "large", "whole", "sparse")
-"""Floats near 0; in (0, 1); above 1; small whole numbers; mostly zeros, so that long sums are exact."""
+"""Floats near 0; in (0, 1); above 1; small whole numbers; mostly zeros, so that long sums are
+exact.
+"""
 
 _KEEPS_VALUES = frozenset(
-    "convert reshape bitcast copy transpose broadcast slice concatenate select tuple get-tuple-element".split()
+    """convert reshape bitcast copy transpose broadcast
+    slice concatenate select tuple get-tuple-element""".split()
 )
 _GOOD_ENOUGH = 0.9
 
@@ -52,7 +55,7 @@ def _index_uses(computation: Computation, value: Instruction) -> Iterator[_Index
                     user.attr("start_index_map") or user.attr("scatter_dims_to_operand_dims") or ()
                 )
                 yield _IndexUse(
-                    min((dims[a] for a in axes), default=1),
+                    min((dims[int(a)] for a in axes), default=1),
                     user.attr("unique_indices"),
                     user.attr("indices_are_sorted"),
                 )
@@ -156,7 +159,9 @@ def _usefulness(module: Module, device_args: Any, profile: Profile) -> float:
 def make_inputs(
     module: Module, seed: int = 0, devices: int | None = None, profile: Profile | None = None
 ) -> list[tuple[Any, ...]]:
-    """Each device's arguments. With a profile, of the first style whose result can be held tightly."""
+    """Each device's arguments. With a profile, of the first style whose result can be held
+    tightly.
+    """
     check_runnable(module)
     count, scores = devices or default_devices(module), {}
     for style in STYLES if profile else ():

@@ -31,7 +31,9 @@ def _annotated(op: Instruction) -> list[Sharding | None]:
 
 
 def _regions(local: Instruction, whole: Instruction, device: int) -> list[tuple[Any, ...]]:
-    """For each leaf, the part of the global array that a device holds. The last tile may be short."""
+    """For each leaf, the part of the global array that a device holds. The last tile may be
+    short.
+    """
     if len(local.shape.leaves()) != len(whole.shape.leaves()):
         raise InputError(
             f"%{local.name} is {local.shape}, but in the original it is {whole.shape}",
@@ -77,7 +79,9 @@ def _shard(local: Instruction, whole: Instruction, value: Any, device: int) -> A
 def check_partitioned(
     module: Module, original: Module, args: Sequence[Any], backend: Backend
 ) -> Verdict:
-    """Split the global arguments by their shardings, and hold each device to its part of the result."""
+    """Split the global arguments by their shardings, and hold each device to its part of the
+    result.
+    """
     verify(module)
     (args,), devices = checked_device_args(original, [args]), range(module.num_partitions)
     parameters, root = module.entry.parameters, module.entry.root

@@ -40,7 +40,9 @@ def _rebuilt(
     cut: Iterable[Instruction] = (),
     edit: Edit | None = None,
 ) -> Run:
-    """A copy with another root, with some values passed in as parameters, or with an edit applied."""
+    """A copy with another root, with some values passed in as parameters, or with an edit
+    applied.
+    """
     entry, cut = run.module.entry, set(cut)
     known = (
         entry_values(run.module, run.device_args)

@@ -118,7 +118,10 @@ def refine(
                 **found,
             )
     if verdict.verdict == "fail":
-        reason = "no instruction is wrong when each result is kept apart, so suspect fusion or buffer reuse"
+        reason = (
+            "no instruction is wrong when each result is kept "
+            "apart, so suspect fusion or buffer reuse"
+        )
         return replace(verdict, message=reason if steps else "")
     if steps and steps.tight_fraction >= ENOUGH_TIGHT and _same_bits(results, steps.results):
         return replace(

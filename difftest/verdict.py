@@ -16,7 +16,9 @@ from .bounds import UndecidableError, result_bounds
 from .compare import Mismatch, compare, tight_elements
 
 ENOUGH_TIGHT = 0.5
-"""With a smaller share of the elements held tightly, a result that fits its bounds is inconclusive."""
+"""With a smaller share of the elements held tightly, a result that fits its bounds is
+inconclusive.
+"""
 
 DeviceArgs = Sequence[Sequence[Any]]
 
@@ -42,7 +44,10 @@ class Verdict:
         return self.verdict == "pass"
 
     def __str__(self) -> str:
-        head = f"{self.verdict}{f' ({self.failure})' if self.failure else ''} on {self.backend} ({self.device})"
+        head = (
+            f"{self.verdict}{f' ({self.failure})' if self.failure else ''} "
+            f"on {self.backend} ({self.device})"
+        )
         if self.verdict in ("pass", "inconclusive"):
             head += f"; {self.tight_fraction:.1%} of the elements held tightly ({self.tier})"
         return "\n".join(filter(None, [head, self.message, *map(str, self.mismatches)]))
@@ -123,7 +128,9 @@ def held_to(bounds: Sequence[Any], results: Sequence[Any], blank: Verdict) -> Ve
 def judge(
     module: Module, device_args: DeviceArgs, backend: Backend
 ) -> tuple[Verdict, list[Any] | None]:
-    """Hold the backend's results to sound intervals. Also returns those results, if there are any."""
+    """Hold the backend's results to sound intervals. Also returns those results, if there are
+    any.
+    """
     blank = Verdict("inconclusive", backend.name, backend.device)
     try:
         arguments = checked_device_args(module, device_args)

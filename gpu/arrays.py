@@ -71,7 +71,8 @@ class Signature:
         for leaf, shape in zip(leaves, self._parameters, strict=True):
             if leaf is None:
                 spans.append(None)
-            elif isinstance(leaf, _OnGpu):
+                continue
+            if isinstance(leaf, _OnGpu):
                 array = (
                     leaf.array.view(_gpu_dtype(shape))
                     if leaf.array.dtype != _gpu_dtype(shape)

@@ -139,7 +139,8 @@ class Communication:
                 first, count = firsts[peer][update], counts[peer][update]
                 if count and not 0 <= first < first + count <= span.size // row:
                     raise ExecutionError(
-                        f"{count} rows at {first}, between devices {self.number} and {other}, overrun {span.size // row}"
+                        f"{count} rows at {first}, between devices {self.number} "
+                        f"and {other}, overrun {span.size // row}"
                     )
                 calls += [(call, span.part(first * row, count * row), peer)] * bool(count)
         with peers.group():
@@ -147,7 +148,9 @@ class Communication:
                 call(span, peer)
 
     def _transfer(self, thunk: Transfer, reads: list[Span], writes: list[Span]) -> None:
-        """Sends and receives wait in buffers of their own, and go as one group at the next `-done`."""
+        """Sends and receives wait in buffers of their own, and go as one group at the next
+        `-done`.
+        """
         op, channel = thunk.op, thunk.op.attr("channel_id") or 0
         if op.opcode == "send":
             for receiver in (receiver for sender, receiver in thunk.pairs if sender == self.number):

@@ -13,7 +13,9 @@ INT_MAX = (1 << 31) - 1
 
 @dataclass(frozen=True, slots=True)
 class Atom:
-    """A symbol, or `dividend / divisor` or `dividend % divisor` of a dividend that is not negative."""
+    """A symbol, or `dividend / divisor` or `dividend % divisor` of a dividend that is not
+    negative.
+    """
 
     text: str
     low: int
@@ -184,7 +186,9 @@ def linearize(index: Sequence[Index], dims: Sequence[int]) -> Index:
 
 
 def delinearize(position: Index, dims: Sequence[int]) -> Indices:
-    """The position must be in range when it is evaluated, so the leading index needs no remainder."""
+    """The position must be in range when it is evaluated, so the leading index needs no
+    remainder.
+    """
     total = math.prod(dims)
     return tuple(
         ZERO

@@ -54,7 +54,8 @@ class Options:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InputError(
-                    f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}"
+                    f"{name} must be one of {', '.join(map(str, choices))}, "
+                    f"not {getattr(self, name)!r}"
                 )
         if self.host_size is not None and (
             not isinstance(self.host_size, int) or self.host_size < 1

@@ -112,7 +112,9 @@ class Program:
         timeout: float | None = 600,
         max_loop_trips: int = MAX_LOOP_TRIPS,
     ) -> list[Any]:
-        """One result for each list of arguments. After `timeout` seconds, every device is stopped."""
+        """One result for each list of arguments. After `timeout` seconds, every device is
+        stopped.
+        """
         device_grid(self.module, len(device_args))
         hosts = [Host(max_loop_trips=max_loop_trips) for _ in device_args]
         return self._run_on_cluster(device_args, hosts, donate, timeout)
@@ -201,7 +203,10 @@ class Program:
                 "constants": plan.constant_bytes,
             }
             parts = ", ".join(f"{size:,} of {what}" for what, size in needs.items())
-            message = f"{device.name} is out of memory: {self.module.name} needs {sum(needs.values()):,} bytes ({parts}); {error.message}"
+            message = (
+                f"{device.name} is out of memory: {self.module.name} needs "
+                f"{sum(needs.values()):,} bytes ({parts}); {error.message}"
+            )
             raise OutOfMemoryError(message) from None
         host.rng_state = self._rng_states.get(number, 0)
         runner.run(plan.thunks)

@@ -188,5 +188,6 @@ def listing(thunks: Sequence[Thunk], indent: str = "") -> Iterator[str]:
             )
         )
         for number, body in enumerate(thunk.bodies):
-            yield f"{indent}  {('condition', 'body')[number] if isinstance(thunk, Loop) else f'branch {number}'}:"
+            label = ("condition", "body")[number] if isinstance(thunk, Loop) else f"branch {number}"
+            yield f"{indent}  {label}:"
             yield from listing(body, indent + "    ")

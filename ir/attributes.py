@@ -1,5 +1,6 @@
 """Attribute values, and how each is read from text and written back."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -185,7 +186,7 @@ def _mesh_groups(text: str) -> np.ndarray[Any, Any]:
     factors = []
     for axis, size in sizes.items():
         cuts = sorted({1, size, *(cut for a, *span in varied if a == axis for cut in span)})
-        factors += [(axis, low, high) for low, high in zip(cuts, cuts[1:], strict=False)]
+        factors += [(axis, low, high) for low, high in itertools.pairwise(cuts)]
     minor = [factors.index(factor) for factor in varied if factor[1] != factor[2]]
     order = [i for i in range(len(factors)) if i not in minor] + minor
     ids = ids.reshape([high // low for _, low, high in factors]).transpose(order)

@@ -104,7 +104,7 @@ class Scanner:
             if depth == 0:
                 self.advance(token.end())
                 return self.text[start : token.end()]
-        self.fail("this '{' is never closed")
+        return self.fail("this '{' is never closed")
 
     def sees_shape(self) -> bool:
         return self.sees_pattern(_SHAPE_START)

@@ -75,9 +75,9 @@ def _check_instruction(op: Instruction) -> None:
         expected = infer_shape(op)
         if expected != op.shape:
             _fail(op, f"the result must be {expected}, not {op.shape}")
-    if aliases := op.attr("output_to_operand_aliasing"):
-        if problem := _alias_problem(aliases, [o.shape for o in op.operands], op.shape):
-            _fail(op, problem)
+    aliases = op.attr("output_to_operand_aliasing")
+    if aliases and (problem := _alias_problem(aliases, [o.shape for o in op.operands], op.shape)):
+        _fail(op, problem)
     if "sharding" in op.attributes:
         _shardings(op)
     if op.opcode == "while":

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..ir.types import F32, F64, PRED, ElementType, element_type
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, Any]
 
 
 def type_of(x: Array) -> ElementType:

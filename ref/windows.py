@@ -31,7 +31,7 @@ def _taps(size: int, w: WindowDim) -> Iterator[tuple[int, slice, slice]]:
 def taps(
     dims: Sequence[int], window: Sequence[WindowDim]
 ) -> Iterator[tuple[tuple[int, ...], Slices, Slices]]:
-    """For each offset in the window, in order: the outputs that see real input there, and that input.
+    """For each offset in the window, in order: the outputs that see input there, and that input.
 
     Padding and the holes of base dilation are left out, as XLA's evaluator leaves them out.
     """

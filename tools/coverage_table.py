@@ -30,7 +30,10 @@ def rows():
 
 def document():
     table = [["Opcode", "Family", "`ref`", "`gpu`", "Generated", "Bounds"], ["---"] * 6, *rows()]
-    head = "# Opcodes\n\n`tools/coverage_table.py` makes this table from the code's own registries.\n\n"
+    head = (
+        "# Opcodes\n\n`tools/coverage_table.py` makes this "
+        "table from the code's own registries.\n\n"
+    )
     return head + "".join(f"| {' | '.join(row)} |\n" for row in table)
 
 

@@ -28,5 +28,7 @@ __all__ = ["Interval", "Observer", "Profile", "UndecidableError", "result_bounds
 def result_bounds(
     module: Module, device_args: Sequence[Sequence[Any]], profile: Profile
 ) -> list[Any]:
-    """For each device, what a right implementation may return. The arguments must be checked ones."""
+    """For each device, what a right implementation may return. The arguments must be checked
+    ones.
+    """
     return on_devices(module, device_args, Observer, profile=profile)

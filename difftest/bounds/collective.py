@@ -22,7 +22,8 @@ BOUNDS.update(
 
 
 @bounds(
-    "all-gather all-gather-start all-to-all collective-broadcast collective-permute collective-permute-start"
+    "all-gather all-gather-start all-to-all collective-broadcast "
+    "collective-permute collective-permute-start"
 )
 def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands, always=True)

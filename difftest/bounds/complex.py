@@ -75,7 +75,8 @@ def _analytic(opcode: str, z: Array, radius: Array) -> Disc:
         else np.full(z.shape, 0.25)
     )
     reach = np.minimum(reach, 0.25) if opcode in ("tan", "tanh", "logistic") else reach
-    # So small a circle keeps these functions nearly linear; eight points and a factor of 2 cover it.
+    # So small a circle keeps these functions nearly linear; eight points and a factor of 2 cover
+    # it.
     change = np.max(
         [np.abs(_value(opcode, z + reach * 1j ** (n / 2)) - value) for n in range(8)], 0
     )

@@ -1,4 +1,6 @@
-"""Bounds for elementwise ops. Where the operands are points and the op is exact, so is the result."""
+"""Bounds for elementwise ops. Where the operands are points and the op is exact, so is the
+result.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -256,7 +258,7 @@ def reinterpreted(run: Observer, op: Instruction, value: Value) -> Value:
     )
     result = of(run.exact(op, x.sample))
     return unless(
-        moved.reshape(-1).view(np.uint8).reshape(*result.shape, moved.itemsize).any(-1), result
+        moved.reshape(-1).view(np.uint8).reshape(*result.shape, moved.itemsize).max(-1) > 0, result
     )
 
 

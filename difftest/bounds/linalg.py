@@ -148,7 +148,9 @@ def _step_error(op: Instruction, order: int) -> float:
 
 @bounds("triangular-solve")
 def _triangular_solve(run: Observer, op: Instruction, matrix: Value, sides: Value) -> Value:
-    """Higham, chapter 8: the computed x solves a nearby system, which the comparison matrix bounds."""
+    """Higham, chapter 8: the computed x solves a nearby system, which the comparison matrix
+    bounds.
+    """
     (a, a_radius), (b, b_radius), order = of(matrix).ball(), of(sides).ball(), matrix.shape[-1]
     left, lower, unit, transpose = map(
         op.attr, ("left_side", "lower", "unit_diagonal", "transpose_a")

@@ -60,7 +60,9 @@ class Observer(Interpreter):
         count: int | None = None,
         always: bool = False,
     ) -> Any:
-        """An op that only moves the elements of its first `count` operands, applied to each plane."""
+        """An op that only moves the elements of its first `count` operands, applied to each
+        plane.
+        """
         if not always and are_exact(*operands):
             return self.exact(op, *operands)
         data, rest = list(map(of, operands[:count])), operands[len(operands[:count]) :]

@@ -167,7 +167,8 @@ def _select_and_scatter(run: Observer, op: Instruction, *operands: Value) -> Val
     (result,) = scattered(
         run, op.attr("scatter"), [start], places[lands], [source[lands]], update_first=True
     )
-    # A window's choice is settled if all its elements are, or the chosen one beats each other for sure.
+    # A window's choice is settled if all its elements are, or the chosen one beats each other for
+    # sure.
     members = _window_members(x.shape, window)[lands]
     chosen, rivals = flat[places[lands][:, None]], flat[members]
     wins = run.lanes(select, [chosen, rivals])[0].low & ~run.lanes(select, [rivals, chosen])[0].high

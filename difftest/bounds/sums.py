@@ -62,7 +62,8 @@ def _sum(
     count = total(lambda x: x.magnitude != 0)
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
     error = np.maximum(count - 1, 0) * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64)) * size
-    # If every term is on a grid so coarse that no partial sum outgrows the significand, none rounds.
+    # If every term is on a grid so coarse that no partial sum outgrows the significand, none
+    # rounds.
     largest = size[np.isfinite(size)].max(initial=0)
     grid = max(
         2.0 ** (min(np.frexp(largest)[1], 1023) - info.nmant - 1), float(info.smallest_subnormal)

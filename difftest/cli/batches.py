@@ -53,14 +53,17 @@ def _device_counts(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
 ) -> tuple[int, ...]:
     return tuple(
-        click.IntRange(1, 64).convert(word, parameter, context)
+        click.IntRange(1, 64)(click.INT(word, parameter), parameter)
         for word in comma_separated(context, parameter, values)
     ) or (1,)
 
 
 def _tally(report: Any) -> str:
     rate = report.modules / report.seconds if report.seconds else 0
-    counts = f"{report.verdicts['pass']:,} passed, {report.verdicts['inconclusive']:,} inconclusive, {len(report.findings):,} findings"
+    counts = (
+        f"{report.verdicts['pass']:,} passed, {report.verdicts['inconclusive']:,} "
+        f"inconclusive, {len(report.findings):,} findings"
+    )
     return f"{report.modules:,} modules ({rate:.1f}/s): {counts}"
 
 
@@ -174,7 +177,8 @@ def fuzz(
                 (f for f in report.findings if f.cause == cause), key=lambda f: f.instructions
             )
             click.echo(
-                f"\n{cause} (found {count}×, {smallest.instructions} instructions)\n{smallest.message}\nreplay: {smallest.replay}\n"
+                f"\n{cause} (found {count}×, {smallest.instructions} "
+                f"instructions)\n{smallest.message}\nreplay: {smallest.replay}\n"
             )
         click.echo(f"{'interrupted after ' * report.interrupted}{_tally(report)}")
         click.echo(

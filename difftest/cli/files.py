@@ -200,7 +200,10 @@ def diff(
             if out and verdict.verdict == "fail" and not original:
                 finding = record(Run(module, device_args, options), backend, verdict, out)
                 row["finding"] = asdict(finding)
-                text += f"\nshrunk to {finding.instructions} instructions; replay with\n  {finding.replay}"
+                text += (
+                    f"\nshrunk to {finding.instructions} instructions; "
+                    f"replay with\n  {finding.replay}"
+                )
         except ir.HloError as error:
             outcome = "unsupported" if isinstance(error, ir.UnsupportedError) else "error"
             row = {
@@ -248,7 +251,5 @@ def compile_(
     if as_json:
         print_json(summary)
         return
-    for name, value in summary.items():
-        click.echo(
-            f"{name:<15} {f'{value:,}' if isinstance(value, int) else value if isinstance(value, str) else ' '.join(value)}"
-        )
+    for name, value in (summary | {"strategies": " ".join(summary["strategies"])}).items():
+        click.echo(f"{name:<15} {value:{',' if isinstance(value, int) else ''}}")

@@ -1,6 +1,7 @@
 """Steps for tuples, calls, loops and branches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -56,13 +57,8 @@ def _call(d: Draft, opcode: str) -> None:
         inner.step()
     callee = inner.b.build(inner.b.one_or_tuple(inner.pool[-d.random.randint(1, 2) :]))
     if opcode in ("call", "fusion"):
-        d.keep(
-            d.b.op(
-                opcode,
-                *arguments,
-                **{"to_apply": callee} if opcode == "call" else {"calls": callee, "kind": "kLoop"},
-            )
-        )
+        how: Any = {"to_apply": callee} if opcode == "call" else {"calls": callee, "kind": "kLoop"}
+        d.keep(d.b.op(opcode, *arguments, **how))
         return
     pending = d.b.op("async-start", *arguments, calls=callee)
     d.keep(d.b.op("async-done", d.b.op(opcode, pending) if opcode == "async-update" else pending))
@@ -148,15 +144,9 @@ def _conditional(d: Draft, opcode: str) -> None:
     ]
     result = Shape.one_or_tuple(x.shape for x in _arguments(d))
     branches = [d.body("branch", [x.shape], result, may_communicate=agreed) for x in arguments]
-    named = dict(zip(("true_computation", "false_computation"), branches, strict=False))
-    d.keep(
-        d.b.op(
-            opcode,
-            selector,
-            *arguments,
-            **named if element is PRED else {"branch_computations": branches},
-        )
-    )
+    named: Any = dict(zip(("true_computation", "false_computation"), branches, strict=False))
+    named = named if element is PRED else {"branch_computations": branches}
+    d.keep(d.b.op(opcode, selector, *arguments, **named))
 
 
 @generates("scan")

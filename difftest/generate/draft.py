@@ -151,7 +151,9 @@ class Draft:
         most: int = 1 << 16,
         allowed: Callable[[ElementType], bool] = lambda _: True,
     ) -> Instruction:
-        """Some value of one of these kinds, with at least this rank and at most this many elements."""
+        """Some value of one of these kinds, with at least this rank and at most this many
+        elements.
+        """
 
         def has_type(shape: Shape) -> bool:
             return shape.type.kind in kinds.split() and allowed(shape.type)

@@ -1,5 +1,7 @@
 """Steps for elementwise ops."""
 
+from typing import Any
+
 from ...ir import Shape
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, TYPES, element_type
@@ -66,7 +68,7 @@ def _bitcast_convert(d: Draft, _: str) -> None:
 def _reduce_precision(d: Draft, _: str) -> None:
     x = d.operand("float", allowed=lambda t: t.bits >= 8 and not t.name.endswith("fnu"))
     info = x.shape.type.finfo
-    bits = {
+    bits: dict[str, Any] = {
         "exponent_bits": d.random.randint(1, info.nexp + 1),
         "mantissa_bits": d.random.randint(0, info.nmant + 1),
     }

@@ -1,6 +1,7 @@
 """Steps for dynamic slices, gather and scatter."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,11 @@ def _dynamic_slice(d: Draft, opcode: str) -> None:
 
 
 def _dimension_numbers(
-    d: Draft, dims: tuple[int, ...], names: list[str]
+    d: Draft, dims: tuple[int, ...], names: Sequence[str]
 ) -> tuple[dict[str, Any], list[int], list[int], list[int]]:
-    """The attributes, the indices' dimensions, each operand axis's window size, and the windows' dimensions."""
+    """The attributes, the indices' dimensions, each operand axis's window size, and the windows'
+    dimensions.
+    """
     real = [axis for axis, size in enumerate(dims) if size]
     batching = [axis for axis in d.subset(real, 0.15) if dims[axis] <= 300][:2]
     collapsed = [axis for axis in d.subset(real) if axis not in batching]

@@ -139,7 +139,7 @@ def _convolution(d: Draft, opcode: str) -> None:
         d, element, [inputs, outputs * groups, *(w.size for w in window)]
     )
     labels = ConvDims(tuple(x_axes), tuple(kernel_axes), tuple(d.shuffled(range(rank + 2))))
-    counts = {"batch_group_count" if by_batch else "feature_group_count": groups}
+    counts: dict[str, Any] = {"batch_group_count" if by_batch else "feature_group_count": groups}
     d.keep(
         d.b.op(
             opcode,
@@ -173,7 +173,9 @@ def _triangular(d: Draft, opcode: str) -> None:
         d.keep(d.b.op(opcode, a, lower=d.chance(0.5)))
         return
     *batch, order, _ = a.shape.dims
-    flags = {name: d.chance(0.5) for name in ("left_side", "lower", "unit_diagonal")}
+    flags: dict[str, Any] = {
+        name: d.chance(0.5) for name in ("left_side", "lower", "unit_diagonal")
+    }
     sides = d.like(
         a.shape.with_dims([*batch, *[order, d.size()][:: 1 if flags["left_side"] else -1]])
     )

@@ -86,7 +86,10 @@ def _select_and_scatter(d: Draft, opcode: str) -> None:
         d.like(x.shape.with_dims(windowed_dims(x.shape.dims, window))),
         monoid_for(d, scalar.type),
     )
-    computations = {"select": select.build(), "scatter": reducer(d, [combine], [scalar.type])}
+    computations: dict[str, Any] = {
+        "select": select.build(),
+        "scatter": reducer(d, [combine], [scalar.type]),
+    }
     d.keep(
         d.b.op(opcode, x, source, init_for(d, combine, scalar.type), window=window, **computations)
     )

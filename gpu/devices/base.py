@@ -96,15 +96,15 @@ class Device(ABC):
 
     def await_callers_stream(self) -> None:
         """Wait for the work that the calling thread has queued on this GPU."""
-        return None
+        return
 
     def interrupt(self, span: Span) -> None:
         """Set these bytes now, from any thread, without waiting for queued work."""
-        return None
+        return
 
     def discard(self, span: Span) -> None:
         """A hint that the contents are about to be replaced."""
-        return None
+        return
 
     def import_array(self, array: Any) -> Any:
         """A CuPy view of an array that is already on a GPU."""

@@ -46,7 +46,8 @@ class CopyingCommunicator(Communicator):
             if other != call:
                 own, theirs = self.members[self.rank], self.members[rank]
                 raise ExecutionError(
-                    f"mismatched collectives: device {own} calls {call} but device {theirs} calls {other}"
+                    f"mismatched collectives: device {own} calls "
+                    f"{call} but device {theirs} calls {other}"
                 )
         meeting[self.rank] = (call, span)
         if len(meeting) == self.size:
@@ -115,7 +116,8 @@ class CopyingCommunicator(Communicator):
                 source, target = letters[peer, self.rank][0], expected[peer].popleft()
                 if source.size != target.size:
                     raise ExecutionError(
-                        f"device {self.members[peer]} sends {source.size} bytes but device {own} receives {target.size}"
+                        f"device {self.members[peer]} sends {source.size} bytes "
+                        f"but device {own} receives {target.size}"
                     )
                 self.device.copy(target, source)
                 self.device.synchronize()

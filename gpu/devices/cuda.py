@@ -102,7 +102,8 @@ class CudaDevice(Device):
             self.write(span, np.ones(span.size, np.uint8))
 
     def allocate(self, size: int, symmetric: bool = False) -> Span:
-        # Peer access covers what cudaMalloc returns, but not every allocator that CuPy may be set to.
+        # Peer access covers what cudaMalloc returns, but not every allocator that CuPy may be set
+        # to.
         cuda = self.cupy.cuda
         try:
             return Span(
@@ -185,7 +186,8 @@ class CudaDevice(Device):
             array = cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else cupy.asarray(array)
         if array.device.id != self.ordinal:
             raise InputError(
-                f"an argument is on GPU {array.device.id}, but the program runs on GPU {self.ordinal}"
+                f"an argument is on GPU {array.device.id}, but "
+                f"the program runs on GPU {self.ordinal}"
             )
         return array
 

@@ -93,7 +93,9 @@ class Elements:
     def store_epilogue(
         self, fusion: Computation, hero: Instruction, values: Sequence[str], position: Index
     ) -> None:
-        """Finish and store the element of the fusion's result that follows from one of its hero's."""
+        """Finish and store the element of the fusion's result that follows from one of its
+        hero's.
+        """
         frame = Elements(self.kernel, {hero: hero.shape.nest(values)})
         for number, value in enumerate(flatten(frame.at_position(fusion.root, position))):
             self.kernel.store(number, position, value)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from ...ir import Shape
 from ..indexing import Index
@@ -26,7 +26,7 @@ _HEADERS = {
 
 @cache
 def _header(name: str) -> str:
-    return files(__package__).joinpath("cuda", f"{name}.cuh").read_text()
+    return (Path(__file__).with_name("cuda") / f"{name}.cuh").read_text(encoding="utf-8")
 
 
 def program_source(kernels: Sequence[str]) -> str:

@@ -38,7 +38,9 @@ def _code_size(op: Instruction) -> int:
 
 
 def vector_width(fusion: Computation, options: Options, length: int, work: int) -> int:
-    """Elements per thread along a run of `length`, so that the narrowest big buffer moves 16 bytes."""
+    """Elements per thread along a run of `length`, so that the narrowest big buffer moves 16
+    bytes.
+    """
     shapes = [p.shape for p in fusion.parameters] + fusion.root.shape.leaves()
     sizes = [s.type.dtype.itemsize for s in shapes if s.size >= work]
     width = VECTOR_BYTES // min(sizes, default=4) if work >= _ENOUGH_FOR_VECTORS else 1

@@ -89,9 +89,10 @@ def from_bits(element: ElementType, bits: str) -> str:
 
 
 def literal(element: ElementType, value: Any) -> str:
-    array = np.array(value, element.dtype)
+    array: Any = np.array(value, element.dtype)
     if element.is_complex:
-        return f"{element}{{{literal(element.component, array.real)}, {literal(element.component, array.imag)}}}"
+        real, imag = (literal(element.component, part) for part in (array.real, array.imag))
+        return f"{element}{{{real}, {imag}}}"
     return from_bits(
         element, f"{int(array.view(f'u{array.itemsize}')):#x}{'ull' if element.bits == 64 else 'u'}"
     )

@@ -45,7 +45,10 @@ def device_groups(op: Instruction, ids: Sequence[Sequence[int]], topology: Topol
         count = topology.partitions
         groups = [[r * width + p for p in group] for group in ids or [partitions] for r in replicas]
     if max(itertools.chain(*ids), default=0) >= count:
-        message = f"%{op.name} names ids beyond this run's {topology.replicas} replicas × {width} partitions"
+        message = (
+            f"%{op.name} names ids beyond this run's "
+            f"{topology.replicas} replicas × {width} partitions"
+        )
         raise ExecutionError(
             f"{message}; pass every device's arguments to run_replicated", op.location
         )
@@ -264,7 +267,8 @@ class _Lowering:
 
 
 PER_OPERAND = frozenset(
-    "all-gather all-reduce reduce-scatter all-to-all collective-broadcast collective-permute".split()
+    """all-gather all-reduce reduce-scatter all-to-all
+    collective-broadcast collective-permute""".split()
 )
 
 

@@ -21,7 +21,8 @@ from ..indexing import Index, Indices, linearize
 _FLOAT = {
     **{
         name: f"{name}({{0}})"
-        for name in "acos acosh asin asinh atanh cbrt ceil cosh erf floor log rsqrt sinh sqrt tan tanh".split()
+        for name in """acos acosh asin asinh atanh cbrt ceil cosh erf
+        floor log rsqrt sinh sqrt tan tanh""".split()
     },
     **{name: f"float_{name}({{0}})" for name in ("sign", "logistic")},
     **{name: f"float_{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
@@ -186,7 +187,10 @@ def _reduce_precision(e: Elements, op: Instruction, index: Indices) -> str:
         )
         if info.minexp > wide.finfo.minexp:  # The type's subnormals are normal numbers in f32.
             unit = literal(wide, 2.0 ** (info.minexp - mantissa_bits))
-            rounded = f"fabs({x}) < {literal(wide, 2.0**info.minexp)} ? rint({x} / {unit}) * {unit} : {rounded}"
+            rounded = (
+                f"fabs({x}) < {literal(wide, 2.0**info.minexp)} ? "
+                f"rint({x} / {unit}) * {unit} : {rounded}"
+            )
         value = e.let(wide, rounded)
     if exponent_bits < info.nexp:
         top = 1 << exponent_bits - 1

@@ -87,7 +87,8 @@ def flat_scatter(
 ) -> list[Instruction]:
     """Fold each update into the element at its row-major place; -1 drops it.
 
-    Atomics serve where order cannot matter. Otherwise a stable sort brings each place's updates together.
+    Atomics serve where order cannot matter. Otherwise a stable sort brings each place's updates
+    together.
     """
     flat = [b.reshape(x, [x.shape.size]) for x in (*arrays, places, *updates)]
     count, element = len(arrays), arrays[0].shape.type

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 from ...ir import InputError, Module, verify
 from ...ir.devices import depends_on_devices
-from ..lower.collective import PER_OPERAND, lower_collectives
-from ..lower.expanders import EXPANDERS
 from ..emit.choose import HEROES
 from ..emit.elements import EMITTERS
+from ..lower.collective import PER_OPERAND, lower_collectives
+from ..lower.expanders import EXPANDERS
 from ..options import Options, Topology
 from .cleanup import eliminate_common_subexpressions, eliminate_dead_code
 from .combine import combine_all_reduces

@@ -15,7 +15,7 @@ def _kind(op: Instruction) -> Hashable:
         return None
     opcodes = monoid_opcodes(op.attr("to_apply"))
     mode = "channel_id" in op.attributes, op.attr("use_global_device_ids")
-    return opcodes and (opcodes[0], op.shape.type, op.attr("replica_groups"), mode)
+    return (opcodes[0], op.shape.type, op.attr("replica_groups"), mode) if opcodes else None
 
 
 def _combine(computation: Computation) -> Computation:

@@ -6,7 +6,7 @@ be recomputed there, or becomes the root of a kernel of its own.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir import Builder, Computation, Instruction, Module
 from ...ir.builder import without_dead_code
@@ -21,7 +21,8 @@ _CHEAP = frozenset(
     bitcast-convert shift-left shift-right-logical shift-right-arithmetic real imag""".split()
 )
 _READS_ONCE = frozenset(
-    "transpose reverse slice concatenate pad reduce sort scatter dynamic-slice dynamic-update-slice".split()
+    """transpose reverse slice concatenate pad reduce
+    sort scatter dynamic-slice dynamic-update-slice""".split()
 )
 _STRUCTURE = frozenset("tuple get-tuple-element while conditional".split())
 
@@ -182,7 +183,7 @@ def fuse(module: Module, enabled: bool) -> Module:
             done[computation] = without_dead_code(b.build(values[computation.root]), is_ordered)
         return done[computation]
 
-    def _fused_callees(op: Instruction) -> dict[str, object]:
+    def _fused_callees(op: Instruction) -> dict[str, Any]:
         if op.opcode not in ("while", "conditional"):
             return {}
         return {

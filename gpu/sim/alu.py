@@ -312,7 +312,10 @@ def _floating(form: Form) -> Operation:
 
 _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
     **{name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")},
-    **{"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge},
+    "lo": operator.lt,
+    "ls": operator.le,
+    "hi": operator.gt,
+    "hs": operator.ge,
     "ne": lambda a, b: (a < b) | (a > b) if a.dtype.kind == "f" else a != b,
     "equ": lambda a, b: ~((a < b) | (a > b)),
     "neu": operator.ne,

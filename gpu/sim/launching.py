@@ -98,7 +98,8 @@ def launch(
     """Run a kernel to its end.
 
     A kernel that is given memory shared with peers runs block by block, in an order drawn from
-    `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its device's.
+    `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its
+    device's.
     """
     kernel = module.functions.get(name)
     if kernel is None or not kernel.is_kernel:

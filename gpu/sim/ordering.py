@@ -59,7 +59,8 @@ class PeerHistory:
                         "race",
                         f"block {clock.agent[1]} of device {clock.agent[0]} "
                         f"{'writes' if writes else 'reads'} byte {cells[late.argmax()]} of {name}, "
-                        f"which block {agent[1]} of device {agent[0]} {'wrote' if wrote else 'read'} "
+                        f"which block {agent[1]} of device {agent[0]} "
+                        f"{'wrote' if wrote else 'read'} "
                         "with no release and acquire between them",
                     )
         if (clock.agent, writes) not in self._last:

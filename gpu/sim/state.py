@@ -172,7 +172,8 @@ class Threads:
         if region is None:
             raise SanitizerError(
                 "bounds",
-                f"{self.describe(threads[addresses.argmin()])} {verb} address {low:#x}, which is in no buffer",
+                f"{self.describe(threads[addresses.argmin()])} {verb} "
+                f"address {low:#x}, which is in no buffer",
             )
         first = region.base + region.start
         size = -(-region.size // 4) * 4 if whole_word else region.size
@@ -186,8 +187,10 @@ class Threads:
         if check:
             raise SanitizerError(
                 check,
-                f"{self.describe(threads[lane])} {verb} {width} bytes at offset {addresses[lane] - first} "
-                f"of {region.name}, which has {region.size}{'' if region.writable else ' and is read-only'}",
+                f"{self.describe(threads[lane])} {verb} {width} "
+                f"bytes at offset {addresses[lane] - first} "
+                f"of {region.name}, which has "
+                f"{region.size}{'' if region.writable else ' and is read-only'}",
             )
         offsets = addresses - region.base
         if region.stride:

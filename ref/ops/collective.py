@@ -35,7 +35,8 @@ def _resolve(
     for member in (member for ids in id_lists for member in ids if member >= len(space)):
         raise ExecutionError(
             f"%{op.name} names id {member}, but this run has {run.rendezvous.replicas} replicas × "
-            f"{run.rendezvous.partitions} partitions; pass every device's arguments to run_replicated",
+            f"{run.rendezvous.partitions} partitions; pass "
+            "every device's arguments to run_replicated",
             op.location,
         )
     return [[d for member in ids for d in space[member]] for ids in id_lists or [range(len(space))]]
@@ -74,7 +75,10 @@ def as_declared(op: Instruction, results: Sequence[Any]) -> Any:
     if [r.shape for r in results] != [
         leaf.dims for leaf in shape.leaves()
     ] and not shape.is_dynamic:
-        message = f"%{op.name} is declared as {shape}, but its group gives {[list(r.shape) for r in results]}"
+        message = (
+            f"%{op.name} is declared as {shape}, but its group "
+            f"gives {[list(r.shape) for r in results]}"
+        )
         raise ExecutionError(message, op.location)
     return shape.nest(results)
 
@@ -171,7 +175,10 @@ def _ragged_all_to_all(
         elif size and (other := writers[place : place + size].max()) >= 0:
             problem = f"at row {place} they overlap rows from device {other}"
         if problem:
-            message = f"%{op.name}: device {group[peer]} sends {size} rows to device {run.device}, but {problem}"
+            message = (
+                f"%{op.name}: device {group[peer]} sends {size} "
+                f"rows to device {run.device}, but {problem}"
+            )
             raise ExecutionError(message, op.location)
         if size:
             result[place : place + size] = sources[peer][start : start + size]

@@ -1,0 +1,115 @@
+"""The CuPy device, run without a GPU against a stand-in that checks its calls."""
+
+import re
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from support import bundled, hlo, normal
+
+from hlocheck import difftest, gpu, ir
+from hlocheck.gpu import nvrtc
+from hlocheck.gpu.devices import cuda, nccl
+from hlocheck.gpu.devices.base import Span
+
+fake_cupy = pytest.importorskip("fake_cupy", reason="needs CuPy installed", exc_type=ImportError)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    compile_cuda, log = nvrtc.compile_cuda, []
+
+    def remembering(*args):
+        binary = compile_cuda(*args)
+        fake_cupy.PTX_BY_CUBIN[binary.cubin] = binary.ptx
+        return binary
+
+    def with_gpus(count):
+        monkeypatch.setattr(cuda, "_cupy", lambda: fake_cupy.make_cupy(count))
+        return cuda.CudaDevice(), log
+
+    monkeypatch.setattr(nvrtc, "compile_cuda", remembering)
+    monkeypatch.setattr(nccl, "library", lambda: fake_cupy.make_nccl(log))
+    return with_gpus
+
+
+def test_a_call_that_cupy_would_refuse_is_refused():
+    with pytest.raises(TypeError, match="filename"):
+        fake_cupy.RawModule(filename="x")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "models/lstm_scan",
+        "models/sort_argsort",
+        "collectives/fsdp_step_4",
+        "collectives/ragged_all_to_all_4",
+        "opcodes/all_gather_unsorted_group",
+    ],
+)
+def test_programs_run_with_replicas_sharing_one_gpu(machine, name):
+    case, (device, log) = bundled(name), machine(1)
+    verdict = difftest.check_replicated(case.module, case.device_args, device=device)
+    assert (verdict.verdict, verdict.device, log) == ("pass", "Fake GPU", []), str(verdict)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_gpu_arrays_stay_on_the_gpu_and_may_be_donated(machine, donate):
+    module = hlo("x = f32[3,5] parameter(0)\nr = negate(x)", "input_output_alias={ {}: (0, {}) }")
+    x, rows = fake_cupy.asarray(normal(3, 5)), []
+    result = gpu.compile(module, machine(1)[0]).run(x, donate=donate, profile=rows)
+    np.testing.assert_array_equal(result.get(), -normal(3, 5))
+    np.testing.assert_array_equal(x.get(), normal(3, 5) * (-1 if donate else 1))
+    assert (result.data.ptr == x.data.ptr, rows[0]["milliseconds"]) == (donate, 0.5)
+
+
+def test_nccl_gets_each_argument_in_its_place_and_counts_past_32_bits(machine):
+    device, log = machine(2)
+    cluster, size = device.cluster(2), 1 << 34
+    peers, base = cluster.communicators((1, 0))[0], device.allocate(1).memory
+    source, target = Span(base, 0, size), Span(base, size, size)
+    peers.all_reduce(source, target, ir.element_type("bf16"), "multiply")
+    peers.reduce_scatter(source, target.part(0, size // 2), ir.element_type("s32"), "add")
+    peers.all_gather(source, target)
+    peers.broadcast(source, target, 1)
+    with peers.group():
+        peers.send(source, 1)
+        peers.recv(target, 1)
+    peers.abort()
+    calls = dict(log)
+    assert (
+        list(calls)
+        == "allReduce reduceScatter allGather broadcast groupStart send recv groupEnd abort".split()
+    )
+    expected = {
+        "sendbuf": base.ptr,
+        "recvbuf": base.ptr + size,
+        "count": size // 2,
+        "datatype": 9,
+        "op": 1,
+        "stream": 77,
+    }
+    assert expected.items() < calls["allReduce"].items()
+    assert (calls["reduceScatter"]["recvcount"], calls["allGather"]["count"]) == (size // 8, size)
+    assert (calls["broadcast"]["root"], calls["send"]["peer"], calls["recv"]["count"]) == (
+        1,
+        1,
+        size,
+    )
+    assert (cluster.peer_access, cluster.nccl_version) == (True, 22700)
+
+
+def test_the_constants_are_those_of_nccls_header():
+    pytest.importorskip("nvidia.nccl")
+    values = dict(
+        re.findall(
+            r"nccl(\w+)\s*= (\d+)", files("nvidia.nccl").joinpath("include/nccl.h").read_text()
+        )
+    )
+    spelled = {"s": "Int", "u": "Uint", "f": "Float", "bf": "Bfloat"}
+    for name, number in nccl.DATA_TYPES.items():
+        assert int(values[re.sub(r"[a-z]+", lambda m: spelled[m[0]], name)]) == number
+    assert [int(values[name]) for name in ("Sum", "Prod", "Max", "Min")] == list(
+        nccl.REDUCTIONS.values()
+    )

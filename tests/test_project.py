@@ -1,0 +1,91 @@
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import coverage_table
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "ir": set(),
+    "ref": {"ir"},
+    "gpu": {"ir"},
+    "corpus": {"ir"},
+    "difftest": {"ir", "ref", "gpu", "corpus"},
+}
+
+
+def imports(folder):
+    """Top-level names, with `hlocheck.` before the project's own."""
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                if node.level in (0, len(path.relative_to(ROOT).parts)):
+                    yield from (
+                        "hlocheck." * bool(node.level) + name.partition(".")[0] for name in names
+                    )
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_run_one_way(folder):
+    found = set(imports(folder)) - sys.stdlib_module_names
+    assert {name.removeprefix("hlocheck.") for name in found if "hlocheck" in name} == MAY_IMPORT[
+        folder
+    ]
+    if folder in ("ir", "ref"):
+        assert found <= {"numpy", "ml_dtypes", "hlocheck.ir"}
+
+
+def test_the_simulator_knows_nothing_of_hlo():
+    assert not any("from .." in path.read_text() for path in (ROOT / "gpu/sim").glob("*.py"))
+
+
+def test_every_opcode_has_its_five_homes():
+    assert [row for row in coverage_table.rows() if coverage_table.MISSING in row] == []
+    assert coverage_table.DOC.read_text(encoding="utf-8") == coverage_table.document()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_examples_in_the_docs_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+    assert "assert" in "".join(blocks)
+    exec("\n".join(blocks), {})
+
+
+def test_the_wheel_holds_everything_and_fuzzes(tmp_path):
+    for name in ("pyproject.toml", "README.md", *MAY_IMPORT):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation"],
+        cwd=tmp_path,
+        check=True,
+        capture_output=True,
+    )
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        shipped = {name.removeprefix("hlocheck/") for name in wheel.namelist()}
+    sources = (path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*"))
+    assert {
+        p.relative_to(ROOT).as_posix()
+        for p in sources
+        if p.suffix in (".py", ".cuh", ".hlo", ".npz")
+    } <= shipped
+    # A regular package shadows the editable install, which is a namespace.
+    (tmp_path / "site/hlocheck/__init__.py").touch()
+    module, function = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"][
+        "hlocheck"
+    ].split(":")
+    script = f"import {module} as m; assert 'site' in m.__file__; m.{function}()"
+    subprocess.run(
+        [sys.executable, "-c", script, "fuzz", "-n", "3", "-j", "1", "--seed", "1"],
+        cwd=tmp_path / "site",
+        check=True,
+    )
