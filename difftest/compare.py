@@ -48,7 +48,7 @@ def _outside(x: Interval, actual: Array) -> Array:
 
 
 def tight_elements(bound: Value) -> Array:
-    """A float's bound is tight if it is narrow beside its value, or as narrow as its type allows."""
+    """A float's bound is tight if it is narrow beside its value, or spans only subnormals."""
     x = of(bound)
     if not x.is_inexact_type:
         return x.is_point

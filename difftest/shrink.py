@@ -1,19 +1,23 @@
 """Shrinks a failing run, by edits to the IR that keep it failing in the same way."""
 
+import hashlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..ir import Builder, HloError, Instruction, Module, verify
-from ..ir.builder import without_dead_code
+from ..ir.builder import scalar_computation, without_dead_code
 from ..ir.devices import depends_on_devices
 from ..ir.rewrite import rewrite_module
 from ..ir.values import flatten
 from ..ref.numerics import convert, native, type_of
 from ..ref.ops.control import chosen_branch
+from ..ref.scalar import MONOIDS
 from .resize import cropped, resized, sizes_in
 from .surgery import entry_values, with_entry, without_calls
 from .verdict import DeviceArgs
@@ -24,6 +28,11 @@ class Run:
     module: Module
     device_args: DeviceArgs
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    def fingerprint(self) -> bytes:
+        leaves = flatten(tuple(map(tuple, self.device_args)))
+        data = b"".join(np.asarray(x).tobytes() for x in leaves if x is not None)
+        return hashlib.sha256(f"{self.module}{self.options}".encode() + data).digest()
 
     @property
     def instructions(self) -> int:
@@ -154,6 +163,28 @@ def _inner_bypasses(run: Run) -> Iterator[Attempt]:
             )
 
 
+def _simpler_reducers(run: Run) -> Iterator[Attempt]:
+    """Reduce just one of the root's arrays, with one op."""
+    root = run.module.entry.root
+    if root.opcode not in ("reduce", "reduce-window") or len(root.called[0].instructions) <= 3:
+        return
+    count = len(root.operands) // 2
+
+    def attempt(n: int, opcode: str) -> Run:
+        shape = root.shape.leaves()[n]
+        reducer = scalar_computation(opcode, shape.type)
+        return _rebuilt(
+            run,
+            edit=lambda b, op, xs: (
+                b.copy(op, xs[n::count], shape, to_apply=reducer) if op is root else None
+            ),
+        )
+
+    used = sorted(MONOIDS & {op.opcode for op in root.called[0].instructions})
+    for n, opcode in itertools.product(range(count), dict.fromkeys([*used, "add", "maximum"])):
+        yield partial(attempt, n, opcode)
+
+
 def _smaller_shapes(run: Run) -> Iterator[Attempt]:
     def attempt(old: int, new: int) -> Run:
         module = resized(run.module, old, new)
@@ -220,14 +251,15 @@ _STAGES = (
     _cuts,
     _bypasses,
     _inner_bypasses,
+    _simpler_reducers,
     _smaller_shapes,
     _simpler_values,
 )
 
 
 def shrink(run: Run, still_fails: Callable[[Run], bool], seconds: float = 120) -> Run:
-    """Every accepted edit removes something, so this ends; `seconds` only cuts it short."""
-    deadline = time.monotonic() + seconds
+    """No edit adds anything and no run is tried twice, so this ends; `seconds` cuts it short."""
+    deadline, tried = time.monotonic() + seconds, {run.fingerprint()}
 
     def first_success(attempts: Iterator[Attempt]) -> Run | None:
         for attempt in attempts:
@@ -236,8 +268,10 @@ def shrink(run: Run, still_fails: Callable[[Run], bool], seconds: float = 120) -
             try:
                 candidate = attempt()
                 verify(candidate.module)
-                if still_fails(candidate):
-                    return candidate
+                if (fingerprint := candidate.fingerprint()) not in tried:
+                    tried.add(fingerprint)
+                    if still_fails(candidate):
+                        return candidate
             except HloError:
                 continue
         return None

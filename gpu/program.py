@@ -217,7 +217,7 @@ class Program:
 
 
 def _on_host(value: Any) -> Any:
-    """The other partitions of a sharded module get their copy of a global array through the host."""
+    """The other partitions of a sharded module get a global array through the host."""
     if isinstance(value, tuple | list):
         return tuple(map(_on_host, value))
     return value.get() if is_on_gpu(value) and hasattr(value, "get") else value

@@ -155,7 +155,7 @@ class PeerArea:
 
 @dataclass(eq=False)
 class PeerCollective(Thunk):
-    """Runs kernels over peer memory. A ragged-all-to-all also has a barrier, unless NCCL is that."""
+    """Runs kernels over peer memory. A ragged-all-to-all without a `barrier` uses NCCL's."""
 
     area: PeerArea
     kernel: Kernel

@@ -109,7 +109,7 @@ class Faulty(ReferenceBackend):
         return super().run(rewrite_module(module, damage), device_args)
 
 
-@pytest.mark.parametrize("victim", ["dot_general.2", "exp.1", "reduce_sum.7", "div.7"])
+@pytest.mark.parametrize("victim", ["dot_general.2", "sub.7", "reduce_sum.7", "div.7"])
 def test_a_wrong_result_is_blamed_on_its_instruction(victim):
     case = bundled("models/causal_attention")
     verdict = difftest.check(case.module, *case.device_args[0], backend=Faulty(victim=victim))

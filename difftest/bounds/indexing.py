@@ -1,4 +1,4 @@
-"""Bounds for dynamic slices, gather and scatter. An uncertain index makes its dependants unknown."""
+"""Dynamic slices, gather and scatter. An uncertain index makes its dependants unknown."""
 
 from collections.abc import Sequence
 from typing import Any

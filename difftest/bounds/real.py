@@ -93,7 +93,7 @@ def _binary(opcode: str, x: Interval, y: Interval) -> Ends:
     if opcode == "multiply":
         doubtful |= (_has_zero(x) & np.isinf(y.magnitude)) | (_has_zero(y) & np.isinf(x.magnitude))
     elif opcode == "divide":
-        doubtful |= _has_zero(y) & (np.signbit(y.low) != np.signbit(y.high))
+        doubtful |= _has_zero(y) & (_has_zero(x) | (np.signbit(y.low) != np.signbit(y.high)))
     elif opcode == "atan2":
         doubtful |= _has_zero(x) & (y.low <= 0)
     elif opcode == "power":

@@ -7,6 +7,7 @@ import numpy as np
 from ...ir import Computation
 from ...ir.types import F64, PRED, ElementType
 from ...ref.numerics import Array, convert, native, widest
+from ...ref.scalar import MONOIDS
 from .interval import (
     Interval,
     around,
@@ -22,8 +23,6 @@ from .interval import (
 Fold = Callable[[str, Sequence[Array]], Array]
 """Combines, with the named op, the elements of some operands that make up each result."""
 
-_MONOIDS = frozenset("add multiply maximum minimum and or xor".split())
-
 
 def monoids_of(reducer: Computation) -> list[tuple[str, bool]] | None:
     """Each result's op, and whether it is wrapped in conversions, which round every step."""
@@ -38,7 +37,7 @@ def monoids_of(reducer: Computation) -> list[tuple[str, bool]] | None:
         )
         core = root.operands[0] if wrapped else root
         inputs = {x.operands[0] if wrapped and x.opcode == "convert" else x for x in core.operands}
-        if core.opcode not in _MONOIDS or inputs != set(reducer.parameters[n :: len(roots)]):
+        if core.opcode not in MONOIDS or inputs != set(reducer.parameters[n :: len(roots)]):
             return None
         found.append((core.opcode, wrapped))
     return found

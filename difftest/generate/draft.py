@@ -36,7 +36,7 @@ def generates(opcodes: str) -> Callable[[StepFunction], StepFunction]:
 
 @dataclass
 class Swarm:
-    """The choices that hold for a whole module. Leaving things out lets the rest meet more often."""
+    """Choices for a whole module. Leaving things out lets the rest meet more often."""
 
     families: Sequence[Sequence[str]]
     types: Sequence[ElementType]

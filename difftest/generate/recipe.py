@@ -113,7 +113,7 @@ def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, A
 
 
 def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
-    """Each step draws from its own seed, so the others stay much as they are when one is removed."""
+    """Each step draws from its own seed, so the others change little when one is removed."""
     source = random.Random(swarm_seed)
     d = Draft(_swarm(source, scope), source)
     for seed in step_seeds:
@@ -134,7 +134,7 @@ def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:
-    """The nth module of a campaign. Unlike a draw of Hypothesis's, it needs none of those before."""
+    """The nth module of a campaign. Unlike a Hypothesis draw, it needs no earlier one."""
     source = random.Random(f"{seed}/{number}")
     return build(
         source.getrandbits(64),

@@ -22,5 +22,5 @@ def _named(kind: str) -> Device:
 
 
 def get_device(kind: str | None = None) -> Device:
-    """`cuda`, `simulator`, or `auto` for a GPU if there is one. HLOCHECK_DEVICE sets the default."""
+    """`cuda`, `simulator`, or `auto` for a GPU if there is one. HLOCHECK_DEVICE is the default."""
     return _named(kind or os.environ.get("HLOCHECK_DEVICE") or "auto")

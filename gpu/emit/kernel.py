@@ -51,7 +51,7 @@ class Kernel:
     """Inputs that may be the output's own buffer: each element is read only by its writer."""
 
     def source(self, aliased: frozenset[int] = frozenset()) -> tuple[str, str]:
-        """A name that depends on the code alone, and the code. `aliased` buffers overlap another."""
+        """The code, after a name that hashes it. `aliased` buffers overlap another."""
         buffers = [
             f"{element}* {'' if n in aliased else '__restrict__ '}b{n}"
             for n, element in self.buffers

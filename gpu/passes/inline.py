@@ -1,4 +1,4 @@
-"""Removes the structure that the compiler chooses for itself: calls, fusions, copies and layouts."""
+"""Removes what the compiler chooses for itself: calls, fusions, copies and layouts."""
 
 from ...ir import Builder, Instruction, Module, Shape
 from ...ir.ops.external import PASS_THROUGH_TARGETS

@@ -1,4 +1,4 @@
-"""Rewrites of ragged-all-to-all: into dense collectives, and into steps between and within hosts."""
+"""Rewrites ragged-all-to-all into dense collectives, or into steps between and within hosts."""
 
 import itertools
 from collections.abc import Iterator, Sequence

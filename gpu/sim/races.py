@@ -35,7 +35,7 @@ class Owners:
         self.kinds: set[int] = set()
 
     def claim(self, access: Access, agents: Array) -> tuple[int, int, int] | None:
-        """Record an access. On a clash, returns the lane, the other agent and its kind of access."""
+        """Record an access. On a clash, returns the lane, the rival and its kind of access."""
         if access.width < self.cell:
             self.table, self.cell = (
                 np.repeat(self.table, self.cell // access.width, 1),
