@@ -64,10 +64,10 @@ def against_numpy():
     print(f"{'geomean':12} {statistics.geometric_mean(ratios):6.2f}×")
 
 
-def against_stablehlo(size=128):
-    """At a size that the StableHLO interpreter can finish."""
+def against_stablehlo():
+    """At full size, matmul would take the StableHLO interpreter many minutes."""
     ratios = []
-    for name in ("softmax", "matmul", "argmax"):
+    for name, size in (("softmax", 1024), ("matmul", 128), ("argmax", 1024)):
         traced, _, args = workloads(size)[name]
         with mlir.make_ir_context():
             program = mlir_ir.Module.parse(jax.jit(traced).lower(*args).as_text())

@@ -159,7 +159,7 @@ def _geev(options: Options, a: Array) -> list[Any]:
     if _letter(options, "compute_left") == "V":
         left = adjoint(np.linalg.pinv(right))
         left /= np.linalg.norm(left, axis=0)
-    parts = [values] if a.dtype.kind == "c" else [values.real, values.imag]
+    parts = [values] if a.dtype.kind == "c" else [np.real(values), np.imag(values)]
     return [*parts, left, right if _letter(options, "compute_right") == "V" else None, 0]
 
 
@@ -169,11 +169,11 @@ def _gees(_: Options, a: Array) -> list[Any]:
     q, values = np.eye(len(a), dtype=a.dtype), []
     while (j := len(values)) < len(a):
         roots, vectors = np.linalg.eig(a[j:, j:])
-        basis = vectors[:, :1] if a.dtype.kind == "c" else vectors[:, :1].real
+        basis = vectors[:, :1] if a.dtype.kind == "c" else np.real(vectors[:, :1])
         if a.dtype.kind != "c" and roots[0].imag:
             # Parts of equal length make the block's diagonal entries equal, as LAPACK's are.
             vector = vectors[:, 0] * np.exp(-0.5j * np.angle(vectors[:, 0] @ vectors[:, 0]))
-            basis = np.stack([vector.real, vector.imag], 1)
+            basis = np.stack([np.real(vector), np.imag(vector)], 1)
         width, rotation = basis.shape[1], np.linalg.qr(basis, "complete")[0]
         a[j:], q[:, j:] = adjoint(rotation) @ a[j:], q[:, j:] @ rotation
         a[:, j:] = a[:, j:] @ rotation

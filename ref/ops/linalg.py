@@ -150,7 +150,7 @@ def cholesky(a: Array, lower: bool) -> tuple[Array, Array]:
         column = (
             factor[..., j:, j] - (factor[..., j:, :j] @ adjoint(factor[..., j : j + 1, :j]))[..., 0]
         )
-        pivot = column[..., 0].real
+        pivot = np.real(column[..., 0])
         failed = np.where((failed == 0) & ~(pivot > 0), np.int32(j + 1), failed)
         factor[..., j:, j] = column / np.sqrt(pivot)[..., None]
         factor[..., j, j] = np.sqrt(pivot)
