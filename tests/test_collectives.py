@@ -76,6 +76,13 @@ def test_overlapping_ragged_updates_are_an_error():
         ref.run_replicated(hlo(RAGGED), ragged_args(places=(0, 1)))
 
 
+@pytest.mark.parametrize("nccl_version", [0, 22700])
+def test_a_barrier_by_all_gather_orders_peer_memory(nccl_version):
+    program = gpu.compile(hlo(RAGGED), gpu.Simulator(nccl_version=nccl_version), barrier="nccl")
+    results = program.run_replicated(ragged_args())
+    assert [r.tolist() for r in results] == [[1, 10, 0, 0], [2, 20, 0, 0]]
+
+
 def test_poisoned_ragged_output(device):
     results = gpu.compile(hlo(RAGGED), device, poison_ragged_output=True).run_replicated(
         ragged_args()

@@ -134,10 +134,9 @@ class Simulator(Device):
     def cluster(self, count: int) -> Cluster:
         if count not in self._clusters:
             devices = [Simulator(memory_limit=self.memory_limit) for _ in range(count)]
-            connect = SimulatedNccl.connect if self.nccl_version else CopyingCommunicator.connect
             cluster = Cluster(
                 devices,
-                connect,
+                SimulatedNccl.connect,
                 self.nccl_version,
                 self.peer_access,
                 takes_turns=True,
