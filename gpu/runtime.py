@@ -53,7 +53,7 @@ class Runner:
             try:
                 self._run(thunk)
             except ExecutionError as error:
-                if error.location is None and not error.message.endswith(")"):
+                if not thunk.bodies and error.location is None:
                     raise type(error)(
                         f"{error.message} (%{thunk.op.name})", thunk.op.location
                     ) from error.__cause__
@@ -116,7 +116,9 @@ class Runner:
                 return
             if trips >= self.host.max_loop_trips:
                 raise ExecutionError(
-                    f"a loop has not ended after {trips:,} trips; raise max_loop_trips to go on"
+                    f"%{thunk.op.name} has not ended after {trips:,} trips; "
+                    "raise max_loop_trips to go on",
+                    thunk.op.location,
                 )
             self.run(thunk.body)
             trips += 1

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir import Computation, Instruction, Module, Shape
 from ..ir.types import U32
 from ..ir.values import flatten
+from . import marks
 from .buffers import aligned
 from .custom_calls import CUSTOM_KERNELS
 from .emit.choose import emit_fusion, updated_in_place
@@ -18,7 +19,6 @@ from .emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_
 from .lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from .options import Options, Topology
 from .passes.cleanup import is_collective
-from .passes.inline import ASYNC_MARK
 from .passes.trip_counts import counted_trips
 from .schedule import schedule
 from .thunks import (
@@ -264,7 +264,7 @@ class Sequencer:
 
     def _collective(self, op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> None:
         options, peers = self.options, len((op.attr("replica_groups") or [()])[0])
-        if op.attr("backend_config") == '"one-shot"':
+        if op.attr("backend_config") == marks.ONE_SHOT:
             kernel = emit_one_shot_all_reduce(op.shape, op.attr("to_apply"), peers)
             self._add(PeerCollective(op, reads, writes, self._area(op, 2), kernel))
             return
@@ -280,7 +280,7 @@ class Sequencer:
             self._add(PeerCollective(op, reads, writes, self._area(op, 1), kernel, barrier))
             return
         thunk = Collective(
-            op, reads, writes, op.shape.type, op.attr("backend_config") == ASYNC_MARK
+            op, reads, writes, op.shape.type, op.attr("backend_config") == marks.ASYNC
         )
         self._add(thunk)
         self._in_flight = thunk if thunk.asynchronous else None

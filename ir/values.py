@@ -24,6 +24,9 @@ def require_executable(module: Module) -> None:
         if is_unbounded(op.shape):
             message = f"%{op.name} has an unbounded dynamic shape, {op.shape}"
             raise UnsupportedError(message, op.location)
+        if op.attr("sparsity_config") or op.attr("has_dynamic_root") == "true":
+            message = f"%{op.name}: sparsity_config and has_dynamic_root are not implemented"
+            raise UnsupportedError(message, op.location)
 
 
 def elided_constant_error(module: Module) -> InputError | None:

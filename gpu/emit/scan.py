@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...ir import Computation, Instruction, WindowDim
+from .. import marks
 from ..indexing import Index, Indices, linearize, placed, unflatten
 from ..lower.reduction import inits_of
 from ..options import Options
@@ -16,7 +17,7 @@ from .scalars import ctype
 def scan_axis(op: Instruction) -> int | None:
     dims, window = op.operands[0].shape.dims, op.attr("window")
     axes = [axis for axis, w in enumerate(window) if w != WindowDim(1)]
-    if len(axes) != 1 or op.attr("backend_config") == '"in order"':
+    if len(axes) != 1 or op.attr("backend_config") == marks.IN_ORDER:
         return None
     w, size = window[axes[0]], dims[axes[0]]
     plain = w._replace(low=0, high=0) == WindowDim(size)

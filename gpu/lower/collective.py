@@ -16,6 +16,7 @@ from ...ir.ops.collective import HAS_GLOBAL_IDS
 from ...ir.rewrite import rewrite_module
 from ...ir.sharding import TO_GLOBAL, TO_LOCAL, Sharding, marker_shardings
 from ...ir.types import S32
+from .. import marks
 from ..devices.nccl import can_reduce
 from ..emit.elements import unsupported
 from ..options import Options, Topology
@@ -87,7 +88,7 @@ class _Lowering:
         self.b, self.op, self.options, self.topology = b, op, options, topology
         self.mark = (
             {"backend_config": op.attr("backend_config")}
-            if op.attr("backend_config") == '"async"'
+            if op.attr("backend_config") == marks.ASYNC
             else {}
         )
 
@@ -116,7 +117,7 @@ class _Lowering:
         b, groups, reducer = self.b, self.groups(), self.op.attr("to_apply")
         strategy = all_reduce_strategy(self.op, x, groups, self.options, self.topology)
         if strategy != "gather":
-            mark = self.mark if strategy == "nccl" else {"backend_config": '"one-shot"'}
+            mark = self.mark if strategy == "nccl" else {"backend_config": marks.ONE_SHOT}
             return b.op("all-reduce", x, replica_groups=groups, to_apply=reducer, **mark)
         longest = max(map(len, groups))
         if min(map(len, groups)) == longest:

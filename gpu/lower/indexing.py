@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.types import PRED, S64, U64, ElementType
+from .. import marks
 from ..emit.elements import Elements, emits
 from ..indexing import ZERO, Index, Indices
 from ..options import Options
@@ -73,7 +74,7 @@ FLAT_SCATTER = {
 
 
 def is_flat_scatter(op: Instruction) -> bool:
-    return op.attr("backend_config") == '"flat"'
+    return op.attr("backend_config") == marks.FLAT
 
 
 def flat_scatter(
@@ -101,7 +102,7 @@ def flat_scatter(
         comparator = ascending_by_first([x.shape.type for x in flat[count:]])
         together = b.op("sort", *flat[count:], dimensions=[0], to_apply=comparator, is_stable=True)
         flat[count:] = b.leaves(expanded(b, together, options))
-    flags = {"unique_indices": unique, "indices_are_sorted": ordered, "backend_config": '"flat"'}
+    flags = {"unique_indices": unique, "indices_are_sorted": ordered, "backend_config": marks.FLAT}
     result = b.op("scatter", *flat, to_apply=combiner, **{**FLAT_SCATTER, **flags})
     return [b.reshape(leaf, x.shape.dims) for leaf, x in zip(b.leaves(result), arrays, strict=True)]
 

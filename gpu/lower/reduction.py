@@ -7,6 +7,7 @@ from typing import Any
 from ...ir import Builder, Computation, Instruction, Shape, WindowDim
 from ...ir.builder import scalar_computation
 from ...ir.types import F32, ElementType
+from .. import marks
 from ..emit.elements import Elements, emits
 from ..emit.scalars import is_narrow_float, working_type
 from ..indexing import Index, Indices, delinearize, linearize, placed, unflatten
@@ -135,7 +136,7 @@ def _select_and_scatter(b: Builder, op: Instruction, options: Options) -> Instru
         *operands,
         window=op.attr("window"),
         to_apply=choose.build(),
-        backend_config='"in order"',
+        backend_config=marks.IN_ORDER,
     )
     combine = Builder("combine")
     old, new = combine.parameter(scalar), combine.parameter(scalar)

@@ -5,13 +5,11 @@ from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED, element_type
 from ...ir.values import flatten
+from .. import marks
 from ..custom_calls import CUSTOM_KERNELS
 from ..emit.elements import unsupported
 from ..lower.control import scan_as_loop
 from .cleanup import is_collective
-
-ASYNC_MARK = '"async"'
-"""The backend_config of a collective that may overlap with what follows it."""
 
 _IDENTITIES = frozenset(
     "copy opt-barrier domain add-dependency async-update all-reduce-done".split()
@@ -81,12 +79,12 @@ def _started(b: Builder, op: Instruction) -> Instruction:
     if op.opcode == "async-start":
         callee, arguments = op.attr("calls"), b.op("tuple", *op.operands)
         if is_collective(callee.root) and callee.root.operands == callee.parameters:
-            result = b.copy(callee.root, op.operands, backend_config=ASYNC_MARK)
+            result = b.copy(callee.root, op.operands, backend_config=marks.ASYNC)
         else:
             result = b.inline(callee, op.operands)
     else:
         shape = op.shape if op.opcode == "all-reduce-start" else op.shape.elements[1]
-        attributes = {**op.attributes, "backend_config": ASYNC_MARK}
+        attributes = {**op.attributes, "backend_config": marks.ASYNC}
         attributes.pop("sharding", None)
         result = b.op(op.opcode.removesuffix("-start"), *op.operands, shape=shape, **attributes)
         if op.opcode == "all-reduce-start":

@@ -17,7 +17,7 @@ from .rule import (
 )
 
 _GROUPED = "replica_groups channel_id constrain_layout"
-_GLOBAL = f"{_GROUPED} use_global_device_ids"
+_GLOBAL = f"{_GROUPED} use_global_device_ids mode"
 
 HAS_GLOBAL_IDS = frozenset(
     "all-reduce all-reduce-start all-gather all-gather-start reduce-scatter".split()
@@ -135,7 +135,7 @@ def _ragged_all_to_all(op: Instruction) -> Shape:
     return output
 
 
-@rule("collective-broadcast", (1, None), optional=_GROUPED)
+@rule("collective-broadcast", (1, None), optional=f"{_GROUPED} has_dynamic_root")
 def _collective_broadcast(op: Instruction) -> Shape:
     _group_size(op, uniform=False)
     return Shape.one_or_tuple(shapes_of(op))

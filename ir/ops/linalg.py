@@ -87,7 +87,8 @@ def _ragged_dot(op: Instruction) -> Shape:
     "convolution",
     2,
     "dim_labels",
-    "window feature_group_count batch_group_count operand_precision algorithm convolution_kind",
+    """window feature_group_count batch_group_count operand_precision algorithm convolution_kind
+    sparsity_config""",
 )
 def _convolution(op: Instruction) -> Shape:
     lhs, rhs = shapes_of(op)
