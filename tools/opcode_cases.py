@@ -87,6 +87,7 @@ for row in [
     ("to_pred", "convert", "f32", ["nan, -0, 0.5"], "true, false, true", "pred"),
     ("same_width", "bitcast-convert", "f32", ["1, -0"], f"1065353216, {MIN}", "s32"),
     ("nan", "compare", "f32", ["nan, -0, 1", "nan, 0, 2"], "true, false, true", "pred", "bits", ", direction=NE"),
+    ("complex_nan_is_unordered", "compare", "c64", ["(2, nan), (2, 0), (1, 1)", "(1, 0), (1, 9), (1, 0)"], "false, true, true", "pred", "bits", ", direction=GT"),
     ("total_order", "compare", "f32", ["-nan, -0, inf", "-inf, 0, nan"], "true, true, true", "pred", "bits", ", direction=LT, type=TOTALORDER"),
     ("to_half", "reduce-precision", "f32", ["65520, 1.00048828125, 1.00146484375, -3e-5"], "inf, 1, 1.001953125, -0", None, "bits", ", exponent_bits=5, mantissa_bits=10"),
 ]:
@@ -146,6 +147,8 @@ for row in [
     ("dot_zero_times_infinity", "A = f32[2,1] constant({{0}, {1}})\nB = f32[1,1] constant({{inf}})\nr = f32[2,1] dot(A, B), lhs_contracting_dims={1}, rhs_contracting_dims={0}", "{{nan}, {inf}}"),
     ("scaled_dot_blocks", "A = bf16[1,4] constant({{1, 2, 3, 4}})\nS = f8e8m0fnu[1,2] constant({{2, 0.5}})\nr = f32[1,1] scaled-dot(A, A, S, S), lhs_contracting_dims={1}, rhs_contracting_dims={1}", "{{26.25}}"),
     ("ragged_dot_empty_group_and_leftover", "A = f32[3,1] constant({{1}, {2}, {3}})\nB = f32[3,1,1] constant({{{10}}, {{20}}, {{30}}})\nG = s32[3] constant({1, 0, 1})\nr = f32[3,1] ragged-dot(A, B, G), lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}", "{{10}, {60}, {0}}"),
+    ("ragged_dot_masks_a_type_with_no_zero", "A = f8e8m0fnu[2] constant({2, 4})\nG = s32[2] constant({1, 1})\nr = f32[2] ragged-dot(A, A, G), lhs_contracting_dims={0}, rhs_contracting_dims={0}, lhs_ragged_dims={0}", "{4, 16}"),
+    ("dot_masks_a_dynamic_type_with_no_zero", "A = f8e8m0fnu[2] constant({2, 4})\nN = s32[] constant(1)\nd = f8e8m0fnu[<=2] set-dimension-size(A, N), dimensions={0}\nr = f32[] dot(d, d), lhs_contracting_dims={0}, rhs_contracting_dims={0}", "4"),
     ("convolution_groups_reversed", "A = f32[1,2,3] constant({{{1, 2, 3}, {4, 5, 6}}})\nK = f32[2,1,2] constant({{{1, 10}}, {{2, 0}}})\nr = f32[1,2,2] convolution(A, K), window={size=2 rhs_reversal=1}, dim_labels=bf0_oi0->bf0, feature_group_count=2", "{{{12, 23}, {10, 12}}}"),
     ("cholesky_reads_one_triangle", "A = f32[2,2] constant({{4, nan}, {2, 10}})\nc = f32[2,2] cholesky(A), lower=true\nr = f32[1,2] slice(c), slice={[1:2], [0:2]}", "{{1, 3}}"),
     ("triangular_solve_right_transposed", "A = f32[2,2] constant({{2, 9}, {1, 4}})\nB = f32[1,2] constant({{6, 11}})\nr = f32[1,2] triangular-solve(A, B), lower=true, transpose_a=TRANSPOSE", "{{3, 2}}"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import Builder, Instruction
-from ...ir.types import S32, S64, ElementType
+from ...ir.types import F32, S32, S64, ElementType
 from ..indexing import INT_MAX
 from ..options import Options
 
@@ -41,6 +41,11 @@ def apply(b: Builder, opcode: str, *operands: Any, **attributes: Any) -> Instruc
 
 def compare(b: Builder, x: Instruction, direction: str, y: Any) -> Instruction:
     return apply(b, "compare", x, y, direction=direction)
+
+
+def able_to_hold_zero(b: Builder, x: Instruction) -> Instruction:
+    """A factor that is about to be masked. f8e8m0fnu has no zero."""
+    return b.convert(x, F32) if x.shape.type.name == "f8e8m0fnu" else x
 
 
 def index_type(limit: int) -> ElementType:

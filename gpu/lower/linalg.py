@@ -9,7 +9,7 @@ from ...ir.types import F32, PRED, S64
 from ..emit.scalars import is_narrow_float
 from ..options import Options
 from .contraction import contraction_of, product_type
-from .expanders import apply, compare, expands
+from .expanders import able_to_hold_zero, apply, compare, expands
 
 _LONG_VECTOR = 256
 
@@ -113,6 +113,7 @@ def _ragged_dot(b: Builder, op: Instruction, _: Options) -> Instruction:
         return apply(b, "select", b.op("and", *tests), x, otherwise)
 
     if mode == "contracting":
+        lhs, rhs = able_to_hold_zero(b, lhs), able_to_hold_zero(b, rhs)
         rhs_batch, _free, rhs_inner = dot_axes(op, 1)
         on_left = {axis: axis for axis in range(lhs.shape.rank)}
         on_right = dict(zip(batch + inner, rhs_batch + rhs_inner, strict=True))

@@ -17,7 +17,7 @@ from ...ir.ops.linalg import dot_axes
 from ...ir.types import PRED, S32
 from ...ir.values import flatten
 from ..emit.elements import unsupported
-from ..lower.expanders import apply, compare, pad_axis, take, window_at, write_at
+from ..lower.expanders import able_to_hold_zero, apply, compare, pad_axis, take, window_at, write_at
 from ..lower.monoids import identity, monoid_opcodes
 from ..lower.sorting import comparator_builder
 
@@ -314,7 +314,13 @@ def _dot(b: Builder, op: Instruction, *operands: Padded) -> Padded:
     masked, sizes, first = [], batch, len(axes[0][0])
     for x, (_, free, contracted) in zip(operands, axes, strict=True):
         masked.append(
-            _masked(b, x.data, {contracted[n]: size for n, size in inner.items()}, contracted, 0)
+            _masked(
+                b,
+                able_to_hold_zero(b, x.data),
+                {contracted[n]: size for n, size in inner.items()},
+                contracted,
+                0,
+            )
         )
         sizes, first = sizes | _renumbered(x.sizes, free, first), first + len(free)
     return Padded(_static(b, op, *masked), sizes)
@@ -331,7 +337,12 @@ def _convolution(b: Builder, op: Instruction, x: Padded, kernel: Padded) -> Padd
     sizes = {
         output: _window_count(b, x.sizes[axis], w) for axis, output, w in places if axis in x.sizes
     }
-    return Padded(_static(b, op, _masked(b, x.data, x.sizes, labels.input[2:], 0), kernel), sizes)
+    return Padded(
+        _static(
+            b, op, _masked(b, able_to_hold_zero(b, x.data), x.sizes, labels.input[2:], 0), kernel
+        ),
+        sizes,
+    )
 
 
 @_rule("sort")

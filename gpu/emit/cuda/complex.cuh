@@ -4,10 +4,10 @@ template <class F> inline F complex_abs(Complex<F> a) { return hypot(a.re, a.im)
 template <class F> inline F complex_real(Complex<F> a) { return a.re; }
 template <class F> inline F complex_imag(Complex<F> a) { return a.im; }
 template <class F> inline bool complex_equal(Complex<F> a, Complex<F> b) { return a.re == b.re && a.im == b.im; }
-template <class F> inline bool complex_less(Complex<F> a, Complex<F> b) {
-  return a.re == b.re ? a.im < b.im : a.re < b.re;
-}
 template <class F> inline bool complex_is_nan(Complex<F> a) { return !complex_equal(a, a); }
+template <class F> inline bool complex_less(Complex<F> a, Complex<F> b) {
+  return !complex_is_nan(a) && !complex_is_nan(b) && (a.re == b.re ? a.im < b.im : a.re < b.re);
+}
 
 COMPLEX_FUNCTION complex_add(Complex<F> a, Complex<F> b) { return {a.re + b.re, a.im + b.im}; }
 COMPLEX_FUNCTION complex_subtract(Complex<F> a, Complex<F> b) { return {a.re - b.re, a.im - b.im}; }
