@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..ir import Computation, ExecutionError, Instruction, Module
+from ..ir.registry import registrar
 from .rendezvous import Rendezvous
 
 Evaluator = Callable[..., Any]
@@ -18,13 +19,7 @@ EVALUATORS: dict[str, Evaluator] = {}
 
 MAX_LOOP_TRIPS = 1_000_000
 
-
-def evaluates(opcodes: str) -> Callable[[Evaluator], Evaluator]:
-    def register(evaluator: Evaluator) -> Evaluator:
-        EVALUATORS.update(dict.fromkeys(opcodes.split(), evaluator))
-        return evaluator
-
-    return register
+evaluates = registrar(EVALUATORS)
 
 
 _last_uses: WeakKeyDictionary[Computation, list[list[Instruction]]] = WeakKeyDictionary()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Computation, Instruction
+from ...ir.registry import registrar
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, native, widest
@@ -20,13 +21,7 @@ Rule = Callable[..., Any]
 
 BOUNDS: dict[str, Rule] = {}
 
-
-def bounds(opcodes: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        BOUNDS.update(dict.fromkeys(opcodes.split(), rule))
-        return rule
-
-    return register
+bounds = registrar(BOUNDS)
 
 
 def are_exact(*values: Any) -> bool:

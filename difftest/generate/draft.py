@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...ir import Builder, Computation, Instruction, Shape
+from ...ir.registry import registrar
 from ...ir.types import TYPES, ElementType, element_type
 from ...ref.numerics import Array
 from .arrays import draw_array
@@ -25,13 +26,7 @@ ANY = "pred signed unsigned float complex"
 REAL = "pred signed unsigned float"
 INTEGER = "signed unsigned"
 
-
-def generates(opcodes: str) -> Callable[[StepFunction], StepFunction]:
-    def register(step: StepFunction) -> StepFunction:
-        GENERATORS.update(dict.fromkeys(opcodes.split(), step))
-        return step
-
-    return register
+generates = registrar(GENERATORS)
 
 
 @dataclass

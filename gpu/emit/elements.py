@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import Computation, Instruction, UnsupportedError
+from ...ir.registry import registrar
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from ..indexing import Index, Indices, delinearize, linearize
@@ -17,13 +18,7 @@ EMITTERS: dict[str, Emitter] = {}
 
 _LONGEST_INDEX_TEXT = 400
 
-
-def emits(opcodes: str) -> Callable[[Emitter], Emitter]:
-    def register(emitter: Emitter) -> Emitter:
-        EMITTERS.update(dict.fromkeys(opcodes.split(), emitter))
-        return emitter
-
-    return register
+emits = registrar(EMITTERS)
 
 
 def unsupported(op: Instruction, reason: str = "") -> UnsupportedError:

@@ -1,9 +1,11 @@
 """The table of expanders, and shorthand for writing HLO arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import Builder, Instruction
+from ...ir.registry import registrar
 from ...ir.types import F32, S32, S64, ElementType
 from ..indexing import INT_MAX
 from ..options import Options
@@ -13,13 +15,7 @@ Expander = Callable[[Builder, Instruction, Options], Instruction | None]
 
 EXPANDERS: dict[str, Expander] = {}
 
-
-def expands(opcodes: str) -> Callable[[Expander], Expander]:
-    def register(expander: Expander) -> Expander:
-        EXPANDERS.update(dict.fromkeys(opcodes.split(), expander))
-        return expander
-
-    return register
+expands = registrar(EXPANDERS)
 
 
 def expanded(b: Builder, op: Instruction, options: Options) -> Instruction:
@@ -54,10 +50,7 @@ def index_type(limit: int) -> ElementType:
 
 def positions(b: Builder, element: ElementType, dims: Sequence[int]) -> Instruction:
     """Each element's row-major position."""
-    count = 1
-    for size in dims:
-        count *= size
-    return b.reshape(b.iota(element, [count], 0), dims)
+    return b.reshape(b.iota(element, [math.prod(dims)], 0), dims)
 
 
 def stack(b: Builder, arrays: Sequence[Instruction], axis: int) -> Instruction:

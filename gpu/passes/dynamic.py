@@ -14,6 +14,7 @@ from ...ir import Builder, Computation, Instruction, Module, Shape, WindowDim
 from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.ops.elementwise import is_elementwise
 from ...ir.ops.linalg import dot_axes
+from ...ir.registry import registrar
 from ...ir.types import PRED, S32
 from ...ir.values import flatten
 from ..emit.elements import unsupported
@@ -110,13 +111,7 @@ def _window_count(b: Builder, size: Instruction, w: WindowDim) -> Instruction:
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
 
-
-def _rule(opcodes: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(opcodes.split(), rule))
-        return rule
-
-    return register
+_rule = registrar(_RULES)
 
 
 def _static(
