@@ -1,14 +1,18 @@
-"""The `hlocheck` command."""
+"""The `hlocheck` command. Commands import what they need when they run, so that --help is quick."""
 
 from typing import Any
 
 import click
 
 from ..workers import keep_freed_memory
-from .batches import corpus, fuzz
 from .common import Status, print_error
+from .compile import compile_
+from .corpus import corpus
+from .diff import diff
 from .doctor import doctor
-from .files import compile_, diff, run, verify
+from .fuzz import fuzz
+from .run import run
+from .verify import verify
 
 __all__ = ["main"]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .. import gpu, ref
-from ..ir import InputError, Module, parse
-from .bounds import Profile
+from ... import gpu, ref
+from ...ir import InputError, Module, parse
+from ..bounds import Profile
 
 
 class Backend(Protocol):

@@ -1,0 +1,33 @@
+"""Shows how far a long command has got."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+_LOG_SECONDS = 30
+
+
+@contextmanager
+def progress(total: float | None) -> Iterator[Callable[[float, str], None]]:
+    """A live bar on a terminal; elsewhere, a line now and then."""
+    import time
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console, logged = Console(stderr=True), time.monotonic()
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=total)
+
+        def update(done: float, text: str) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, description=text)
+            if not console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
+                logged = time.monotonic()
+                click.echo(text, err=True)
+
+        yield update
