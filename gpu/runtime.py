@@ -91,15 +91,22 @@ class Runner:
         arguments: list[Argument] = list(spans)
         if isinstance(thunk, Launch):
             key, grid, block = thunk.name, thunk.kernel.blocks, thunk.kernel.threads
+            shared_bytes = thunk.kernel.shared_bytes
             arguments = [
                 *([tuple(spans)] if len(spans) > MAX_DIRECT_ARGUMENTS else spans),
                 *thunk.integers,
             ]
         else:
-            key, grid, block = thunk.source, thunk.grid, thunk.block
+            key, grid, block, shared_bytes = thunk.source, thunk.grid, thunk.block, 0
         profile = self.host.profile
         figures = self.device.launch(
-            self.plan.binaries[key], thunk.name, grid, block, arguments, profile is not None
+            self.plan.binaries[key],
+            thunk.name,
+            grid,
+            block,
+            arguments,
+            profile is not None,
+            shared_bytes,
         )
         if profile is not None:
             inside = (

@@ -138,11 +138,11 @@ class RawModule:
     @like(cupy.RawModule.get_function)
     def get_function(self, name):
         @like(cupy.RawKernel.__call__)
-        def kernel(_, grid, block, args):
+        def kernel(_, grid, block, args, shared_mem):
             assert all(type(x) is tuple for x in (grid, block, args))
             places = [locate(int(x)) if x.dtype == np.uint64 else x for x in args]
             values = [sim.Pointer(*p, p[0].size - p[1]) if type(p) is tuple else p for p in places]
-            sim.launch(self.ptx, name, grid, block, values)
+            sim.launch(self.ptx, name, grid, block, values, shared_bytes=shared_mem)
 
         return functools.partial(kernel, None)
 

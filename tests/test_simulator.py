@@ -14,7 +14,7 @@ from hlocheck.gpu.sim import floats
 INF, NAN = np.inf, np.nan
 
 
-def launch(device, body, output, *inputs, threads=None, blocks=1, measure=False):
+def launch(device, body, output, *inputs, threads=None, blocks=1, measure=False, shared_bytes=0):
     """`out`, `a`, `b` and `c` are the arrays, and `i` the thread. An int as `output` is a count of unset ints."""
     names = {
         "float32": "float",
@@ -41,6 +41,7 @@ def launch(device, body, output, *inputs, threads=None, blocks=1, measure=False)
             threads or len(arrays[0]),
             spans,
             measure,
+            shared_bytes,
         )
         return figures if measure else device.read(spans[0]).view(arrays[0].dtype)
 

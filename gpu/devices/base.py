@@ -73,8 +73,12 @@ class Device(ABC):
         block: Extent,
         arguments: Sequence[Argument],
         measure: bool = False,
+        shared_bytes: int = 0,
     ) -> dict[str, float]:
-        """With `measure`, returns the kernel's time or, on the simulator, its counters."""
+        """With `measure`, returns the kernel's time or, on the simulator, its counters.
+
+        Each block gets `shared_bytes` of dynamic shared memory.
+        """
 
     @abstractmethod
     def cluster(self, count: int) -> "Cluster":

@@ -132,7 +132,7 @@ class CudaDevice(Device):
         if span.size:
             (span.memory + span.offset).memset_async(byte, span.size, self.stream)
 
-    def _kernel(self, binary: Binary, name: str) -> Any:
+    def _kernel(self, binary: Binary, name: str, shared_bytes: int) -> Any:
         with self._loading:
             kernels = self._kernels.setdefault(binary, {})
             if name not in kernels:
@@ -144,6 +144,9 @@ class CudaDevice(Device):
                 if not path.exists():
                     path.write_bytes(binary.cubin)
                 kernels[name] = self.cupy.RawModule(path=str(path)).get_function(name)
+            # A kernel must opt in to more than 48 KB, its static shared memory included.
+            if shared_bytes and shared_bytes > kernels[name].max_dynamic_shared_size_bytes:
+                kernels[name].max_dynamic_shared_size_bytes = shared_bytes
             return kernels[name]
 
     def launch(
@@ -154,6 +157,7 @@ class CudaDevice(Device):
         block: Extent,
         arguments: Sequence[Argument],
         measure: bool = False,
+        shared_bytes: int = 0,
     ) -> dict[str, float]:
         values, tables = [], []
         for argument in arguments:
@@ -167,15 +171,15 @@ class CudaDevice(Device):
                 else np.uint64(nccl.address(argument))
             )
         kernel, extents = (
-            self._kernel(binary, name),
+            self._kernel(binary, name, shared_bytes),
             [(n,) if isinstance(n, int) else tuple(n) for n in (grid, block)],
         )
         if not measure:
-            kernel(*extents, tuple(values))
+            kernel(*extents, tuple(values), shared_mem=shared_bytes)
             return {}
         start, end = self.cupy.cuda.Event(), self.cupy.cuda.Event()
         start.record()
-        kernel(*extents, tuple(values))
+        kernel(*extents, tuple(values), shared_mem=shared_bytes)
         end.record()
         end.synchronize()
         return {"milliseconds": self.cupy.cuda.get_elapsed_time(start, end)}

@@ -109,6 +109,7 @@ class Simulator(Device):
         block: Extent,
         arguments: Sequence[Argument],
         measure: bool = False,
+        shared_bytes: int = 0,
     ) -> dict[str, float]:
         if binary not in _parsed:
             _parsed[binary] = sim.parse_ptx(binary.ptx)
@@ -128,7 +129,16 @@ class Simulator(Device):
             )
             peers = {"clock": self.clock, "pause": pause, "schedule": turns.random}
             turns.wait(number, lambda: True, "")
-        counters = sim.launch(_parsed[binary], name, grid, block, values, profile=measure, **peers)
+        counters = sim.launch(
+            _parsed[binary],
+            name,
+            grid,
+            block,
+            values,
+            shared_bytes=shared_bytes,
+            profile=measure,
+            **peers,
+        )
         return dataclasses.asdict(counters) if measure else {}
 
     def cluster(self, count: int) -> Cluster:

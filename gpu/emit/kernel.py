@@ -49,6 +49,8 @@ class Kernel:
     integers: tuple[str, ...] = ()
     overwritable: frozenset[int] = frozenset()
     """Inputs that may be the output's own buffer: each element is read only by its writer."""
+    shared_bytes: int = 0
+    """Of dynamic (`extern __shared__`) memory, for each block."""
 
     def source(self, aliased: frozenset[int] = frozenset()) -> tuple[str, str]:
         """The code, after a name that hashes it. `aliased` buffers overlap another."""

@@ -3,7 +3,8 @@
 It checks bounds, alignment, uninitialised reads, races and barriers. It says nothing about time.
 """
 
-from .errors import PtxError, SanitizerError
+from .budget import Budget
+from .errors import BudgetError, PtxError, SanitizerError
 from .launching import launch
 from .memory import Allocation, Pointer, PointerTable
 from .ordering import Clock
@@ -12,6 +13,8 @@ from .state import Counters
 
 __all__ = [
     "Allocation",
+    "Budget",
+    "BudgetError",
     "Clock",
     "Counters",
     "Pointer",

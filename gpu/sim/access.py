@@ -1,12 +1,11 @@
 """Loads, stores and atomics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from . import floats
-from .alu import Form
+from .alu import HELD_AS_BITS, Form
 from .errors import PtxError, SanitizerError
 from .floats import Array
 from .memory import Region
@@ -15,7 +14,7 @@ from .ptx import Statement
 from .races import ATOMIC, READ, WRITE
 from .state import Threads
 
-_HINTS = "global shared local const nc ca cg cs lu cv wb wt v2 v4 cta gpu sys weak"
+_HINTS = "global shared shared::cta local const nc ca cg cs lu cv wb wt v2 v4 cta gpu sys weak"
 
 
 def _ordering(form: Form) -> str | None:
@@ -26,8 +25,8 @@ def _ordering(form: Form) -> str | None:
     return ordering
 
 
-def _require_written(
-    t: Threads, region: Region, offsets: Array, written: Array, chosen: Any
+def require_written(
+    t: Threads, region: Region, offsets: Array, written: Array, threads: Array
 ) -> None:
     if written.all():
         return
@@ -38,10 +37,12 @@ def _require_written(
     missing = ~written & (byte < region.size)
     if missing.any():
         lane, column = np.argwhere(missing)[0]
-        thread = t.describe(t.of_active(t.numbers)[chosen][lane])
+        thread = t.describe(threads[lane])
         message = (
             f"{thread} reads byte {byte[lane, column]} of {region.name}, which nothing has written"
         )
+        if any(copy.region is region for copy in t.copies):
+            message += " (or a cp.async that has not been waited for)"
         raise SanitizerError("uninitialised", message)
 
 
@@ -91,7 +92,7 @@ def load(statement: Statement) -> Step:
             _track_peers(t, region, offsets, width, False, ordering)
             (data, written), rows = region.rows(dtype, count), offsets // width
             if not region.is_filled:
-                _require_written(t, region, offsets, written.take(rows, 0), chosen)
+                require_written(t, region, offsets, written.take(rows, 0), t.running[chosen])
             values[chosen] = data.take(rows, 0)
         t.polled |= bool(ordering)
         values = t.spread(values)
@@ -178,7 +179,7 @@ def atomic(statement: Statement) -> Step:
     write = writer(statement.scope, operands.pop(0) if form.name == "atom" else "_")
     kind, dtype = form.take([*_UPDATES, "cas"]), form.dtype
     _ordering(form)
-    if kind is None or "bf16" in form.types:
+    if kind is None or HELD_AS_BITS.intersection(form.types):
         raise form.unknown()
     addresses_of = address_reader(statement.scope, operands[0])
     readers = [reader(statement.scope, name, dtype) for name in operands[1:]]
@@ -193,7 +194,7 @@ def atomic(statement: Statement) -> Step:
             addresses_of(t), dtype.itemsize, ATOMIC, whole_word=True
         ):
             (data, written), rows = region.rows(dtype, 1), offsets // dtype.itemsize
-            _require_written(t, region, offsets, written.take(rows, 0), chosen)
+            require_written(t, region, offsets, written.take(rows, 0), t.running[chosen])
             if kind == "cas":
                 seen[chosen] = _compare_and_swap(
                     data[:, 0], rows, arguments[0][chosen], arguments[1][chosen]

@@ -23,8 +23,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
     },
     **{f"f{n}": np.dtype(f"f{n // 8}") for n in (16, 32, 64)},
     "bf16": np.dtype("u2"),
+    **dict.fromkeys(["tf32", "f16x2", "bf16x2"], np.dtype("u4")),
     "pred": np.dtype(bool),
 }
+HELD_AS_BITS = frozenset(["bf16", "tf32", "f16x2", "bf16x2"])
+"""Float types that NumPy lacks. Nothing may do integer arithmetic on them by mistake."""
 U32, F32, F64, PRED = (DTYPES[name] for name in ("u32", "f32", "f64", "pred"))
 _ROUNDINGS = frozenset(["rn", "rz", "rm", "rp"])
 
@@ -55,6 +58,10 @@ class Form:
                 self.modifiers.remove(modifier)
                 return modifier
         return None
+
+    def require(self, *modifiers: str) -> None:
+        if not all(map(self.take, modifiers)):
+            raise self.unknown()
 
     def unknown(self) -> PtxError:
         return PtxError(f"the simulator does not implement {self.opcode}")
@@ -330,7 +337,7 @@ _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
 
 def _comparison(form: Form) -> Operation:
     relation, joiner = form.take(_COMPARISONS), form.take("and or xor")
-    if not relation or form.types[-1] == "bf16":
+    if not relation or HELD_AS_BITS.intersection(form.types):
         raise form.unknown()
     test, reads = _COMPARISONS[relation], [form.dtype] * 2
     if joiner:
@@ -355,18 +362,34 @@ def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
+def _conversion_of_bits(form: Form) -> Operation:
+    if form.types == ["f32", "bf16"]:
+        return Operation([form.dtype], floats.from_bfloat16)
+    target = form.types[0]
+    mode = form.take("rna rn rz" if target == "tf32" else "rn rz")
+    if form.dtype != F32 or mode is None:
+        raise form.unknown()
+    if target == "tf32":
+        return Operation([F32], partial(floats.to_tf32, mode=mode))
+
+    def half(x: Array) -> Array:
+        if target == "f16x2":
+            return _unsigned(floats.narrow(x.astype(F64), np.float16, mode))
+        return floats.to_bfloat16(x, mode)
+
+    if target == "bf16":
+        return Operation([F32], half)
+    return Operation([F32, F32], lambda high, low: half(high).astype(U32) << 16 | half(low))
+
+
 def _conversion(form: Form) -> Operation:
     if len(form.types) != 2:
         raise form.unknown()
+    if HELD_AS_BITS.intersection(form.types):
+        return _conversion_of_bits(form)
     (target_name, source_name), mode = form.types, form.take(_ROUNDINGS) or "rn"
     target, source = DTYPES[target_name], DTYPES[source_name]
     whole = _TO_WHOLE.get(form.take(_TO_WHOLE) or "", lambda x: x)
-    if form.types == ["bf16", "f32"] and mode in ("rn", "rz"):
-        return Operation([source], partial(floats.to_bfloat16, mode=mode))
-    if form.types == ["f32", "bf16"]:
-        return Operation([source], lambda x: (x.astype(U32) << 16).view(F32))
-    if "bf16" in form.types:
-        raise form.unknown()
     if source.kind == "f" and target.kind == "f":
         return _with_modes(
             form, [source], lambda x: floats.narrow(whole(x).astype(F64), target, mode)
@@ -396,7 +419,7 @@ def operation(opcode: str) -> Operation:
         found = _comparison(form)
     elif form.name == "cvt":
         found = _conversion(form)
-    elif form.dtype.kind == "f" or "bf16" in form.types:
+    elif form.dtype.kind == "f" or HELD_AS_BITS.intersection(form.types):
         found = _floating(form)
     else:
         found = _integer(form)

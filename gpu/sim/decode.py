@@ -6,11 +6,13 @@ import numpy as np
 
 from . import access
 from .alu import PRED, U32, Form, operation, with_carry
+from .async_copies import asynchronous_copy
 from .errors import PtxError
 from .floats import Array
 from .operands import Reader, Step, elements, reader, writer
 from .ptx import Function, Statement
 from .state import WARP, Threads
+from .tensor_cores import load_matrix, multiply_accumulate
 
 _POISON = 0xDEADBEEF
 """What a shuffle reads from a thread that takes no part in it."""
@@ -122,6 +124,15 @@ def _vote(statement: Statement, form: Form) -> Step:
     return step
 
 
+def _warp_barrier(members_of: Reader) -> Step:
+    def step(t: Threads) -> None:
+        if (t.active & (warp_bits(t.alive) & ~members_of(t) != 0)).any():
+            raise PtxError("the simulator does not implement a barrier for a part of a warp")
+        t.warp_barriers = t.active + (0 if t.warp_barriers is None else t.warp_barriers)
+
+    return step
+
+
 def _decode(function: Function, statement: Statement) -> Decoded:
     name, guard = statement.opcode.partition(".")[0], None
     if statement.guard:
@@ -150,6 +161,14 @@ def _decode(function: Function, statement: Statement) -> Decoded:
         step = (_shuffle if name == "shfl" else _vote)(statement, form)
         form.finish()
         return Decoded("warp", step, guard, reader(statement.scope, statement.operands[-1], U32))
+    if statement.opcode == "bar.warp.sync":
+        members_of = reader(statement.scope, statement.operands[0], U32)
+        return Decoded("warp", _warp_barrier(members_of), guard, members_of)
+    if name in ("ldmatrix", "mma"):
+        step = (load_matrix if name == "ldmatrix" else multiply_accumulate)(statement)
+        return Decoded("warp", step, guard, reader(statement.scope, "-1", U32))
+    if name == "cp":
+        return Decoded(None, asynchronous_copy(statement), guard)
     if name in ("membar", "fence"):  # Memory here is sequentially consistent already.
         return Decoded(None, lambda _: None, guard)
     make = {"ld": access.load, "st": access.store, "atom": access.atomic, "red": access.atomic}

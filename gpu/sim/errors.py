@@ -18,3 +18,11 @@ class SanitizerError(Exception):
 
     def __str__(self) -> str:
         return f"{self.check}: {self.message}"
+
+
+class BudgetError(Exception):
+    """A launch would take more work than its budget has left."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__(f"the simulation needs {needed:,} units of work or more")
+        self.needed = needed

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -139,3 +140,14 @@ def to_bfloat16(x: Array, mode: str) -> Array:
     bits = x.view(np.uint32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1) if mode == "rn" else bits
     return np.where(np.isnan(x), 0x7FFF, rounded >> 16).astype(np.uint16)
+
+
+def from_bfloat16(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_tf32(x: Array, mode: str) -> Array:
+    """The bits of an f32 rounded to ten bits of fraction. With `rna`, ties go away from zero."""
+    bits = x.view(np.uint32)
+    increment = {"rna": 0x1000, "rn": 0xFFF + (bits >> 13 & 1), "rz": 0}[mode]
+    return np.where(np.isnan(x), np.uint32(0x7FFFFFFF), bits + increment) & TF32_BITS

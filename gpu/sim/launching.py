@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .budget import Budget
 from .errors import PtxError, SanitizerError
 from .memory import GLOBAL_SHIFT, Allocation, Pointer, PointerTable, Region
 from .ordering import Clock
@@ -18,6 +19,8 @@ from .state import Counters, Launch, Threads
 CHUNK_THREADS = 1 << 14
 """Threads that run as one set of arrays. Beyond this, the arrays fall out of the cache."""
 MAX_STEPS = 50_000_000
+_SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
+"""The most shared memory that a block can opt in to, from each compute capability on."""
 
 Argument = Pointer | PointerTable | np.generic
 
@@ -76,6 +79,7 @@ def _run_blocks(
 ) -> Iterator[None]:
     threads = Threads(state, blocks, clock)
     yield from Execution(threads, kernel, threads.alive).run()
+    state.budget.spend(threads.work)
     try:
         threads.synchronize()
     except SanitizerError as error:
@@ -89,13 +93,15 @@ def launch(
     block: int | Sequence[int],
     arguments: Sequence[Argument],
     *,
+    shared_bytes: int = 0,
+    budget: Budget | None = None,
     profile: bool = False,
     max_steps: int = MAX_STEPS,
     clock: Clock | None = None,
     pause: Callable[[], None] = lambda: None,
     schedule: random.Random | None = None,
 ) -> Counters:
-    """Run a kernel to its end.
+    """Run a kernel to its end, with `shared_bytes` of dynamic shared memory for each block.
 
     A kernel that is given memory shared with peers runs block by block, in an order drawn from
     `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its
@@ -113,9 +119,28 @@ def launch(
         or max(grid[1:]) >> 16
     ):
         raise PtxError(f"{name} cannot be launched with grid {grid} and block {block}")
+    most = 1024 * _SHARED_KIB[max((n for n in _SHARED_KIB if n <= module.target), default=60)]
+    if not 0 <= shared_bytes <= most - kernel.shared_bytes:
+        raise PtxError(
+            f"{name} asks for {kernel.shared_bytes + shared_bytes:,} bytes of shared memory, "
+            f"but a block on sm_{module.target} can have {most:,}"
+        )
+    budget = budget or Budget()
     regions, parameters = _bind(kernel, arguments)
     races = RaceDetector([region for region in regions.values() if region.watched])
-    state = Launch(module, grid, block, regions, parameters, races, Counters(), profile, max_steps)
+    state = Launch(
+        module,
+        grid,
+        block,
+        regions,
+        parameters,
+        races,
+        Counters(),
+        profile,
+        max_steps,
+        shared_bytes,
+        budget,
+    )
     with np.errstate(all="ignore"):
         if clock and any(region.allocation.history for region in regions.values()):
             clocks = [Clock((clock.agent[0], n), clock.known) for n in range(blocks)]
@@ -132,7 +157,10 @@ def launch(
                 clock.learn(finished)
         else:
             step = max(1, CHUNK_THREADS // threads)
+            spent_before = budget.spent
             for first in range(0, blocks, step):
+                if first:  # Blocks do much the same, so a hopeless launch is known early.
+                    budget.require((budget.spent - spent_before) * (blocks - first) // first)
                 for _ in _run_blocks(state, kernel, range(first, min(blocks, first + step)), None):
                     pass
     return state.counters

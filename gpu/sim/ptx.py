@@ -28,6 +28,8 @@ class Variable(NamedTuple):
     space: str
     size: int
     contents: bytes | None = None
+    is_dynamic: bool = False
+    """Whether it is shared memory whose size comes with each launch."""
 
 
 class Scope:
@@ -69,6 +71,8 @@ class Function:
     parameters: list[Variable]
     results: list[Variable]
     max_threads: int = 1024
+    shared_bytes: int = 0
+    """Of the static shared memory that it declares."""
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
     decoded: dict[int, Any] = field(default_factory=dict)
@@ -76,6 +80,8 @@ class Function:
 
 @dataclass(eq=False)
 class PtxModule:
+    target: int = 90
+    """The compute capability that it was compiled for."""
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
 
@@ -93,7 +99,9 @@ def _variable(text: str) -> Variable:
     space, _, bits, name, count, values = found.groups()
     width = int(bits) // 8
     if count == "" and values is None:
-        raise PtxError(f"{name} has no size: dynamic shared memory is not implemented")
+        if space != "shared":
+            raise PtxError(f"{name} has no size")
+        return Variable(name, space, 0, is_dynamic=True)
     try:
         numbers = (
             [integer_literal(v.strip()) % (1 << 8 * width) for v in values.split(",")]
@@ -139,13 +147,15 @@ def _read_body(text: str, position: int, function: Function, module: PtxModule) 
         elif opcode not in (".pragma", ".param"):
             variable = _variable(f"{opcode} {arguments}")
             module.variables[variable.name] = variable
+            function.shared_bytes += variable.size * (variable.space == "shared")
     function.statements.append(Statement("ret", "", None, False, Scope(None, 0)))
     return position
 
 
 def parse_ptx(source: str) -> PtxModule:
     text = _LINE_DIRECTIVE.sub("", _COMMENT.sub("", source)).rstrip("\0 \t\r\n")
-    module, position = PtxModule(), 0
+    target = re.search(r"^\.target\s+sm_(\d{2,3})", source, re.M)
+    module, position = PtxModule(int(target[1])) if target else PtxModule(), 0
     while position < len(text):
         if header := _FUNCTION.match(text, position):
             kind, results, name, parameters, directives, ending = header.groups()

@@ -2,7 +2,7 @@
 
 Threads run in lockstep here, which would hide a missing barrier, so accesses are logged instead.
 Two race if they touch the same byte, come from different threads with no barrier between them,
-are not both reads and are not both atomic.
+are not both reads and are not both atomic. A warp barrier counts for the threads of that warp.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from .errors import SanitizerError
 from .floats import Array
 from .memory import Allocation, Region
 
+WARP = 32
 READ, WRITE, ATOMIC = range(3)
 _VERBS = ("reads", "writes", "atomically updates")
 _NOBODY, _SEVERAL = -1, -2
@@ -24,6 +25,8 @@ class Access(NamedTuple):
     width: int
     threads: Array
     kind: int
+    warp_barriers: Array | None
+    """For every thread, how many it had passed since the block's last barrier."""
 
 
 class Owners:
@@ -76,6 +79,41 @@ def _report(
     )
 
 
+def _check_within_blocks(accesses: list[Access], blocks: Array, block_size: int, role: str) -> None:
+    """Look for a race between two agents, which are the `thread`s or the `warp`s."""
+    if {a.kind for a in accesses} in ({READ}, {ATOMIC}):
+        return
+    size = WARP if role == "warp" else 1
+    low = min(int(a.offsets.min()) for a in accesses) // 16 * 16
+    high = max(int(a.offsets.max()) + a.width for a in accesses)
+    owners = Owners(low, high, min(a.width for a in accesses))
+    for access in accesses:
+        agents = access.threads.astype(np.int32) // size
+        if clash := owners.claim(access, agents):
+            lane, rival, kind = clash
+            if rival >= 0 and blocks[rival * size] != blocks[access.threads[lane]]:
+                clash = lane, int(blocks[rival * size]), kind
+                raise _report(access, blocks[access.threads], clash, "block")
+            per_block = block_size // size
+            clash = lane, rival % per_block if rival >= 0 else rival, kind
+            raise _report(access, agents % per_block, clash, role)
+
+
+def _between_warp_barriers(accesses: list[Access]) -> list[list[Access]]:
+    """The accesses, grouped by how many warp barriers their threads had passed."""
+    phases: dict[int, list[Access]] = {}
+    for access in accesses:
+        if access.warp_barriers is None:
+            phases.setdefault(0, []).append(access)
+            continue
+        passed = access.warp_barriers[access.threads]
+        for phase in np.flatnonzero(np.bincount(passed)).tolist():
+            chosen = passed == phase
+            part = access._replace(offsets=access.offsets[chosen], threads=access.threads[chosen])
+            phases.setdefault(phase, []).append(part)
+    return list(phases.values())
+
+
 class RaceDetector:
     def __init__(self, watched: list[Region]) -> None:
         self._spans: dict[Region, tuple[Allocation, int, int]] = {}
@@ -100,24 +138,15 @@ class RaceDetector:
         for access in log:
             groups.setdefault(self._span(access.region), []).append(access)
         for span, accesses in groups.items():
-            cell, kinds = min(a.width for a in accesses), {a.kind for a in accesses}
-            if kinds not in ({READ}, {ATOMIC}):
-                low = min(int(a.offsets.min()) for a in accesses)
-                owners = Owners(low, max(int(a.offsets.max()) + a.width for a in accesses), cell)
-                for access in accesses:
-                    agents = access.threads.astype(np.int32)
-                    if clash := owners.claim(access, agents):
-                        lane, rival, kind = clash
-                        if rival >= 0 and blocks[rival] != blocks[agents[lane]]:
-                            raise _report(
-                                access, blocks[agents], (lane, int(blocks[rival]), kind), "block"
-                            )
-                        clash = lane, rival % block_size if rival >= 0 else rival, kind
-                        raise _report(access, agents % block_size, clash, "thread")
+            phases = _between_warp_barriers(accesses)
+            if len(phases) > 1:
+                _check_within_blocks(accesses, blocks, block_size, "warp")
+            for phase in phases:
+                _check_within_blocks(phase, blocks, block_size, "thread")
             # Nothing orders two blocks, unless they signal through memory shared with peers.
             if accesses[0].region.space == "global" and not span[0].history:
                 if span not in self._by_block:
-                    self._by_block[span] = Owners(*span[1:], cell)
+                    self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
                 for access in accesses:
                     if clash := self._by_block[span].claim(access, blocks[access.threads]):
                         raise _report(access, blocks[access.threads], clash, "block")

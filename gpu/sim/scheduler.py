@@ -62,7 +62,9 @@ class Execution:
             if count == 0:
                 self.pc += 1
             elif decoded.control in (None, "call") or (
-                decoded.control == "warp" and alone and count == size
+                decoded.control == "warp"
+                and count == size
+                and (alone or self._is_whole_warps(mask))
             ):
                 t.activate(taken, alone and count == size)
                 if decoded.control == "call":
@@ -82,7 +84,13 @@ class Execution:
                 return
         self._queue(self.ready, self.pc, mask)
 
+    @staticmethod
+    def _is_whole_warps(mask: Array) -> bool:
+        lanes = np.packbits(mask).view(np.int32)
+        return bool(((lanes == 0) | (lanes == -1)).all())
+
     def _loop_back(self) -> Iterator[None]:
+        self.t.launch.budget.require(self.t.work)
         if self.t.steps > self.t.launch.max_steps:
             raise SanitizerError(
                 "hang", f"still looping after {self.t.launch.max_steps:,} instructions"

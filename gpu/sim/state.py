@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .budget import STEP_OVERHEAD, Budget
 from .errors import PtxError, SanitizerError
 from .floats import Array
 from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, Region
 from .ordering import Clock
 from .ptx import PtxModule
-from .races import READ, Access, RaceDetector
-
-WARP = 32
+from .races import READ, WARP, Access, RaceDetector
 
 
 @dataclass
@@ -41,6 +40,22 @@ class Launch:
     counters: Counters
     profile: bool
     max_steps: int
+    shared_bytes: int
+    """Of dynamic shared memory, for each block."""
+    budget: Budget
+
+
+class PendingCopy(NamedTuple):
+    """A `cp.async` that has not been waited for, with a row for each of its threads."""
+
+    region: Region
+    offsets: Array
+    threads: Array
+    groups: Array
+    values: Array
+
+    def part(self, chosen: Array) -> "PendingCopy":
+        return PendingCopy(self.region, *(rows[chosen] for rows in self[1:]))
 
 
 class Threads:
@@ -60,11 +75,25 @@ class Threads:
         self.regions = dict(launch.regions)
         self.addresses: dict[str, int] = {}
         self.log: list[Access] = []
+        self.warp_barriers: Array | None = None
+        """How many each thread has passed since its block's last barrier, if any has."""
+        self.copies: list[PendingCopy] = []
+        self.copy_groups: Array = np.zeros(self.count, np.int32)
+        """How many groups of copies each thread has committed."""
         self.polled = False
         self.steps = 0
         self.active: Array = self.alive
         self.lanes: Array | None = None
         self.keeps_inactive = False
+
+    @property
+    def running(self) -> Array:
+        """The numbers of the active threads."""
+        return self.numbers if self.lanes is None else self.lanes
+
+    @property
+    def work(self) -> int:
+        return self.steps * (self.count + STEP_OVERHEAD)
 
     def activate(self, mask: Array, alone: bool) -> None:
         """`alone` says that the other threads have exited, so their registers do not matter."""
@@ -94,6 +123,8 @@ class Threads:
         family, _, axis = name.partition(".")
         if family in ("%laneid", "%warpid"):
             return np.divmod(self.rank, WARP)[family == "%laneid"].astype(np.uint32)
+        if name == "%dynamic_smem_size":
+            return np.array([self.launch.shared_bytes], np.uint32)
         if family not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
             raise PtxError(f"unknown register {name}")
         extents, n = self.launch.block if "tid" in family else self.launch.grid, "xyz".index(axis)
@@ -107,6 +138,11 @@ class Threads:
             variable = self.launch.module.variables.get(name)
             if variable is None:
                 raise PtxError(f"unknown name {name}")
+            if variable.is_dynamic:  # All such arrays are the same memory.
+                for other, base in self.addresses.items():
+                    if self.launch.module.variables[other].is_dynamic:
+                        return base
+                variable = variable._replace(size=self.launch.shared_bytes)
             copies = {"shared": self.count // self.block_size, "local": self.count}.get(
                 variable.space
             )
@@ -133,13 +169,19 @@ class Threads:
         return f"thread {self.rank[thread]} of block {self.blocks[thread]}"
 
     def locate(
-        self, addresses: Array, width: int, kind: int, whole_word: bool = False
+        self,
+        addresses: Array,
+        width: int,
+        kind: int,
+        whole_word: bool = False,
+        threads: Array | None = None,
     ) -> Iterator[tuple[Region, Array, Any]]:
         """Check the active threads' accesses, and give each region, its offsets and who uses it.
 
         With `whole_word`, a buffer's last bytes may be reached through the word that holds them.
+        `threads` says whose the addresses are, if not every active thread has one.
         """
-        threads = self.numbers if self.lanes is None else self.lanes
+        threads = self.running if threads is None else threads
         low, high = int(addresses.min()), int(addresses.max())
         shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
         if (low + (1 << shift - 1)) >> shift == (high + (1 << shift - 1)) >> shift:
@@ -200,9 +242,12 @@ class Threads:
                 * region.stride
             )
         if region.watched:
-            self.log.append(Access(region, offsets, width, threads, kind))
+            self.record(region, offsets, width, threads, kind)
         self._count(region, offsets, threads, width, kind)
         return region, offsets
+
+    def record(self, region: Region, offsets: Array, width: int, threads: Array, kind: int) -> None:
+        self.log.append(Access(region, offsets, width, threads, kind, self.warp_barriers))
 
     def _count(self, region: Region, offsets: Array, threads: Array, width: int, kind: int) -> None:
         counters = self.launch.counters
@@ -229,5 +274,6 @@ class Threads:
         """Every thread has reached a barrier or the end."""
         self.launch.races.settle(self.log, self.blocks, self.block_size)
         self.log.clear()
+        self.warp_barriers = None
         if self.clock:
             self.clock.tick()
