@@ -3,12 +3,15 @@
 import hashlib
 import json
 import shlex
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..corpus.case import Case, save_case, write_atomically
+from ..corpus.case import Case, load_inputs, save_case, write_atomically
+from ..ir import InputError, load
 from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
 from .bounds import Interval, result_bounds
@@ -17,6 +20,8 @@ from .shrink import Run, shrink
 from .verdict import Verdict, judge
 
 FORMAT_VERSION = 1
+SUFFIXES = (".npz", ".hlo", ".py", ".json")
+"""A finding's files. The last is written last, and says that the others are whole."""
 
 
 @dataclass(frozen=True)
@@ -28,20 +33,58 @@ class Finding:
     message: str
     file: str
     replay: str
+    backend: str = "gpu"
+    device: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    passes: list[str] = field(default_factory=list)
+    """Turning off any one of these hides the fault."""
+    flaky: bool = False
+    """It did not fail on every run."""
+    origin: dict[str, Any] | None = None
+    """From a campaign: its `seed`, the module's `number`, and the `seconds` that had gone by."""
+
+    @property
+    def name(self) -> str:
+        return Path(self.file).stem
 
     @property
     def cause(self) -> str:
-        """Findings that agree in this are taken for one fault."""
         return f"{self.failure}: {' '.join(self.opcodes)}"
+
+    def at(self, path: Path) -> "Finding":
+        """The same finding, with its module in this `.hlo` file."""
+        words = ["hlocheck", "diff", str(path), "--inputs", str(path.with_suffix(".npz"))]
+        words += ["--backend", self.backend]
+        for name, value in self.options.items():
+            words += ["--option", f"{name}={value}"]
+        return replace(self, file=str(path), replay=shlex.join(words))
+
+    def load_run(self) -> Run:
+        module = load(self.file)
+        return Run(module, load_inputs(Path(self.file).with_suffix(".npz"), module), self.options)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A finding with what goes in its files, before it has a folder."""
+
+    finding: Finding
+    case: Case
+    script: str = ""
+    pictures: tuple[dict[str, Any], ...] = ()
+
+
+def failure_of(verdict: Verdict) -> str | None:
+    """Every generated module is valid, so a refusal is a failure too."""
+    return verdict.failure or ("unsupported" if verdict.verdict == "unsupported" else None)
 
 
 def verdict_of(run: Run, backend: str) -> Verdict:
     return judge(run.module, run.device_args, get_backend(backend, **run.options))[0]
 
 
-def _as_case(run: Run, backend: str) -> Case:
+def _as_case(run: Run, bounds: list[Any]) -> Case:
     """The expected values are the reference's, under the widest tolerance that any element has."""
-    bounds = result_bounds(run.module, run.device_args, get_backend(backend).profile)
     with np.errstate(all="ignore"):
         widths = [
             np.abs(x.high - x.low)[x.is_finite]
@@ -57,46 +100,109 @@ def _as_case(run: Run, backend: str) -> Case:
     )
 
 
-def record(run: Run, backend: str, verdict: Verdict, folder: Path, seconds: float = 120) -> Finding:
-    """Shrink a run that got this verdict, and save it."""
-
-    def fails_alike(candidate: Run) -> bool:
-        found = verdict_of(candidate, backend)
-        return (found.verdict, found.failure) == (verdict.verdict, verdict.failure)
-
-    run = shrink(run, fails_alike, seconds)
-    final = check_replicated(run.module, run.device_args, backend, **run.options)
-    final = final if final.verdict == verdict.verdict else verdict  # It may fail only on some runs.
+def evidence_of(run: Run, backend: str, verdict: Verdict) -> Evidence:
+    """Describe a run that got this verdict, as it is."""
+    executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
-    digest = hashlib.sha256(f"{run.module}{run.options}".encode()).hexdigest()[:10]
-    path = folder / f"{failure.replace(' ', '-')}-{digest}.hlo"
-    options = [
-        word
-        for name, value in run.options.items()
-        if name != "cache"
-        for word in ("--option", f"{name}={value}")
-    ]
-    replay = shlex.join(
-        [
-            "hlocheck",
-            "diff",
-            str(path),
-            "--inputs",
-            str(path.with_suffix(".npz")),
-            "--backend",
-            backend,
-            *options,
-        ]
-    )
-    opcodes = sorted(
-        {op.opcode for op in run.module.entry.instructions} - {"parameter", "constant", "tuple"}
-    )
+    final = check_replicated(run.module, run.device_args, executor)
+    flaky = failure_of(final) != failure
+    final = verdict if flaky else final
+    options = {name: value for name, value in run.options.items() if name != "cache"}
+    digest = hashlib.sha256(f"{backend}{run.module}{options}".encode()).hexdigest()[:10]
+    opcodes = {op.opcode for op in run.module.entry.instructions}
     finding = Finding(
-        failure, opcodes, run.instructions, final.culprit, str(final), str(path), replay
+        failure,
+        sorted(opcodes - {"parameter", "constant", "tuple"}),
+        run.instructions,
+        final.culprit,
+        str(final),
+        file=f"{failure.replace(' ', '-')}-{digest}.hlo",
+        replay="",
+        backend=backend,
+        device=verdict.device,
+        options=options,
+        flaky=flaky,
     )
-    save_case(path, _as_case(run, backend))
-    write_atomically(
-        path.with_suffix(".json"),
-        json.dumps({"version": FORMAT_VERSION, **asdict(finding)}, indent=1).encode(),
+    bounds = result_bounds(run.module, run.device_args, executor.profile)
+    return Evidence(finding, _as_case(run, bounds))
+
+
+def reduced(run: Run, backend: str, verdict: Verdict, seconds: float) -> Run:
+    pinned = {k: v for k, v in run.options.items() if k in ("isolated", "timeout")}
+    return shrink(
+        run,
+        lambda smaller: (
+            pinned.items() <= smaller.options.items()
+            and failure_of(verdict_of(smaller, backend)) == failure_of(verdict)
+        ),
+        seconds,
     )
+
+
+def write_json(path: Path, value: Mapping[str, Any], indent: int | None = 1) -> None:
+    write_atomically(path, json.dumps(value, indent=indent).encode())
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """A stored object, whose format is no newer than this."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise InputError(f"{path} was not written by hlocheck: it has no version")
+    if stored["version"] > newest:
+        raise InputError(
+            f"{path} has format version {stored['version']}; this hlocheck reads up to {newest}"
+        )
+    return stored
+
+
+def save_finding(evidence: Evidence, folder: Path) -> Finding:
+    path = folder / Path(evidence.finding.file).name
+    finding = evidence.finding.at(path)
+    save_case(path, evidence.case)
+    if evidence.script:
+        write_atomically(path.with_suffix(".py"), evidence.script.encode())
+    stored = {"version": FORMAT_VERSION, **asdict(finding), "pictures": evidence.pictures}
+    write_json(path.with_suffix(".json"), stored)
     return finding
+
+
+def record(run: Run, backend: str, verdict: Verdict, folder: Path, seconds: float = 120) -> Finding:
+    """Reduce a run that got this verdict, and save it."""
+    return save_finding(
+        evidence_of(reduced(run, backend, verdict, seconds), backend, verdict), folder
+    )
+
+
+def _replayed_with(replay: str) -> dict[str, Any]:
+    """The backend and options of a finding that has them only in its command."""
+    words = shlex.split(replay)
+    options = {}
+    for name, _, text in (
+        words[n + 1].partition("=") for n, word in enumerate(words) if word == "--option"
+    ):
+        options[name] = (
+            int(text) if text.isdecimal() else {"True": True, "False": False}.get(text, text)
+        )
+    return {"backend": words[words.index("--backend") + 1], "options": options}
+
+
+def is_finding(path: Path) -> bool:
+    """Whether this `.hlo` file has a finding's `.json` beside it."""
+    try:
+        return b'"replay"' in path.with_suffix(".json").read_bytes()
+    except OSError:
+        return False
+
+
+def load_finding(path: Path) -> Finding:
+    """Read the finding that this is a file of, wherever it has been moved to."""
+    stored = read_json(path.with_suffix(".json"), FORMAT_VERSION)
+    try:
+        given = {f.name: stored[f.name] for f in fields(Finding) if f.name in stored}
+        earlier = {} if "backend" in stored else _replayed_with(stored["replay"])
+        return Finding(**given, **earlier).at(path.with_suffix(".hlo"))
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{path.with_suffix('.json')} is not a finding: {error}") from None

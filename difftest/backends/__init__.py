@@ -96,6 +96,10 @@ class GpuBackend:
 def get_backend(backend: str | Backend, **options: Any) -> Backend:
     if not isinstance(backend, str):
         return backend
+    if options.pop("isolated", False):
+        from .isolated import IsolatedBackend
+
+        return IsolatedBackend.of(backend, **options)
     if backend == "gpu":
         return GpuBackend(options)
     if backend != "ref":

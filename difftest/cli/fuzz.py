@@ -1,12 +1,11 @@
 """`hlocheck fuzz`."""
 
 import secrets
-from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from .common import (
     Status,
@@ -18,6 +17,11 @@ from .common import (
 )
 from .progress import progress
 
+if TYPE_CHECKING:
+    from ..campaign import Report, Settings
+
+_DEFAULT_EXAMPLES = 200
+
 
 def _device_counts(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
@@ -28,13 +32,64 @@ def _device_counts(
     ) or (1,)
 
 
-def _tally(report: Any) -> str:
+def _tally(report: "Report") -> str:
     rate = report.modules / report.seconds if report.seconds else 0
-    counts = (
-        f"{report.verdicts['pass']:,} passed, {report.verdicts['inconclusive']:,} "
-        f"inconclusive, {len(report.findings):,} findings"
-    )
-    return f"{report.modules:,} modules ({rate:.1f}/s): {counts}"
+    counts = {
+        "passed": report.verdicts["pass"],
+        "inconclusive": report.verdicts["inconclusive"],
+        "findings": len(report.causes),
+    }
+    unusual = {
+        "muted": len(report.muted),
+        "awaiting triage": len(report.state.pending),
+        "unconfirmed": report.state.unconfirmed.total(),
+        "errors": report.state.errors.total(),
+        "workers replaced": report.state.workers_lost,
+    }
+    counts |= {name: count for name, count in unusual.items() if count}
+    parts = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    return f"{report.modules:,} modules ({rate:.1f}/s): {parts}"
+
+
+def print_summary(report: "Report") -> None:
+    for cause in report.causes:
+        finding = cause.finding
+        click.echo(f"\n{cause.title} (found {cause.count}×, {finding.instructions} instructions)")
+        click.echo(finding.message)
+        if finding.passes:
+            click.echo(f"hidden by turning off: {', '.join(finding.passes)}")
+        click.echo(f"replay: {finding.replay}\n")
+    for cause in report.muted:
+        click.echo(f"muted: {cause.title} (found {cause.count}×)")
+    for message, count in report.state.errors.items():
+        click.echo(f"hlocheck could not check {count:,} modules: {message}")
+    click.echo(f"{'interrupted after ' * report.interrupted}{_tally(report)}")
+    kinds = report.coverage_by_kind().items()
+    if covered := ", ".join(f"{len(names)} {kind.replace('_', ' ')}" for kind, names in kinds):
+        click.echo(f"covered {covered}")
+
+
+def status_of(report: "Report") -> Status:
+    if report.causes:
+        return Status.FAILED
+    is_judged = report.verdicts["pass"] and not (report.state.errors or report.state.pending)
+    return Status.PASSED if is_judged else Status.UNJUDGED
+
+
+def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float | None]]:
+    """The settings and the limits of the folder's latest campaign."""
+    from ..campaign.journal import latest_state
+
+    state = latest_state(settings.folder)
+    context = click.get_current_context()
+    for name, given in settings.identity().items():
+        is_given = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        if is_given and given != state.settings.get(name):
+            raise click.UsageError(
+                f"the campaign in {settings.folder} has other {name.replace('_', '-')} settings; "
+                "leave the option out, or leave --resume out to start another"
+            )
+    return settings.with_identity(state.settings), (state.most_modules, state.most_seconds)
 
 
 @click.command()
@@ -43,7 +98,7 @@ def _tally(report: Any) -> str:
     "--examples",
     "-n",
     type=click.IntRange(1),
-    help="Modules to check.  [default: 200, unless --time is given]",
+    help=f"Modules to check.  [default: {_DEFAULT_EXAMPLES}, unless --time is given]",
 )
 @click.option(
     "--time",
@@ -74,35 +129,79 @@ def _tally(report: Any) -> str:
     metavar="T[,T…]",
     help="Keep to these element types.",
 )
+@click.option("--max-elements", type=click.IntRange(1), help="Generate no larger array.")
+@click.option(
+    "--mutate", multiple=True, metavar="FILE", help="Vary this module instead of making new ones."
+)
 @jobs_option
 @click.option(
     "--out",
+    "folder",
     type=click.Path(file_okay=False, path_type=Path),
     default="findings",
     show_default=True,
-    help="Where findings go.",
+    help="The campaign's folder.",
+)
+@click.option(
+    "--resume",
+    is_flag=True,
+    help="Go on with the folder's latest campaign, to its own limits or to new ones.",
+)
+@click.option(
+    "--mute",
+    multiple=True,
+    metavar="GLOB|PATH",
+    help="Count but do not report a cause: by its title, by a finding, or by a folder of them.",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="A module that takes longer on gpu or ref has hung.",
+)
+@click.option(
+    "--reduce-time",
+    "shrink_seconds",
+    type=click.FloatRange(0),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="The most that one reduction may take.",
 )
 @json_option
 def fuzz(
     examples: int | None,
     seconds: float | None,
     seed: int | None,
+    mutate: tuple[str, ...],
     jobs: int,
-    out: Path,
+    resume: bool,
     as_json: bool,
     **chosen: Any,
 ) -> Status:
-    """Check a backend on generated modules."""
+    """Check a backend on generated modules.
+
+    A campaign that was cut short goes on when the same command is given again.
+    """
+    from ... import ir
     from ..backends import get_backend
     from ..campaign import Settings, run_campaign
+    from ..campaign.journal import unfinished_seed
 
-    settings = Settings(
-        seed=secrets.randbelow(1 << 32) if seed is None else seed, folder=out, **chosen
-    )
-    examples, executor = (
-        examples or (None if seconds else 200),
-        get_backend(settings.backend, **settings.options),
-    )
+    settings = Settings(seed=seed or 0, mutate=tuple(str(ir.load(f)) for f in mutate), **chosen)
+    if resume:
+        settings, limits = _resumed(settings)
+        if not (examples or seconds):
+            examples, seconds = limits
+    elif seed is None:
+        seed = unfinished_seed(settings)
+        seed = secrets.randbelow(1 << 32) if seed is None else seed
+        settings = settings.with_identity({"seed": seed})
+    examples = examples or (None if seconds else _DEFAULT_EXAMPLES)
+    settings.validate()
+    executor = get_backend(settings.backend, **settings.options)
     executor.require_available()
     click.echo(
         f"fuzzing {settings.backend} ({executor.device}) with --seed {settings.seed}", err=True
@@ -114,53 +213,10 @@ def fuzz(
             seconds,
             jobs,
             lambda r: update(r.modules if examples else r.seconds, _tally(r)),
+            resume,
         )
-    coverage: dict[str, dict[str, int]] = {}
-    for (kind, name), count in sorted(report.coverage.items()):
-        coverage.setdefault(kind, {})[name] = count
     if as_json:
-        totals = {
-            "modules": report.modules,
-            "passed": report.verdicts["pass"],
-            "inconclusive": report.verdicts["inconclusive"],
-        }
-        about = {
-            "backend": settings.backend,
-            "device": executor.device,
-            "seed": settings.seed,
-            "jobs": jobs,
-            "seconds": report.seconds,
-        }
-        print_json(
-            {
-                **totals,
-                "findings": list(map(asdict, report.findings)),
-                **about,
-                "interrupted": report.interrupted,
-                "coverage": coverage,
-            }
-        )
+        print_json({**report.to_json(), "jobs": jobs})
     else:
-        causes = Counter(finding.cause for finding in report.findings)
-        for cause, count in causes.items():
-            smallest = min(
-                (f for f in report.findings if f.cause == cause), key=lambda f: f.instructions
-            )
-            click.echo(
-                f"\n{cause} (found {count}×, {smallest.instructions} "
-                f"instructions)\n{smallest.message}\nreplay: {smallest.replay}\n"
-            )
-        click.echo(f"{'interrupted after ' * report.interrupted}{_tally(report)}")
-        click.echo(
-            "covered "
-            + ", ".join(
-                f"{len(names)} {kind.replace('_', ' ')}" for kind, names in coverage.items()
-            )
-        )
-    return (
-        Status.FAILED
-        if report.findings
-        else Status.PASSED
-        if report.verdicts["pass"]
-        else Status.UNJUDGED
-    )
+        print_summary(report)
+    return status_of(report)

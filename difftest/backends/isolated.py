@@ -1,0 +1,52 @@
+"""Runs one of hlocheck's own backends in a subprocess, where it may crash or hang."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...ir import ExecutionError, Module
+from ..bounds import Profile
+from ..workers import Worker, WorkerLostError
+from . import Backend, get_backend
+
+_worker = Worker()
+
+
+class ProcessLostError(ExecutionError):
+    check = "crash"
+    """The verdict's `failure`."""
+
+
+def _run(
+    name: str, options: dict[str, Any], module: Module, device_args: Sequence[Sequence[Any]]
+) -> list[Any]:
+    return get_backend(name, **options).run(module, device_args)
+
+
+@dataclass
+class IsolatedBackend:
+    name: str
+    profile: Profile
+    inner: Backend
+    options: dict[str, Any]
+    timeout: float
+
+    @staticmethod
+    def of(name: str, timeout: float = 120, **options: Any) -> "IsolatedBackend":
+        inner = get_backend(name, **options)
+        return IsolatedBackend(name, inner.profile, inner, options, timeout)
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+    def require_available(self) -> None:
+        self.inner.require_available()
+
+    def run(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[Any]:
+        try:
+            return _worker.call(_run, (self.name, self.options, module, device_args), self.timeout)
+        except WorkerLostError as lost:
+            error = ProcessLostError(lost.message)
+            error.check = lost.failure
+            raise error from None

@@ -1,0 +1,86 @@
+"""Groups findings by cause."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ...ir import Module, load
+from ..findings import Finding
+from .signatures import Signature
+
+
+@dataclass(frozen=True)
+class Example:
+    finding: Finding
+    signature: Signature
+
+    @staticmethod
+    def of(finding: Finding, module: Module | None = None) -> "Example":
+        said = finding.message.partition("\n")[2]  # The first line is the verdict's heading.
+        module = module or load(finding.file)
+        return Example(
+            finding, Signature.of(module, finding.backend, finding.failure, said, finding.passes)
+        )
+
+
+@dataclass
+class Cause:
+    """One fault. Its first example is the most general."""
+
+    examples: list[Example] = field(default_factory=list)
+    count: int = 0
+    """The campaign's modules that showed it."""
+    muted: bool = False
+
+    @property
+    def finding(self) -> Finding:
+        return self.examples[0].finding
+
+    @property
+    def title(self) -> str:
+        return self.examples[0].signature.title
+
+    def explains(self, signature: Signature) -> bool:
+        return any(example.signature.explains(signature) for example in self.examples)
+
+    def wants_reduced(self, signature: Signature) -> bool:
+        """Whether a repeat is worth a reduction, in case it is another fault in the same ops.
+
+        The allowance grows as the logarithm of the count, so a frequent fault costs little.
+        """
+        if signature.complaint:
+            return False
+        is_new_sort = not any(e.signature.traits <= signature.traits for e in self.examples)
+        doublings = self.count.bit_length()
+        return len(self.examples) < (1 + 2 * doublings if is_new_sort else doublings // 2)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self.finding),
+            "name": self.finding.name,
+            "cause": self.title,
+            "count": self.count,
+            "examples": [example.finding.file for example in self.examples[1:]],
+        }
+
+
+def _generality(example: Example) -> tuple[Any, ...]:
+    finding, signature = example.finding, example.signature
+    found_at = finding.origin["seconds"] if finding.origin else -1
+    return 0 if signature.complaint else len(signature.opcodes), found_at, finding.name
+
+
+def grouped(examples: Iterable[Example], mutes: Sequence[str] = ()) -> list[Cause]:
+    """`mutes` are globs on names and titles."""
+    causes: list[Cause] = []
+    for example in sorted(examples, key=_generality):
+        cause = next((c for c in causes if c.explains(example.signature)), None)
+        if cause is None:
+            causes.append(cause := Cause())
+        cause.examples.append(example)
+        names = (example.finding.name, example.signature.title)
+        cause.muted |= any(
+            name == mute or fnmatch.fnmatchcase(name, mute) for name in names for mute in mutes
+        )
+    return causes

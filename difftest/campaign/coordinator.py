@@ -1,0 +1,280 @@
+"""Hands out a campaign's work and records what comes back. Only this process writes files."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ..backends import get_backend
+from ..generate.guidance import Guidance
+from ..workers import Worker, WorkerLostError
+from .catalogue import Catalogue
+from .journal import Journal
+from .pool import Executor, Pool, Task
+from .settings import Settings
+from .state import State
+from .summary import Report
+from .tasks import Checked, Lesson, check_batch, module_text
+from .triage import Ruling, Suspect, repeated_cause, triage
+
+_CHECKPOINT_SECONDS = 5
+_BACKLOG_PER_WORKER = 4
+_LATE_SHRINK_SECONDS = 15
+"""The most that a reduction gets once the campaign's time is up."""
+_MOST_SET_ASIDE = 20
+_IN_PROCESS = ("gpu", "ref")
+"""The other backends have a process of their own, and notice its crashes and hangs themselves."""
+
+
+def _described(error: Exception) -> tuple[str, str]:
+    """In one line, and in full."""
+    if isinstance(error, WorkerLostError):
+        return f"a worker was lost: {error.message.splitlines()[0]}", error.message
+    first_line = f"{type(error).__name__}: {error}".splitlines()[0]
+    return first_line[:200], "".join(traceback.format_exception(error))
+
+
+class _Coordinator:
+    def __init__(self, settings: Settings, state: State, journal: Journal, pool: Pool) -> None:
+        self.settings, self.state, self.journal, self.pool = settings, state, journal, pool
+        self.catalogue = Catalogue(settings.folder, settings.mute)
+        self.batches = state.batches()
+        self.retries: deque[Task] = deque()
+        self.in_triage: set[int] = set()
+        self.started = time.monotonic() - state.seconds
+
+    def report(self) -> Report:
+        return Report(self.state, self.catalogue.causes(self.state.counts))
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.state.most_seconds or math.inf) - (time.monotonic() - self.started)
+
+    def run(self, progress: Callable[[Report], None], stopping: threading.Event) -> None:
+        self.catalogue.tidy()
+        self.checkpoint()
+        saved = time.monotonic()
+        while not stopping.is_set():
+            while self.pool.free and (task := self.next_task()):
+                self.pool.submit(task)
+            is_over = self.seconds_left <= 0 and not self.state.pending
+            if (self.pool.free or is_over) and not self.pool.busy:
+                self.state.finished = True
+                return
+            self.pool.wait(0.25)
+            self.state.seconds = time.monotonic() - self.started
+            if time.monotonic() - saved > _CHECKPOINT_SECONDS:
+                self.checkpoint()
+                saved = time.monotonic()
+            progress(self.report())
+
+    def checkpoint(self) -> None:
+        self.state.sample()
+        self.journal.save(self.state)
+
+    def next_task(self) -> Task | None:
+        """Failures wait for half of the workers: one that is reduced makes its repeats cheap."""
+        if self.retries:
+            return self.retries.popleft()
+        waiting = [n for n in self.state.pending if n not in self.in_triage]
+        has_room = len(self.in_triage) < max(1, self.pool.size // 2)
+        is_swamped = len(waiting) > _BACKLOG_PER_WORKER * self.pool.size
+        may_check = self.seconds_left > 0 and not is_swamped and not (waiting and has_room)
+        if may_check and (numbers := next(self.batches, None)):
+            return self.checking(numbers, self.state.guidance_for(numbers[0]))
+        return self.triaging(self.journal.load_suspect(waiting[0])) if waiting else None
+
+    # Checking
+
+    def checking(self, numbers: Sequence[int], guidance: Guidance, again: bool = False) -> Task:
+        """A module that is tried again runs apart, so that what it does becomes its verdict."""
+        settings, patience = self.settings, self.settings.timeout
+        if again and settings.backend in _IN_PROCESS:
+            settings = replace(settings, options={**settings.options, **self.isolation})
+        if again or settings.backend not in _IN_PROCESS:
+            patience = self.long_patience
+        failed = self.module_failed if again else self.batch_failed
+        task = Task(
+            check_batch,
+            (settings, numbers, guidance, self.seconds_left),
+            patience,
+            self.checked,
+            lambda error: self.on_error(task, error, partial(failed, numbers, guidance)),
+        )
+        return task
+
+    @property
+    def isolation(self) -> dict[str, object]:
+        return {"isolated": True, "timeout": self.settings.timeout}
+
+    @property
+    def long_patience(self) -> float:
+        """For work that guards each of its runs by itself."""
+        return 5 * max(self.settings.timeout, 60)
+
+    def on_error(self, task: Task, error: Exception, handle: Callable[[Exception], None]) -> None:
+        self.state.workers_lost += isinstance(error, WorkerLostError)
+        if isinstance(error, WorkerLostError) and error.failure == "node":
+            self.retries.append(task)
+        else:
+            handle(error)
+
+    def batch_failed(self, numbers: Sequence[int], guidance: Guidance, _: Exception) -> None:
+        self.retries.extend(self.checking([n], guidance, again=True) for n in numbers)
+
+    def module_failed(self, numbers: Sequence[int], guidance: Guidance, error: Exception) -> None:
+        (number,) = numbers
+        self.state.add(number, Lesson("error"))
+        if self.note_error(number, error):
+            keep = partial(self.journal.set_module_aside, "errors", number)
+            args = (self.settings, number, guidance)
+            # If the generator is what breaks, there is no module to keep.
+            self.retries.append(
+                Task(module_text, args, self.settings.timeout, keep, lambda _: None)
+            )
+
+    def note_error(self, number: int, error: Exception, suspect: Suspect | None = None) -> bool:
+        """Count a fault of hlocheck's own. Says whether it was kept in full."""
+        line, text = _described(error)
+        errors = self.state.errors
+        line = line if line in errors or len(errors) < _MOST_SET_ASIDE else "others"
+        errors[line] += 1
+        if suspect:
+            self.set_aside("errors", suspect, f"{suspect.verdict}\n\n{text}")
+        elif errors[line] == 1:
+            self.journal.set_aside("errors", number, text)
+        return errors[line] == 1
+
+    def set_aside(self, kind: str, suspect: Suspect, text: str) -> None:
+        self.journal.set_aside(kind, suspect.number, text, suspect.run)
+        self.journal.set_module_aside(kind, suspect.number, str(suspect.run.module))
+
+    def checked(self, checked: Checked) -> None:
+        suspects = {suspect.number: suspect for suspect in checked.suspects}
+        for number, lesson in sorted(checked.lessons.items()):
+            if suspect := suspects.get(number):
+                self.suspect(suspect, lesson)
+            self.state.add(number, lesson)
+
+    def suspect(self, suspect: Suspect, lesson: Lesson) -> None:
+        if suspect.failure not in ("crash", "hang") and "isolated" not in self.settings.options:
+            options = suspect.run.options
+            if options.get("isolated"):
+                options = {k: v for k, v in options.items() if k not in self.isolation}
+            suspect = replace(suspect, run=replace(suspect.run, options=options))
+        signature = suspect.signature(self.settings.backend)
+        if signature.complaint and (cause := repeated_cause(signature, self.report().known)):
+            self.state.counts[cause.finding.name] += 1
+        else:
+            self.journal.save_suspect(suspect, lesson)
+            self.state.pending.append(suspect.number)
+
+    # Triage
+
+    def triaging(self, suspect: Suspect, again: bool = False) -> Task:
+        self.in_triage.add(suspect.number)
+        settings, started = self.settings, time.monotonic()
+        seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
+        known = [c for c in self.report().known if c.finding.failure == suspect.failure]
+        task = Task(
+            triage,
+            (suspect, settings.backend, known, seconds),
+            seconds + self.long_patience,
+            partial(self.triaged, suspect, started),
+            lambda error: self.on_error(task, error, partial(self.triage_failed, suspect, again)),
+        )
+        return task
+
+    def triage_failed(self, suspect: Suspect, again: bool, error: Exception) -> None:
+        if again:
+            self.note_error(suspect.number, error, suspect)
+            self.settle(suspect)
+            return
+        if isinstance(error, WorkerLostError) and self.settings.backend in _IN_PROCESS:
+            options = {**suspect.run.options, **self.isolation}
+            suspect = replace(suspect, run=replace(suspect.run, options=options))
+        self.retries.append(self.triaging(suspect, again=True))
+
+    def triaged(self, suspect: Suspect, started: float, ruling: Ruling) -> None:
+        state = self.state
+        state.triage_seconds += time.monotonic() - started
+        if ruling.evidence:
+            origin = {
+                "seed": self.settings.seed,
+                "number": suspect.number,
+                "seconds": round(started - self.started, 1),
+            }
+            finding = replace(ruling.evidence.finding, origin=origin)
+            self.catalogue.add(replace(ruling.evidence, finding=finding))
+            state.counts[finding.name] += 1
+        elif ruling.repeats:
+            state.counts[ruling.repeats] += 1
+        else:
+            if state.unconfirmed[suspect.failure] < _MOST_SET_ASIDE:
+                self.set_aside("unconfirmed", suspect, str(suspect.verdict))
+            state.unconfirmed[suspect.failure] += 1
+        self.settle(suspect)
+        if ruling.evidence:
+            self.checkpoint()
+
+    def settle(self, suspect: Suspect) -> None:
+        self.state.pending.remove(suspect.number)
+        self.in_triage.remove(suspect.number)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set a flag, so that they never land halfway through a change of state."""
+    stopping = threading.Event()
+
+    def handle(*_: object) -> None:
+        if stopping.is_set():
+            raise KeyboardInterrupt
+        stopping.set()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {s: signal.signal(s, handle) for s in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield stopping
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run_campaign(
+    settings: Settings,
+    examples: int | None,
+    seconds: float | None,
+    jobs: int | Sequence[Executor] = 0,
+    progress: Callable[[Report], None] = lambda _: None,
+    resume: bool = False,
+    device: str | None = None,
+) -> Report:
+    """Stops at whichever limit comes first, or at Ctrl-C. With no jobs it runs in this process.
+
+    A campaign with these settings that was cut short goes on. With `resume`, so does one that
+    finished. The limits count from its first start.
+    """
+    settings.validate()
+    journal = Journal(settings)
+    with journal.locked(), _deferred_signals() as stopping:
+        earlier = journal.load()
+        state = earlier if earlier and (resume or not earlier.finished) else None
+        state = state or State(settings.identity())
+        state.most_modules, state.most_seconds, state.finished = examples, seconds, False
+        state.device = device or get_backend(settings.backend, **settings.options).device
+        workers = [Worker(settings.prepare) for _ in range(jobs)] if isinstance(jobs, int) else jobs
+        if not workers and settings.prepare:
+            settings.prepare()
+        with contextlib.closing(Pool(workers)) as pool:
+            coordinator = _Coordinator(settings, state, journal, pool)
+            with contextlib.suppress(KeyboardInterrupt):
+                coordinator.run(progress, stopping)
+            coordinator.checkpoint()
+    return replace(coordinator.report(), resumed=state is earlier, interrupted=not state.finished)

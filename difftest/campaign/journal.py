@@ -1,0 +1,138 @@
+"""A campaign's files. `docs/campaigns.md` describes them.
+
+Every write is atomic, and they come in an order that leaves a whole record at any moment: a failure
+is saved before the state counts it, and is deleted only after the state has its finding.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
+from ...ir import InputError, parse
+from ..compare import Mismatch
+from ..findings import read_json, write_json
+from ..shrink import Run
+from ..verdict import Verdict
+from .settings import Settings
+from .state import State
+from .tasks import Lesson
+from .triage import Suspect
+
+FORMAT_VERSION = 1
+_STATES = "campaigns/*/state.json"
+
+
+def load_state(path: Path) -> State:
+    stored = read_json(path, FORMAT_VERSION)
+    try:
+        return State.from_json(stored)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from None
+
+
+def state_files(folder: Path) -> list[Path]:
+    """Of the folder's campaigns, the latest first."""
+    return sorted(folder.glob(_STATES), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def latest_state(folder: Path) -> State:
+    for path in state_files(folder):
+        return load_state(path)
+    raise InputError(f"there is no campaign in {folder}")
+
+
+def unfinished_seed(settings: Settings) -> int | None:
+    """The seed of a campaign that has all these settings but that one, and was cut short."""
+    for path in state_files(settings.folder):
+        journal = Journal(settings.with_identity({"seed": _seed_in(path.parent.name)}))
+        if journal.path == path.parent and not load_state(path).finished:
+            with contextlib.suppress(InputError), journal.locked():
+                return _seed_in(path.parent.name)
+    return None
+
+
+def _seed_in(name: str) -> int:
+    digits = name.partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0
+
+
+class Journal:
+    """The files of one campaign: those that are not findings."""
+
+    def __init__(self, settings: Settings) -> None:
+        digest = hashlib.sha256(json.dumps(settings.identity(), sort_keys=True).encode())
+        self.path = settings.folder / "campaigns" / f"{settings.seed}-{digest.hexdigest()[:8]}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock if this process dies."""
+        lock = FileLock(self.path / "lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is running the campaign in {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def load(self) -> State | None:
+        """The last state saved, with the failures that were saved after it."""
+        if not (self.path / "state.json").exists():
+            return None
+        state = load_state(self.path / "state.json")
+        for path in sorted(self.path.glob("pending/[0-9]*.json")):
+            stored = read_json(path, FORMAT_VERSION)
+            if not state.is_checked(number := int(path.stem)):
+                features = frozenset(map(tuple, stored["features"]))
+                state.add(number, Lesson(stored["verdict"]["verdict"], features))
+                state.pending.append(number)
+        return state
+
+    def save(self, state: State) -> None:
+        write_json(self.path / "state.json", {"version": FORMAT_VERSION, **state.to_json()}, None)
+        waiting = set(map(str, state.pending))
+        for path in self.path.glob("pending/*"):
+            if path.stem not in waiting:
+                path.unlink()
+
+    def save_suspect(self, suspect: Suspect, lesson: Lesson) -> None:
+        run, path = suspect.run, self.path / "pending" / f"{suspect.number}.json"
+        save_arrays(path.with_suffix(".npz"), Case(run.module, run.device_args))
+        stored = {
+            "version": FORMAT_VERSION,
+            "module": str(run.module),
+            "options": dict(run.options),
+            "verdict": asdict(suspect.verdict),
+            "features": list(lesson.features),
+        }
+        write_json(path, stored, None)
+
+    def load_suspect(self, number: int) -> Suspect:
+        path = self.path / "pending" / f"{number}.json"
+        stored = read_json(path, FORMAT_VERSION)
+        module = parse(stored["module"], str(path))
+        run = Run(module, load_inputs(path.with_suffix(".npz"), module), stored["options"])
+        mismatches = tuple(Mismatch(**m) for m in stored["verdict"]["mismatches"])
+        return Suspect(number, run, Verdict(**{**stored["verdict"], "mismatches": mismatches}))
+
+    def set_aside(self, kind: str, number: int, text: str, run: Run | None = None) -> None:
+        """Keep something that is no finding, for a person to look at."""
+        path = self.path / kind / f"{number}.txt"
+        if run:
+            save_arrays(path.with_suffix(".npz"), Case(run.module, run.device_args))
+            text += f"\noptions: {dict(run.options)}"
+        write_atomically(path, text.encode())
+
+    def set_module_aside(self, kind: str, number: int, text: str) -> None:
+        # Not `.hlo`, since the folder's `.hlo` files are a corpus.
+        write_atomically(self.path / kind / f"{number}.module", text.encode())

@@ -1,0 +1,31 @@
+"""What a campaign is asked to do."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from .. import trials
+
+
+@dataclass(frozen=True)
+class Settings(trials.Settings):
+    folder: Path = Path("findings")
+    shrink_seconds: float = 60
+    timeout: int = 120
+    """A module that takes more seconds than this has hung."""
+    mute: tuple[str, ...] = ()
+    """Globs on a cause's title or a finding's name, and paths of findings or folders of them."""
+    prepare: Callable[[], object] | None = None
+    """An importable function that each worker calls first, for instance to patch the compiler."""
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that decide which modules are made and what they run on, as JSON has them."""
+        own = {f.name: getattr(self, f.name) for f in fields(trials.Settings)}
+        return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
+
+    def with_identity(self, identity: Mapping[str, Any]) -> "Settings":
+        return replace(
+            self, **{k: tuple(v) if isinstance(v, list) else v for k, v in identity.items()}
+        )

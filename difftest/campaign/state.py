@@ -1,0 +1,109 @@
+"""All that a campaign must remember in order to go on."""
+
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..generate.guidance import Feature, Guidance
+from ..trials import BATCH
+from .tasks import Lesson
+
+EPOCH = 8 * BATCH
+"""Modules are steered by all the epochs before the last, whichever workers ran them and when."""
+_MOST_SAMPLES = 512
+
+
+@dataclass
+class State:
+    settings: dict[str, Any]
+    device: str = ""
+    most_modules: int | None = None
+    most_seconds: float | None = None
+    finished: bool = False
+    seconds: float = 0.0
+    triage_seconds: float = 0.0
+    """Summed over the workers."""
+    workers_lost: int = 0
+    verdicts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+    """By finding's name, the modules that showed its fault."""
+    unconfirmed: Counter[str] = field(default_factory=Counter)
+    """By failure, those that did not happen again."""
+    errors: Counter[str] = field(default_factory=Counter)
+    """By message, the modules on which hlocheck itself broke."""
+    pending: list[int] = field(default_factory=list)
+    """The modules that failed, and await triage."""
+    timeline: list[list[float]] = field(default_factory=list)
+    """Rows of seconds, modules, failures and features seen."""
+    learnt: int = 0
+    """The modules below this number are checked, and `guidance` has their lessons."""
+    lessons: dict[int, Lesson] = field(default_factory=dict)
+    """Those of the later modules that are checked."""
+    guidance: Guidance = field(default_factory=Guidance)
+    earlier_guidance: Guidance = field(default_factory=Guidance)
+    """As it was one epoch before."""
+
+    def is_checked(self, number: int) -> bool:
+        return number < self.learnt or number in self.lessons
+
+    def guidance_for(self, number: int) -> Guidance:
+        """Workers that run far ahead of a slow one take what there is, and do not wait."""
+        return self.earlier_guidance if number < self.learnt + EPOCH else self.guidance
+
+    def batches(self) -> Iterator[list[int]]:
+        for first in itertools.count(self.learnt, BATCH):
+            last = min(first + BATCH, self.most_modules or first + BATCH)
+            if first >= last:
+                return
+            if numbers := [n for n in range(first, last) if not self.is_checked(n)]:
+                yield numbers
+
+    def add(self, number: int, lesson: Lesson) -> None:
+        self.verdicts[lesson.verdict] += 1
+        self.lessons[number] = lesson
+        while all(n in self.lessons for n in range(self.learnt, self.learnt + EPOCH)):
+            # Tasks in flight still refer to the old one.
+            self.earlier_guidance, self.guidance = self.guidance, copy.deepcopy(self.guidance)
+            for n in range(self.learnt, self.learnt + EPOCH):
+                verdict, features = self.lessons.pop(n)
+                self.guidance.learn(features, verdict)
+            self.learnt += EPOCH
+
+    def coverage(self) -> Counter[Feature]:
+        later = Counter(f for lesson in self.lessons.values() for f in lesson.features)
+        return self.guidance.seen + later
+
+    def sample(self) -> None:
+        """Add a row to the timeline. Rows thin out as it grows, so that its size is bounded."""
+        failures = self.verdicts["fail"] + self.verdicts["unsupported"]
+        row = [round(self.seconds, 2), self.verdicts.total(), failures, len(self.coverage())]
+        rows = self.timeline
+        if len(rows) > 1 and rows[-1][0] - rows[-2][0] < self.seconds / _MOST_SAMPLES:
+            rows.pop()
+        rows.append(row)
+        if len(rows) > _MOST_SAMPLES:
+            del rows[1:-1:2]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **{f.name: getattr(self, f.name) for f in fields(self)},
+            "lessons": {n: [verdict, list(seen)] for n, (verdict, seen) in self.lessons.items()},
+            "guidance": self.guidance.to_json(),
+            "earlier_guidance": self.earlier_guidance.to_json(),
+        }
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "State":
+        given = {f.name: stored[f.name] for f in fields(State)}
+        for name in ("verdicts", "counts", "unconfirmed", "errors"):
+            given[name] = Counter(given[name])
+        for name in ("guidance", "earlier_guidance"):
+            given[name] = Guidance.from_json(given[name])
+        given["lessons"] = {
+            int(n): Lesson(verdict, frozenset(map(tuple, seen)))
+            for n, (verdict, seen) in given["lessons"].items()
+        }
+        return State(**given)

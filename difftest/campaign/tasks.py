@@ -1,0 +1,61 @@
+"""What the coordinator asks of a worker, but for triage."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..findings import Finding, failure_of, record
+from ..generate.guidance import Feature, Guidance
+from ..trials import numbered_run, run_trials
+from ..workers import heartbeat
+from .settings import Settings
+from .triage import Suspect
+
+
+class Lesson(NamedTuple):
+    """What one module adds to the guidance."""
+
+    verdict: str
+    features: frozenset[Feature] = frozenset()
+
+
+@dataclass
+class Checked:
+    lessons: dict[int, Lesson] = field(default_factory=dict)
+    suspects: list[Suspect] = field(default_factory=list)
+
+
+def check_batch(
+    settings: Settings, numbers: Sequence[int], guidance: Guidance, seconds: float
+) -> Checked:
+    """Stops early if the seconds run out."""
+    checked, deadline = Checked(), time.monotonic() + seconds
+    for trial in run_trials(settings, numbers, guidance):
+        heartbeat()
+        checked.lessons[trial.number] = Lesson(trial.verdict.verdict, trial.features)
+        if failure_of(trial.verdict):
+            checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict))
+        if time.monotonic() > deadline:
+            break
+    return checked
+
+
+def module_text(settings: Settings, number: int, guidance: Guidance) -> str:
+    return str(numbered_run(settings, number, guidance).module)
+
+
+class CheckedOne(NamedTuple):
+    verdict: str
+    findings: list[Finding]
+
+
+def check_one(settings: Settings, number: int) -> CheckedOne:
+    """Check one module in this process, unsteered, and save it if it fails."""
+    (trial,) = run_trials(settings, [number])
+    if not failure_of(trial.verdict):
+        return CheckedOne(trial.verdict.verdict, [])
+    finding = record(
+        trial.run, settings.backend, trial.verdict, settings.folder, settings.shrink_seconds
+    )
+    return CheckedOne(trial.verdict.verdict, [finding])
