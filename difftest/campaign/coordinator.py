@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..backends import get_backend
+from ...ir import ExecutionError, HloError
 from ..generate.guidance import Guidance
 from ..workers import Worker, WorkerLostError
 from .catalogue import Catalogue
@@ -20,7 +20,7 @@ from .pool import Executor, Pool, Task
 from .settings import Settings
 from .state import State
 from .summary import Report
-from .tasks import Checked, Lesson, check_batch, module_text
+from .tasks import Checked, Lesson, check_batch, device_name, module_text
 from .triage import Ruling, Suspect, repeated_cause, triage
 
 _CHECKPOINT_SECONDS = 5
@@ -28,6 +28,8 @@ _BACKLOG_PER_WORKER = 4
 _LATE_SHRINK_SECONDS = 15
 """The most that a reduction gets once the campaign's time is up."""
 _MOST_SET_ASIDE = 20
+_MOST_NODES_LOST = 3
+"""A task that has been on more may be what takes them down."""
 _IN_PROCESS = ("gpu", "ref")
 """The other backends have a process of their own, and notice its crashes and hangs themselves."""
 
@@ -40,12 +42,18 @@ def _described(error: Exception) -> tuple[str, str]:
     return first_line[:200], "".join(traceback.format_exception(error))
 
 
+def _raise(error: Exception) -> None:
+    raise error if isinstance(error, HloError) else ExecutionError(_described(error)[0])
+
+
 class _Coordinator:
     def __init__(self, settings: Settings, state: State, journal: Journal, pool: Pool) -> None:
         self.settings, self.state, self.journal, self.pool = settings, state, journal, pool
         self.catalogue = Catalogue(settings.folder, settings.mute)
         self.batches = state.batches()
-        self.retries: deque[Task] = deque()
+        self.retries = deque(
+            [Task(device_name, (settings,), self.long_patience, self.name_device, _raise)]
+        )
         self.in_triage: set[int] = set()
         self.started = time.monotonic() - state.seconds
 
@@ -62,7 +70,7 @@ class _Coordinator:
         saved = time.monotonic()
         while not stopping.is_set():
             while self.pool.free and (task := self.next_task()):
-                self.pool.submit(task)
+                self.submit(task)
             is_over = self.seconds_left <= 0 and not self.state.pending
             if (self.pool.free or is_over) and not self.pool.busy:
                 self.state.finished = True
@@ -73,6 +81,20 @@ class _Coordinator:
                 self.checkpoint()
                 saved = time.monotonic()
             progress(self.report())
+
+    def name_device(self, name: str) -> None:
+        self.state.device = name
+
+    def submit(self, task: Task) -> None:
+        def on_error(error: Exception) -> None:
+            self.state.workers_lost += isinstance(error, WorkerLostError)
+            lost_its_node = isinstance(error, WorkerLostError) and error.failure == "node"
+            if lost_its_node and task.nodes_lost < _MOST_NODES_LOST:
+                self.retries.append(replace(task, nodes_lost=task.nodes_lost + 1))
+            else:
+                task.on_error(error)
+
+        self.pool.submit(replace(task, on_error=on_error))
 
     def checkpoint(self) -> None:
         self.state.sample()
@@ -100,14 +122,13 @@ class _Coordinator:
         if again or settings.backend not in _IN_PROCESS:
             patience = self.long_patience
         failed = self.module_failed if again else self.batch_failed
-        task = Task(
+        return Task(
             check_batch,
             (settings, numbers, guidance, self.seconds_left),
             patience,
             self.checked,
-            lambda error: self.on_error(task, error, partial(failed, numbers, guidance)),
+            partial(failed, numbers, guidance),
         )
-        return task
 
     @property
     def isolation(self) -> dict[str, object]:
@@ -117,13 +138,6 @@ class _Coordinator:
     def long_patience(self) -> float:
         """For work that guards each of its runs by itself."""
         return 5 * max(self.settings.timeout, 60)
-
-    def on_error(self, task: Task, error: Exception, handle: Callable[[Exception], None]) -> None:
-        self.state.workers_lost += isinstance(error, WorkerLostError)
-        if isinstance(error, WorkerLostError) and error.failure == "node":
-            self.retries.append(task)
-        else:
-            handle(error)
 
     def batch_failed(self, numbers: Sequence[int], guidance: Guidance, _: Exception) -> None:
         self.retries.extend(self.checking([n], guidance, again=True) for n in numbers)
@@ -182,14 +196,13 @@ class _Coordinator:
         settings, started = self.settings, time.monotonic()
         seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
         known = [c for c in self.report().known if c.finding.failure == suspect.failure]
-        task = Task(
+        return Task(
             triage,
             (suspect, settings.backend, known, seconds),
             seconds + self.long_patience,
             partial(self.triaged, suspect, started),
-            lambda error: self.on_error(task, error, partial(self.triage_failed, suspect, again)),
+            partial(self.triage_failed, suspect, again),
         )
-        return task
 
     def triage_failed(self, suspect: Suspect, again: bool, error: Exception) -> None:
         if again:
@@ -254,7 +267,6 @@ def run_campaign(
     jobs: int | Sequence[Executor] = 0,
     progress: Callable[[Report], None] = lambda _: None,
     resume: bool = False,
-    device: str | None = None,
 ) -> Report:
     """Stops at whichever limit comes first, or at Ctrl-C. With no jobs it runs in this process.
 
@@ -268,7 +280,6 @@ def run_campaign(
         state = earlier if earlier and (resume or not earlier.finished) else None
         state = state or State(settings.identity())
         state.most_modules, state.most_seconds, state.finished = examples, seconds, False
-        state.device = device or get_backend(settings.backend, **settings.options).device
         workers = [Worker(settings.prepare) for _ in range(jobs)] if isinstance(jobs, int) else jobs
         if not workers and settings.prepare:
             settings.prepare()

@@ -31,6 +31,7 @@ class Task:
     patience: float
     on_result: Callable[[Any], None]
     on_error: Callable[[Exception], None]
+    nodes_lost: int = 0
 
 
 class Pool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..backends import get_backend
 from ..findings import Finding, failure_of, record
 from ..generate.guidance import Feature, Guidance
 from ..trials import numbered_run, run_trials
@@ -39,6 +40,13 @@ def check_batch(
         if time.monotonic() > deadline:
             break
     return checked
+
+
+def device_name(settings: Settings) -> str:
+    """What the backend runs on where the workers are. Raises if it cannot run there."""
+    backend = get_backend(settings.backend, **settings.options)
+    backend.require_available()
+    return backend.device
 
 
 def module_text(settings: Settings, number: int, guidance: Guidance) -> str:

@@ -1,5 +1,6 @@
 """`hlocheck fuzz`."""
 
+import contextlib
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,15 +77,17 @@ def status_of(report: "Report") -> Status:
     return Status.PASSED if is_judged else Status.UNJUDGED
 
 
+def _given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) is ParameterSource.COMMANDLINE
+
+
 def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float | None]]:
     """The settings and the limits of the folder's latest campaign."""
     from ..campaign.journal import latest_state
 
     state = latest_state(settings.folder)
-    context = click.get_current_context()
     for name, given in settings.identity().items():
-        is_given = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
-        if is_given and given != state.settings.get(name):
+        if _given(name) and given != state.settings.get(name):
             raise click.UsageError(
                 f"the campaign in {settings.folder} has other {name.replace('_', '-')} settings; "
                 "leave the option out, or leave --resume out to start another"
@@ -134,6 +137,7 @@ def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float 
     "--mutate", multiple=True, metavar="FILE", help="Vary this module instead of making new ones."
 )
 @jobs_option
+@click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster.")
 @click.option(
     "--out",
     "folder",
@@ -177,6 +181,7 @@ def fuzz(
     seed: int | None,
     mutate: tuple[str, ...],
     jobs: int,
+    ray: str | None,
     resume: bool,
     as_json: bool,
     **chosen: Any,
@@ -186,9 +191,10 @@ def fuzz(
     A campaign that was cut short goes on when the same command is given again.
     """
     from ... import ir
-    from ..backends import get_backend
     from ..campaign import Settings, run_campaign
+    from ..campaign.cluster import ray_workers
     from ..campaign.journal import unfinished_seed
+    from ..campaign.tasks import device_name
 
     settings = Settings(seed=seed or 0, mutate=tuple(str(ir.load(f)) for f in mutate), **chosen)
     if resume:
@@ -201,17 +207,20 @@ def fuzz(
         settings = settings.with_identity({"seed": seed})
     examples = examples or (None if seconds else _DEFAULT_EXAMPLES)
     settings.validate()
-    executor = get_backend(settings.backend, **settings.options)
-    executor.require_available()
-    click.echo(
-        f"fuzzing {settings.backend} ({executor.device}) with --seed {settings.seed}", err=True
-    )
-    with progress(examples or seconds) as update:
+    with contextlib.ExitStack() as stack:
+        if ray:
+            wanted = jobs if _given("jobs") else None
+            workers = stack.enter_context(ray_workers(ray, settings, wanted))
+            jobs, place = len(workers), f"{len(workers)} Ray workers"
+        else:
+            workers, place = jobs, device_name(settings)
+        click.echo(f"fuzzing {settings.backend} ({place}) with --seed {settings.seed}", err=True)
+        update = stack.enter_context(progress(examples or seconds))
         report = run_campaign(
             settings,
             examples,
             seconds,
-            jobs,
+            workers,
             lambda r: update(r.modules if examples else r.seconds, _tally(r)),
             resume,
         )

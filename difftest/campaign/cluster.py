@@ -1,0 +1,148 @@
+"""Workers on a Ray cluster. Everything travels through Ray, so the nodes share no files."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import pickle
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...ir import ExecutionError, InputError
+from ..workers import Worker, WorkerLostError
+from .settings import Settings
+
+_POLL_SECONDS = 0.5
+_CONNECT_SECONDS = 10
+_PACKAGE = Path(__file__).parents[2]
+
+
+def _ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray: install hlocheck with its `ray` extra") from None
+    return ray
+
+
+@functools.cache
+def _source_digest() -> str:
+    """A module's number means the same only to the same source."""
+    digest = hashlib.sha256()
+    for folder in ("ir", "ref", "gpu", "corpus", "difftest"):
+        for path in sorted((_PACKAGE / folder).rglob("*.py")):
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
+
+
+class _Host:
+    """The actor. Its work runs in a subprocess, so that a lost actor is never a module's doing.
+
+    That process inherits the CUDA_VISIBLE_DEVICES that Ray gives the actor.
+    """
+
+    def __init__(self, prepare: bytes) -> None:
+        self.worker = Worker(pickle.loads(prepare))
+
+    def source_digest(self) -> str:
+        return _source_digest()
+
+    def perform(self, request: bytes) -> bytes:
+        # Plain pickle, since Ray's own would hand over read-only arrays and wrap exceptions.
+        method, args = pickle.loads(request)
+        try:
+            return pickle.dumps((getattr(self.worker, method)(*args), None))
+        except Exception as error:
+            return pickle.dumps((None, error))
+
+
+class RayWorker:
+    """As `Worker`. One whose node goes away waits for room on another."""
+
+    def __init__(self, prepare: Callable[[], object] | None, gpus: float) -> None:
+        self._prepare, self._gpus = prepare, gpus
+        self._actor: Any = None
+        self._interrupted = threading.Event()
+
+    def start(self) -> None:
+        if not self._actor:
+            host = _ray().remote(_Host).options(num_cpus=1, num_gpus=self._gpus)
+            self._actor = host.remote(pickle.dumps(self._prepare))
+            if self._result(self._actor.source_digest.remote()) != _source_digest():
+                raise ExecutionError("a node has another version of hlocheck than this machine")
+        self._perform("start")
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], patience: float) -> Any:
+        return self._perform("call", function, args, patience)
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def stop(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor:
+            _ray().kill(actor)
+
+    def _perform(self, method: str, *args: Any) -> Any:
+        reply = self._result(self._actor.perform.remote(pickle.dumps((method, args))))
+        value, error = pickle.loads(reply)
+        if error:
+            raise error
+        return value
+
+    def _result(self, promise: Any) -> Any:
+        ray = _ray()
+        try:
+            while not ray.wait([promise], timeout=_POLL_SECONDS)[0]:
+                if self._interrupted.is_set():
+                    raise WorkerLostError("node", "interrupted")
+            return ray.get(promise)
+        except ray.exceptions.RayError as error:
+            self.stop()
+            raise WorkerLostError("node", str(error)) from None
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself tries a dead address for many minutes."""
+    host, colon, port = address.removeprefix("ray://").rpartition(":")
+    if address == "auto":
+        return
+    if not (colon and port.isdecimal() and int(port) < 1 << 16):
+        raise InputError(f"a Ray address is HOST:PORT, ray://HOST:PORT or auto, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot reach Ray at {address}: {error}") from None
+
+
+def _plan(settings: Settings, jobs: int | None, resources: dict[str, float]) -> tuple[int, int]:
+    """How many workers, and how many GPUs each."""
+    cores, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+    wants_gpus = settings.backend == "gpu" and settings.options.get("device") != "simulator"
+    each = max(settings.devices) if wants_gpus and gpus else 0
+    room = min(cores, gpus // each) if each else cores
+    if not (jobs or room):
+        raise InputError(
+            f"the cluster has {cores} CPUs and {gpus} GPUs, and a worker needs 1 and {each}; "
+            "give --jobs to wait for it to grow"
+        )
+    return jobs or room, each
+
+
+@contextlib.contextmanager
+def ray_workers(address: str, settings: Settings, jobs: int | None) -> Iterator[list[RayWorker]]:
+    """By default, as many as the cluster has room for."""
+    ray = _ray()
+    _require_listener(address)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join Ray at {address}: {error}") from None
+    try:
+        count, gpus = _plan(settings, jobs, ray.cluster_resources())
+        yield [RayWorker(settings.prepare, gpus) for _ in range(count)]
+    finally:
+        ray.shutdown()
