@@ -58,6 +58,12 @@ class Communication:
         self._posted: list[tuple[int, bool, Span, int]] = []
         self._arriving: dict[Any, deque[list[Span]]] = defaultdict(deque)
 
+    def get_ready(self) -> None:
+        for binary in set(self.plan.binaries.values()):
+            for name in binary.resources:
+                self.device.load(binary, name)
+        self.cluster.start_together()
+
     def _group(self, op: Instruction) -> tuple[int, ...]:
         groups = op.attr("replica_groups") or [tuple(range(len(self.cluster.devices)))]
         return next((group for group in groups if self.number in group), ())

@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..ir import Module
+from ..ir import InputError, Module
 from ..ir.devices import depends_on_devices, device_grid, implied_devices
+from ..ir.limiting import current_limits, limits, trips_limited_to
 from ..ir.sharding import has_manual_region
 from ..ir.values import elided_constant_error, require_executable
 from . import nvrtc
@@ -19,9 +20,12 @@ from .arrays import Signature, is_on_gpu
 from .communication import Communication, SharedState, connect
 from .devices import Device, get_device
 from .devices.base import OutOfMemoryError, Span
+from .devices.work import metered
+from .host import Host, Observer, RngState
 from .options import Options, Topology
 from .plan import Plan
-from .runtime import MAX_LOOP_TRIPS, Host, Runner
+from .replay import GraphCache
+from .runtime import Runner
 
 
 def compile(module: Module, device: Device | str | None = None, **options: Any) -> "Program":
@@ -46,7 +50,8 @@ class Program:
         self._plans: dict[Topology, Plan] = {}
         self._constants: WeakKeyDictionary[Device, dict[Plan, Span]] = WeakKeyDictionary()
         self._shared: dict[tuple[Plan, int], SharedState] = {}
-        self._rng_states: dict[int, int] = {}
+        self._rng_states: dict[int, RngState] = {}
+        self._graphs = GraphCache()
         self._latest = self._plan(implied_devices(module))
 
     def _plan(self, devices: int) -> Plan:
@@ -83,26 +88,27 @@ class Program:
         infeed: Iterable[Any] = (),
         outfeed: list[Any] | None = None,
         profile: list[dict[str, Any]] | None = None,
-        max_loop_trips: int = MAX_LOOP_TRIPS,
+        observe: Observer | None = None,
+        max_loop_trips: int | None = None,
     ) -> Any:
         """NumPy arrays give NumPy arrays. If any argument is on the GPU, the results stay there.
 
         With `donate`, GPU arguments that `input_output_alias` names are overwritten. A row is
-        appended to `profile` for each kernel launched.
+        appended to `profile` for each kernel launched. `observe(fusion, operands, result)` is
+        called with NumPy copies each time that a fusion of the compiled module has run.
         """
-        host = Host(deque(infeed), [] if outfeed is None else outfeed, profile, max_loop_trips)
-        if self._communicates:
-            count = self.module.num_partitions if self._is_manual else 1
+        values, sent = list(infeed), [] if outfeed is None else outfeed
+        host = self._host(0, infeed=deque(values), outfeed=sent, profile=profile, observe=observe)
+        with limits(**trips_limited_to(max_loop_trips)), metered(self.module):
+            if not self._communicates:
+                with self.device.activate(stream):
+                    return self._run_on(self._latest, self.device, args, host, donate, None)
+            others = range(1, self.module.num_partitions if self._is_manual else 1)
             with self.device.activate(stream):
                 self.device.synchronize()
-                local = [args, *[_on_host(args)] * (count - 1)]
-            hosts = [
-                host,
-                *(Host(deque(host.infeed), max_loop_trips=max_loop_trips) for _ in local[1:]),
-            ]
+                local = [args, *[_on_host(args)] * len(others)]
+            hosts = [host, *(self._host(n, infeed=deque(values), observe=observe) for n in others)]
             return self._run_on_cluster(local, hosts, donate, None)[0]
-        with self.device.activate(stream):
-            return self._run_on(self._latest, self.device, 0, args, host, donate, None)
 
     def run_replicated(
         self,
@@ -110,14 +116,17 @@ class Program:
         *,
         donate: bool = False,
         timeout: float | None = 600,
-        max_loop_trips: int = MAX_LOOP_TRIPS,
+        observe: Observer | None = None,
+        max_loop_trips: int | None = None,
     ) -> list[Any]:
-        """One result for each list of arguments. After `timeout` seconds, every device is
-        stopped.
-        """
+        """One result for each list of arguments. All devices stop after `timeout` seconds."""
         device_grid(self.module, len(device_args))
-        hosts = [Host(max_loop_trips=max_loop_trips) for _ in device_args]
-        return self._run_on_cluster(device_args, hosts, donate, timeout)
+        hosts = [self._host(n, observe=observe) for n in range(len(device_args))]
+        with limits(**trips_limited_to(max_loop_trips)), metered(self.module):
+            return self._run_on_cluster(device_args, hosts, donate, timeout)
+
+    def _host(self, number: int, **exchanges: Any) -> Host:
+        return Host(number, self._rng_states.setdefault(number, RngState()), **exchanges)
 
     def _run_on_cluster(
         self,
@@ -131,20 +140,13 @@ class Program:
             # After a failure the flags are in no known state, so only a run that ends keeps them.
             shared = self._shared.pop((plan, len(device_args)), None) or SharedState(plan, cluster)
             connect(plan, cluster)
-            for device, args in zip(cluster.devices, device_args, strict=True):
-                if is_on_gpu(args):
-                    device.await_callers_stream()
+            # Memory that earlier results have given back may still be in use on that stream.
+            for device in cluster.devices:
+                device.await_callers_stream()
 
             def work(n: int) -> Any:
-                return self._run_on(
-                    plan,
-                    cluster.devices[n],
-                    n,
-                    device_args[n],
-                    hosts[n],
-                    donate,
-                    Communication(plan, shared, n),
-                )
+                device, peers = cluster.devices[n], Communication(plan, shared, n)
+                return self._run_on(plan, device, device_args[n], hosts[n], donate, peers)
 
             results = cluster.run(work, timeout, shared.abort)
             self._shared[plan, len(device_args)] = shared
@@ -167,53 +169,55 @@ class Program:
         self,
         plan: Plan,
         device: Device,
-        number: int,
         args: Sequence[Any],
         host: Host,
         donate: bool,
         peers: Communication | None,
     ) -> Any:
         if self._elided:
-            raise self._elided
+            raise InputError(self._elided.message, self._elided.location)
         leaves, results = self._signature.checked(device, args), set(plan.results)
+        if device.is_simulated:
+            _require_room_to_simulate(plan, len(peers.cluster.devices) if peers else 1, self.module)
         try:
-            uploaded = self._signature.upload(
-                device, leaves, [b in results for b in plan.arguments], donate
-            )
-            spans = {
-                buffer: span
-                for buffer, span in zip(plan.arguments, uploaded, strict=True)
-                if buffer and span
-            }
+            overwritten = [buffer in results for buffer in plan.arguments]
+            uploaded = self._signature.upload(device, leaves, overwritten, donate)
+            pairs = zip(plan.arguments, uploaded, strict=True)
+            spans = {buffer: span for buffer, span in pairs if buffer and span}
             spans |= {b: device.allocate(b.size) for b in plan.results if b and b not in spans}
-            runner = Runner(
-                plan,
-                device,
-                spans,
-                device.allocate(plan.temp_bytes),
-                self._resident_constants(plan, device),
-                host,
-                peers,
-            )
+            arena = device.allocate(plan.temp_bytes)
+            constants = self._resident_constants(plan, device)
         except OutOfMemoryError as error:
-            needs = {
-                "arguments": sum(b.size for b in plan.arguments if b),
-                "results": sum(b.size for b in plan.results if b and b.kind == "result"),
-                "temporaries": plan.temp_bytes,
-                "constants": plan.constant_bytes,
-            }
+            needs = _memory_needs(plan)
             parts = ", ".join(f"{size:,} of {what}" for what, size in needs.items())
-            message = (
+            raise OutOfMemoryError(
                 f"{device.name} is out of memory: {self.module.name} needs "
                 f"{sum(needs.values()):,} bytes ({parts}); {error.message}"
-            )
-            raise OutOfMemoryError(message) from None
-        host.rng_state = self._rng_states.get(number, 0)
+            ) from None
+        runner = Runner(plan, device, spans, arena, constants, host, peers)
+        if peers:
+            peers.get_ready()
+        elif host.profile is None and host.observe is None:
+            addresses = tuple(map(device.address, [constants, *spans.values(), arena]))
+            runner.graphs = self._graphs.at((plan, addresses))
         runner.run(plan.thunks)
-        self._rng_states[number] = host.rng_state
-        return self._signature.download(
-            device, [b and spans[b] for b in plan.results], is_on_gpu(args)
-        )
+        outputs = [buffer and spans[buffer] for buffer in plan.results]
+        return self._signature.download(device, outputs, is_on_gpu(args))
+
+
+def _memory_needs(plan: Plan) -> dict[str, int]:
+    return {
+        "arguments": sum(b.size for b in plan.arguments if b),
+        "results": sum(b.size for b in plan.results if b and b.kind == "result"),
+        "temporaries": plan.temp_bytes,
+        "constants": plan.constant_bytes,
+    }
+
+
+def _require_room_to_simulate(plan: Plan, devices: int, module: Module) -> None:
+    needed = devices * sum(_memory_needs(plan).values())
+    what = f"the buffers of {module.name} take {{}} bytes"
+    current_limits().require("max_array_bytes", needed, what, module.location)
 
 
 def _on_host(value: Any) -> Any:

@@ -1,32 +1,27 @@
 """Runs thunks on one device."""
 
-from collections import deque
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..ir import ExecutionError, Instruction, Shape
-from ..ir.values import checked_value, flatten
+from ..ir import ExecutionError, LimitError
+from ..ir.limiting import Limits, current_limits
 from .communication import Communication
-from .devices.base import Argument, Device, Span
+from .devices.base import Argument, Device, Queue, Span
+from .devices.work import current_budget
 from .emit.kernel import MAX_DIRECT_ARGUMENTS
+from .host import Host, read_value
 from .plan import Plan
+from .replay import Graphs, Stretch, stretches
 from .thunks import Await, Branch, Buffer, Copy, CustomLaunch, HostTransfer, Launch, Loop, Thunk
 
-MAX_LOOP_TRIPS = 1_000_000
 
-
-@dataclass
-class Host:
-    """What a run exchanges with its caller."""
-
-    infeed: deque[Any] = field(default_factory=deque)
-    outfeed: list[Any] = field(default_factory=list)
-    profile: list[dict[str, Any]] | None = None
-    max_loop_trips: int = MAX_LOOP_TRIPS
-    rng_state: int = 0
+def _blamed_on(thunk: Thunk, error: ExecutionError) -> ExecutionError:
+    return type(error)(f"{error.message} (%{thunk.op.name})", thunk.op.location)
 
 
 @dataclass
@@ -39,120 +34,130 @@ class Runner:
     constants: Span
     host: Host
     peers: Communication | None = None
+    graphs: Graphs | None = None
+    limits: Limits = field(default_factory=current_limits)
+    _operands: list[Any] = field(default_factory=list)
+    """Of the fusion that is being observed."""
 
     def span(self, buffer: Buffer) -> Span:
         own = buffer.storage
         if own in self.spans:
             return self.spans[own]
-        return (self.arena if own.kind == "temporary" else self.constants).part(
-            own.offset, own.size
-        )
+        memory = self.arena if own.kind == "temporary" else self.constants
+        return memory.part(own.offset, own.size)
 
     def run(self, thunks: Sequence[Thunk]) -> None:
+        self._run_stretches(stretches(thunks))
+
+    def _run_stretches(self, parts: Sequence[Stretch]) -> None:
+        for stretch in parts:
+            if not (stretch.is_replayable and self._replay(stretch)):
+                self._run_each(stretch.thunks, self.device)
+
+    def _replay(self, stretch: Stretch) -> bool:
+        capture = partial(self.device.capture, partial(self._run_each, stretch.thunks))
+        graph = self.graphs.find(stretch, capture) if self.graphs else None
+        if graph is None:
+            return False
+        try:
+            graph()
+        except ExecutionError as error:
+            named = (t for t in stretch.thunks if isinstance(t, Launch) and t.name in error.message)
+            raise _blamed_on(next(named, stretch.thunks[0]), error) from error.__cause__
+        return True
+
+    def _run_each(self, thunks: Sequence[Thunk], queue: Queue) -> None:
         for thunk in thunks:
             try:
-                self._run(thunk)
+                self._run(thunk, queue)
             except ExecutionError as error:
                 if not thunk.bodies and error.location is None:
-                    raise type(error)(
-                        f"{error.message} (%{thunk.op.name})", thunk.op.location
-                    ) from error.__cause__
+                    raise _blamed_on(thunk, error) from error.__cause__
                 raise
 
-    def _run(self, thunk: Thunk) -> None:
+    def _run(self, thunk: Thunk, queue: Queue) -> None:
         if self.peers:
             self.peers.cluster.check_alive()
         reads, writes = list(map(self.span, thunk.reads)), list(map(self.span, thunk.writes))
         if isinstance(thunk, Launch | CustomLaunch):
+            self._observe_operands(thunk)
             for span in writes:
                 if span not in reads:
-                    self.device.discard(span)
-            self._launch(thunk, writes)
+                    queue.discard(span)
+            self._launch(thunk, writes, queue)
+            self._observe_result(thunk)
         elif isinstance(thunk, Copy):
-            self.device.copy(writes[0], reads[0])
+            queue.copy(writes[0], reads[0])
         elif isinstance(thunk, Loop):
             self._loop(thunk, reads)
         elif isinstance(thunk, Branch):
             selector = self.device.read(reads[0])
-            chosen = (
-                int(not selector[0]) if selector.size == 1 else int(selector.view(np.uint32)[0])
-            )
-            self.run(thunk.branches[min(chosen, len(thunk.branches) - 1)])
+            chosen = not selector[0] if selector.size == 1 else selector.view(np.uint32)[0]
+            self.run(thunk.branches[min(int(chosen), len(thunk.branches) - 1)])
         elif isinstance(thunk, HostTransfer):
-            self._host_transfer(thunk.op, reads, writes)
+            self.host.transfer(self.device, thunk.op, reads, writes)
         elif isinstance(thunk, Await):
             self.device.join_side_stream()
         elif self.peers:
             self.peers.run(thunk, reads, writes)
 
-    def _launch(self, thunk: Launch | CustomLaunch, writes: list[Span]) -> None:
+    def _launch(self, thunk: Launch | CustomLaunch, writes: list[Span], queue: Queue) -> None:
         buffers = thunk.arguments if isinstance(thunk, Launch) else thunk.reads + thunk.writes
         spans = [span if span in writes else span.read_only() for span in map(self.span, buffers)]
         arguments: list[Argument] = list(spans)
         if isinstance(thunk, Launch):
             key, grid, block = thunk.name, thunk.kernel.blocks, thunk.kernel.threads
             shared_bytes = thunk.kernel.shared_bytes
-            arguments = [
-                *([tuple(spans)] if len(spans) > MAX_DIRECT_ARGUMENTS else spans),
-                *thunk.integers,
-            ]
+            arguments = [tuple(spans)] if len(spans) > MAX_DIRECT_ARGUMENTS else arguments
+            arguments += thunk.integers
         else:
             key, grid, block, shared_bytes = thunk.source, thunk.grid, thunk.block, 0
-        profile = self.host.profile
-        figures = self.device.launch(
-            self.plan.binaries[key],
-            thunk.name,
-            grid,
-            block,
-            arguments,
-            profile is not None,
-            shared_bytes,
+        binary, profile = self.plan.binaries[key], self.host.profile
+        figures = queue.launch(
+            binary, thunk.name, grid, block, arguments, profile is not None, shared_bytes
         )
         if profile is not None:
-            inside = (
-                thunk.op.attr("calls").instructions if isinstance(thunk, Launch) else [thunk.op]
-            )
+            fusion = thunk.op.attr("calls")
+            inside = fusion.instructions if fusion else [thunk.op]
             names = [op.name for op in inside if op.opcode not in ("parameter", "constant")]
             profile.append({"kernel": thunk.name, "instructions": names, **figures})
 
+    def _observe_operands(self, thunk: Thunk) -> None:
+        if self.host.observe and isinstance(thunk, Launch) and thunk.operands is not None:
+            self._operands = [
+                read_value(self.device, [self.span(buffer)], x.shape)
+                if buffer
+                else np.zeros(x.shape.dims, x.shape.type.dtype)
+                for buffer, x in zip(thunk.operands, thunk.op.operands, strict=True)
+            ]
+
+    def _observe_result(self, thunk: Thunk) -> None:
+        if self.host.observe and isinstance(thunk, Launch) and thunk.results is not None:
+            result = read_value(self.device, list(map(self.span, thunk.results)), thunk.op.shape)
+            self.host.observe(thunk.op, self._operands, result)
+
     def _loop(self, thunk: Loop, predicate: list[Span]) -> None:
-        trips = 0
+        op, budget = thunk.op, current_budget()
+        what = f"%{op.name} takes {{}} trips"
+        self.limits.require("max_loop_trips", thunk.trips or 0, what, op.location)
+        condition, body = stretches(thunk.condition), stretches(thunk.body)
+        trips, spent_before, started = 0, budget.spent, time.thread_time()
         while trips != thunk.trips:
-            self.run(thunk.condition)
+            self._run_stretches(condition)
             if predicate and not self.device.read(predicate[0])[0]:
                 return
-            if trips >= self.host.max_loop_trips:
-                raise ExecutionError(
-                    f"%{thunk.op.name} has not ended after {trips:,} trips; "
-                    "raise max_loop_trips to go on",
-                    thunk.op.location,
-                )
-            self.run(thunk.body)
+            if thunk.trips is None:
+                self._require_an_end(thunk, trips, time.thread_time() - started)
+            self._run_stretches(body)
             trips += 1
+            if thunk.trips:
+                budget.require((budget.spent - spent_before) * (thunk.trips - trips) // trips)
 
-    def _host_transfer(self, op: Instruction, reads: list[Span], writes: list[Span]) -> None:
-        host = self.host
-        if op.opcode in ("outfeed", "send"):
-            shape: Shape = op.operands[0].shape
-            arrays = iter(map(self.device.read, reads))
-            leaves = (
-                next(arrays).view(s.type.dtype).reshape(s.dims) if s.is_array else None
-                for s in shape.leaves()
-            )
-            host.outfeed.append(shape.nest(leaves))
-            return
-        if op.opcode == "replica-id":
-            value: Any = np.array(self.peers.number if self.peers else 0, np.uint32)
-        elif op.opcode == "rng-get-and-update-state":
-            value = np.array(divmod(host.rng_state, 1 << 64)[::-1], np.uint64)
-            host.rng_state = (host.rng_state + op.attr("delta")) % (1 << 128)
-        elif host.infeed:
-            value = checked_value(
-                host.infeed.popleft(), op.shape.elements[0], f"the infeed for %{op.name}"
-            )
-        else:
-            raise ExecutionError("a value is needed, but the infeed is empty")
-        for span, array in zip(
-            writes, (leaf for leaf in flatten(value) if leaf is not None), strict=True
-        ):
-            self.device.write(span, array)
+    def _require_an_end(self, thunk: Loop, trips: int, seconds: float) -> None:
+        op, devices = thunk.op, self.plan.topology.devices if self.device.is_simulated else 1
+        if trips >= self.limits.max_loop_trips:
+            what = f"%{op.name} has not ended after {trips:,} trips"
+            raise LimitError(self.limits.refusal("max_loop_trips", what), op.location)
+        if seconds * devices > self.limits.max_loop_seconds:
+            what = f"%{op.name} may never end: it is still going after {trips:,} trips"
+            raise LimitError(self.limits.refusal("max_loop_seconds", what), op.location)

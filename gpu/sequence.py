@@ -35,6 +35,7 @@ from .thunks import (
     PeerCollective,
     Thunk,
     Transfer,
+    mark_values,
 )
 
 ABORT_BYTES = 256
@@ -187,6 +188,7 @@ class Sequencer:
         starts = [inputs[x.attr("number")] for x in updated_in_place(fusion.root)]
         for start, output in zip(starts, outputs, strict=False):
             self._add(Copy(op, [start], [output]))
+        launches: list[Launch] = []
         for n, step in enumerate(emit_fusion(fusion, self.options)):
             numbers = [number for number, _ in step.kernel.buffers]
             reads = [inputs[k] for k in numbers if k < len(inputs)] + outputs * bool(starts or n)
@@ -197,9 +199,11 @@ class Sequencer:
                 inputs[k] for k in sorted(step.kernel.overwritable) if inputs[k] not in unsafe
             ]
             arguments = [(inputs + outputs)[k] for k in numbers]
-            self._add(
+            launches.append(
                 Launch(op, reads, outputs, step.kernel, arguments, step.integers, overwritable)
             )
+            self._add(launches[-1])
+        mark_values(launches, inputs, dict(zip(starts, outputs, strict=False)), outputs)
 
     def _while(self, op: Instruction, initial: Any) -> Any:
         body, state = op.attr("body"), self._fresh(op.shape, op.name)

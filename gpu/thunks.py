@@ -67,10 +67,27 @@ class Launch(Thunk):
     integers: tuple[int, ...] = ()
     overwritable: list[Buffer] = field(default_factory=list)
     name: str = ""
+    operands: Sequence[Buffer | None] | None = None
+    """On a fusion's first launch: where each operand is then, or None if nothing reads it."""
+    results: Sequence[Buffer] | None = None
+    """On a fusion's last launch."""
 
     @property
     def detail(self) -> str:
         return f"{self.name}<<<{self.kernel.blocks}, {self.kernel.threads}>>>"
+
+
+def mark_values(
+    launches: Sequence[Launch],
+    inputs: Sequence[Buffer],
+    copied_to: dict[Buffer, Buffer],
+    outputs: Sequence[Buffer],
+) -> None:
+    """Note on one fusion's launches where an observer finds its operands and its results."""
+    if launches:
+        read = {buffer for launch in launches for buffer in launch.reads}
+        launches[0].operands = [b if b in read else copied_to.get(b) for b in inputs]
+        launches[-1].results = outputs
 
 
 @dataclass(eq=False)

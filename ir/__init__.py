@@ -6,12 +6,14 @@ from .errors import (
     ExecutionError,
     HloError,
     InputError,
+    LimitError,
     ParseError,
     UnsupportedError,
     VerifyError,
 )
 from .files import load
 from .jax_bridge import from_jax
+from .limiting import limits
 from .module import Computation, Instruction, Module
 from .parser import parse
 from .shapes import Shape
@@ -27,6 +29,7 @@ __all__ = [
     "HloError",
     "InputError",
     "Instruction",
+    "LimitError",
     "Module",
     "ParseError",
     "Shape",
@@ -35,6 +38,7 @@ __all__ = [
     "WindowDim",
     "element_type",
     "from_jax",
+    "limits",
     "load",
     "parse",
     "verify",

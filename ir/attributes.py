@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .errors import LimitError
+from .limiting import current_limits
+
 
 class Raw(str):
     """An attribute that hlocheck keeps as written."""
@@ -52,7 +55,8 @@ class Codec(NamedTuple):
     expected: str
 
 
-MAX_DEVICE_IDS = 1 << 20
+_IDS_PER_DEVICE = 64
+"""A module may name this many times more devices than a run may have."""
 
 
 def _inside(text: str, brackets: str = "{}") -> str:
@@ -166,8 +170,10 @@ def read_device_ids(text: str) -> np.ndarray[Any, Any]:
     if not iota:
         return np.array(_split_ints(text), np.int64)
     dims = _split_ints(iota[1])
-    if math.prod(dims) > MAX_DEVICE_IDS:
-        raise ValueError
+    limits = current_limits()
+    if math.prod(dims) > _IDS_PER_DEVICE * limits.max_devices:
+        what = f"{text[:60]} names over {_IDS_PER_DEVICE} times the devices that a run may have"
+        raise LimitError(limits.refusal("max_devices", what))
     order = _split_ints(iota[2]) if iota[2] else range(len(dims))
     return np.arange(math.prod(dims)).reshape(dims).transpose(order).ravel()
 

@@ -1,6 +1,7 @@
 """How many devices a module is for."""
 
 from .errors import InputError
+from .limiting import current_limits
 from .module import Module
 from .ops import RULES
 from .ops.collective import HAS_GLOBAL_IDS
@@ -32,11 +33,18 @@ def implied_devices(module: Module) -> int:
             replicas = max(replicas, -(-count // partitions))
         elif "channel_id" not in op.attributes or op.opcode in HAS_GLOBAL_IDS:
             replicas = max(replicas, count)
+    _require_few_devices(module, replicas * partitions)
     return replicas * partitions
+
+
+def _require_few_devices(module: Module, devices: int) -> None:
+    what = f"{module.name} would run on {{}} devices"
+    current_limits().require("max_devices", devices, what, module.location)
 
 
 def device_grid(module: Module, devices: int) -> tuple[int, int]:
     """The replicas and partitions of a run on this many devices."""
+    _require_few_devices(module, devices)
     replicas, extra = divmod(devices, module.num_partitions)
     if extra or replicas < 1 or module.replica_count not in (1, replicas):
         raise InputError(

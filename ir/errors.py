@@ -53,4 +53,11 @@ class UnsupportedError(HloError):
 
 
 class ExecutionError(HloError):
-    """A run went wrong: a limit was passed, devices deadlocked, or memory ran out."""
+    """A run went wrong: a kernel faulted, devices deadlocked, or memory ran out."""
+
+
+class LimitError(ExecutionError):
+    """The work is past one of the limits, and the message says how to raise it.
+
+    This says nothing against an executor, and trying again will not help.
+    """

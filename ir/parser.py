@@ -8,11 +8,11 @@ from types import MappingProxyType
 from typing import Any
 
 from .attributes import CALLEE_LISTS, CALLEES, CODECS, Raw
-from .errors import Location, ParseError, VerifyError
+from .errors import LimitError, Location, ParseError, VerifyError
 from .literals import read_literal
 from .module import Computation, Instruction, Module
 from .ops import RULES, UNDECLARED, infer_shape
-from .scanner import MAX_NESTING, Scanner
+from .scanner import Scanner
 from .shapes import Shape
 
 _HEADER = re.compile(r"HloModule\b")
@@ -160,8 +160,7 @@ class _Parser:
         root = body.root or instructions[-1]
         computation = Computation(name, instructions, root, MappingProxyType(attributes), location)
         depth = max((self.call_depths[c] for i in instructions for c in i.called), default=0)
-        if depth >= MAX_NESTING:
-            raise ParseError(f"calls nest deeper than {MAX_NESTING}", location)
+        self.scanner.require_shallow(depth + 1, "calls", location)
         self.call_depths[computation] = depth + 1
         self.computations[name] = computation
         return computation
@@ -284,8 +283,7 @@ class _Parser:
 
     def _descend(self) -> None:
         self.depth += 1
-        if self.depth > MAX_NESTING:
-            self.scanner.fail(f"instructions nest deeper than {MAX_NESTING}")
+        self.scanner.require_shallow(self.depth, "instructions")
 
     def _attributes(self, found: dict[str, Any] | None = None) -> dict[str, Any]:
         scanner = self.scanner
@@ -304,6 +302,8 @@ class _Parser:
             text = compact[0] if compact else scanner.raw_value()
             try:
                 return _decode(name, text)
+            except LimitError as error:
+                scanner.fail(error.message, start)
             except (ValueError, LookupError, TypeError, ArithmeticError):
                 scanner.fail(f"{name} must be {CODECS[name].expected}, not {text[:60]}", start)
         if name in CALLEES:

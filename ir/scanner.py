@@ -4,10 +4,9 @@ import re
 from typing import NoReturn
 
 from .errors import Location, ParseError
+from .limiting import current_limits
 from .shapes import UNBOUNDED, Layout, Shape
 from .types import TUPLE, TYPES
-
-MAX_NESTING = 100
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
@@ -36,6 +35,7 @@ class Scanner:
         commented = "//" in text or "/*" in text
         self.text = _COMMENT_OR_STRING.sub(_blank, text) if commented else text
         self.file = file
+        self.limits = current_limits()
         self.position = 0
         self._shapes: dict[str, Shape] = {}
         self._counted = (0, 1)
@@ -62,6 +62,11 @@ class Scanner:
     def fail_expected(self, what: str) -> NoReturn:
         found = self.text[self.position : self.position + 24].split(None, 1)
         self.fail(f"expected {what}, found {repr(found[0]) if found else 'the end of the text'}")
+
+    def require_shallow(self, depth: int, what: str, location: Location | None = None) -> None:
+        if depth > self.limits.max_nesting:
+            message = self.limits.refusal("max_nesting", f"{what} nest deeper than {depth - 1}")
+            raise ParseError(message, location or self.locate())
 
     def sees(self, token: str) -> bool:
         return self.text.startswith(token, self.position)
@@ -116,8 +121,7 @@ class Scanner:
             self._shapes[array[0]] = shape
             self.position = array.end()
             return shape
-        if depth > MAX_NESTING:
-            self.fail(f"tuples nest deeper than {MAX_NESTING}")
+        self.require_shallow(depth, "tuples")
         if self.accept("b("):
             inner = self.shape(depth + 1)
             self.expect(")")

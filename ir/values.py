@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .demands import require_few_instructions
 from .errors import InputError, UnsupportedError
 from .module import Module
 from .shapes import Shape
@@ -20,6 +21,7 @@ def flatten(value: Any) -> list[Any]:
 
 def require_executable(module: Module) -> None:
     verify(module)
+    require_few_instructions(module)
     for op in module.entry.walk():
         if is_unbounded(op.shape):
             message = f"%{op.name} has an unbounded dynamic shape, {op.shape}"

@@ -6,7 +6,7 @@ from typing import NoReturn
 from weakref import WeakSet
 
 from .attributes import Alias
-from .errors import VerifyError
+from .errors import LimitError, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
@@ -98,7 +98,7 @@ def _shardings(op: Instruction) -> list[Sharding]:
     """One sharding per leaf of `op`."""
     try:
         shardings = _read_shardings(op.attr("sharding"))
-    except ValueError as error:
+    except (ValueError, LimitError) as error:
         _fail(op, str(error))
     leaves = op.shape.leaves()
     if len(shardings) == 1:

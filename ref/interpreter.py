@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..ir import Computation, ExecutionError, Instruction, Module
+from ..ir.demands import last_uses
+from ..ir.limiting import Limits, current_limits
 from ..ir.registry import registrar
 from .rendezvous import Rendezvous
 
@@ -17,7 +19,6 @@ Evaluator = Callable[..., Any]
 
 EVALUATORS: dict[str, Evaluator] = {}
 
-MAX_LOOP_TRIPS = 1_000_000
 
 evaluates = registrar(EVALUATORS)
 
@@ -26,13 +27,8 @@ _last_uses: WeakKeyDictionary[Computation, list[list[Instruction]]] = WeakKeyDic
 
 
 def _dying_values(computation: Computation) -> list[list[Instruction]]:
-    """For each instruction, the values that nothing reads after it."""
     if computation not in _last_uses:
-        needed, dying = {computation.root}, []
-        for op in reversed(computation.instructions):
-            dying.append([v for v in dict.fromkeys((op, *op.operands)) if v not in needed])
-            needed.update(op.operands)
-        _last_uses[computation] = dying[::-1]
+        _last_uses[computation] = last_uses(computation)
     return _last_uses[computation]
 
 
@@ -47,7 +43,8 @@ class Interpreter:
     outfeed: list[Any] = field(default_factory=list)
     observe: Callable[[Instruction, Any], None] | None = None
     seed: int = 0
-    max_loop_trips: int = MAX_LOOP_TRIPS
+    limits: Limits = field(default_factory=current_limits)
+    loop_starts: dict[Instruction, float] = field(default_factory=dict)
     rng_state: int = 0
     """The 128-bit counter behind rng-get-and-update-state and rng."""
 

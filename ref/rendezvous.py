@@ -7,6 +7,7 @@ run is deterministic and a deadlock is known the moment that no device can go on
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,8 @@ class Rendezvous:
             work(0)
         else:
             threads = [
-                threading.Thread(target=work, args=(d,), daemon=True) for d in range(self.devices)
+                threading.Thread(target=copy_context().run, args=(work, d), daemon=True)
+                for d in range(self.devices)
             ]
             for thread in threads:
                 thread.start()

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..ir import InputError, Instruction, Module
+from ..ir.demands import require_small_arrays
 from ..ir.devices import device_grid
+from ..ir.limiting import limits, trips_limited_to
 from ..ir.parser import suggestion
 from ..ir.sharding import has_manual_region
 from ..ir.values import (
@@ -16,7 +18,7 @@ from ..ir.values import (
     flatten,
     require_executable,
 )
-from .interpreter import MAX_LOOP_TRIPS, Interpreter
+from .interpreter import Interpreter
 from .precision import in_f64, wide_value
 from .rendezvous import Rendezvous
 
@@ -28,7 +30,7 @@ def run(
     infeed: Iterable[Any] = (),
     outfeed: list[Any] | None = None,
     seed: int = 0,
-    max_loop_trips: int = MAX_LOOP_TRIPS,
+    max_loop_trips: int | None = None,
 ) -> Any:
     """Run a module on one device. A sharded module takes and gives its global arrays.
 
@@ -36,13 +38,8 @@ def run(
     reads from the host, and those that it writes are appended to `outfeed`. `seed` drives `rng`.
     """
     sent: list[Any] = []
-    options = {
-        "infeed": deque(infeed),
-        "outfeed": sent,
-        "seed": seed,
-        "max_loop_trips": max_loop_trips,
-    }
-    result = execute(module, [args], f64=f64, **options)[0]
+    with limits(**trips_limited_to(max_loop_trips)):
+        result = execute(module, [args], f64=f64, infeed=deque(infeed), outfeed=sent, seed=seed)[0]
     if outfeed is not None:
         outfeed.extend(_owned(value, set()) for value in sent)
     return result
@@ -54,11 +51,12 @@ def run_replicated(
     *,
     f64: bool = False,
     seed: int = 0,
-    max_loop_trips: int = MAX_LOOP_TRIPS,
+    max_loop_trips: int | None = None,
 ) -> list[Any]:
     """Run a per-device program on as many devices as there are argument lists."""
     device_grid(module, len(device_args))
-    return execute(module, device_args, f64=f64, seed=seed, max_loop_trips=max_loop_trips)
+    with limits(**trips_limited_to(max_loop_trips)):
+        return execute(module, device_args, f64=f64, seed=seed)
 
 
 def trace(
@@ -99,7 +97,7 @@ def _widened(module: Module, args: Sequence[Any]) -> list[Any]:
 def execute(
     module: Module, device_args: Sequence[Sequence[Any]], f64: bool = False, **options: Any
 ) -> list[Any]:
-    check_runnable(module)
+    check_runnable(module, len(device_args))
     if f64:
         module, device_args = in_f64(module), [_widened(module, args) for args in device_args]
     arguments = [checked_arguments(module, args) for args in device_args]
@@ -108,8 +106,9 @@ def execute(
     return [_owned(result, taken) for result in results]
 
 
-def check_runnable(module: Module) -> None:
+def check_runnable(module: Module, devices: int = 1) -> None:
     require_executable(module)
+    require_small_arrays(module, devices)
     if error := elided_constant_error(module):
         raise error
 
@@ -123,6 +122,7 @@ def on_devices(
     """Evaluate the entry once for each list of arguments."""
     count = len(arguments)
     if count == 1 and has_manual_region(module):
+        device_grid(module, module.num_partitions)
         arguments = list(arguments) * module.num_partitions
     rendezvous = Rendezvous(
         *(device_grid(module, len(arguments)) if len(arguments) > 1 else (1, 1))

@@ -1,9 +1,11 @@
 """A stand-in for CuPy, over the simulator, that holds every call to the real package's signature."""
 
+import collections
 import contextlib
 import functools
 import inspect
 import re
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +16,9 @@ from cupy.cuda import nccl, runtime
 from hlocheck.gpu import sim
 
 PTX_BY_CUBIN = {}
-_allocations = []
+_allocations, _pool, _streams = [], collections.defaultdict(list), threading.local()
+_lock = threading.Lock()
+parse_ptx = functools.lru_cache(sim.parse_ptx)
 
 
 def signature_of(real):
@@ -59,9 +63,17 @@ def host_view(address, size):
 class Memory:
     @like(cupy.cuda.Memory, skip_self=True)
     def __init__(self, size):
-        allocation = sim.Allocation(size)
-        _allocations.append(allocation)
-        self.ptr = _allocations.index(allocation) + 1 << 40
+        current_stream().require_not_capturing()
+        self.freed = _pool[size]
+        with _lock:
+            if not self.freed:
+                _allocations.append(sim.Allocation(size))
+                self.freed.append(len(_allocations) << 40)
+            self.ptr = min(self.freed)
+            self.freed.remove(self.ptr)
+
+    def __del__(self):
+        self.freed.append(self.ptr)
 
 
 class MemoryPointer:
@@ -74,11 +86,11 @@ class MemoryPointer:
 
     @like(cupy.cuda.MemoryPointer.copy_from_device_async)
     def copy_from_device_async(self, src, size, stream):
-        host_view(self.ptr, size)[:] = host_view(src.ptr, size)
+        stream.queue(np.copyto, host_view(self.ptr, size), host_view(src.ptr, size))
 
     @like(cupy.cuda.MemoryPointer.memset_async)
     def memset_async(self, value, size, stream):
-        host_view(self.ptr, size)[:] = value
+        stream.queue(host_view(self.ptr, size).fill, value)
 
 
 @like(cupy.cuda.alloc)
@@ -117,10 +129,12 @@ class Array:
 
     @like(cupy.ndarray.set)
     def set(self, values):
+        current_stream().require_not_capturing()
         self.host[...] = values
 
     @like(cupy.ndarray.get)
     def get(self):
+        current_stream().require_not_capturing()
         return self.host.copy()
 
 
@@ -130,21 +144,47 @@ def asarray(values):
     return array
 
 
+class RawKernel:
+    max_dynamic_shared_size_bytes = 48 << 10
+
+    def __init__(self, ptx, name):
+        self.ptx, self.name = ptx, name
+
+    @like(cupy.RawKernel.__call__)
+    def __call__(self, grid, block, args, shared_mem):
+        assert all(type(x) is tuple for x in (grid, block, args))
+        assert shared_mem <= self.max_dynamic_shared_size_bytes
+        current_stream().queue(self._run, grid, block, args, shared_mem)
+
+    def _run(self, grid, block, args, shared_mem):
+        places = [locate(int(x)) if x.dtype == np.uint64 else x for x in args]
+        values = [sim.Pointer(*p, p[0].size - p[1]) if type(p) is tuple else p for p in places]
+        sim.launch(self.ptx, self.name, grid, block, values, shared_bytes=shared_mem)
+
+
 class RawModule:
     @like(cupy.RawModule, skip_self=True)
     def __init__(self, *, path):
-        self.ptx = sim.parse_ptx(PTX_BY_CUBIN[Path(path).read_bytes()])
+        self.path = Path(path)
 
     @like(cupy.RawModule.get_function)
     def get_function(self, name):
-        @like(cupy.RawKernel.__call__)
-        def kernel(_, grid, block, args, shared_mem):
-            assert all(type(x) is tuple for x in (grid, block, args))
-            places = [locate(int(x)) if x.dtype == np.uint64 else x for x in args]
-            values = [sim.Pointer(*p, p[0].size - p[1]) if type(p) is tuple else p for p in places]
-            sim.launch(self.ptx, name, grid, block, values, shared_bytes=shared_mem)
+        """As in CuPy, the file is read only now."""
+        current_stream().require_not_capturing()
+        return RawKernel(parse_ptx(PTX_BY_CUBIN[self.path.read_bytes()]), name)
 
-        return functools.partial(kernel, None)
+
+class Graph:
+    launches = 0
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    @like(cupy.cuda.Graph.launch)
+    def launch(self):
+        Graph.launches += 1
+        for step in self.steps:
+            step()
 
 
 class Event:
@@ -157,12 +197,37 @@ class Event:
         pass
 
 
-class Stream(contextlib.nullcontext):
-    ptr = 77
+class Stream:
+    ptr, captured = 77, None
 
     @like(cupy.cuda.Stream, skip_self=True)
     def __init__(self, non_blocking):
-        super().__init__()
+        self.is_default = not non_blocking
+
+    def __enter__(self):
+        _streams.__dict__.setdefault("stack", []).append(self)
+
+    def __exit__(self, *_):
+        _streams.stack.pop()
+
+    def queue(self, function, *args):
+        if self.captured is None:
+            function(*args)
+        else:
+            self.captured.append(functools.partial(function, *args))
+
+    def require_not_capturing(self):
+        assert self.captured is None
+
+    @like(cupy.cuda.Stream.begin_capture)
+    def begin_capture(self):
+        assert not self.is_default
+        self.captured = []
+
+    @like(cupy.cuda.Stream.end_capture)
+    def end_capture(self):
+        graph, self.captured = Graph(self.captured), None
+        return graph
 
     @like(cupy.cuda.Stream.record)
     def record(self):
@@ -175,6 +240,10 @@ class Stream(contextlib.nullcontext):
     @like(cupy.cuda.Stream.synchronize)
     def synchronize(self):
         pass
+
+
+def current_stream():
+    return (getattr(_streams, "stack", None) or [Stream(non_blocking=False)])[-1]
 
 
 def make_cupy(gpus):
@@ -192,12 +261,17 @@ def make_cupy(gpus):
         ),
         driver=cupy.cuda.driver,
         Device=like(cupy.cuda.Device)(lambda _: contextlib.nullcontext()),
-        get_current_stream=like(cupy.cuda.get_current_stream)(lambda: Stream(non_blocking=False)),
+        get_current_stream=like(cupy.cuda.get_current_stream)(current_stream),
         get_elapsed_time=like(cupy.cuda.get_elapsed_time)(lambda start, end: 0.5),
         alloc=alloc,
         **{c.__name__: c for c in (Memory, MemoryPointer, Stream, Event)},
     )
-    return SimpleNamespace(cuda=cuda, ndarray=Array, RawModule=RawModule)
+    return SimpleNamespace(
+        cuda=cuda,
+        ndarray=Array,
+        RawModule=RawModule,
+        clear_memo=like(cupy.clear_memo)(lambda: None),
+    )
 
 
 def make_nccl(log):

@@ -6,11 +6,14 @@ from importlib.resources import files
 import numpy as np
 import pytest
 from support import bundled, hlo, normal
+from test_runtime import THREE_LAUNCHES
+from test_simulator import launch
+from test_tensor_cores import DYNAMIC
 
-from hlocheck import difftest, gpu, ir
+from hlocheck import difftest, gpu, ir, ref
 from hlocheck.gpu import nvrtc
 from hlocheck.gpu.devices import cuda, nccl
-from hlocheck.gpu.devices.base import Span
+from hlocheck.gpu.devices.base import OutOfMemoryError, Span
 
 fake_cupy = pytest.importorskip("fake_cupy", reason="needs CuPy installed", exc_type=ImportError)
 
@@ -113,3 +116,33 @@ def test_the_constants_are_those_of_nccls_header():
     assert [int(values[name]) for name in ("Sum", "Prod", "Max", "Min")] == list(
         nccl.REDUCTIONS.values()
     )
+
+
+def test_a_program_is_replayed_from_a_graph_with_new_arguments(machine):
+    program, before = gpu.compile(THREE_LAUNCHES, machine(1)[0]), fake_cupy.Graph.launches
+    for seed in range(6):
+        x = normal(16, seed=seed)
+        result = program.run(fake_cupy.asarray(x)).get()
+        np.testing.assert_array_equal(result, ref.run(THREE_LAUNCHES, x))
+    assert fake_cupy.Graph.launches - before == 5
+
+
+def test_a_kernel_opts_in_to_large_shared_memory(machine):
+    result = launch(machine(1)[0], DYNAMIC, 64, shared_bytes=64 * 1600)
+    assert result.tolist() == [n ^ 33 for n in range(64)]
+
+
+@pytest.mark.parametrize("blocks", [0, 1 << 32])
+def test_a_grid_that_cupy_would_change_is_refused(machine, blocks):
+    with pytest.raises(ir.ExecutionError, match="cannot be launched"):
+        launch(machine(1)[0], "out[i] = 0;", 32, blocks=blocks)
+
+
+def test_cuda_malloc_running_out_is_a_memory_error(machine):
+    def refuse(size):
+        raise device.cupy.cuda.runtime.CUDARuntimeError(2)
+
+    device = machine(1)[0]
+    device.cupy.cuda.Memory = refuse
+    with pytest.raises(OutOfMemoryError):
+        device.allocate(1, symmetric=True)

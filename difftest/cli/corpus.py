@@ -17,6 +17,7 @@ from .common import (
     print_table,
     worst,
 )
+from .limits import limit_options
 from .progress import progress
 
 _STATUSES = {
@@ -56,6 +57,7 @@ _STATUSES = {
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
 @jobs_option
 @json_option
+@limit_options
 def corpus(
     folders: tuple[str, ...],
     backend: str,

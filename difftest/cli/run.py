@@ -12,6 +12,7 @@ from .common import (
     print_json,
     print_table,
 )
+from .limits import limit_options
 from .loading import module_and_inputs
 
 
@@ -31,6 +32,7 @@ from .loading import module_and_inputs
     help="List each kernel with its time, or its counters on the simulator.",
 )
 @json_option
+@limit_options
 def run(
     file: str,
     backend: str,

@@ -8,11 +8,13 @@ from .common import (
     print_error,
     print_json,
 )
+from .limits import limit_options
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
 @json_option
+@limit_options
 def verify(files: tuple[str, ...], as_json: bool) -> Status:
     """Parse and verify modules."""
     from ... import ir

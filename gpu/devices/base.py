@@ -1,14 +1,14 @@
 """The narrow interface between the runtime and a GPU, real or simulated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError, InputError
+from ...ir import ExecutionError, InputError, UnsupportedError
 from ..custom_calls import Extent
 from ..nvrtc import Binary
 
@@ -40,7 +40,38 @@ Argument = Span | int | tuple[Span, ...]
 """A pointer, a C++ int, or a pointer to a table of pointers."""
 
 
-class Device(ABC):
+Graph = Callable[[], None]
+"""Queues again what was captured."""
+
+
+class Queue(ABC):
+    """The work that needs nothing from the host, and so can be captured in a graph."""
+
+    @abstractmethod
+    def copy(self, target: Span, source: Span) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self,
+        binary: Binary,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        arguments: Sequence[Argument],
+        measure: bool = False,
+        shared_bytes: int = 0,
+    ) -> dict[str, float]:
+        """With `measure`, returns the kernel's time or, on the simulator, its counters.
+
+        Each block gets `shared_bytes` of dynamic shared memory.
+        """
+
+    def discard(self, span: Span) -> None:
+        """A hint that the contents are about to be replaced."""
+        return
+
+
+class Device(Queue):
     """Work is queued in order, and `read` waits for it."""
 
     name: str
@@ -59,26 +90,15 @@ class Device(ABC):
         """The bytes, as a new array."""
 
     @abstractmethod
-    def copy(self, target: Span, source: Span) -> None: ...
-
-    @abstractmethod
     def fill(self, span: Span, byte: int) -> None: ...
 
     @abstractmethod
-    def launch(
-        self,
-        binary: Binary,
-        name: str,
-        grid: Extent,
-        block: Extent,
-        arguments: Sequence[Argument],
-        measure: bool = False,
-        shared_bytes: int = 0,
-    ) -> dict[str, float]:
-        """With `measure`, returns the kernel's time or, on the simulator, its counters.
+    def address(self, span: Span) -> Hashable:
+        """Equal for two spans if a graph that was captured with one would use the other."""
 
-        Each block gets `shared_bytes` of dynamic shared memory.
-        """
+    @abstractmethod
+    def capture(self, work: Callable[[Queue], None]) -> Graph:
+        """Record what `work` queues, without running it."""
 
     @abstractmethod
     def cluster(self, count: int) -> "Cluster":
@@ -106,9 +126,13 @@ class Device(ABC):
         """Set these bytes now, from any thread, without waiting for queued work."""
         return
 
-    def discard(self, span: Span) -> None:
-        """A hint that the contents are about to be replaced."""
+    def load(self, binary: Binary, name: str) -> None:
+        """Get a kernel ready ahead of its first launch."""
         return
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The milliseconds that the device takes over what `work` queues."""
+        raise UnsupportedError(f"the {self.name} says nothing about time")
 
     def import_array(self, array: Any) -> Any:
         """A CuPy view of an array that is already on a GPU."""

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from typing import Any
 
 from ...ir import ExecutionError
@@ -123,6 +124,7 @@ class Cluster:
         """Runs must not interleave their collectives."""
         self.turns = Turns(0, seed)
         self.failure: BaseException | None = None
+        self._start_line = threading.Barrier(1)
 
     def communicators(self, group: tuple[int, ...]) -> Sequence[Communicator]:
         if group not in self._communicators:
@@ -133,12 +135,20 @@ class Cluster:
         if self.failure:
             raise Aborted
 
+    def start_together(self) -> None:
+        """Allocating and loading may wait for peers' kernels, which may wait for this device."""
+        try:
+            self._start_line.wait()
+        except threading.BrokenBarrierError:
+            raise Aborted from None
+
     def run(
         self, work: Callable[[int], Any], timeout: float | None, on_failure: Callable[[], None]
     ) -> list[Any]:
         """Call `work` with each device's number. `on_failure` must release any spinning kernels."""
         count, over = len(self.devices), threading.Event()
         turns = self.turns = Turns(count if self._takes_turns else 0, self._seeds.getrandbits(32))
+        self._start_line = threading.Barrier(1 if self._takes_turns else count)
         results: dict[int, Any] = {}
         self.failure = None
 
@@ -159,7 +169,10 @@ class Cluster:
                 self.failure = self.failure or error
                 over.set()
 
-        threads = [threading.Thread(target=main, args=(n,), daemon=True) for n in range(count)]
+        threads = [
+            threading.Thread(target=copy_context().run, args=(main, n), daemon=True)
+            for n in range(count)
+        ]
         try:
             for thread in threads:
                 thread.start()
@@ -170,6 +183,7 @@ class Cluster:
         if self.failure is None:
             return [results[number] for number in range(count)]
         turns.abort()
+        self._start_line.abort()
         on_failure()
         self._drop_communicators()
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -1,15 +1,11 @@
-"""A real GPU, through CuPy. This file and `nccl` are the only ones that call it."""
+"""A real GPU, through CuPy. This file, `loading` and `nccl` are the only ones that call it."""
 
-import hashlib
 import importlib
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +14,13 @@ from ...ir import ExecutionError, InputError
 from ..custom_calls import Extent
 from ..nvrtc import Binary
 from . import nccl
-from .base import Argument, Device, OutOfMemoryError, Span
+from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster
 from .copying import CopyingCommunicator
+from .loading import LoadedKernels
 
-_PEER_ACCESS_ALREADY_ENABLED = 704
+_OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704
+"""Values of cudaError_t."""
 
 
 def _cupy() -> Any:
@@ -38,11 +36,6 @@ def probe() -> tuple[int, str]:
     except (RuntimeError, OSError) as error:
         return 0, str(error)
     return count, "" if count else "CUDA sees no device"
-
-
-@cache
-def _cubin_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="hlocheck-")
 
 
 class CudaDevice(Device):
@@ -62,9 +55,9 @@ class CudaDevice(Device):
             self._side = self.cupy.cuda.Stream(non_blocking=True)
             self._urgent = self.cupy.cuda.Stream(non_blocking=True)
             self._own = self.cupy.cuda.Stream(non_blocking=True) if own_stream else None
-        self._kernels: WeakKeyDictionary[Binary, dict[str, Any]] = WeakKeyDictionary()
+        self._kernels = LoadedKernels(self.cupy)
         self._clusters: dict[int, Cluster] = {}
-        self._loading = threading.Lock()
+        self._connecting = threading.Lock()
 
     @property
     def stream(self) -> Any:
@@ -102,14 +95,17 @@ class CudaDevice(Device):
             self.write(span, np.ones(span.size, np.uint8))
 
     def allocate(self, size: int, symmetric: bool = False) -> Span:
-        # Peer access covers what cudaMalloc returns, but not every allocator that CuPy may be set
-        # to.
+        # Peer access covers what cudaMalloc returns, but not every allocator that CuPy offers.
         cuda = self.cupy.cuda
         try:
             return Span(
                 cuda.MemoryPointer(cuda.Memory(size), 0) if symmetric else cuda.alloc(size), 0, size
             )
         except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+        except cuda.runtime.CUDARuntimeError as error:  # Only the pool raises MemoryError.
+            if error.status != _OUT_OF_MEMORY:
+                raise
             raise OutOfMemoryError(str(error)) from None
 
     def _bytes(self, span: Span) -> Any:
@@ -132,22 +128,17 @@ class CudaDevice(Device):
         if span.size:
             (span.memory + span.offset).memset_async(byte, span.size, self.stream)
 
-    def _kernel(self, binary: Binary, name: str, shared_bytes: int) -> Any:
-        with self._loading:
-            kernels = self._kernels.setdefault(binary, {})
-            if name not in kernels:
-                # From source, CuPy would compile with -ftz=true; it takes a cubin only as a file.
-                path = Path(
-                    _cubin_folder().name,
-                    f"{hashlib.sha256(binary.cubin).hexdigest()}-{id(self)}.cubin",
-                )
-                if not path.exists():
-                    path.write_bytes(binary.cubin)
-                kernels[name] = self.cupy.RawModule(path=str(path)).get_function(name)
-            # A kernel must opt in to more than 48 KB, its static shared memory included.
-            if shared_bytes and shared_bytes > kernels[name].max_dynamic_shared_size_bytes:
-                kernels[name].max_dynamic_shared_size_bytes = shared_bytes
-            return kernels[name]
+    def load(self, binary: Binary, name: str) -> None:
+        self._kernels.get(binary, name)
+
+    def _kernel_argument(self, argument: Argument, tables: list[Span]) -> Any:
+        if isinstance(argument, int):
+            return np.int32(argument)
+        if isinstance(argument, tuple):
+            tables.append(self.allocate(8 * len(argument)))
+            self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))
+            argument = tables[-1]
+        return np.uint64(nccl.address(argument))
 
     def launch(
         self,
@@ -159,30 +150,42 @@ class CudaDevice(Device):
         measure: bool = False,
         shared_bytes: int = 0,
     ) -> dict[str, float]:
-        values, tables = [], []
-        for argument in arguments:
-            if isinstance(argument, tuple):
-                tables.append(self.allocate(8 * len(argument)))
-                self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))
-                argument = tables[-1]
-            values.append(
-                np.int32(argument)
-                if isinstance(argument, int)
-                else np.uint64(nccl.address(argument))
-            )
-        kernel, extents = (
-            self._kernel(binary, name, shared_bytes),
-            [(n,) if isinstance(n, int) else tuple(n) for n in (grid, block)],
-        )
-        if not measure:
-            kernel(*extents, tuple(values), shared_mem=shared_bytes)
-            return {}
+        grid, block = ((n,) if isinstance(n, int) else tuple(n) for n in (grid, block))
+        # CuPy would turn 0 into 1, and cut a large number to 32 bits.
+        if not all(0 < n < 1 << 31 for n in grid + block):
+            raise ExecutionError(f"{name} cannot be launched with grid {grid} and block {block}")
+        tables: list[Span] = []  # Kept from the pool until the launch is queued.
+        values = tuple([self._kernel_argument(argument, tables) for argument in arguments])
+        kernel = self._kernels.get(binary, name, shared_bytes)
+        start = partial(kernel, grid, block, values, shared_mem=shared_bytes)
+        if measure:
+            return {"milliseconds": self.time(start)}
+        start()
+        return {}
+
+    def time(self, work: Callable[[], object]) -> float:
         start, end = self.cupy.cuda.Event(), self.cupy.cuda.Event()
         start.record()
-        kernel(*extents, tuple(values), shared_mem=shared_bytes)
+        work()
         end.record()
         end.synchronize()
-        return {"milliseconds": self.cupy.cuda.get_elapsed_time(start, end)}
+        return self.cupy.cuda.get_elapsed_time(start, end)
+
+    def address(self, span: Span) -> Hashable:
+        return nccl.address(span)
+
+    def capture(self, work: Callable[[Queue], None]) -> Graph:
+        # The default stream cannot be captured, and other threads may be using any other.
+        stream = self.cupy.cuda.Stream(non_blocking=True)
+        with stream:
+            stream.begin_capture()
+            try:
+                work(self)
+            except BaseException:
+                with suppress(RuntimeError):
+                    stream.end_capture()
+                raise
+            return stream.end_capture().launch
 
     def import_array(self, array: Any) -> Any:
         cupy = self.cupy
@@ -218,18 +221,17 @@ class CudaDevice(Device):
         return True
 
     def cluster(self, count: int) -> Cluster:
-        if count not in self._clusters:
-            available, version = probe()[0], nccl.installed_version()
-            ordinals = [(self.ordinal + n) % available for n in range(count)]
-            devices = [CudaDevice(ordinal, own_stream=True) for ordinal in ordinals]
-            if 1 < count <= available and version >= nccl.SEND_RECV_VERSION:
-                peer_access = self._enable_peer_access(ordinals)
-                self._clusters[count] = Cluster(
-                    devices, nccl.NcclCommunicator.connect, version, peer_access, takes_turns=False
-                )
-            else:
-                # Kernels of one GPU need not run at the same time, so none may wait for another.
-                self._clusters[count] = Cluster(
-                    devices, CopyingCommunicator.connect, 0, False, takes_turns=True
-                )
-        return self._clusters[count]
+        with self._connecting:
+            if count not in self._clusters:
+                self._clusters[count] = self._new_cluster(count)
+            return self._clusters[count]
+
+    def _new_cluster(self, count: int) -> Cluster:
+        available, version = probe()[0], nccl.installed_version()
+        ordinals = [(self.ordinal + n) % available for n in range(count)]
+        devices = [CudaDevice(ordinal, own_stream=True) for ordinal in ordinals]
+        if 1 < count <= available and version >= nccl.SEND_RECV_VERSION:
+            connect, peer_access = nccl.NcclCommunicator.connect, self._enable_peer_access(ordinals)
+            return Cluster(devices, connect, version, peer_access, takes_turns=False)
+        # Kernels of one GPU need not run at the same time, so none may wait for another.
+        return Cluster(devices, CopyingCommunicator.connect, 0, False, takes_turns=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +14,12 @@ from ...ir.types import ElementType
 from .. import sim
 from ..custom_calls import Extent
 from ..nvrtc import Binary
-from .base import Argument, Device, OutOfMemoryError, Span
+from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .nccl import can_reduce
+from .recording import ADDRESSES, Recording
+from .work import current_budget
 
 _parsed: WeakKeyDictionary[Binary, sim.PtxModule] = WeakKeyDictionary()
 
@@ -34,6 +36,12 @@ def _pointer(span: Span) -> sim.Pointer:
     return sim.Pointer(span.memory, span.offset, span.size, span.writable)
 
 
+def _kernel_argument(argument: Argument) -> Any:
+    if isinstance(argument, tuple):
+        return sim.PointerTable(tuple(map(_pointer, argument)))
+    return _pointer(argument) if isinstance(argument, Span) else np.int32(argument)
+
+
 def _as_execution_errors(method: Any) -> Any:
     @functools.wraps(method)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +56,10 @@ def _as_execution_errors(method: Any) -> Any:
 
 
 class Simulator(Device):
-    """`seed` draws the order in which several devices, and their blocks, take turns."""
+    """`seed` draws the order in which several devices, and their blocks, take turns.
+
+    An allocation of more than `memory_limit` bytes fails, as on a GPU that is full.
+    """
 
     name, arch, is_simulated = "PTX simulator", "sm_90", True
 
@@ -57,7 +68,7 @@ class Simulator(Device):
         seed: int = 0,
         peer_access: bool = True,
         nccl_version: int = 22700,
-        memory_limit: int = 8 << 30,
+        memory_limit: int | None = None,
     ) -> None:
         self.seed, self.peer_access, self.nccl_version = seed, peer_access, nccl_version
         self.memory_limit = memory_limit
@@ -66,7 +77,7 @@ class Simulator(Device):
         self._clusters: dict[int, Cluster] = {}
 
     def allocate(self, size: int, symmetric: bool = False) -> Span:
-        if size > self.memory_limit:
+        if self.memory_limit is not None and size > self.memory_limit:
             raise OutOfMemoryError(
                 f"{size:,} bytes exceed the simulator's limit of {self.memory_limit:,}"
             )
@@ -113,14 +124,7 @@ class Simulator(Device):
     ) -> dict[str, float]:
         if binary not in _parsed:
             _parsed[binary] = sim.parse_ptx(binary.ptx)
-        values = [
-            _pointer(a)
-            if isinstance(a, Span)
-            else np.int32(a)
-            if isinstance(a, int)
-            else sim.PointerTable(tuple(map(_pointer, a)))
-            for a in arguments
-        ]
+        values = list(map(_kernel_argument, arguments))
         peers: dict[str, Any] = {}
         if self._home:
             turns, number = self._home[0].turns, self._home[1]
@@ -136,10 +140,19 @@ class Simulator(Device):
             block,
             values,
             shared_bytes=shared_bytes,
+            budget=current_budget(),
             profile=measure,
             **peers,
         )
         return dataclasses.asdict(counters) if measure else {}
+
+    def address(self, span: Span) -> Hashable:
+        return ADDRESSES.of(span.memory), span.offset
+
+    def capture(self, work: Callable[[Queue], None]) -> Graph:
+        recording = Recording(self)
+        work(recording)
+        return recording
 
     def cluster(self, count: int) -> Cluster:
         if count not in self._clusters:
@@ -154,7 +167,7 @@ class Simulator(Device):
             )
             for number, device in enumerate(devices):
                 device._home, device.clock = (cluster, number), sim.Clock((number, -1))
-            self._clusters[count] = cluster
+            self._clusters.setdefault(count, cluster)
         return self._clusters[count]
 
 

@@ -7,6 +7,8 @@ from .errors import BudgetError
 
 STEP_OVERHEAD = 2000
 """An instruction costs the simulator about this many threads' worth, even for one thread."""
+LAUNCH_OVERHEAD = 50 * STEP_OVERHEAD
+_UNFORESEEN_SHARES = 10
 
 
 @dataclass
@@ -17,9 +19,16 @@ class Budget:
     spent: int = 0
 
     def require(self, work: int) -> None:
+        """Stop now, if this much more is on its way."""
         if self.spent + work > self.limit:
             raise BudgetError(self.spent + work)
 
-    def spend(self, work: int) -> None:
+    def require_open_ended(self, work: int) -> None:
+        """For a loop inside a kernel, whose end nothing foretells: it gets a share of the limit."""
         self.require(work)
-        self.spent += work
+        if work * _UNFORESEEN_SHARES > self.limit:
+            raise BudgetError(work * _UNFORESEEN_SHARES)
+
+    def spend(self, work: int) -> None:
+        self.require(work + LAUNCH_OVERHEAD)
+        self.spent += work + LAUNCH_OVERHEAD

@@ -37,9 +37,12 @@ def _bind(
 
     def address(argument: Pointer | PointerTable, name: str) -> int:
         if isinstance(argument, PointerTable):
-            entries = [address(p, f"entry {n} of {name}") for n, p in enumerate(argument.pointers)]
+            entries = [place(p, f"entry {n} of {name}") for n, p in enumerate(argument.pointers)]
             argument = Pointer(Allocation(8 * len(entries)), 0, 8 * len(entries), writable=False)
             argument.write(np.array(entries, np.uint64))
+        return place(argument, name)
+
+    def place(argument: Pointer, name: str) -> int:
         base, memory = len(regions) + 1 << GLOBAL_SHIFT, argument.allocation
         regions[base] = Region(
             name, "global", memory, base, argument.offset, argument.size, argument.writable

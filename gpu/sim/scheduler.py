@@ -90,7 +90,7 @@ class Execution:
         return bool(((lanes == 0) | (lanes == -1)).all())
 
     def _loop_back(self) -> Iterator[None]:
-        self.t.launch.budget.require(self.t.work)
+        self.t.launch.budget.require_open_ended(self.t.work)
         if self.t.steps > self.t.launch.max_steps:
             raise SanitizerError(
                 "hang", f"still looping after {self.t.launch.max_steps:,} instructions"

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError, Instruction, Shape
+from ...ir import Instruction, Shape
 from ...ir.values import flatten
 from ..interpreter import Interpreter, evaluates
+from ..loops import count_trip
 from ..numerics import Array
 from ..scalar import vectorize
 from .dynamic import common_extent
@@ -48,18 +49,11 @@ def _map(run: Interpreter, op: Instruction, *arrays: Array) -> Array:
     return vectorize(run, op.attr("to_apply"))(*common_extent(op, arrays))[0]
 
 
-def count_trip(run: Interpreter, op: Instruction, trips: int) -> None:
-    run.rendezvous.check_alive()
-    if trips >= run.max_loop_trips:
-        message = f"%{op.name} has not ended after {trips:,} trips; raise max_loop_trips to go on"
-        raise ExecutionError(message, op.location)
-
-
 @evaluates("while")
 def _while(run: Interpreter, op: Instruction, state: Any) -> Any:
     trips = 0
     while run.call(op.attr("condition"), [state]):
-        count_trip(run, op, trips)
+        count_trip(run, op, trips, state)
         state, trips = run.call(op.attr("body"), [state]), trips + 1
     return state
 

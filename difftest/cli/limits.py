@@ -1,0 +1,50 @@
+"""The options that change limits. They set variables, which worker processes inherit."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+_HELP = {
+    "max-file-bytes": "Of one file, once decompressed.",
+    "max-nesting": "Of tuples, and of calls.",
+    "max-instructions": "With every call written out.",
+    "max-array-bytes": "Of the arrays that a run on the host needs at one time.",
+    "max-devices": "Of one run.",
+    "max-loop-trips": "Of one loop.",
+    "max-loop-seconds": "Of one loop whose trips cannot be counted ahead.",
+    "max-simulated-work": "Of one run on the simulator, in instructions times threads.",
+}
+_AMOUNT = re.compile(r"(inf|\d[\d_,]*\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(?:i?b)?)?", re.I)
+
+
+def _restore(variable: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(variable, None)
+    else:
+        os.environ[variable] = value
+
+
+def _set_limit(context: click.Context, option: click.Parameter, text: str | None) -> None:
+    if text is None:
+        return
+    amount = _AMOUNT.fullmatch(text.strip())
+    if not amount:
+        raise click.BadParameter(f"write a number such as 5000, 1e9, 16G or inf, not {text!r}")
+    name = str(option.name)
+    unit = (1024 if name.endswith("bytes") else 1000) ** " kmgt".index((amount[2] or " ").lower())
+    variable = f"HLOCHECK_{name.upper()}"
+    context.find_root().call_on_close(partial(_restore, variable, os.environ.get(variable)))
+    os.environ[variable] = str(float(re.sub("[_,]", "", amount[1])) * unit)
+
+
+def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds every limit's option. The command's function gets no argument for them."""
+    for name, text in reversed(_HELP.items()):
+        command = click.option(
+            f"--{name}", metavar="N", expose_value=False, callback=_set_limit, help=text
+        )(command)
+    return command

@@ -1,0 +1,69 @@
+"""What a run exchanges with its caller."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..ir import ExecutionError, Instruction, Shape
+from ..ir.values import checked_value, flatten
+from .devices.base import Device, Span
+
+Observer = Callable[[Instruction, list[Any], Any], None]
+"""Takes a fusion of the compiled module, the values of its operands, and its own."""
+
+
+class RngState:
+    """One device's 128-bit counter, which lasts from run to run."""
+
+    def __init__(self) -> None:
+        self._value, self._lock = 0, threading.Lock()
+
+    def advance(self, delta: int) -> int:
+        with self._lock:
+            before, self._value = self._value, (self._value + delta) % (1 << 128)
+        return before
+
+
+def read_value(device: Device, spans: Sequence[Span], shape: Shape) -> Any:
+    """From one span for each of the shape's arrays."""
+    arrays = iter(map(device.read, spans))
+    return shape.nest(
+        next(arrays).view(leaf.type.dtype).reshape(leaf.dims) if leaf.is_array else None
+        for leaf in shape.leaves()
+    )
+
+
+@dataclass
+class Host:
+    number: int = 0
+    """Its device's."""
+    rng_state: RngState = field(default_factory=RngState)
+    infeed: deque[Any] = field(default_factory=deque)
+    outfeed: list[Any] = field(default_factory=list)
+    profile: list[dict[str, Any]] | None = None
+    observe: Observer | None = None
+
+    def transfer(
+        self, device: Device, op: Instruction, reads: list[Span], writes: list[Span]
+    ) -> None:
+        if op.opcode in ("outfeed", "send"):
+            self.outfeed.append(read_value(device, reads, op.operands[0].shape))
+            return
+        arrays = (leaf for leaf in flatten(self._value_of(op)) if leaf is not None)
+        for span, array in zip(writes, arrays, strict=True):
+            device.write(span, array)
+
+    def _value_of(self, op: Instruction) -> Any:
+        if op.opcode == "replica-id":
+            return np.array(self.number, np.uint32)
+        if op.opcode == "rng-get-and-update-state":
+            high, low = divmod(self.rng_state.advance(op.attr("delta")), 1 << 64)
+            return np.array([low, high], np.uint64)
+        if not self.infeed:
+            raise ExecutionError("a value is needed, but the infeed is empty")
+        what = f"the infeed for %{op.name}"
+        return checked_value(self.infeed.popleft(), op.shape.elements[0], what)

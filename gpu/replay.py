@@ -1,0 +1,64 @@
+"""Replays stretches of launches as CUDA graphs, so that the host pays for one launch each.
+
+A graph holds addresses, and each run allocates its buffers anew. But a memory pool soon hands out
+the same addresses again, so graphs are kept by the addresses that they were captured with.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from .devices.base import Graph
+from .emit.kernel import MAX_DIRECT_ARGUMENTS
+from .thunks import Copy, CustomLaunch, Launch, Thunk
+
+_FEWEST_STEPS = 3
+_MOST_PLACEMENTS = 8
+
+
+class Stretch(NamedTuple):
+    thunks: Sequence[Thunk]
+    is_replayable: bool
+
+
+def _needs_no_host(thunk: Thunk) -> bool:
+    if isinstance(thunk, Launch):
+        return len(thunk.arguments) <= MAX_DIRECT_ARGUMENTS  # Else the host writes a table.
+    return isinstance(thunk, Copy | CustomLaunch)
+
+
+def stretches(thunks: Sequence[Thunk]) -> list[Stretch]:
+    groups = [(list(group), alone) for alone, group in itertools.groupby(thunks, _needs_no_host)]
+    return [Stretch(group, alone and len(group) >= _FEWEST_STEPS) for group, alone in groups]
+
+
+class Graphs:
+    """The graphs for one placement of a plan's buffers, which one run has at a time."""
+
+    def __init__(self) -> None:
+        self._by_first_thunk: dict[Thunk, Graph | None] = {}
+
+    def find(self, stretch: Stretch, capture: Callable[[], Graph]) -> Graph | None:
+        """None the first time: that run loads the kernels, and may be the only one."""
+        first = stretch.thunks[0]
+        if first not in self._by_first_thunk:
+            self._by_first_thunk[first] = None
+        elif self._by_first_thunk[first] is None:
+            self._by_first_thunk[first] = capture()
+        return self._by_first_thunk[first]
+
+
+class GraphCache:
+    """Keeps the graphs of the placements that were used last."""
+
+    def __init__(self) -> None:
+        self._placements: dict[Hashable, Graphs] = {}
+        self._lock = threading.Lock()
+
+    def at(self, addresses: Hashable) -> Graphs:
+        with self._lock:
+            graphs = self._placements[addresses] = self._placements.pop(addresses, None) or Graphs()
+            if len(self._placements) > _MOST_PLACEMENTS:
+                del self._placements[next(iter(self._placements))]
+            return graphs

@@ -1,0 +1,94 @@
+"""What hlocheck refuses to take on, so that no input can exhaust the machine."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+
+from .errors import InputError, LimitError, Location
+
+_FRAMES_PER_LEVEL = 10
+"""Of Python's stack, for each level that a module nests."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`docs/limits.md` says what each one counts."""
+
+    max_file_bytes: float = 256 << 20
+    max_nesting: float = 100
+    max_instructions: float = 2_000_000
+    max_array_bytes: float = 4 << 30
+    max_devices: float = 1024
+    max_loop_trips: float = 1_000_000
+    max_loop_seconds: float = 8
+    max_simulated_work: float = 15_000_000_000
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, int | float) or not value >= 0:
+                raise InputError(f"{name} must be a number from 0 up, not {value!r}")
+
+    def refusal(self, name: str, what: str) -> str:
+        """A message that says how to raise the limit, after `what` went past it."""
+        value, option = getattr(self, name), name.replace("_", "-")
+        return f"{what}; the limit is {value:,.12g}: raise it with --{option} ({name} in ir.limits)"
+
+    def require(self, name: str, amount: int, what: str, location: Location | None = None) -> None:
+        """`what` has `{}` where the amount goes."""
+        if amount > getattr(self, name):
+            figure = f"{amount:,}" if amount < 10**24 else f"over 2^{amount.bit_length() - 1}"
+            raise LimitError(self.refusal(name, what.replace("{}", figure)), location)
+
+
+NAMES = tuple(field.name for field in fields(Limits))
+_VARIABLES = tuple(f"HLOCHECK_{name.upper()}" for name in NAMES)
+_changed: ContextVar[Limits | None] = ContextVar("limits", default=None)
+
+
+def _with_stack_for(chosen: Limits) -> Limits:
+    if chosen.max_nesting > Limits.max_nesting:
+        frames = _FRAMES_PER_LEVEL * min(chosen.max_nesting, 1000) + 1000
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), int(frames)))
+    return chosen
+
+
+@lru_cache(maxsize=8)
+def _from_environment(*texts: str | None) -> Limits:
+    values = {}
+    for name, variable, text in zip(NAMES, _VARIABLES, texts, strict=True):
+        try:
+            values[name] = float(text) if text else getattr(Limits, name)
+        except ValueError:
+            raise InputError(f"{variable} must be a number, not {text!r}") from None
+    return _with_stack_for(Limits(**values))
+
+
+def current_limits() -> Limits:
+    return _changed.get() or _from_environment(*map(os.environ.get, _VARIABLES))
+
+
+@contextmanager
+def limits(**changes: float) -> Iterator[Limits]:
+    """Change some limits for this thread inside a `with`, which gives all that are in force.
+
+    Outside any, they come from variables such as HLOCHECK_MAX_DEVICES, or are the defaults.
+    """
+    for name in changes.keys() - NAMES:
+        raise InputError(f"there is no limit named {name}; they are {', '.join(NAMES)}")
+    chosen = _with_stack_for(replace(current_limits(), **changes))
+    token = _changed.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _changed.reset(token)
+
+
+def trips_limited_to(max_loop_trips: int | None) -> dict[str, float]:
+    """What an executor's `max_loop_trips` argument changes. It alone then ends a loop."""
+    if max_loop_trips is None:
+        return {}
+    return {"max_loop_trips": max_loop_trips, "max_loop_seconds": float("inf")}

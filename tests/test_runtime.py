@@ -1,0 +1,127 @@
+"""Running compiled programs: graphs, observers, threads and endurance."""
+
+import gc
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import bundled, hlo, normal
+
+from hlocheck import gpu, ir, ref
+from hlocheck.gpu.devices import recording
+from hlocheck.ir.values import flatten
+
+ASCENDING = (
+    "{ p = f32[] parameter(0)\nq = f32[] parameter(1)\nl = pred[] compare(p, q), direction=LT }"
+)
+THREE_LAUNCHES = hlo(
+    f"""x = f32[16] parameter(0)
+    a = sort(x), dimensions={{0}}, to_apply={ASCENDING}
+    b = multiply(a, x)
+    c = sort(b), dimensions={{0}}, to_apply={ASCENDING}
+    d = subtract(c, x)
+    e = sort(d), dimensions={{0}}, to_apply={ASCENDING}"""
+)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    graphs, replay = [], recording.Recording.__call__
+    monkeypatch.setattr(recording.Recording, "__call__", lambda g: (graphs.append(g), replay(g)))
+    return graphs
+
+
+def test_runs_after_the_first_replay_one_graph(replays):
+    program = gpu.compile(THREE_LAUNCHES, gpu.Simulator())
+    gc.collect()
+    for seed in range(5):
+        x = normal(16, seed=seed)
+        np.testing.assert_array_equal(program.run(x), ref.run(THREE_LAUNCHES, x))
+    assert (len(replays), len(set(replays))) == (4, 1)
+
+
+def test_a_loops_body_is_replayed_within_one_run(replays):
+    case = bundled("models/lstm_scan")
+    program = gpu.compile(case.module, gpu.Simulator(), disable="fusion")
+    replayed = program.run(*case.device_args[0])
+    count = len(replays)
+    stepped = program.run(*case.device_args[0], profile=[])
+    assert len(replays) == count > 1
+    np.testing.assert_equal(replayed, stepped)
+
+
+def test_a_graph_keeps_no_memory_alive():
+    device = gpu.Simulator()
+    spans = [device.allocate(4), device.allocate(4)]
+    graph = device.capture(lambda queue: queue.copy(*spans))
+    spans.pop()
+    with pytest.raises(ir.ExecutionError, match="freed"):
+        graph()
+
+
+@pytest.mark.parametrize(
+    "name", ["models/lstm_scan", "models/sort_argsort", "collectives/fsdp_step_4"]
+)
+def test_an_observer_sees_each_fusions_operands_and_result(device, name):
+    case, seen = bundled(name), []
+    program = gpu.compile(case.module, device)
+    program.run_replicated(case.device_args, observe=lambda *step: seen.append(step))
+    assert len(seen) > 1
+    for op, operands, result in seen:
+        expected = ref.run(ir.Module.of(op.attr("calls")), *operands)
+        for got, want in zip(flatten(result), flatten(expected), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-5)
+
+
+@pytest.fixture
+def eager_switching():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("executor", ["ref", "gpu"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_threads_may_share_an_executor(device, eager_switching, executor, devices):
+    text = "x = f32[16] parameter(0)\nr = f32[16] all-reduce(x), to_apply={add f32}"
+    module = THREE_LAUNCHES if devices == 1 else hlo(text)
+    program = gpu.compile(module, device)
+
+    def arguments(seed):
+        return [[normal(16, seed=seed + 100 * n)] for n in range(devices)]
+
+    def run(seed):
+        if executor == "ref":
+            return ref.run_replicated(module, arguments(seed))
+        if devices == 1:
+            return [program.run(*arguments(seed)[0])]
+        return program.run_replicated(arguments(seed))
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, range(24)))
+    np.testing.assert_array_equal(
+        results, [ref.run_replicated(module, arguments(n)) for n in range(24)]
+    )
+
+
+def test_threads_never_draw_the_same_random_state(device, eager_switching):
+    program = gpu.compile(hlo("r = u64[2] rng-get-and-update-state(), delta=1"), device)
+    with ThreadPoolExecutor(4) as pool:
+        states = list(pool.map(lambda _: int(program.run()[0]), range(200)))
+    assert sorted(states) == list(range(200))
+
+
+def test_nothing_outlives_a_program(device):
+    module = ir.parse(str(THREE_LAUNCHES))
+    program = gpu.compile(module, device)
+    for _ in range(3):
+        np.testing.assert_array_equal(program.run(normal(16)), ref.run(module, normal(16)))
+    things = [module, module.entry, program, *program._latest.binaries.values()]
+    watched = list(map(weakref.ref, things))
+    del module, program, things
+    for _ in range(3):  # One weak table may hold the keys of the next.
+        gc.collect()
+    assert [thing() for thing in watched] == [None] * len(watched)
