@@ -59,12 +59,12 @@ def hang():
 
 
 def broken_generator():
-    numbered_run = trials.numbered_run
+    draw_candidate = trials.draw_candidate
 
     def broken(settings, number, *rest):
-        return 1 // 0 if number == 3 else numbered_run(settings, number, *rest)
+        return 1 // 0 if number == 3 else draw_candidate(settings, number, *rest)
 
-    trials.numbered_run = broken
+    trials.draw_candidate = broken
 
 
 def start_a_child():

@@ -9,14 +9,18 @@ from . import (  # noqa: F401 - importing a family registers its steps
     dynamic,
     elementwise,
     external,
+    idioms,
     indexing,
     linalg,
+    loops,
+    models,
     movement,
     random,
     reduction,
     sorting,
 )
-from .recipe import MOST_STEPS, Example, Scope, build
+from .recipe import MOST_STEPS, Example, build, validate
+from .swarm import SIMULATED_ELEMENTS, Scope
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -30,15 +34,17 @@ def modules(
     ops: Collection[str] | None = None,
     types: Collection[str] | None = None,
     max_steps: int = MOST_STEPS,
+    max_elements: int = SIMULATED_ELEMENTS,
 ) -> "SearchStrategy[Example]":
     """A Hypothesis strategy of `(module, args)`.
 
     `ops` and `types` name what the steps are to be about; others appear where operands need repair.
+    No array has more than `max_elements` elements.
     """
     from hypothesis import strategies  # Slow to import, and the commands do not need it.
 
-    scope = Scope(devices, ops, types)
-    scope.validate()
+    scope = Scope(devices, ops, types, max_elements)
+    validate(scope)
     seeds = strategies.integers(0, (1 << 32) - 1)
     return strategies.builds(
         build,

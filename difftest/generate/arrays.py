@@ -1,12 +1,17 @@
 """Draws the contents of arrays."""
 
 import random
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...ir import Shape
 from ...ir.types import PRED, ElementType
 from ...ref.numerics import Array, convert, make_complex
+
+_PLAIN_STYLES = "whole whole whole halves normal normal positive negative unit wide".split()
+_SPECIAL_STYLES = (*["special"] * 3, "all special", "one special", "full range", "few", "ties")
+_SPECIAL_SHARES = {"special": 0.35, "all special": 0.9, "one special": 0.04}
 
 
 def _special_floats(element: ElementType) -> list[float]:
@@ -32,8 +37,16 @@ def _special_floats(element: ElementType) -> list[float]:
         2.0**31,
         2.0**63,
         65520.0,
+        2.0**24 + 1,
+        2.0**32,
+        0.5 - float(info.eps) / 4,
+        1 / float(info.eps) + 1,
+        float(info.max) / 2,
+        float(info.max) ** 0.5 * 2,
+        float(info.smallest_normal) ** 0.5 / 2,
+        89.0,
     ]
-    return [sign * v for v in (0.0, 0.0, 1.0, np.inf, np.nan, *edges, *ties) for sign in (1, -1)]
+    return [sign * v for v in (*[0.0, np.inf, np.nan] * 4, 1.0, *edges, *ties) for sign in (1, -1)]
 
 
 def _special_integers(element: ElementType) -> list[int]:
@@ -44,85 +57,120 @@ def _special_integers(element: ElementType) -> list[int]:
         -1,
         2,
         least,
+        least,
         least + 1,
+        greatest,
         greatest,
         greatest - 1,
         greatest // 2 + 1,
         element.bits - 1,
         element.bits,
-        (1 << 24) + 1,
+        element.bits + 1,
+        -element.bits,
+        *(sign * ((1 << n) + step) for n in (7, 8, 24, 32) for step in (0, 1) for sign in (1, -1)),
+        (1 << 53) + 1,
+        # A tie only once it has been rounded to a wider float, so rounding twice shows.
+        *((1 << top) + (1 << top - kept) + 1 for top, kept in ((30, 8), (62, 24))),
     ]
     return [v for v in near if least <= v <= greatest]
+
+
+def _near_ties(
+    generator: np.random.Generator, element: ElementType, dims: tuple[int, ...]
+) -> Array:
+    """Halfway between two values of some narrower float, or one step of this type to a side."""
+    kept = generator.choice([1, 2, 3, 7, 10, 23], dims)
+    ties = 1 + (2 * generator.integers(0, 2, dims) + 1) * 2.0 ** -(kept + 1.0)
+    nudged = ties + generator.integers(-1, 2, dims) * float(element.finfo.eps)
+    return nudged * generator.choice([-2, -1, 0.5, 1, 4], dims)
 
 
 def _floats(
     generator: np.random.Generator, style: str, element: ElementType, dims: tuple[int, ...]
 ) -> Array:
+    def scaled(least: int, greatest: int) -> Array:
+        return generator.standard_normal(dims) * 2.0 ** generator.integers(least, greatest, dims)
+
     values = {
         "whole": lambda: generator.integers(-4, 5, dims),
         "halves": lambda: generator.integers(-12, 13, dims) / 4,
         "positive": lambda: generator.uniform(0.1, 2, dims),
+        "negative": lambda: -generator.integers(1, 9, dims),
         "unit": lambda: generator.uniform(-1, 1, dims),
-        "wide": lambda: generator.standard_normal(dims) * 2.0 ** generator.integers(-12, 13, dims),
+        "wide": lambda: scaled(-12, 13),
+        "full range": lambda: scaled(element.finfo.minexp, element.finfo.maxexp - 1),
+        "few": lambda: generator.choice([0.0, -0.0, 1, -1], dims),
+        "ties": lambda: _near_ties(generator, element, dims),
     }.get(style, lambda: generator.standard_normal(dims))()
-    if style == "special":
-        values = np.where(
-            generator.random(dims) < 0.3, generator.choice(_special_floats(element), dims), values
-        )
+    if style in _SPECIAL_SHARES:
+        chosen = generator.random(dims) < _SPECIAL_SHARES[style]
+        values = np.where(chosen, generator.choice(_special_floats(element), dims), values)
     if element.name.endswith("fnu"):
         values = np.abs(values) + (values == 0)
     return convert(np.asarray(values, np.float64), element)
 
 
+def _integers(
+    generator: np.random.Generator, style: str, element: ElementType, dims: tuple[int, ...]
+) -> Array:
+    (least, greatest), wide = element.limits, np.int64 if element.kind == "signed" else np.uint64
+    reach = {"wide": 1 << 64, "full range": 1 << 64, "normal": 100, "few": 1}.get(style, 5)
+    low = 0 if style == "positive" else max(least, -reach)
+    high = -1 if style == "negative" and least else min(greatest, reach)
+    values = generator.integers(low, high, dims, wide, endpoint=True)
+    if style in _SPECIAL_SHARES:
+        specials = generator.choice(np.array(_special_integers(element), wide), dims)
+        values = np.where(generator.random(dims) < _SPECIAL_SHARES[style], specials, values)
+    return np.asarray(values).astype(element.dtype)
+
+
 def draw_array(source: random.Random, shape: Shape, special: bool) -> Array:
     """`special` lets in NaNs, infinities, signed zeros, ties and the ends of the type's range."""
     generator, element, dims = np.random.default_rng(source.getrandbits(64)), shape.type, shape.dims
-    style = source.choice(
-        [
-            "whole",
-            "whole",
-            "halves",
-            "normal",
-            "normal",
-            "positive",
-            "unit",
-            "wide",
-            *["special"] * 4 * special,
-        ]
-    )
+    style = source.choice(_SPECIAL_STYLES if special and source.random() < 0.7 else _PLAIN_STYLES)
     with np.errstate(all="ignore"):
         if element is PRED:
-            return np.asarray(generator.random(dims) < source.choice([0.1, 0.5, 0.9]))
+            return np.asarray(generator.random(dims) < source.choice([0.1, 0.5, 0.5, 0.9]))
         if element.is_complex:
             return make_complex(
                 *(_floats(generator, style, element.component, dims) for _ in range(2))
             )
-        if element.is_float:
-            return _floats(generator, style, element, dims)
-    (least, greatest), wide = element.limits, np.int64 if element.kind == "signed" else np.uint64
-    reach = {"wide": 1 << 64, "normal": 100}.get(style, 5)
-    values = generator.integers(max(least, -reach), min(greatest, reach), dims, wide, endpoint=True)
-    if style == "special":
-        values = np.where(
-            generator.random(dims) < 0.5,
-            generator.choice(np.array(_special_integers(element), wide), dims),
-            values,
-        )
-    return np.asarray(values).astype(element.dtype)
+        return (_floats if element.is_float else _integers)(generator, style, element, dims)
+
+
+def draw_notable(
+    source: random.Random, element: ElementType, special: bool, sizes: Sequence[int] = ()
+) -> Array:
+    """A scalar such as an identity, a power of two, an end of the range or one of these sizes."""
+    if element is PRED:
+        return np.array(source.random() < 0.5)
+    is_extreme = source.random() < (0.3 if special else 0.05)
+    if element.is_integer:
+        power = source.choice([1, 1, -1]) << source.randrange(element.bits)
+        usual = [0, 0, 0, 1, 1, -1, -1, 2, 2, -2, 3, -3, 4, 5, 7, 8, power, power, power - 1]
+        usual += [size - less for size in sizes[:2] for less in (0, 1)]
+        value = source.choice(_special_integers(element) if is_extreme else usual)
+        return np.array(value % (1 << 64), np.uint64).astype(element.dtype)
+    usual = [0, 0, 0, -0.0, 1, 1, 1, -1, -1, 2, 2, -2, 0.5, -0.5, 0.25, 3, 4, 0.1, 10]
+    value = source.choice(_special_floats(element) if is_extreme else usual)
+    if element.name.endswith("fnu"):
+        value = abs(value) or 1
+    with np.errstate(all="ignore"):
+        return convert(np.array(value, np.float64), element)
 
 
 def draw_indices(source: random.Random, shape: Shape, limit: int) -> Array:
     """Mostly in [0, limit], with some just outside it and some at the ends of the type."""
-    least, greatest = shape.type.limits
-    odd = [-1, -2, limit + 1, limit + 3, least, greatest, greatest // 2 + 1, 1 << 32]
-    share = source.choice([0, 0.1, 0.4])
-    values = [
-        source.choice(odd) if source.random() < share else source.randint(0, limit)
-        for _ in range(shape.size)
-    ]
-    wide = np.int64 if least else np.uint64
-    return (
-        np.array([min(max(v, least), greatest) for v in values], wide)
-        .astype(shape.type.dtype)
-        .reshape(shape.dims)
+    (least, greatest), generator = shape.type.limits, np.random.default_rng(source.getrandbits(64))
+    wide, top = np.int64 if least else np.uint64, min(limit, greatest)
+    odd = [-1, -1, -2, -limit, limit + 1, limit + 3, least, greatest, greatest // 2 + 1]
+    odd += [1 << 32, (1 << 32) + 1, 1 << 31]
+    values = generator.integers(0, top, shape.dims, wide, endpoint=True)
+    if source.random() < 0.15:  # Consecutive, so that the op could be a slice.
+        ramp = np.arange(shape.size) + source.choice([0, 0, 1])
+        values = np.minimum(ramp, top).astype(wide).reshape(shape.dims)
+    outside = generator.choice(
+        np.array([min(max(v, least), greatest) for v in odd], wide), shape.dims
     )
+    chosen = generator.random(shape.dims) < source.choice([0, 0.1, 0.4, 0.7])
+    return np.where(chosen, outside, values).astype(shape.type.dtype)

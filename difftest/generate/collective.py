@@ -9,6 +9,7 @@ from ...ir import Builder, Instruction, Shape
 from ...ir.ops.collective import HAS_GLOBAL_IDS
 from ...ir.types import TOKEN, U32
 from .draft import Draft, generates
+from .movement import with_size
 from .reducers import monoid_for, reducer
 
 _MOST = 512
@@ -53,6 +54,9 @@ def _pairs(d: Draft, count: int) -> tuple[tuple[int, int], ...]:
 
 
 def _divisible(d: Draft, count: int) -> tuple[Instruction, int]:
+    x = d.recent(lambda s: s.size <= _MOST and any(n and n % count == 0 for n in s.dims))
+    if x and d.chance(0.6):
+        return x, d.random.choice([axis for axis, n in enumerate(x.shape.dims) if n % count == 0])
     dims = list(d.dims(d.random.randint(1, 3), _MOST // count))
     axis = d.random.randrange(len(dims))
     dims[axis] *= count
@@ -104,13 +108,16 @@ def _all_reduce(d: Draft, opcode: str) -> None:
     if d.chance(0.2):  # A twin, which a compiler may combine with it.
         d.swarm.channels += 1
         channel = {"channel_id": d.swarm.channels} if "channel_id" in attributes else {}
-        _add(d, "all-reduce", [d.fresh(x.shape.with_dims(d.dims(most=64)))], **attributes | channel)
+        twin = attributes | channel
+        if d.chance(0.25):  # And some that it must not.
+            twin["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
+        elif d.chance(0.3):
+            twin = {**_groups(d, "all-reduce")[0], "to_apply": twin["to_apply"]}
+        _add(d, "all-reduce", [d.fresh(x.shape.with_dims(d.dims(most=64)))], **twin)
 
 
 def _resized(operands: Sequence[Instruction], axis: int, size: int) -> Shape:
-    return Shape.one_or_tuple(
-        x.shape.with_dims((*x.shape.dims[:axis], size, *x.shape.dims[axis + 1 :])) for x in operands
-    )
+    return Shape.one_or_tuple(with_size(x.shape, axis, size) for x in operands)
 
 
 @generates("all-gather all-gather-start all-gather-done")

@@ -1,4 +1,4 @@
-"""Steps for tuples, calls, loops and branches."""
+"""Steps for tuples, calls, branches and scans."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,25 @@ from typing import Any
 import numpy as np
 
 from ...ir import Builder, Instruction, Shape
+from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS
 from ...ir.types import PRED, S32
-from .draft import INTEGER, Draft, generates
+from .arrays import draw_indices
+from .draft import Draft, generates
+from .relatives import partner
 
-_DEEPEST = 2
+DEEPEST = 2
 
 
-def _arguments(d: Draft, most: int = 2048) -> list[Instruction]:
-    return [d.operand(most=most) for _ in range(d.random.randint(1, 3))]
+def some_arguments(d: Draft, most: int = 2048) -> list[Instruction]:
+    first = d.operand(most=most)
+    return [
+        first,
+        *(
+            partner(d, first) if d.chance(0.6) else d.source(Shape(d.element(), d.dims(most=most)))
+            for _ in range(d.random.randint(0, 2))
+        ),
+    ]
 
 
 def _nested(d: Draft, values: Sequence[Instruction]) -> Instruction:
@@ -28,7 +38,7 @@ def _nested(d: Draft, values: Sequence[Instruction]) -> Instruction:
 
 @generates("tuple get-tuple-element opt-barrier domain add-dependency after-all")
 def _wrapper(d: Draft, opcode: str) -> None:
-    packed = _nested(d, _arguments(d))
+    packed = _nested(d, some_arguments(d))
     if opcode in ("add-dependency", "after-all"):
         packed = d.b.op("add-dependency", packed, d.b.op("after-all", d.b.op("after-all")))
     elif opcode == "domain":
@@ -49,16 +59,19 @@ def _async_copy(d: Draft, _: str) -> None:
 
 @generates("call fusion async-start async-update async-done")
 def _call(d: Draft, opcode: str) -> None:
-    if d.depth >= _DEEPEST:
+    if d.depth >= DEEPEST:
         return
-    arguments, inner = _arguments(d), d.inner("callee", may_communicate=opcode == "call")
+    arguments, inner = some_arguments(d), d.inner("callee", may_communicate=opcode == "call")
     inner.keep(*[inner.b.parameter(x.shape) for x in arguments])
     for _ in range(d.random.randint(1, 3)):
         inner.step()
-    callee = inner.b.build(inner.b.one_or_tuple(inner.pool[-d.random.randint(1, 2) :]))
+    callee = inner.finish(inner.b.one_or_tuple(inner.pool[-d.random.randint(1, 2) :]))
     if opcode in ("call", "fusion"):
         how: Any = {"to_apply": callee} if opcode == "call" else {"calls": callee, "kind": "kLoop"}
-        d.keep(d.b.op(opcode, *arguments, **how))
+        d.keep_some(d.b.op(opcode, *arguments, **how))
+        is_local = not any(RULES[op.opcode].family == "collective" for op in callee.walk())
+        if opcode == "call" and is_local and d.chance(0.3):  # One callee, with two callers.
+            d.keep_some(d.b.op(opcode, *[d.like(x.shape) for x in arguments], **how))
         return
     pending = d.b.op("async-start", *arguments, calls=callee)
     d.keep(d.b.op("async-done", d.b.op(opcode, pending) if opcode == "async-update" else pending))
@@ -89,69 +102,34 @@ def _map(d: Draft, opcode: str) -> None:
     d.keep(d.b.op(opcode, x, d.like(x.shape), dimensions=range(x.shape.rank), to_apply=b.build()))
 
 
-@generates("while")
-def _while(d: Draft, opcode: str) -> None:
-    if d.depth >= _DEEPEST:
-        return
-    element = d.element(INTEGER, lambda t: t.bits >= 8)
-    trips, stride, start = (
-        d.random.choice([0, 1, 2, 2, 3, 4]),
-        d.random.choice([1, 1, 2, 3, -1, -2]),
-        d.random.randint(20, 30),
-    )
-    direction = ("L" if stride > 0 else "G") + d.random.choice("TE")
-    limit = start + trips * stride - (np.sign(stride) if direction[1] == "E" else 0)
-    state = d.b.op("tuple", d.given([np.array(start, element.dtype)]), *_arguments(d, 1024))
-    condition = Builder("condition")
-    condition.compare(
-        condition.element(condition.parameter(state.shape), 0),
-        direction,
-        condition.constant(limit, element),
-    )
-    body = d.inner("body")
-    counter, *carried = body.b.leaves(body.b.parameter(state.shape))
-    body.keep(counter, *carried)
-    results = body.outcome([x.shape for x in carried])
-    for n, x in enumerate(carried):  # Values that stay or change places are where buffers go wrong.
-        if d.chance(0.3):
-            results[n] = d.random.choice([other for other in carried if other.shape == x.shape])
-    advanced = body.b.op(
-        "add" if stride > 0 else "subtract", counter, body.b.constant(abs(stride), element)
-    )
-    d.keep(
-        d.b.op(
-            opcode,
-            state,
-            condition=condition.build(),
-            body=body.b.build(body.b.op("tuple", advanced, *results)),
-        )
-    )
-
-
 @generates("conditional")
 def _conditional(d: Draft, opcode: str) -> None:
-    if d.depth >= _DEEPEST:
+    if d.depth >= DEEPEST:
         return
-    count, agreed = d.random.choice([2, 2, 1, 3]), d.chance(0.6)
+    count, agreed = d.random.choice([2, 2, 2, 1, 3, 4]), d.chance(0.6)
     element = PRED if count == 2 and d.chance(0.7) else S32
-    selector = (
-        d.given([np.array(d.random.randint(-1, count)).astype(element.dtype)])
-        if agreed
-        else d.like(Shape(element))
-    )
+    if not agreed:
+        selector = d.like(Shape(element))
+    elif element is PRED:
+        selector = d.given([np.array(d.chance(0.5))])
+    else:
+        selector = d.given([draw_indices(d.random, Shape(element), count - 1)])
     arguments = [
-        _nested(d, _arguments(d)) if d.chance(0.5) else d.operand(most=2048) for _ in range(count)
+        _nested(d, some_arguments(d)) if d.chance(0.5) else d.operand(most=2048)
+        for _ in range(count)
     ]
-    result = Shape.one_or_tuple(x.shape for x in _arguments(d))
+    arguments = arguments[:1] * count if d.chance(0.3) else arguments
+    result = Shape.one_or_tuple(x.shape for x in some_arguments(d))
+    result = arguments[0].shape if d.chance(0.4) else result
     branches = [d.body("branch", [x.shape], result, may_communicate=agreed) for x in arguments]
     named: Any = dict(zip(("true_computation", "false_computation"), branches, strict=False))
     named = named if element is PRED else {"branch_computations": branches}
-    d.keep(d.b.op(opcode, selector, *arguments, **named))
+    d.keep_some(d.b.op(opcode, selector, *arguments, **named))
 
 
 @generates("scan")
 def _scan(d: Draft, opcode: str) -> None:
-    if d.depth >= _DEEPEST:
+    if d.depth >= DEEPEST:
         return
     step, carries = (
         d.dims(d.random.randint(0, 2), 16),

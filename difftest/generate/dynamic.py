@@ -7,8 +7,9 @@ import numpy as np
 from ...ir import Builder, Instruction, Shape, WindowDim
 from ...ir.builder import scalar_computation
 from ...ir.types import S32
-from .draft import REAL, Draft, generates
+from .draft import Draft, generates
 from .reducers import init_for, monoid_for
+from .swarm import REAL
 
 
 def _marked(shape: Shape, axis: int) -> Shape:

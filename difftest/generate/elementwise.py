@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from ...ir import Shape
+from ...ir import Instruction, Shape
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
-from ...ir.types import PRED, TYPES, element_type
-from .draft import ANY, INTEGER, REAL, Draft, generates
+from ...ir.types import PRED, TYPES, ElementType, element_type
+from .draft import Draft, ancestors, generates, produces
+from .relatives import applied, partner
+from .swarm import ANY, ARRAY_TYPES, INTEGER, NUMBER, REAL
 
 DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
+_STANDARD_TYPES = "f32 s32 f16 bf16 f64 s8 s16 s64 u8 u16 u32 u64 pred".split()
+_LOGICAL = ("and", "or", "xor")
 
 
 @generates(" ".join(UNARY_KINDS))
@@ -17,51 +21,115 @@ def _unary(d: Draft, opcode: str) -> None:
 
 @generates(" ".join(BINARY_KINDS))
 def _binary(d: Draft, opcode: str) -> None:
-    x = d.operand(BINARY_KINDS[opcode], allowed=lambda t: opcode != "complex" or t.bits >= 32)
-    d.keep(d.b.op(opcode, *d.shuffled([x, x if d.chance(0.1) else d.like(x.shape)])))
+    def allowed(element: ElementType) -> bool:
+        if element is PRED:  # Else every comparison would turn the rest of a chain to logic.
+            return opcode in _LOGICAL or PRED in d.swarm.types
+        return opcode != "complex" or element.bits >= 32
+
+    x = d.operand(BINARY_KINDS[opcode].replace("pred", "pred" * allowed(PRED)), allowed=allowed)
+    d.keep(d.b.op(opcode, *[x, partner(d, x)][:: -1 if d.chance(0.35) else 1]))
+
+
+@produces("negate not abs exponential sqrt add subtract multiply divide maximum minimum and")
+def _elementwise_result(d: Draft, opcode: str, shape: Shape) -> Instruction | None:
+    kinds = UNARY_KINDS.get(opcode) or BINARY_KINDS[opcode]
+    if shape.type.kind not in kinds or (shape.type.is_complex and opcode == "abs"):
+        return None
+    return applied(d, opcode, d.source(shape))
+
+
+def _compared(d: Draft, x: Instruction, y: Instruction) -> Instruction:
+    order = {"type": "TOTALORDER"} if x.shape.type.is_float and d.chance(0.2) else {}
+    return d.b.op("compare", *d.shuffled([x, y]), direction=d.random.choice(DIRECTIONS), **order)
 
 
 @generates("compare")
 def _compare(d: Draft, _: str) -> None:
     x = d.operand()
-    order = {"type": "TOTALORDER"} if x.shape.type.is_float and d.chance(0.3) else {}
-    d.keep(d.b.op("compare", x, d.like(x.shape), direction=d.random.choice(DIRECTIONS), **order))
+    d.keep(_compared(d, x, partner(d, x)))
+
+
+@produces("compare")
+def _comparison(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    if shape.type is not PRED:
+        return None
+    compared = shape.with_type(d.element(NUMBER))
+    return _compared(d, d.source(compared), d.like(compared))
+
+
+def _condition(d: Draft, x: Instruction, y: Instruction) -> Instruction:
+    """Often a test of the very values that it chooses between, or of their positions."""
+    habit, dims = d.random.random() if d.allows("compare") else 1, x.shape.dims
+    if habit < 0.25:
+        return _compared(d, x, y)
+    if habit < 0.45:
+        return _compared(d, x, partner(d, x))
+    if habit < 0.6 and dims:
+        element = d.element(INTEGER)
+        first, second = (d.b.iota(element, dims, d.random.randrange(len(dims))) for _ in range(2))
+        return _compared(d, first, second if d.chance(0.3) else d.splat(first.shape))
+    return d.like(Shape(PRED, () if d.chance(0.15) else dims))
 
 
 @generates("select")
 def _select(d: Draft, _: str) -> None:
     x = d.operand()
-    condition = d.like(Shape(PRED, () if d.chance(0.1) else x.shape.dims))
-    d.keep(d.b.op("select", condition, *d.shuffled([x, d.like(x.shape)])))
+    if x.shape.type is PRED and d.chance(0.8):
+        tested = [y for y in ancestors(x, 2) if y.shape.dims == x.shape.dims]
+        fresh = not tested or d.chance(0.4)
+        y = d.like(x.shape.with_type(d.element())) if fresh else d.random.choice(tested)
+        d.keep(d.b.op("select", x, *d.shuffled([y, partner(d, y)])))
+        return
+    y = partner(d, x)
+    d.keep(d.b.op("select", _condition(d, x, y), *d.shuffled([x, y])))
+
+
+@produces("select")
+def _selection(d: Draft, _: str, shape: Shape) -> Instruction:
+    x, y = d.source(shape), d.splat(shape)
+    return d.b.op("select", d.source(shape.with_type(PRED)), *d.shuffled([x, y]))
 
 
 @generates("clamp")
 def _clamp(d: Draft, _: str) -> None:
     x = d.operand(REAL)
-    low, high = (d.like(x.shape.with_dims(()) if d.chance(0.5) else x.shape) for _ in range(2))
+    low, high = (
+        d.like(x.shape.with_dims(())) if d.chance(0.35) else partner(d, x) for _ in range(2)
+    )
     d.keep(d.b.op("clamp", low, x, high))
+
+
+def _other_type(d: Draft) -> ElementType:
+    if d.chance(0.3):
+        return d.element()
+    return d.any_element(_STANDARD_TYPES if d.chance(0.7) else ARRAY_TYPES)
 
 
 @generates("convert")
 def _convert(d: Draft, _: str) -> None:
-    target = (
-        d.element() if d.chance(0.5) else d.random.choice([t for t in TYPES.values() if t.is_array])
-    )
-    d.keep(d.b.op("convert", d.operand(), result_type=target))
+    x = d.operand()
+    earlier = [y.shape.type for y in ancestors(x) if y.shape.type is not x.shape.type]
+    target = d.random.choice(earlier) if earlier and d.chance(0.4) else _other_type(d)
+    d.keep(d.b.op("convert", x, result_type=target))
+
+
+@produces("convert")
+def _conversion(d: Draft, _: str, shape: Shape) -> Instruction:
+    return d.b.convert(d.source(shape.with_type(_other_type(d))), shape.type)
 
 
 @generates("bitcast-convert")
 def _bitcast_convert(d: Draft, _: str) -> None:
-    x = d.operand(ANY.removeprefix("pred "), most=2048, allowed=lambda t: t.bits != 6)
+    x = d.operand(ANY.removeprefix("pred "), most=d.room(2048), allowed=lambda t: t.bits != 6)
     bits, dims = x.shape.type.bits, x.shape.dims
-    widths = [bits, bits, bits // 2, bits // 4, *(bits * n for n in dims[-1:] if n > 1)]
+    widths = [bits, bits, bits // 2, bits // 4, *(bits * n for n in dims[-1:] * 2 if n > 1)]
     choices = [
-        t
+        t.name
         for width in widths
         for t in TYPES.values()
         if t.bits == width and t.is_array and t is not PRED and t.bits != 6
     ]
-    d.keep(d.b.op("bitcast-convert", x, result_type=d.random.choice(choices)))
+    d.keep(d.b.op("bitcast-convert", x, result_type=d.any_element([x.shape.type.name, *choices])))
 
 
 @generates("reduce-precision")
@@ -69,8 +137,8 @@ def _reduce_precision(d: Draft, _: str) -> None:
     x = d.operand("float", allowed=lambda t: t.bits >= 8 and not t.name.endswith("fnu"))
     info = x.shape.type.finfo
     bits: dict[str, Any] = {
-        "exponent_bits": d.random.randint(1, info.nexp + 1),
-        "mantissa_bits": d.random.randint(0, info.nmant + 1),
+        "exponent_bits": d.random.choice([d.random.randint(1, info.nexp + 1), info.nexp, 5]),
+        "mantissa_bits": d.random.choice([d.random.randint(0, info.nmant + 1), info.nmant, 2]),
     }
     d.keep(d.b.op("reduce-precision", x, **bits))
 

@@ -1,29 +1,110 @@
 """What a campaign has learnt so far, which steers the modules that come next."""
 
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-Feature = tuple[str, str]
-"""A kind of thing and one such thing, such as `("opcodes", "add")`."""
+from .features import Feature
+
+_FIRED = "strategies"
+"""The kind of feature that the backend reports: the passes and emitters that it used."""
+_LEVERS = ("opcodes", "motifs", "options")
+"""The kinds that the generator can ask for outright."""
+_BLAMABLE = ("opcodes", "types", "opcode_types", "attributes", "shapes", "group_modes")
+_ENOUGH_BLAME = 2.0
+_RARE_SHARE = 0.002
+_LEVERS_PULLED = 3
+
+
+def _rows(counts: Mapping[Feature, float]) -> list[list[Any]]:
+    return [[*feature, count] for feature, count in counts.items()]
+
+
+def _counts(rows: Iterable[Any]) -> dict[Feature, Any]:
+    return {(kind, name): count for kind, name, count in rows}
 
 
 @dataclass
 class Guidance:
+    modules: int = 0
     seen: Counter[Feature] = field(default_factory=Counter)
     """The modules that had each feature."""
+    passed: set[Feature] = field(default_factory=set)
+    refused: dict[Feature, float] = field(default_factory=dict)
+    """For each feature that has never passed, its share of the blame for refusals."""
+    failed: dict[Feature, float] = field(default_factory=dict)
+    """The same for failures. What always fails has been found, and would only hide the rest."""
+    fired_with: defaultdict[str, Counter[Feature]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+    """For each pass or emitter, the opcodes, motifs and options of the modules that it ran on."""
 
     def learn(self, features: Iterable[Feature], verdict: str) -> None:
+        features = sorted(features)
+        self.modules += 1
         self.seen.update(features)
+        levers = [feature for feature in features if feature[0] in _LEVERS]
+        for kind, name in features:
+            if kind == _FIRED:
+                self.fired_with[name].update(levers)
+        unproven = [f for f in features if f[0] in _BLAMABLE and f not in self.passed]
+        if verdict == "pass":
+            self.passed.update(unproven)
+            for feature in unproven:
+                self.refused.pop(feature, None)
+                self.failed.pop(feature, None)
+        elif verdict != "inconclusive" and not any(map(self.avoids, unproven)):
+            blame = self.refused if verdict == "unsupported" else self.failed
+            for feature in unproven:
+                blame[feature] = blame.get(feature, 0) + 1 / len(unproven)
+
+    def avoids(self, feature: Feature) -> bool:
+        return max(self.refused.get(feature, 0), self.failed.get(feature, 0)) >= _ENOUGH_BLAME
 
     def lacking(self) -> list[str]:
         """What the backend has been seen not to support."""
-        return []
+        return sorted(name for (_, name), blame in self.refused.items() if blame >= _ENOUGH_BLAME)
+
+    def is_rare(self, feature: Feature) -> bool:
+        return self.seen[feature] <= _RARE_SHARE * self.modules
+
+    def levers(self, source: random.Random) -> list[Feature]:
+        """A seldom seen opcode, or what best predicts a pass or emitter that seldom fires."""
+        kind = _FIRED if self.fired_with and source.random() < 0.7 else "opcodes"
+        goals = sorted(feature for feature in self.seen if feature[0] == kind)
+        if not (goals := [goal for goal in goals if not self.avoids(goal)]):
+            return []
+        (goal,) = source.choices(goals, [1 / self.seen[goal] for goal in goals])
+        if kind != _FIRED:
+            return [goal]
+        together = self.fired_with[goal[1]]
+
+        def association(lever: Feature) -> float:
+            return together[lever] ** 2 / (self.seen[lever] + 1)
+
+        return sorted(sorted(together), key=association, reverse=True)[:_LEVERS_PULLED]
 
     def to_json(self) -> dict[str, Any]:
-        return {"seen": [[*feature, count] for feature, count in self.seen.items()]}
+        return {
+            "modules": self.modules,
+            "seen": _rows(self.seen),
+            "passed": sorted(map(list, self.passed)),
+            "refused": _rows(self.refused),
+            "failed": _rows(self.failed),
+            "fired_with": {name: _rows(counts) for name, counts in self.fired_with.items()},
+        }
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Guidance":
-        return Guidance(Counter({(kind, name): n for kind, name, n in stored.get("seen", ())}))
+        guidance = Guidance(
+            stored.get("modules", 0),
+            Counter(_counts(stored.get("seen", ()))),
+            {(kind, name) for kind, name in stored.get("passed", ())},
+            _counts(stored.get("refused", ())),
+            _counts(stored.get("failed", ())),
+        )
+        for name, rows in stored.get("fired_with", {}).items():
+            guidance.fired_with[name].update(_counts(rows))
+        return guidance

@@ -7,20 +7,26 @@ from typing import Any
 import numpy as np
 
 from ...ir import ConvDims, Instruction, Shape
-from ...ir.types import F32, F64, PRED, TYPES, ElementType, complex_of, element_type
+from ...ir.attributes import Raw
+from ...ir.types import F32, F64, TYPES, ElementType, complex_of, element_type
 from ...ref.numerics import convert
-from .draft import ANY, INTEGER, Draft, generates
+from .draft import Draft, generates
+from .movement import divisor
 from .reduction import window_dim
+from .relatives import partner
+from .swarm import ANY, INTEGER
 
 
 def _result_type(d: Draft, element: ElementType) -> ElementType:
     """Its own, or a wider one of its kind."""
     wider = [t for t in TYPES.values() if t.kind == element.kind and t.bits > max(element.bits, 8)]
-    return (
-        d.random.choice(wider)
-        if wider and d.chance(0.9 if element.bits < 16 else 0.25)
-        else element
-    )
+    if not d.chance(0.75 if element.bits < 16 else 0.25):
+        return element
+    return d.any_element([element.name, *[t.name for t in wider] * 4])
+
+
+def _precision(d: Draft) -> dict[str, Any]:
+    return {"operand_precision": Raw("{highest,highest}")} if d.chance(0.1) else {}
 
 
 def _laid_out(
@@ -56,11 +62,35 @@ def _dot_operands(
     return lhs, rhs, numbers | ({"rhs_group_dims": rhs_groups} if groups else {})
 
 
+def _dot_with(d: Draft, x: Instruction) -> tuple[Instruction, Instruction, dict[str, Any]]:
+    """Operands of which one is `x` as it is, so that its producer can be folded into the dot."""
+    dims, axes = x.shape.dims, d.shuffled(range(x.shape.rank))
+    count = d.random.choice([0, 1, 1, 1, 1, 1, 2])
+    inner, batch = axes[:count], d.subset(axes[count:], 0.3)
+    rows = math.prod(dims[axis] for axis in axes[count:])
+    if rows * rows <= d.room() and d.chance(0.2):
+        other, other_batch, other_inner = partner(d, x), batch, inner
+    else:
+        most = min(d.room(70), 2 * d.room() // max(rows, 1), 32 * d.room() // max(x.shape.size, 1))
+        columns = d.dims(d.random.choice([0, 1, 1, 1, 2]), most)
+        other, (other_batch, other_inner, _) = _laid_out(
+            d, x.shape.type, [dims[n] for n in batch], [dims[n] for n in inner], columns
+        )
+    sides = d.shuffled([(x, batch, inner), (other, other_batch, other_inner)])
+    numbers = {}
+    for side, (_, batch_axes, inner_axes) in zip(("lhs", "rhs"), sides, strict=True):
+        numbers |= {f"{side}_batch_dims": batch_axes, f"{side}_contracting_dims": inner_axes}
+    return sides[0][0], sides[1][0], numbers
+
+
 @generates("dot")
 def _dot(d: Draft, opcode: str) -> None:
-    element = d.element()
-    lhs, rhs, numbers = _dot_operands(d, element)
-    d.keep(d.b.op(opcode, lhs, rhs, result_type=_result_type(d, element), **numbers))
+    if d.chance(0.75 if d.pool or d.swarm.growth > 1 else 0.3):
+        lhs, rhs, numbers = _dot_with(d, d.operand(rank=1, most=min(d.room(), 1 << 18)))
+    else:
+        lhs, rhs, numbers = _dot_operands(d, d.element())
+    element = _result_type(d, lhs.shape.type)
+    d.keep(d.b.op(opcode, lhs, rhs, result_type=element, **numbers, **_precision(d)))
 
 
 @generates("scaled-dot")
@@ -119,26 +149,36 @@ def _ragged_dot(d: Draft, opcode: str) -> None:
     )
 
 
+def _convolved(d: Draft) -> tuple[Instruction, list[int]]:
+    """An input, with its batch, feature and spatial axes."""
+    kinds, most = ANY.removeprefix("pred "), min(d.room(1024), 1 << 15)
+    if d.pool and d.chance(0.6):
+        x = d.operand(kinds, rank=2, most=most)
+        return x, d.shuffled(range(x.shape.rank))
+    spatial = d.dims(d.random.choice([0, 1, 1, 2, 2, 2, 3]), most // 16)
+    features = d.size(8) * d.random.choice([1, 1, 2, 3])
+    x, (axes,) = _laid_out(d, d.element(kinds), [d.size(4), features, *spatial])
+    if d.chance(0.3):  # Channels last, which libraries have kernels for.
+        x = d.like(x.shape.with_dims([x.shape.dims[axes[0]], *spatial, features]))
+        axes = [0, x.shape.rank - 1, *range(1, x.shape.rank - 1)]
+    return x, axes
+
+
 @generates("convolution")
 def _convolution(d: Draft, opcode: str) -> None:
-    element, rank = d.element(ANY, lambda t: t is not PRED), d.random.choice([0, 1, 1, 2, 2, 3])
-    groups, by_batch = d.random.choice([1, 1, 2, 3]), d.chance(0.3)
-    spatial, batch, inputs, outputs = (
-        d.dims(rank, 64),
-        d.size(3),
-        d.size(8),
-        d.size(17 if d.chance(0.3) else 4),
-    )
-    window = [window_dim(d, size)._replace(reversed=d.chance(0.2)) for size in spatial]
-    x, (x_axes,) = _laid_out(
-        d,
-        element,
-        [batch * (groups if by_batch else 1), inputs * (1 if by_batch else groups), *spatial],
-    )
+    x, x_axes = _convolved(d)
+    element, (batch, features, *spatial) = x.shape.type, (x.shape.dims[n] for n in x_axes)
+    by_batch = d.chance(0.25)
+    grouped = batch if by_batch else features
+    groups = d.random.choice([1, divisor(d, grouped, 16), divisor(d, grouped, 16)])
+    inputs = features if by_batch else features // groups
+    outputs = d.size(17 if d.chance(0.3) and x.shape.size < 1024 else 4)
+    widest = 9 if len(spatial) == 1 else 3
+    window = [window_dim(d, n, widest=widest)._replace(reversed=d.chance(0.15)) for n in spatial]
     kernel, (kernel_axes,) = _laid_out(
         d, element, [inputs, outputs * groups, *(w.size for w in window)]
     )
-    labels = ConvDims(tuple(x_axes), tuple(kernel_axes), tuple(d.shuffled(range(rank + 2))))
+    output_axes = d.shuffled(x_axes) if d.chance(0.6) else x_axes
     counts: dict[str, Any] = {"batch_group_count" if by_batch else "feature_group_count": groups}
     d.keep(
         d.b.op(
@@ -146,9 +186,10 @@ def _convolution(d: Draft, opcode: str) -> None:
             x,
             kernel,
             window=window,
-            dim_labels=labels,
+            dim_labels=ConvDims(tuple(x_axes), tuple(kernel_axes), tuple(output_axes)),
             result_type=_result_type(d, element),
             **counts,
+            **_precision(d),
         )
     )
 
@@ -156,7 +197,7 @@ def _convolution(d: Draft, opcode: str) -> None:
 def _dominant_matrices(d: Draft, element: ElementType) -> Instruction:
     """Hermitian and well conditioned, but for noise in one triangle, which must not be read."""
     order, generator = (
-        d.size(40 if d.chance(0.2) else 8),
+        d.size(min(d.room(40), 130) if d.chance(0.2) or d.swarm.growth > 1 else 8),
         np.random.default_rng(d.random.getrandbits(64)),
     )
     dims = (*d.dims(d.random.choice([0, 0, 1, 2]), 4), order, order)

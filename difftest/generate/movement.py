@@ -1,10 +1,12 @@
 """Steps for static data movement."""
 
+import itertools
 from dataclasses import replace
 
-from ...ir import Shape
+from ...ir import Instruction, Shape
 from ...ir.shapes import Layout
-from .draft import MOST_ELEMENTS, Draft, generates
+from .draft import Draft, ancestors, generates, produces
+from .relatives import partner
 
 
 def with_some_layout(d: Draft, shape: Shape) -> Shape:
@@ -13,12 +15,38 @@ def with_some_layout(d: Draft, shape: Shape) -> Shape:
     return replace(shape, layout=Layout(tuple(d.shuffled(range(shape.rank)))))
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return shape.with_dims((*shape.dims[:axis], size, *shape.dims[axis + 1 :]))
+
+
+def divisor(d: Draft, size: int, most: int = 64) -> int:
+    return d.random.choice([n for n in range(1, most + 1) if size % n == 0])
+
+
 def _refactored(d: Draft, size: int) -> list[int]:
     dims = []
     for _ in range(d.random.randint(0, 3)):
-        dims.append(d.random.choice([n for n in range(1, 65) if size % n == 0]))
+        dims.append(divisor(d, size))
         size //= dims[-1]
     return d.shuffled([*dims, size]) if dims or size != 1 else []
+
+
+def _regrouped(d: Draft, shape: Shape) -> list[int]:
+    """As programs mostly reshape: a unit dimension more or less, two merged, or one split."""
+    dims, habit = list(shape.dims), d.random.choice(["unit", "merge", "split", "any"])
+    axis = d.random.randrange(len(dims) or 1)
+    if habit == "unit" and 1 in dims and d.chance(0.6):
+        dims.remove(1)
+    elif habit == "unit":
+        dims.insert(d.random.randint(0, len(dims)), 1)
+    elif habit == "merge" and axis:
+        dims[axis - 1 : axis + 1] = [dims[axis - 1] * dims[axis]]
+    elif habit == "split" and dims:
+        factor = divisor(d, dims[axis])
+        dims[axis : axis + 1] = d.shuffled([factor, dims[axis] // factor])
+    else:
+        dims = _refactored(d, shape.size)
+    return dims
 
 
 @generates("constant parameter")
@@ -28,14 +56,21 @@ def _fresh(d: Draft, _: str) -> None:
 
 @generates("iota")
 def _iota(d: Draft, _: str) -> None:
-    dims = d.operand(rank=1).shape.dims
+    x = d.recent(lambda s: s.rank > 0)
+    dims = x.shape.dims if x else d.dims(d.random.randint(1, 3))
     d.keep(d.b.iota(d.element(), dims, d.random.randrange(len(dims))))
+
+
+@produces("iota")
+def _positions(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    return d.b.iota(shape.type, shape.dims, d.random.randrange(shape.rank)) if shape.dims else None
 
 
 @generates("broadcast")
 def _broadcast(d: Draft, _: str) -> None:
-    x = d.operand(most=512)
-    sizes = [*x.shape.dims, *d.dims(d.random.randint(0, 2), MOST_ELEMENTS // max(2, x.shape.size))]
+    x = d.operand(most=d.room(512))
+    added = d.dims(d.random.choice([0, 1, 1, 1, 2]), d.room() // max(2, x.shape.size))
+    sizes = [*x.shape.dims, *added]
     places = d.shuffled(range(len(sizes)))
     if d.chance(0.8):
         places[: x.shape.rank] = sorted(places[: x.shape.rank])
@@ -43,10 +78,27 @@ def _broadcast(d: Draft, _: str) -> None:
     d.keep(d.b.op("broadcast", x, shape=x.shape.with_dims(dims), dimensions=places[: x.shape.rank]))
 
 
+@produces("broadcast")
+def _broadcast_result(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    if not shape.dims:
+        return None
+    axes = d.shuffled(range(shape.rank))[: d.random.randrange(shape.rank)]
+    axes = sorted(axes) if d.chance(0.8) else axes
+    return d.b.broadcast(d.source(shape.with_dims(shape.dims[n] for n in axes)), shape.dims, axes)
+
+
 @generates("reshape")
 def _reshape(d: Draft, _: str) -> None:
     x = d.operand()
-    d.keep(d.b.op("reshape", x, shape=x.shape.with_dims(_refactored(d, x.shape.size))))
+    earlier = [y.shape.dims for y in ancestors(x) if y.shape.size == x.shape.size]
+    earlier = [dims for dims in earlier if dims != x.shape.dims]
+    dims = d.random.choice(earlier) if earlier and d.chance(0.4) else _regrouped(d, x.shape)
+    d.keep(d.b.op("reshape", x, shape=x.shape.with_dims(dims)))
+
+
+@produces("reshape")
+def _reshaped(d: Draft, _: str, shape: Shape) -> Instruction:
+    return d.b.reshape(d.source(shape.with_dims(_regrouped(d, shape))), shape.dims)
 
 
 @generates("copy bitcast")
@@ -64,59 +116,158 @@ def _relayout(d: Draft, opcode: str) -> None:
     d.keep(x)
 
 
+def _permutation(d: Draft, rank: int) -> list[int]:
+    order = d.shuffled(range(rank))
+    return order[::-1] if order == sorted(order) and d.chance(0.9) else order
+
+
 @generates("transpose")
 def _transpose(d: Draft, _: str) -> None:
     x = d.operand(rank=2)
-    d.keep(d.b.op("transpose", x, dimensions=d.shuffled(range(x.shape.rank))))
+    d.keep(d.b.op("transpose", x, dimensions=_permutation(d, x.shape.rank)))
+
+
+@produces("transpose")
+def _transposed(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    if shape.rank < 2:
+        return None
+    order = _permutation(d, shape.rank)
+    dims = [shape.dims[order.index(axis)] for axis in range(shape.rank)]
+    return d.b.transpose(d.source(shape.with_dims(dims)), order)
+
+
+def _reversed(d: Draft, x: Instruction) -> Instruction:
+    axes = d.subset(range(x.shape.rank), 0.7)
+    return d.b.op("reverse", x, dimensions=d.shuffled(axes))
 
 
 @generates("reverse")
 def _reverse(d: Draft, _: str) -> None:
-    x = d.operand(rank=1)
-    d.keep(d.b.op("reverse", x, dimensions=d.subset(range(x.shape.rank), 0.7)))
+    d.keep(_reversed(d, d.operand(rank=1)))
+
+
+@produces("reverse")
+def _reversal(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    return _reversed(d, d.source(shape)) if shape.dims else None
+
+
+def seams(x: Instruction, axis: int) -> list[int]:
+    """The ends of a dimension, and the places along it where the parts of `x` meet."""
+    size, inner = x.shape.dims[axis], []
+    if x.opcode == "pad":
+        low, high, _ = x.attr("padding")[axis]
+        inner = [low, size - high]
+    elif x.opcode == "concatenate" and x.attr("dimensions") == (axis,):
+        inner = list(itertools.accumulate(part.shape.dims[axis] for part in x.operands))
+    return sorted({0, size, *(place for place in inner if 0 < place < size)})
+
+
+def _slice_range(d: Draft, x: Instruction, axis: int) -> tuple[int, int, int]:
+    size, marks = x.shape.dims[axis], seams(x, axis)
+    if d.chance(0.3) and x.shape.rank > 1:
+        return 0, size, 1
+    if len(marks) > 2 and d.chance(0.7):
+        ends = [mark + d.random.choice([0, 0, 0, 1, -1]) for mark in d.random.sample(marks, 2)]
+    else:
+        ends = [d.random.choice([end, d.random.randint(0, size)]) for end in (0, size)]
+    start, limit = sorted(min(max(end, 0), size) for end in ends)
+    if size and (d.chance(0.1) or (start == limit and not d.swarm.empty_arrays)):
+        start = min(start, size - 1)
+        limit = start + 1
+    return start, limit, d.random.choice([1, 1, 1, 1, 2, 2, 3, 5])
 
 
 @generates("slice")
 def _slice(d: Draft, _: str) -> None:
-    x, ranges = d.operand(rank=1), []
-    for size in x.shape.dims:
-        start = d.random.randint(0, max(0, size - 1)) // d.random.choice([1, 4, size + 1])
-        limit = (
-            size
-            if d.chance(0.5)
-            else d.random.randint(min(size, start + (not d.swarm.empty_arrays)), size)
-        )
-        ranges.append((start, limit, d.random.choice([1, 1, 1, 2, 3])))
-    d.keep(d.b.op("slice", x, slice=ranges))
+    x = d.operand(rank=1)
+    d.keep(d.b.op("slice", x, slice=[_slice_range(d, x, axis) for axis in range(x.shape.rank)]))
+
+
+@produces("slice")
+def _sliced(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    if not shape.dims:
+        return None
+    axis, start, stride = d.random.randrange(shape.rank), *d.random.choice([(0, 1), (1, 1), (1, 2)])
+    limit = start + shape.dims[axis] * stride
+    x = d.source(with_size(shape, axis, limit + d.random.randint(not start, 2)))
+    ranges = [(start, limit, stride) if n == axis else (0, m, 1) for n, m in enumerate(shape.dims)]
+    return d.b.op("slice", x, slice=ranges)
+
+
+def _padding_value(d: Draft, shape: Shape) -> Instruction:
+    if d.chance(0.35) and not shape.type.name.endswith("fnu"):
+        return d.b.constant(0, shape.type)
+    return (d.splat if d.chance(0.5) else d.fresh)(shape.with_dims(()))
 
 
 @generates("pad")
 def _pad(d: Draft, _: str) -> None:
-    x, padding = d.operand(rank=1, most=1024), []
+    x, padding = d.operand(rank=1, most=d.room(1024)), []
+    least, gaps = d.random.choice([0, -3, -3]), d.random.choice([[0], [0], [0, 1, 1, 2]])
     for size in x.shape.dims:
-        low, high, interior = (
-            d.random.randint(-3, 3),
-            d.random.randint(-3, 3),
-            d.random.choice([0, 0, 1, 2]),
-        )
+        low, high = (d.random.choice([0, *[d.random.randint(least, 3)] * 3]) for _ in range(2))
+        interior = d.random.choice(gaps)
         shortfall = (not d.swarm.empty_arrays) - (low + high + size + max(size - 1, 0) * interior)
         padding.append(
             (low, high + max(0, shortfall), interior) if d.chance(1.5 / x.shape.rank) else (0, 0, 0)
         )
-    d.keep(d.b.op("pad", x, d.like(x.shape.with_dims(())), padding=padding))
+    again = x.opcode == "pad" and d.chance(0.6)
+    value = x.operands[1] if again else _padding_value(d, x.shape)
+    d.keep(d.b.op("pad", x, value, padding=padding))
+
+
+@produces("pad")
+def _padded(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    if not shape.dims or not shape.size:
+        return None
+    axis, interior = d.random.randrange(shape.rank), d.random.choice([0, 0, 0, 1])
+    size = max(1, (shape.dims[axis] - d.random.randint(-1, 3)) // (interior + 1))
+    low = d.random.randint(-1, 2)
+    high = shape.dims[axis] - low - size - (size - 1) * interior
+    padding = [(low, high, interior) if n == axis else (0, 0, 0) for n in range(shape.rank)]
+    x = d.source(with_size(shape, axis, size))
+    return d.b.op("pad", x, _padding_value(d, shape), padding=padding)
+
+
+def _pieces(d: Draft, x: Instruction, axis: int) -> list[Instruction]:
+    """`x` cut up along an axis, with some pieces overlapping, strided or out of order."""
+    size = x.shape.dims[axis]
+    cuts = sorted({0, size, *(d.random.randint(0, size) for _ in range(d.random.randint(1, 3)))})
+    pieces = []
+    for start, limit in itertools.pairwise(cuts):
+        ranges = [(0, n, 1) for n in x.shape.dims]
+        ranges[axis] = (max(0, start - d.chance(0.15)), limit, 1 + d.chance(0.2))
+        pieces.append(d.b.op("slice", x, slice=ranges))
+    return d.shuffled(pieces) if d.chance(0.4) else pieces
 
 
 @generates("concatenate")
 def _concatenate(d: Draft, _: str) -> None:
-    x = d.operand(rank=1, most=1024)
-    axis, dims = d.random.randrange(x.shape.rank), x.shape.dims
+    x = d.operand(rank=1, most=d.room(1024))
+    axis = d.random.randrange(x.shape.rank)
+    if x.shape.dims[axis] > 1 and d.allows("slice") and d.chance(0.2):
+        d.keep(d.b.op("concatenate", *_pieces(d, x, axis), dimensions=[axis]))
+        return
     others = [
-        x
-        if d.chance(0.3)
-        else d.like(
-            x.shape.with_dims((*dims[:axis], d.size(min(8, dims[axis] + 2)), *dims[axis + 1 :]))
-        )
-        for _ in range(d.random.choice([0, 1, 1, 1, 2, 3]))
+        partner(d, x)
+        if d.chance(0.4)
+        else d.like(with_size(x.shape, axis, d.size(min(8, x.shape.dims[axis] + 2))))
+        for _ in range(d.random.choice([0, 1, 1, 1, 1, 1, 2, 2, 3]))
     ]
     parts = [x, *others] * (9 if x.shape.size < 64 and d.chance(0.05) else 1)
     d.keep(d.b.op("concatenate", *d.shuffled(parts), dimensions=[axis]))
+
+
+@produces("concatenate")
+def _joined(d: Draft, _: str, shape: Shape) -> Instruction | None:
+    axes = [axis for axis, size in enumerate(shape.dims) if size > 1]
+    if not axes:
+        return None
+    axis = d.random.choice(axes)
+    first = d.random.randint(1, shape.dims[axis] - 1)
+    parts = [with_size(shape, axis, size) for size in (first, shape.dims[axis] - first)]
+    return d.b.op(
+        "concatenate",
+        *[d.splat(part) if d.chance(0.25) else d.source(part) for part in parts],
+        dimensions=[axis],
+    )

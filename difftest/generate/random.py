@@ -4,7 +4,8 @@ import numpy as np
 
 from ...ir import Shape
 from ...ir.types import U64
-from .draft import INTEGER, Draft, generates
+from .draft import Draft, generates
+from .swarm import INTEGER
 
 
 @generates("rng-bit-generator")

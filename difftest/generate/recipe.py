@@ -1,17 +1,17 @@
 """Builds a module and its inputs from a few numbers."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...ir import InputError, Module, Shape
+from ...ir import InputError, Instruction, Module, Shape
 from ...ir.attributes import Alias
-from ...ir.builder import without_dead_code
-from ...ir.ops import RULES
 from ...ir.parser import suggestion
-from ...ir.types import TYPES
-from .draft import GENERATORS, Draft, Swarm
+from .draft import GENERATORS, MOTIFS, Draft
+from .features import Feature
+from .guidance import Guidance
 from .movement import with_some_layout
+from .swarm import ARRAY_TYPES, Scope, draw_swarm
 
 NOT_GENERATED = {
     "infeed": "its data would have to come from outside the module's arguments",
@@ -20,7 +20,9 @@ NOT_GENERATED = {
 }
 
 MOST_STEPS = 12
-_COMMON_TYPES = "f32 f32 f32 s32 s32 bf16 f16 pred u32 s8 u8 s64 f64 c64".split()
+_STEP_COUNTS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8, MOST_STEPS)
+"""Mostly few: each further op may hide a wrong value, and widens the bounds."""
+_MOST_HUGE_STEPS = 2
 _MOST_RESULTS = 6
 
 
@@ -30,72 +32,21 @@ class Example(NamedTuple):
     """The module's arguments; for several devices, a tuple of them for each."""
 
 
-class Scope(NamedTuple):
-    """What may be generated."""
-
-    devices: int = 1
-    ops: Collection[str] | None = None
-    types: Collection[str] | None = None
-
-    def validate(self) -> None:
-        if self.devices < 1:
-            raise InputError(f"devices must be at least 1, not {self.devices}")
-        arrays = [name for name, element in TYPES.items() if element.is_array]
-        for what, names, known in (("opcode", self.ops, GENERATORS), ("type", self.types, arrays)):
-            for name in set(names or ()) - set(known):
-                raise InputError(f"cannot generate the {what} {name!r}{suggestion(name, known)}")
-
-
-def _swarm(source: random.Random, scope: Scope) -> Swarm:
-    by_family: dict[str, list[str]] = {}
-    for opcode in sorted(scope.ops or GENERATORS):
-        by_family.setdefault(RULES[opcode].family, []).append(opcode)
-    collectives = by_family.pop("collective", []) if not scope.ops or scope.devices > 1 else []
-    weights = {
-        "elementwise": 4,
-        "movement": 3,
-        "reduction": 2,
-        "indexing": 2,
-        "dynamic": 0.3,
-        "external": 0.2,
-        "random": 0.3,
-    }
-    names = list(by_family)
-    chosen = (
-        source.choices(names, [weights.get(name, 1) for name in names], k=source.randint(2, 6))
-        if names
-        else []
-    )
-    families = [
-        source.sample(by_family[name], source.randint(1, len(by_family[name]))) for name in chosen
-    ]
-    if scope.devices > 1 and collectives:
-        families += [[opcode for opcode in collectives if "-done" not in opcode] or collectives] * (
-            1 + len(families) // 3
-        )
-    every = list(scope.types or [name for name, element in TYPES.items() if element.is_array])
-    types = [
-        source.choice(every if scope.types or source.random() < 0.35 else _COMMON_TYPES)
-        for _ in range(source.randint(1, 4))
-    ]
-    partitions = source.choice([n for n in range(1, scope.devices + 1) if scope.devices % n == 0])
-    return Swarm(
-        families,
-        [TYPES[name] for name in types],
-        special_values=source.random() < 0.35,
-        empty_arrays=source.random() < 0.08,
-        large_arrays=source.random() < 0.03,
-        constant_share=source.choice([0, 0.2, 0.6]),
-        replicas=scope.devices // partitions,
-        partitions=partitions,
-    )
+def validate(scope: Scope) -> None:
+    for what, count in (("devices", scope.devices), ("max_elements", scope.max_elements)):
+        if count < 1:
+            raise InputError(f"{what} must be at least 1, not {count}")
+    steps = [*GENERATORS, *MOTIFS]
+    for what, names, known in (("opcode", scope.ops, steps), ("type", scope.types, ARRAY_TYPES)):
+        for name in set(names or ()) - set(known):
+            raise InputError(f"cannot generate the {what} {name!r}{suggestion(name, known)}")
 
 
 def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, Any]:
     header: dict[str, Any] = {}
     if d.swarm.devices > 1:
         header = {"replica_count": d.swarm.replicas, "num_partitions": d.swarm.partitions}
-    if d.chance(0.2):
+    if d.chance(0.15):
         header["entry_computation_layout"] = (
             tuple(with_some_layout(d, s) for s in parameters),
             with_some_layout(d, result),
@@ -112,32 +63,58 @@ def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, A
     return header | ({"input_output_alias": tuple(aliases)} if aliases else {})
 
 
-def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
+def _results(d: Draft) -> list[Instruction]:
+    """What nothing uses, and now and then a value that is used, an argument, or one twice."""
+    used = {x for op in d.b.instructions for x in op.operands}
+    share = 0.03 if d.swarm.is_chain else 0.2
+    results = [x for x in dict.fromkeys(d.pool) if x not in used or d.chance(share)]
+    results = results[-_MOST_RESULTS:] + d.extra_results
+    if results and d.chance(0.08):
+        arguments = [op for op in d.b.instructions if op.opcode == "parameter"]
+        results.insert(d.random.randint(0, len(results)), d.random.choice(results + arguments))
+    return results or [d.fresh(Shape(d.element()))]
+
+
+def example_of(d: Draft, results: Sequence[Instruction], name: str) -> Example:
+    """The entry that has been drafted, with some layouts and aliases."""
+    entry = d.finish(d.b.one_or_tuple(results))
+    header = _header(d, [p.shape for p in entry.parameters], entry.root.shape)
+    per_device = [tuple(values[n] for values in d.inputs) for n in range(d.swarm.devices)]
+    args = per_device[0] if d.swarm.devices == 1 else tuple(per_device)
+    return Example(Module.of(entry, name, **header), args)
+
+
+def _drafted(
+    swarm_seed: int,
+    step_seeds: Sequence[int],
+    scope: Scope,
+    guidance: Guidance,
+    levers: Sequence[Feature] = (),
+) -> Draft:
     """Each step draws from its own seed, so the others change little when one is removed."""
     source = random.Random(swarm_seed)
-    d = Draft(_swarm(source, scope), source)
-    for seed in step_seeds:
+    d = Draft(draw_swarm(source, scope, guidance, MOTIFS, levers), source)
+    for seed in step_seeds[: _MOST_HUGE_STEPS if d.room() > 1 << 20 else None]:
         d.random = random.Random(seed)
         d.step()
     d.random = source
-    used = {x for op in d.b.instructions for x in op.operands}
-    results = [x for x in dict.fromkeys(d.pool) if x not in used or d.chance(0.15)][
-        -_MOST_RESULTS:
-    ] + d.extra_results
-    root = d.b.one_or_tuple(results or [d.operand()])
-    entry = without_dead_code(d.b.build(root))
-    module = Module.of(
-        entry, "generated", **_header(d, [p.shape for p in entry.parameters], root.shape)
-    )
-    per_device = [tuple(values[device] for values in d.inputs) for device in range(scope.devices)]
-    return Example(module, per_device[0] if scope.devices == 1 else tuple(per_device))
+    return d
+
+
+def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
+    d = _drafted(swarm_seed, step_seeds, scope, Guidance())
+    return example_of(d, _results(d), "generated")
+
+
+def steered_example(
+    source: random.Random, scope: Scope, guidance: Guidance, levers: Sequence[Feature] = ()
+) -> tuple[Example, list[str]]:
+    """A module that leans to what is rare so far, and the motifs in it."""
+    steps = [source.getrandbits(64) for _ in range(source.choice(_STEP_COUNTS))]
+    d = _drafted(source.getrandbits(64), steps, scope, guidance, levers)
+    return example_of(d, _results(d), "generated"), [name for name in d.taken if name in MOTIFS]
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:
-    """The nth module of a campaign. Unlike a Hypothesis draw, it needs no earlier one."""
-    source = random.Random(f"{seed}/{number}")
-    return build(
-        source.getrandbits(64),
-        [source.getrandbits(64) for _ in range(source.randint(1, MOST_STEPS))],
-        scope,
-    )
+    """The nth module of a seed. Unlike a Hypothesis draw, it needs no earlier one."""
+    return steered_example(random.Random(f"{seed}/{number}"), scope, Guidance())[0]

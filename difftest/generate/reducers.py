@@ -44,13 +44,13 @@ def reducer(d: Draft, opcodes: Sequence[str], types: Sequence[ElementType]) -> C
 
 def init_for(d: Draft, opcode: str, element: ElementType) -> Instruction:
     """Usually the op's identity."""
-    if d.chance(0.2):
+    if d.chance(0.12):
         return d.like(Shape(element))
     value = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "and": -1}.get(opcode, 0)
     if element.is_float and "fn" in element.name:
         value = np.clip(value, float(element.finfo.min), float(element.finfo.max))
     with np.errstate(all="ignore"):
-        return d.given([convert(np.array(value), element)])
+        return d.given([convert(np.array(value), element)], constant_share=0.8)
 
 
 def arg_extreme(d: Draft, value: ElementType, index: ElementType) -> Computation:

@@ -2,17 +2,20 @@
 
 from typing import Any
 
-from ...ir import Builder, Instruction, WindowDim
+from ...ir import Builder, Instruction, Shape, WindowDim
 from ...ir.ops.rule import windowed_dims
-from .draft import INTEGER, REAL, Draft, generates
+from .draft import Draft, generates, produces
 from .reducers import arg_extreme, init_for, monoid_for, reducer
+from .swarm import INTEGER, REAL
+
+_LONGEST_SCAN = 2100
 
 
 def _reduction(d: Draft, opcode: str, x: Instruction, **attributes: Any) -> None:
     if x.shape.dims and not x.shape.type.is_complex and d.chance(0.15):
         labels = d.b.iota(d.element(INTEGER), x.shape.dims, d.random.randrange(x.shape.rank))
         operands = [x, labels, d.like(x.shape.with_dims(())), d.b.constant(0, labels.shape.type)]
-        d.keep(
+        d.keep_some(
             d.b.op(
                 opcode,
                 *operands,
@@ -25,13 +28,16 @@ def _reduction(d: Draft, opcode: str, x: Instruction, **attributes: Any) -> None
         x,
         *(
             d.like(x.shape.with_type(d.element()))
-            for _ in range(d.random.choice([0, 0, 0, 0, 1, 2]))
+            for _ in range(d.random.choice([0] * 8 + [1, 1, 2]))
         ),
     ]
     types = [array.shape.type for array in arrays]
     opcodes = [monoid_for(d, element) for element in types]
     inits = [init_for(d, *pair) for pair in zip(opcodes, types, strict=True)]
-    d.keep(d.b.op(opcode, *arrays, *inits, to_apply=reducer(d, opcodes, types), **attributes))
+    combine = reducer(d, opcodes, types)
+    if x.opcode in ("reduce", "reduce-window") and len(arrays) == 1 and d.chance(0.6):
+        inits, combine = [x.operands[1]], x.attr("to_apply")  # The two could become one.
+    d.keep_some(d.b.op(opcode, *arrays, *inits, to_apply=combine, **attributes))
 
 
 @generates("reduce")
@@ -41,11 +47,28 @@ def _reduce(d: Draft, opcode: str) -> None:
     _reduction(d, opcode, x, dimensions=d.shuffled(axes))
 
 
-def window_dim(d: Draft, extent: int, dilate: bool = True) -> WindowDim:
-    size = d.random.randint(1, 3)
-    pads = [d.random.choice([0, 0, 1, 2, -1]) for _ in range(2)]
-    dilations = [d.random.choice([1, 1, 1, 2, 3]) if dilate else 1 for _ in range(2)]
-    w = WindowDim(size, d.random.choice([1, 1, 2, 3]), pads[0], pads[1], dilations[0], dilations[1])
+@produces("reduce")
+def _reduced(d: Draft, opcode: str, shape: Shape) -> Instruction | None:
+    if shape.size > 512:
+        return None
+    axis, combine = d.random.randint(0, shape.rank), monoid_for(d, shape.type)
+    x = d.source(shape.with_dims((*shape.dims[:axis], d.size(8), *shape.dims[axis:])))
+    init, computation = init_for(d, combine, shape.type), reducer(d, [combine], [shape.type])
+    return d.b.op(opcode, x, init, dimensions=[axis], to_apply=computation)
+
+
+def window_dim(d: Draft, extent: int, dilate: bool = True, widest: int = 5) -> WindowDim:
+    """A plain window with a few oddities, since fast paths ask for the rest to be plain."""
+    whole = min(max(extent, 1), widest)
+    size = d.random.choice([1, 2, 2, 3, 3, whole, d.random.randint(1, whole)])
+    w = WindowDim(size, d.random.choice([1, 1, 1, 2, 3, size]))
+    if d.chance(0.25):
+        w = w._replace(low=(size - 1) // 2, high=size // 2)
+    elif d.chance(0.5):
+        low, high = (d.random.choice([0, 1, 2, size, -1, -2]) for _ in range(2))
+        w = w._replace(low=low, high=high)
+    for name in d.subset(["base_dilation", "window_dilation"], 0.25 * dilate):
+        w = w._replace(**{name: d.random.choice([2, 2, 3])})
     while windowed_dims([extent], [w]) == [0] and not d.swarm.empty_arrays:
         w = w._replace(high=w.high + 1)
     return w
@@ -54,17 +77,22 @@ def window_dim(d: Draft, extent: int, dilate: bool = True) -> WindowDim:
 def _window(d: Draft, dims: tuple[int, ...], dilate: bool) -> list[WindowDim]:
     moving = d.shuffled(range(len(dims)))[: d.random.randint(1, 2)]
     return [
-        window_dim(d, size, dilate) if axis in moving else WindowDim(1)
+        window_dim(d, size, dilate, 40 if len(moving) == 1 else 5)
+        if axis in moving
+        else WindowDim(1)
         for axis, size in enumerate(dims)
     ]
 
 
 @generates("reduce-window")
 def _reduce_window(d: Draft, opcode: str) -> None:
-    x = d.operand(rank=1, most=1200)
+    x = d.operand(rank=1, most=min(d.room(1200), 1 << 16))
     window, axis = _window(d, x.shape.dims, dilate=True), d.random.randrange(x.shape.rank)
-    if (size := x.shape.dims[axis]) and d.chance(0.4):
+    if 0 < (size := x.shape.dims[axis]) <= _LONGEST_SCAN and d.chance(0.35):
         running = WindowDim(size, low=size - 1) if d.chance(0.6) else WindowDim(size, high=size - 1)
+        if d.chance(0.2):  # Nearly a scan.
+            name = d.random.choice(["size", "stride", "low", "high", "window_dilation"])
+            running = running._replace(**{name: getattr(running, name) + 1})
         window = [running if n == axis else WindowDim(1) for n in range(x.shape.rank)]
     _reduction(d, opcode, x, window=window)
 
@@ -79,7 +107,7 @@ def _select_and_scatter(d: Draft, opcode: str) -> None:
     )
     select.compare(
         select.parameter(scalar),
-        d.random.choice(["GE", "GE", "LE", "GT"]),
+        d.random.choice(["GE", "GE", "LE", "GT", "LT"]),
         select.parameter(scalar),
     )
     source, combine = (

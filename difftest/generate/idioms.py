@@ -1,0 +1,117 @@
+"""Motifs that array libraries emit for one line of a user's program."""
+
+from ...ir import Builder, Shape
+from ...ir.builder import scalar_computation
+from ...ir.types import S32
+from .arrays import draw_indices
+from .draft import Draft, motif
+from .indexing import index_type
+from .relatives import partner
+from .swarm import INTEGER, NUMBER, REAL
+from .terms import Term
+
+
+def _rows(d: Draft, count: int) -> Term:
+    """A column of row numbers, where negative ones count from the end."""
+    shape = Shape(index_type(d), (d.size(40), 1))
+    rows = Term(d, d.given([draw_indices(d.random, shape, max(0, count - 1))]))
+    return (rows + count).where(rows.test("LT", 0), rows) if d.chance(0.6) else rows
+
+
+@motif("embedding segment-sum")
+def _by_rows(d: Draft, name: str) -> None:
+    table = Term(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
+    if not table.shape.size or table.shape.size > 128 * table.dims[0]:
+        return
+    rows, rest = _rows(d, table.dims[0]), range(1, table.shape.rank)
+    if name == "embedding":
+        d.keep(
+            d.b.op(
+                "gather",
+                table.op,
+                rows.op,
+                offset_dims=rest,
+                collapsed_slice_dims=[0],
+                start_index_map=[0],
+                index_vector_dim=1,
+                slice_sizes=[1, *table.dims[1:]],
+            )
+        )
+        return
+    d.keep(
+        d.b.op(
+            "scatter",
+            table.lifted(0) if d.chance(0.5) else table.op,
+            rows.op,
+            table.another([rows.dims[0], *table.dims[1:]]).op,
+            update_window_dims=rest,
+            inserted_window_dims=[0],
+            scatter_dims_to_operand_dims=[0],
+            index_vector_dim=1,
+            to_apply=scalar_computation("add", table.shape.type),
+        )
+    )
+
+
+@motif("floor-divide modulo")
+def _floored(d: Draft, name: str) -> None:
+    x = Term(d, d.operand("signed"))
+    y = x.of(d.splat(x.shape) if d.chance(0.6) else partner(d, x.op))
+    rest = x.apply("remainder", y)
+    differ = rest.test("LT", 0).test("NE", y.test("LT", 0)).apply("and", rest.test("NE", 0))
+    truncated = rest if name == "modulo" else x / y
+    d.keep((rest + y if name == "modulo" else truncated - 1).where(differ, truncated).op)
+
+
+@motif("hash")
+def _hash(d: Draft, _: str) -> None:
+    """A round of a counter-based generator: add, rotate, mix."""
+    x = Term(d, d.operand(INTEGER, allowed=lambda t: t.bits >= 8))
+    y, bits = x.another(), x.shape.type.bits
+    turn = d.random.randint(0, bits)
+    rotated = y.apply("shift-left", turn).apply("or", y.apply("shift-right-logical", bits - turn))
+    d.keep((x + y).apply("xor", rotated).op)
+
+
+@motif("triangle")
+def _triangle(d: Draft, _: str) -> None:
+    """A triangle or a diagonal of a matrix, and perhaps its sum."""
+    x = Term(d, d.operand(NUMBER, rank=2))
+    rank = x.shape.rank
+    rows = x.positions(S32, rank - 2) + d.random.choice([0, 0, 1, -1])
+    kept = x.where(rows.test(d.random.choice(["GE", "LE", "EQ"]), x.positions(S32, rank - 1)), 0)
+    d.keep((kept.reduced("add", kept.some_axis()) if d.chance(0.5) else kept).op)
+
+
+@motif("roll difference")
+def _shifted(d: Draft, name: str) -> None:
+    x = Term(d, d.operand(NUMBER, rank=1))
+    axis = x.some_axis()
+    size = x.dims[axis]
+    cut = d.random.randint(0, size) if name == "roll" else min(1, size)
+    head, tail = x.part(axis, 0, cut if name == "roll" else size - cut), x.part(axis, cut, size)
+    d.keep((tail.joined(head, axis) if name == "roll" else tail - head).op)
+
+
+@motif("top-by-sort")
+def _top_by_sort(d: Draft, _: str) -> None:
+    """The first few of an argsort."""
+    x = Term(d, d.operand(REAL, rank=1, most=min(d.room(), 1 << 16)))
+    axis, element, b = x.some_axis(), x.shape.type, Builder("before")
+    arrays = [x.op, x.positions(S32, axis).op][: d.random.randint(1, 2)]
+    left, right, *_rest = (b.parameter(Shape(a.shape.type)) for a in arrays for _ in range(2))
+    order = {"type": "TOTALORDER"} if element.is_float and d.chance(0.6) else {}
+    b.op("compare", left, right, direction=d.random.choice(["GT", "GT", "LT"]), **order)
+    ranked = d.b.op("sort", *arrays, dimensions=[axis], is_stable=True, to_apply=b.build())
+    limit = min(d.size(), x.dims[axis])
+    start = min(limit, int(x.slips()))
+    d.keep(*[d.b.slice(leaf, axis, start, limit) for leaf in d.b.leaves(ranked)])
+
+
+@motif("variance")
+def _variance(d: Draft, _: str) -> None:
+    """Two reductions of one array."""
+    x = Term(d, d.operand(NUMBER, rank=1))
+    axis = x.some_axis()
+    mean, square = (y.reduced("add", axis) / (x.dims[axis] or 1) for y in (x, x * x))
+    d.keep((square - mean * mean).op)

@@ -1,0 +1,147 @@
+"""The step for `while`. Its counter is run here first, so every loop ends within a few trips."""
+
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import Builder, Computation, Instruction, Shape
+from ...ir.types import ElementType
+from .control import DEEPEST, some_arguments
+from .draft import Draft, generates
+
+_MOST_TRIPS = 7
+_COUNTER_TYPES = "s32 s32 s32 s32 s32 s64 u32 s8 u8 s16 u64 f32".split()
+_TESTS = {
+    "LT": operator.lt,
+    "LE": operator.le,
+    "GT": operator.gt,
+    "GE": operator.ge,
+    "NE": operator.ne,
+    "EQ": operator.eq,
+}
+_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "EQ"}
+_ADVANCES = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+
+
+class _Course(NamedTuple):
+    """`for (i = start; i direction limit; i = advance(i, stride))`."""
+
+    start: int
+    direction: str
+    limit: int
+    advance: str
+    stride: int
+
+
+def _course(d: Draft, element: ElementType) -> _Course:
+    """Mostly plain counting; also odd strides, limits between two steps, and wrapping around."""
+    least, greatest = element.limits if element.is_integer else (-(1 << 20), 1 << 20)
+
+    def wrapped(value: int) -> int:
+        return (value - least) % (greatest - least + 1) + least if element.is_integer else value
+
+    while True:
+        starts = [0, 0, 0, 1, d.random.randint(-6, 12), d.random.randint(-6, 12)]
+        values = [wrapped(d.random.choice([*starts, greatest - 3, least + 2]))]
+        advance = d.random.choice(["add"] * 6 + ["subtract", "subtract", "multiply"])
+        stride = wrapped(d.random.choice([1, 1, 1, 1, 2, 2, 3, 5, -1, -2, -3]))
+        for _ in range(_MOST_TRIPS):
+            values.append(wrapped(_ADVANCES[advance](values[-1], stride)))
+        trips = d.random.choice([0, 1, 1, 2, 2, 2, 3, 4, 6])
+        limit = wrapped(values[trips] + d.random.choice([0, 0, 0, 1, -1, 2, -2]))
+        direction = d.random.choice(["LT", "LT", "LT", *_TESTS])
+        going = [_TESTS[direction](value, limit) for value in values]
+        is_exact = element.is_integer or max(map(abs, values)) < 1 << 24
+        if is_exact and not all(going) and (going[0] or trips == 0):
+            return _Course(values[0], direction, limit, advance, stride)
+
+
+def _condition(
+    d: Draft, state: Shape, course: _Course, counter_at: int, limit_at: int | None
+) -> Computation:
+    b = Builder("condition")
+    values = b.parameter(state)
+    counter = b.element(values, counter_at)
+    if limit_at is None:
+        limit = b.constant(course.limit, counter.shape.type)
+    else:
+        limit = b.element(values, limit_at)
+    if d.chance(0.2):
+        going = b.compare(limit, _MIRRORED[course.direction], counter)
+    else:
+        going = b.compare(counter, course.direction, limit)
+    if d.chance(0.1):  # A second way out.
+        stop = b.constant(d.random.randint(0, 4), counter.shape.type)
+        b.op("and", going, b.compare(counter, d.random.choice(["NE", "LT"]), stop))
+    return b.build()
+
+
+def _row_by_row(body: Draft, counter: Instruction, x: Instruction) -> Instruction:
+    """As a scan does: rewrites the row of `x` that the counter picks."""
+    b, axis = body.b, body.random.randrange(x.shape.rank)
+    zero = b.constant(0, counter.shape.type)
+    starts = [counter if n == axis else zero for n in range(x.shape.rank)]
+    sizes = [1 if n == axis else size for n, size in enumerate(x.shape.dims)]
+    row = body.fitted(counter, x.shape.with_dims(sizes))
+    if body.chance(0.6):
+        source = body.recent(lambda s: s == x.shape) or x
+        row = b.op("add", row, b.op("dynamic-slice", source, *starts, dynamic_slice_sizes=sizes))
+    return b.op("dynamic-update-slice", x, row, *starts)
+
+
+def _next_values(
+    body: Draft, counter: Instruction, carried: list[Instruction]
+) -> list[Instruction]:
+    results = body.outcome([x.shape for x in carried])
+    for n, x in enumerate(carried):
+        habit = body.random.random()
+        if habit < 0.25:  # Values that stay or change places are where buffers go wrong.
+            results[n] = body.random.choice([other for other in carried if other.shape == x.shape])
+        elif habit < 0.5:  # So that the result depends on every trip.
+            term = body.random.choice(
+                [results[n], body.fitted(counter, x.shape), body.splat(x.shape)]
+            )
+            results[n] = body.b.op("add", x, term)
+        elif habit < 0.65 and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
+            results[n] = _row_by_row(body, counter, x)
+    return results
+
+
+@generates("while")
+def _while(d: Draft, opcode: str) -> None:
+    if d.depth >= DEEPEST:
+        return
+    element = d.any_element(_COUNTER_TYPES)
+    course, arguments = _course(d, element), some_arguments(d, d.room(1024))
+    if d.chance(0.3):
+        arguments.append(d.like(Shape(element)))
+
+    def number(value: int) -> Instruction:
+        return d.given([np.array(value, element.dtype)], constant_share=0.7)
+
+    limits = [number(course.limit)] if d.chance(0.25) else []
+    initial = [number(course.start), *limits, *arguments]
+    order = d.shuffled(range(len(initial))) if d.chance(0.5) else list(range(len(initial)))
+    state = d.b.op("tuple", *[initial[n] for n in order])
+
+    body = d.inner("body")
+    current = body.b.leaves(body.b.parameter(state.shape))
+    counter, *rest = (current[order.index(n)] for n in range(len(order)))
+    fixed, carried = rest[: len(limits)], rest[len(limits) :]
+    body.counter = counter if element.is_integer else None
+    body.keep(counter, *carried)
+    stepping = [counter, body.b.constant(course.stride, element)]
+    stepping = d.shuffled(stepping) if course.advance != "subtract" and d.chance(0.3) else stepping
+    advanced = body.b.op(course.advance, *stepping)
+    following = [advanced, *fixed, *_next_values(body, counter, carried)]
+    d.keep_some(
+        d.b.op(
+            opcode,
+            state,
+            condition=_condition(
+                d, state.shape, course, order.index(0), order.index(1) if limits else None
+            ),
+            body=body.finish(body.b.op("tuple", *[following[n] for n in order])),
+        )
+    )

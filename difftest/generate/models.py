@@ -1,0 +1,174 @@
+"""Motifs from neural networks, which compilers fuse or hand to special kernels."""
+
+import math
+
+from ...ir import ConvDims, Shape, WindowDim
+from ...ir.builder import scalar_computation
+from ...ir.types import F32, S32, TYPES
+from .draft import Draft, motif
+from .reducers import init_for
+from .terms import Term
+
+_ACTIVATIONS = ("relu", "relu6", "leaky-relu", "gelu", "gelu-erf", "silu", "softplus")
+
+
+def _activations(d: Draft, rank: int = 0, most: int = 4096) -> Term:
+    return Term(d, d.operand("float", rank, d.room(most), lambda t: t.bits >= 16))
+
+
+def _widened(x: Term) -> Term:
+    """Mixed precision does its statistics in f32."""
+    return x.to(F32) if x.shape.type.bits < 32 and x.d.chance(0.6) else x
+
+
+def _softmax(x: Term, axis: int) -> Term:
+    powers = (x - x.across("maximum", axis)).apply("exponential")
+    return powers / powers.across("add", axis)
+
+
+def _log_softmax(x: Term, axis: int) -> Term:
+    shifted = x - x.across("maximum", axis)
+    return shifted - shifted.apply("exponential").across("add", axis).apply("log")
+
+
+def _activated(x: Term, name: str) -> Term:
+    if name == "gelu":
+        inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+        return x * ((inner.apply("tanh") + 1) * 0.5)
+    if name == "gelu-erf":
+        return x * ((x / math.sqrt(2)).apply("erf") + 1) * 0.5
+    if name == "silu" and x.d.chance(0.5):
+        return x * x.apply("logistic")
+    if name == "silu":
+        return x / (x.apply("negate").apply("exponential") + 1)
+    if name == "leaky-relu":
+        return x.where(x.test("GE", 0), x * 0.01)
+    if name == "softplus":
+        tail = x.apply("abs").apply("negate").apply("exponential").apply("log-plus-one")
+        return x.apply("maximum", 0) + tail
+    rectified = x.apply("maximum", 0)
+    return rectified.apply("minimum", 6) if name == "relu6" else rectified
+
+
+@motif("softmax log-softmax")
+def _normalised_exponentials(d: Draft, name: str) -> None:
+    x = _activations(d, 1)
+    normalise = _softmax if name == "softmax" else _log_softmax
+    d.keep(normalise(_widened(x), x.some_axis()).to(x.shape.type).op)
+
+
+@motif("layer-norm rms-norm")
+def _norm(d: Draft, name: str) -> None:
+    x = _activations(d, 1)
+    if d.chance(0.3):  # The residual stream is also a result.
+        x = x + x.another()
+        d.extra_results.append(x.op)
+    wide, axis = _widened(x), x.some_axis()
+    if name == "layer-norm":
+        wide = wide - wide.across("add", axis) / x.dims[axis]
+    variance = (wide * wide).across("add", axis) / x.dims[axis]
+    scaled = (wide * (variance + 1e-5).apply("rsqrt")).to(x.shape.type) * x.along(axis)
+    d.keep((scaled + x.along(axis) if name == "layer-norm" else scaled).op)
+
+
+@motif("activation")
+def _activation(d: Draft, _: str) -> None:
+    d.keep(_activated(_activations(d), d.random.choice(_ACTIVATIONS)).op)
+
+
+@motif("dense gated-dense")
+def _dense(d: Draft, name: str) -> None:
+    """A matrix product with an epilogue."""
+    x = _activations(d, 2, 2048)
+    rows = max(1, math.prod(x.dims[:-1]))
+    weights = [x.dims[-1], d.size(min(d.room(70), 257, 2 * d.room() // rows))]
+    y = x @ x.another(weights)
+    y = y * 0.5 if d.chance(0.2) else y
+    y = y + y.along(y.shape.rank - 1) if d.chance(0.7) else y
+    y = _activated(y, d.random.choice(_ACTIVATIONS)) if d.chance(0.6) else y
+    if name == "gated-dense":
+        y = y * (x @ x.another(weights))
+    d.keep((y + y.another() if d.chance(0.3) else y).op)
+
+
+@motif("attention")
+def _attention(d: Draft, _: str) -> None:
+    batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
+    queries, keys, width = (d.size(min(d.room(33), 129)) for _ in range(3))
+    q = Term(d, d.like(Shape(element, (*batch, queries, width))))
+    k, v = (q.another((*batch, keys, width)) for _ in range(2))
+    rank = q.shape.rank
+    turned = k.of(d.b.transpose(k.op, [*range(rank - 2), rank - 1, rank - 2]))
+    scores = (q @ turned) * (1 / math.sqrt(width or 1))
+    if d.chance(0.5):
+        causal = scores.positions(S32, rank - 2).test("GE", scores.positions(S32, rank - 1))
+        scores = scores.where(causal, d.random.choice([-math.inf, -1e4]))
+    d.keep((_softmax(_widened(scores), rank - 1).to(element) @ v).op)
+
+
+@motif("rotary")
+def _rotary(d: Draft, _: str) -> None:
+    x = _activations(d, 2)
+    axis, half = x.shape.rank - 1, x.dims[-1] // 2
+    turned = x.part(axis, half, x.dims[-1]).apply("negate").joined(x.part(axis, 0, half), axis)
+    angles = x.positions(x.shape.type, axis - 1) * x.along(axis)
+    d.keep((x * angles.apply("cosine") + turned * angles.apply("sine")).op)
+
+
+@motif("cross-entropy")
+def _cross_entropy(d: Draft, _: str) -> None:
+    x = _activations(d, 1)
+    axis = x.shape.rank - 1
+    labels = x.of(d.fresh(Shape(S32, x.dims[:-1]))).spread(x.dims, range(axis))
+    one_hot = labels.test("EQ", x.positions(S32, axis)).to(x.shape.type)
+    d.keep((_log_softmax(x, axis) * one_hot).reduced("add", axis).apply("negate").op)
+
+
+@motif("adam momentum")
+def _optimiser(d: Draft, name: str) -> None:
+    """Several results from shared inputs, for one or two arrays of weights."""
+    first = _activations(d)
+    for gradient in [first, first.another(d.dims(most=256))][: d.random.randint(1, 2)]:
+        if gradient.dims and d.chance(0.3):
+            length = (gradient * gradient).across("add", gradient.some_axis()).apply("sqrt")
+            gradient = gradient / length.apply("maximum", 1)
+        step = mean = gradient.another() * 0.9 + gradient * 0.1
+        if name == "adam":
+            square = gradient.another().apply("abs") * 0.999 + gradient * gradient * 0.001
+            step = mean / (square.apply("sqrt") + 1e-3)
+            d.extra_results.append(square.op)
+        d.extra_results.append(mean.op)
+        d.keep((gradient.another() - step * 0.01).op)
+
+
+@motif("quantise")
+def _quantise(d: Draft, _: str) -> None:
+    x = _activations(d, 1)
+    narrow = d.any_element(["s8", "s8", "u8", "s4", "f8e4m3fn", "f8e5m2"])
+    narrow = narrow if narrow.bits <= 8 else TYPES["s8"]
+    top = narrow.limits[1] if narrow.is_integer else float(narrow.finfo.max)
+    scale = x.apply("abs").across("maximum", x.some_axis()) / top if d.chance(0.4) else 0.125
+    scaled = (x / scale).apply("round-nearest-even") if narrow.is_integer else x / scale
+    stored = scaled.apply("maximum", -top).apply("minimum", top).to(narrow)
+    d.keep((stored.to(x.shape.type) * scale if d.chance(0.6) else stored).op)
+
+
+@motif("conv-block")
+def _conv_block(d: Draft, _: str) -> None:
+    """A convolution with channels last, a bias, an activation and pooling."""
+    element, size = d.element("float", lambda t: t.bits >= 16), d.random.choice([1, 3, 3])
+    height, width = (d.random.randint(2, 17 if d.swarm.growth > 1 else 7) for _ in range(2))
+    inputs, outputs = (d.size(33 if d.swarm.growth > 1 else 8) for _ in range(2))
+    x = Term(d, d.like(Shape(element, (d.size(2), height, width, inputs))))
+    window = [WindowDim(size, d.random.choice([1, 1, 2]), size // 2, size // 2)] * 2
+    labels = ConvDims((0, 3, 1, 2), (2, 3, 0, 1), (0, 3, 1, 2))
+    kernel = x.another([size, size, inputs, outputs])
+    y = x.of(d.b.op("convolution", x.op, kernel.op, window=window, dim_labels=labels))
+    y = _activated(y + y.along(3), "relu")
+    if d.chance(0.6):
+        opcode = d.random.choice(["maximum", "add"])
+        pool = [WindowDim(1), *[WindowDim(2, 2, 0, 1)] * 2, WindowDim(1)]
+        init, combine = init_for(d, opcode, element), scalar_computation(opcode, element)
+        y = y.of(d.b.op("reduce-window", y.op, init, window=pool, to_apply=combine))
+        y = y / 4 if opcode == "add" else y
+    d.keep(y.op)

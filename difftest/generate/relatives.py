@@ -1,0 +1,58 @@
+"""Second operands that are related to the first, since that is when a rewrite can apply."""
+
+from ...ir import Instruction, Shape
+from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE, UNARY_KINDS
+from .draft import Draft, ancestors
+from .swarm import siblings
+
+_REPEATABLE = ELEMENTWISE | frozenset(
+    """broadcast reshape transpose reverse slice pad concatenate reduce reduce-window dot
+    convolution gather dynamic-slice dynamic-update-slice bitcast-convert""".split()
+)
+
+
+def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
+    """An elementwise op on `x` and, if it takes two, a notable value; if that keeps the shape."""
+    kinds = UNARY_KINDS.get(opcode) or BINARY_KINDS.get(opcode, "")
+    if x.shape.type.kind not in kinds or len(siblings(opcode, x.shape.type)) < 2:
+        return None
+    if opcode in UNARY_KINDS:
+        return d.b.op(opcode, x)
+    return d.b.op(opcode, *[x, d.splat(x.shape)][:: -1 if d.chance(0.25) else 1])
+
+
+def _variation(d: Draft, x: Instruction) -> Instruction | None:
+    near = [name for family in d.swarm.families for name in family if name in ELEMENTWISE]
+    usual = list(filter(d.allows, ["negate", "not", "abs", "add", "multiply"]))
+    return applied(d, d.random.choice(near + usual), x) if near or usual else None
+
+
+def _echo(d: Draft, x: Instruction) -> Instruction | None:
+    """The op that made `x` again, with one operand changed."""
+    if x.opcode not in _REPEATABLE or any(operand.shape.dynamic for operand in x.operands):
+        return None
+    operands = list(x.operands)
+    is_free = x.opcode in ELEMENTWISE or x.opcode in ("dot", "convolution", "pad")
+    changed = d.random.randrange(len(operands)) if is_free else 0
+    operands[changed] = d.like(operands[changed].shape)
+    if x.opcode == "compare" and d.chance(0.6):
+        direction = d.random.choice(["EQ", "NE", "LT", "LE", "GT", "GE"])
+        return d.b.copy(x, operands if d.chance(0.6) else x.operands, direction=direction)
+    return d.b.copy(x, operands)
+
+
+def _ancestor(d: Draft, x: Instruction, shape: Shape) -> Instruction | None:
+    alike = [other for other in ancestors(x) if other.shape == shape]
+    return d.random.choice(alike) if alike else None
+
+
+def partner(d: Draft, x: Instruction) -> Instruction:
+    """A value of the shape of `x`: often `x` itself, what it came from, or one made alike."""
+    habit = d.random.choices(["same", "ancestor", "variation", "echo", ""], [7, 14, 7, 14, 58])[0]
+    related = {
+        "same": lambda: x,
+        "ancestor": lambda: _ancestor(d, x, x.shape),
+        "variation": lambda: _variation(d, _ancestor(d, x, x.shape) or x),
+        "echo": lambda: _echo(d, x),
+    }.get(habit, lambda: None)()
+    return related or d.like(x.shape)
