@@ -140,9 +140,8 @@ def _together(name: str, candidates: Sequence[Candidate]) -> Iterator[Trial]:
     backend = get_backend(name, **pack.options)
     outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
     unsettled, went_wrong = list(candidates), isinstance(outcome, Verdict)
-    for candidate, result in (
-        () if isinstance(outcome, Verdict) else zip(candidates, outcome[0], strict=True)
-    ):
+    results = () if isinstance(outcome, Verdict) else outcome[0]
+    for candidate, result in zip(candidates, results, strict=False):
         answered = Answered(backend.name, backend.profile, backend.device, [result])
         verdict, _ = judge(candidate.run.module, candidate.run.device_args, answered)
         went_wrong |= verdict.verdict == "fail"

@@ -40,7 +40,7 @@ class Original:
             (computation, op)
             for computation in _programs(self.module.entry)
             for op in computation.instructions
-            if op.operands and op.shape.is_array and self._can_stand_alone(op)
+            if op.operands and _is_result(op) and self._can_stand_alone(op)
         ]
         if not self._places:
             raise InputError(f"module {module.name} has no instruction that can be varied")
@@ -74,6 +74,13 @@ class Original:
             )
         grid = {"replica_count": self.devices // self.partitions, "num_partitions": self.partitions}
         return b.module(values[root], **grid)
+
+
+def _is_result(op: Instruction) -> bool:
+    """Whether it computes arrays, and is not plumbing or an op in flight."""
+    is_plumbing = op.opcode in ("tuple", "get-tuple-element")
+    in_flight = op.opcode.endswith(("-start", "-update"))
+    return not (is_plumbing or in_flight) and all(leaf.is_array for leaf in op.shape.leaves())
 
 
 def _programs(computation: Computation) -> list[Computation]:
