@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ref.numerics import Array, native, type_of, widest
-from .bounds.interval import Interval, Value, of, spacing
+from .bounds.interval import Value, of
 
 TIGHT = 0.1
 """A bound is tight if it would not admit an error of this share of the value."""
@@ -30,9 +30,10 @@ class Mismatch:
         return "\n".join([head, *(f"  {line}" for line in self.worst)])
 
 
-def _outside(x: Interval, actual: Array) -> Array:
+def wrong_elements(bound: Value, actual: Array) -> Array:
+    x = of(bound)
     if x.type.is_complex:
-        return _outside(x.parts[0], actual.real) | _outside(x.parts[1], actual.imag)
+        return wrong_elements(x.parts[0], actual.real) | wrong_elements(x.parts[1], actual.imag)
     if not x.type.is_float:
         return (native(actual) < x.low) | (native(actual) > x.high)
     value = widest(actual)
@@ -48,12 +49,14 @@ def _outside(x: Interval, actual: Array) -> Array:
 
 
 def tight_elements(bound: Value) -> Array:
-    """A float's bound is tight if it is narrow beside its value, or spans only subnormals."""
+    """A float's bound is tight if it is narrow beside its value, or is lost in underflow."""
     x = of(bound)
     if not x.is_inexact_type:
         return x.is_point
     width, size = np.abs(x.high - x.low), np.abs(x.low / 2 + x.high / 2)
-    floor = np.maximum(TIGHT * size, 8 * spacing(np.zeros(()), x.type) * (x.type.bits > 8))
+    info = x.type.finfo
+    underflow = 1024 * info.smallest_normal if info.nexp >= 8 else 8 * info.smallest_subnormal
+    floor = np.maximum(TIGHT * size, float(underflow) * (x.type.bits > 8))
     return x.is_point | (~x.nan & ((x.low == x.high) | (np.isfinite(width) & (width <= floor))))
 
 
@@ -83,7 +86,7 @@ def compare(where: str, bound: Value, actual: Array) -> Mismatch | None:
         found = f"expected {x.type}{list(x.shape)}, got {type_of(actual)}{list(actual.shape)}"
         return Mismatch(where, x.low.size, x.low.size, (found,))
     with np.errstate(all="ignore"):
-        wrong = np.asarray(_outside(x, actual))
+        wrong = np.asarray(wrong_elements(x, actual))
         if not wrong.any():
             return None
         value = widest(native(actual))

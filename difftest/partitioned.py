@@ -8,6 +8,7 @@ import numpy as np
 
 from ..ir import InputError, Instruction, Module, Shape, verify
 from ..ir.sharding import Sharding, read_shardings
+from ..ir.types import TYPES
 from ..ir.values import flatten
 from .backends import Backend
 from .bounds import Interval, UndecidableError, result_bounds
@@ -98,7 +99,12 @@ def check_partitioned(
     ]
     blank = Verdict("inconclusive", backend.name, backend.device)
     # A partitioned sum rounds its parts to the element type before adding them.
-    profile = replace(backend.profile, rounds_each_op=False, sums_narrow_floats_in_f32=False)
+    profile = replace(
+        backend.profile,
+        rounds_each_op=False,
+        sums_narrow_floats_in_f32=False,
+        narrow_dots=frozenset(TYPES),
+    )
     try:
         whole = flatten(result_bounds(original, [args], profile)[0])
     except UndecidableError as error:

@@ -50,7 +50,7 @@ def _all_reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
         if op.opcode == "reduce-scatter":
             rows = rows.map(lambda plane: share(op, plane, plane.shape[-1], rank))
         if monoids := monoids_of(reducer):
-            results.append(combined(monoids[0][0], _fold, [rows], rows.type, run.outward))
+            results.append(combined(monoids[0][0], _fold, [rows], rows.type, run.profile))
         else:
             results += any_order(run, reducer, [], [rows], np.ones(rows.shape, bool))
     return as_declared(op, list(map(simplest, results)))

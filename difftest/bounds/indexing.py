@@ -1,6 +1,7 @@
 """Dynamic slices, gather and scatter. An uncertain index makes its dependants unknown."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -75,8 +76,10 @@ def scattered(
             UFUNCS[opcode].at(total, places, terms[1])
             return total
 
+        # The atomic f32 add of a GPU drops subnormals.
+        atomic = replace(run.profile, flushes_subnormals=True)
         folded = (
-            combined(opcode, fold, [x, update], x.type, run.outward, flushes=x.type is F32)
+            combined(opcode, fold, [x, update], x.type, atomic if x.type is F32 else run.profile)
             for (opcode, _), x, update in zip(monoids, arrays, updates, strict=True)
         )
         return [where(counts > 0, new, old) for new, old in zip(folded, arrays, strict=True)]

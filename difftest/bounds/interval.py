@@ -200,9 +200,10 @@ def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: 
         ]
     # A type with no infinity overflows to NaN. One with no NaN either leaves that case open.
     lost = [np.isnan(end) & ~np.isnan(exact) for end, exact in zip(ends, (low, high), strict=True)]
+    limits = (-np.inf, largest), (-largest, np.inf)  # Excess precision may outlast the overflow.
     ends = [
-        np.where(gone, np.clip(exact, -largest, largest), end)
-        for gone, exact, end in zip(lost, (low, high), ends, strict=True)
+        np.where(gone, np.clip(exact, *(limit if outward else (-largest, largest))), end)
+        for gone, exact, end, limit in zip(lost, (low, high), ends, limits, strict=True)
     ]
     result = Interval(
         element,
@@ -225,6 +226,14 @@ def around(element: ElementType, centre: Array, radius: Array, outward: bool) ->
         element, centre - slack, centre + slack, np.zeros(np.shape(centre), bool), outward
     )
     return unless(~np.isfinite(centre + slack) | ~np.isfinite(centre - slack), result)
+
+
+def widened(x: Interval, radius: Array) -> Interval:
+    """A real interval with its finite ends moved apart."""
+    grown = rounded(x.type, x.low - radius, x.high + radius, x.nan, outward=True)
+    low = np.where((radius > 0) & np.isfinite(x.low), grown.low, x.low)
+    high = np.where((radius > 0) & np.isfinite(x.high), grown.high, x.high)
+    return Interval(x.type, low, high, x.nan)
 
 
 def not_a_number(element: ElementType) -> Interval:

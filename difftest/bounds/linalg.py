@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...ir import Instruction
-from ...ir.types import F64, ElementType
-from ...ref.numerics import Array, accumulator_type
+from ...ir.types import F16, F32, F64, ElementType
+from ...ref.numerics import Array, accumulator_type, convert
 from ...ref.ops import linalg
 from .elementwise import compute, converted
 from .interval import (
@@ -25,6 +25,7 @@ from .interval import (
     working_type,
 )
 from .observer import Observer, are_exact, bounds
+from .sums import roundings
 
 Contract = Callable[[Array, Array], Array]
 
@@ -37,6 +38,20 @@ def _grid(x: Array) -> float:
     return float(np.ldexp((whole & -whole).astype(float), exponent - 53).min(initial=2.0**500))
 
 
+def _may_use_tf32(run: Observer, op: Instruction, x: Interval) -> bool:
+    is_f32 = x.type.component is F32 and any(v.shape.type.component is F32 for v in op.operands[:2])
+    return is_f32 and run.profile.tf32 is not None and run.profile.tf32(op)
+
+
+def _ball(run: Observer, op: Instruction, x: Interval) -> tuple[Array, Array]:
+    centre, radius = x.ball()
+    if _may_use_tf32(run, op, x):
+        cut = (centre != convert(centre, F16)) | (radius > 0)
+        radius = radius + cut * (2.0**-10 * (np.abs(centre) + radius) + 2.0**-136)
+        radius = np.where(np.abs(centre) + radius < float(F32.finfo.max), radius, 2.0**500)
+    return centre, radius
+
+
 def _bilinear(
     run: Observer,
     op: Instruction,
@@ -45,11 +60,12 @@ def _bilinear(
     y: Interval,
     accumulator: ElementType,
 ) -> Interval:
-    element, info = op.shape.type, accumulator.finfo
-    narrow = element.is_float and not run.profile.sums_narrow_floats_in_f32
-    unit = max(unit_roundoff(accumulator), unit_roundoff(element) if narrow else 0)
+    element = op.shape.type
+    is_narrow = element.name in run.profile.narrow_dots and element.is_float
+    summed = element if is_narrow and element.bits < accumulator.bits else accumulator
+    info, unit = summed.finfo, unit_roundoff(summed)
     x, y = converted(run, x, accumulator), converted(run, y, accumulator)
-    (a, a_radius), (b, b_radius) = x.ball(), y.ball()
+    (a, a_radius), (b, b_radius) = _ball(run, op, x), _ball(run, op, y)
     size = contract(np.abs(a) + a_radius, np.abs(b) + b_radius)
     spread = (
         contract(a_radius, np.abs(b) + b_radius) + contract(np.abs(a), b_radius)
@@ -58,9 +74,13 @@ def _bilinear(
     )
     terms = contract((x.magnitude != 0).astype(float), (y.magnitude != 0).astype(float))
     steps = (2 * terms + 2) * (terms > 0) if accumulator.is_complex else terms
-    error = steps * ((unit + 4 * unit_roundoff(F64)) * size + float(info.smallest_subnormal))
+    tiny = float(info.smallest_subnormal)
+    if run.profile.flushes_subnormals:
+        tiny = max(tiny, 2 * float(accumulator.finfo.smallest_normal))
+    error = roundings(run.profile, steps, summed) * (unit + 4 * unit_roundoff(F64)) * size
+    error = error * (2 if run.profile.tensor_cores and summed is F32 else 1) + steps * tiny
     grid = _grid(a) * _grid(b)
-    if grid >= float(info.smallest_subnormal):
+    if grid >= tiny:
         error = np.where((spread == 0) & (size < grid / (2 * unit)), 0, error)
     total = unless(
         ~(size + error < float(info.max)),
@@ -138,9 +158,9 @@ def _is_wild(x: Interval, used: Array | bool, axes: tuple[int, ...]) -> Array:
     return (~tame & used).any(axes, keepdims=True)
 
 
-def _step_error(op: Instruction, order: int) -> float:
+def _step_error(run: Observer, op: Instruction, order: int) -> float:
     return (
-        (order + 2)
+        roundings(run.profile, order + 2, working_type(op.shape.type))
         * (4 if op.shape.type.is_complex else 1)
         * (unit_roundoff(working_type(op.shape.type)) + 2 * unit_roundoff(F64))
     )
@@ -163,7 +183,7 @@ def _triangular_solve(run: Observer, op: Instruction, matrix: Value, sides: Valu
         diagonal & unit
     )
     size = np.where(used, np.abs(a), diagonal)
-    change = np.where(used, a_radius, 0) + _step_error(op, order) * (
+    change = np.where(used, a_radius, 0) + _step_error(run, op, order) * (
         size + np.where(used, a_radius, 0)
     )
     applied = change if transpose == "NO_TRANSPOSE" else change.swapaxes(-1, -2)
@@ -196,7 +216,7 @@ def _cholesky(run: Observer, op: Instruction, matrix: Value) -> Value:
         return np.linalg.norm(m, axis=(-2, -1), keepdims=True)
 
     amplified = (
-        2 * _step_error(op, order) * norm(factor) ** 2 + 2 * norm(a_radius * used)
+        2 * _step_error(run, op, order) * norm(factor) ** 2 + 2 * norm(a_radius * used)
     ) / least**2
     doubtful = (
         (failed[..., None, None] != 0) | ~(amplified < 0.25) | _is_wild(of(matrix), used, (-1, -2))

@@ -12,9 +12,13 @@ from ...ir.registry import registrar
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, native, widest
+from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
+from ..flows import flows_of
 from .interval import Interval, Value, of, simplest
 from .profile import Profile
+from .rewrites import REWRITTEN, with_rewrites
+from .subnormals import FLUSHING, flushed
 
 Rule = Callable[..., Any]
 """Takes the observer, the instruction and its operands' values."""
@@ -41,7 +45,12 @@ class Observer(Interpreter):
         return not self.profile.rounds_each_op
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        flushes = self.profile.flushes_subnormals and op.opcode in FLUSHING
+        operands = flushed(tuple(operands)) if flushes else operands
         result = BOUNDS[op.opcode](self, op, *operands)
+        if self.profile.rewrites_algebra and op.opcode in REWRITTEN and op.shape.type.is_float:
+            result = with_rewrites(flows_of(self.module), op, common_extent(op, operands), result)
+        result = flushed(result) if flushes else result
         return simplest(result) if isinstance(result, Interval) else result
 
     def exact(self, op: Instruction, *operands: Any) -> Any:

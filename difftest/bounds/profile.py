@@ -1,7 +1,10 @@
 """What a backend is allowed to do with floating point, and where HLO leaves it a choice."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from ...ir import Instruction
+from ...ir.types import ElementType
 
 # The worst errors that the CUDA programming guide lists for its f32 and f64 functions.
 CUDA_ULPS = {
@@ -15,9 +18,75 @@ CUDA_ULPS = {
 
 @dataclass(frozen=True)
 class Profile:
+    """The defaults describe `ref` and `gpu`."""
+
     ulps: Mapping[str, float] = field(default_factory=lambda: CUDA_ULPS)
-    """For narrow floats, in units of f32, in which they are computed."""
+    """By opcode, or by `opcode type`. For narrow floats, in units of f32, in which they are
+    computed."""
     rounds_each_op: bool = True
     """Otherwise a result may keep excess precision, as in a fused multiply-add."""
     sums_narrow_floats_in_f32: bool = True
-    """Otherwise every step of a sum or a dot may round to the element type."""
+    """Otherwise every step of a reduction may round to the element type."""
+    narrow_dots: frozenset[str] = frozenset()
+    """The result types to which every step of a dot or a convolution may round."""
+    composed: frozenset[str] = frozenset()
+    """The functions that are built from other ops, so that their ULPs are the narrow type's."""
+    argument_ulps: Mapping[str, float] = field(default_factory=dict)
+    """The functions that are right only for a last argument that is off by this much."""
+    flushes_subnormals: bool = False
+    """Arithmetic on bf16, f32 and f64 may read or write a subnormal as zero."""
+    rewrites_algebra: bool = False
+    """Neighbouring ops may be regrouped as if they were exact. `rewrites.py` has the rules."""
+    repeats_init: bool = False
+    """A reduction may apply its init value any number of times."""
+    sorts_stably: bool = True
+    """Even where the module does not ask for it."""
+    tf32: Callable[[Instruction], bool] | None = None
+    """Whether this f32 dot or convolution may cut its operands to 10 bits."""
+    tensor_cores: bool = False
+    """A dot's sum may be truncated at each step, which errs twice as much as rounding."""
+    typical: bool = False
+    """Not sound: n roundings in f32 or wider add up as √n. For the statistical tier alone."""
+
+    def ulps_of(self, opcode: str, element: ElementType) -> float:
+        return self.ulps.get(f"{opcode} {element}", self.ulps[opcode])
+
+    def strict(self) -> "Profile":
+        """With every op rounded by itself, as written."""
+        return replace(self, rounds_each_op=True, rewrites_algebra=False, tf32=None)
+
+
+# The tables are about twice the worst that benchmarks/backend_ulps.py measures, and no lower than
+# XLA's own accuracy budgets or CUDA's.
+XLA = Profile(
+    ulps={
+        **dict.fromkeys(CUDA_ULPS, 8),
+        "logistic": 10,
+        "exponential-minus-one": 10,
+        "tanh f64": 12,
+        "log-plus-one f64": 256,
+    },
+    rounds_each_op=False,
+    sums_narrow_floats_in_f32=False,
+    narrow_dots=frozenset(["f16"]),
+    composed=frozenset(["logistic", "exponential-minus-one"]),
+    flushes_subnormals=True,
+    rewrites_algebra=True,
+    repeats_init=True,
+    sorts_stably=False,
+)
+
+
+def _allows_less_than_highest(op: Instruction) -> bool:
+    return "highest" not in str(op.attr("operand_precision")).lower()
+
+
+XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True)
+
+IREE = replace(
+    XLA,
+    ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
+    narrow_dots=frozenset(["f16", "bf16"]),
+    composed=frozenset(["logistic", "rsqrt", "power"]),
+    argument_ulps=dict.fromkeys(["sine", "cosine", "tan", "power"], 4),
+)

@@ -1,6 +1,6 @@
 """Interval arithmetic on real floats. Each rule gives (low, high, may be NaN) before rounding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from ...ir.types import F64
 from ...ref.numerics import Array
 from ...ref.ops.elementwise import DIRECT, TRANSCENDENTAL
-from .interval import Interval, not_a_number, rounded, spacing, where, working_type
+from .interval import Interval, not_a_number, rounded, spacing, where, widened, working_type
 from .profile import Profile
 
 Ends = tuple[Array, Array, Array]
@@ -107,21 +107,65 @@ def _binary(opcode: str, x: Interval, y: Interval) -> Ends:
     return _anything(ends, doubtful & ~points)
 
 
+def _short_of_infinity(
+    opcode: str, operands: Sequence[Interval], low: Array, high: Array
+) -> tuple[Array, Array]:
+    """Where even f64 overflows, the value in exact arithmetic is still finite."""
+    if opcode not in ("add", "subtract", "multiply", "exponential", "power"):
+        return low, high
+    finite = reduce(np.logical_and, (x.is_finite & (x.magnitude != 0) for x in operands))
+    largest = float(F64.finfo.max) / 2
+    return (
+        np.where(finite, np.minimum(low, largest), low),
+        np.where(finite, np.maximum(high, -largest), high),
+    )
+
+
+def _is_exact_in_f64(opcode: str, operands: Sequence[Interval], result: Array) -> Array:
+    x, y = operands[0].low, operands[-1].low
+
+    def is_short(value: Array) -> Array:
+        return value == value.astype(np.float32)
+
+    if opcode in ("add", "subtract"):
+        y = y if opcode == "add" else -y
+        exact = (result - x == y) & (result - y == x)
+    elif opcode == "multiply":
+        exact = (is_short(x) & is_short(y)) | (x == 0) | (y == 0)
+    else:
+        other = y if opcode == "divide" else result
+        exact = is_short(result) & is_short(other) & (result * other == x)
+    return exact & reduce(np.logical_and, (v.low == v.high for v in operands))
+
+
 def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
     element, outward = operands[0].type, not profile.rounds_each_op
+    is_composed = opcode in profile.composed
+    wide = element if is_composed else working_type(element)
+    if ulps := profile.argument_ulps.get(opcode):
+        last = operands[-1]
+        inexact = last.magnitude != np.rint(last.magnitude) if opcode == "power" else True
+        inexact = inexact | (operands[0].low > 0)
+        operands = (*operands[:-1], widened(last, ulps * spacing(last.magnitude, wide) * inexact))
     low, high, nan = _unary(opcode, *operands) if len(operands) == 1 else _binary(opcode, *operands)
+    if outward and opcode not in ("maximum", "minimum"):
+        low, high = _short_of_infinity(opcode, operands, low, high)
     if opcode in TRANSCENDENTAL:
-        wide, largest = working_type(element), float(working_type(element).finfo.max)
+        largest, ulps = float(wide.finfo.max), profile.ulps_of(opcode, element)
+        # One of the steps may overflow where the result would only be subnormal.
+        floor = float(wide.finfo.smallest_normal) * is_composed
 
         def error(end: Array) -> Array:
-            return profile.ulps[opcode] * spacing(end, wide) + _REFERENCE_ULPS * spacing(end, F64)
+            return ulps * spacing(end, wide) + floor + _REFERENCE_ULPS * spacing(end, F64)
 
         # A result that only just overflows may be computed as finite. A true infinity may not.
         lowest = np.where(low < 2 * largest, np.minimum(low, largest) - error(low), low)
         highest = np.where(high > -2 * largest, np.maximum(high, -largest) + error(high), high)
         low, high = np.maximum(lowest, 0) if opcode in _NOT_NEGATIVE else lowest, highest
     elif outward and element is F64 and opcode in ("add", "subtract", "multiply", "divide", "sqrt"):
-        low, high = np.nextafter(low, -np.inf), np.nextafter(high, np.inf)
+        rounds = ~_is_exact_in_f64(opcode, operands, low)
+        low = np.where(rounds & np.isfinite(low), np.nextafter(low, -np.inf), low)
+        high = np.where(rounds & np.isfinite(high), np.nextafter(high, np.inf), high)
     result = rounded(element, low, high, nan, outward)
     if opcode == "power":  # It can make a number of a NaN.
         return result

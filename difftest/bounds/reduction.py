@@ -16,7 +16,17 @@ from ...ref.scalar import vectorize
 from ...ref.windows import output_size, taps
 from .elementwise import intervals
 from .indexing import scattered
-from .interval import Interval, Value, hull, of, simplest, unless, where, working_type
+from .interval import (
+    Interval,
+    Value,
+    hull,
+    of,
+    simplest,
+    unknown_value,
+    unless,
+    where,
+    working_type,
+)
 from .observer import Observer, bounds
 from .sums import Fold, combined, monoids_of
 
@@ -101,8 +111,20 @@ def _by_monoids(
             if run.profile.sums_narrow_floats_in_f32 and not wrapped
             else x.type
         )
-        results.append(simplest(combined(opcode, fold, [x, init], accumulator, run.outward)))
+        results.append(simplest(combined(opcode, fold, [x, init], accumulator, run.profile)))
     return op.shape.nest(results)
+
+
+def _init_matters(run: Observer, op: Instruction, inits: Sequence[Value]) -> bool:
+    """Whether the result would show that the backend applied the init value twice."""
+    if not run.profile.repeats_init:
+        return False
+    once = [of(x) for x in inits]
+    twice = run.lanes(op.attr("to_apply"), [*inits, *inits])
+    return not all(
+        (a.must_be_nan & b.must_be_nan) | ((a.low == b.low) & (a.high == b.high))
+        for a, b in zip(once, twice, strict=True)
+    )
 
 
 @bounds("reduce")
@@ -114,6 +136,8 @@ def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
         return op.shape.nest(
             simplest(x.map(lambda plane: np.broadcast_to(plane, dims))) for x in inits
         )
+    if _init_matters(run, op, operands[count:]):
+        return unknown_value(op.shape)
     if monoids_of(op.attr("to_apply")):
 
         def fold(opcode: str, terms: Sequence[Array]) -> Array:
@@ -145,6 +169,8 @@ def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array
 def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
     count, window = len(operands) // 2, op.attr("window")
     arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
+    if _init_matters(run, op, operands[count:]):
+        return unknown_value(op.shape)
     if monoids_of(op.attr("to_apply")):
         return _by_monoids(
             run, op, lambda opcode, terms: pool(opcode, terms[0], terms[1], window), arrays, inits

@@ -10,7 +10,7 @@ from ...ir.types import S32
 from ...ref.numerics import Array
 from ...ref.ops.dynamic import common_extent
 from ...ref.ops.sorting import sorting_order
-from .interval import Interval, Value, of, simplest, unless
+from .interval import Interval, Value, join, of, simplest, unless
 from .observer import Observer, bounds
 
 _ALL_PAIRS_UP_TO = 64
@@ -20,8 +20,10 @@ def _picked(x: Value, index: Any) -> Value:
     return simplest(x[index]) if isinstance(x, Interval) else x[index]
 
 
-def _order_is_settled(run: Observer, comparator: Computation, rows: Sequence[Value]) -> Array:
-    """Whether the comparator is certainly a strict weak order on each row, and has it sorted."""
+def _ranks(run: Observer, comparator: Computation, rows: Sequence[Value]) -> tuple[Array, Array]:
+    """Each element's rank, which its ties share; and for each row, whether the comparator is
+    certainly a strict weak order on it, and has it sorted.
+    """
     length = rows[0].shape[-1]
 
     def relation(distance: int) -> tuple[Array, Array]:
@@ -36,7 +38,7 @@ def _order_is_settled(run: Observer, comparator: Computation, rows: Sequence[Val
             less.low | ~greater.low
         )
 
-    settled = np.ones(rows[0].shape[:-1], bool)
+    settled, rank = np.ones(rows[0].shape[:-1], bool), np.zeros(rows[0].shape, int)
     if length > 1:
         rank = np.cumsum(np.insert(relation(1)[0], 0, False, -1), -1)
         for distance in (
@@ -48,16 +50,39 @@ def _order_is_settled(run: Observer, comparator: Computation, rows: Sequence[Val
             settled &= (certain & (before == (rank[..., :-distance] < rank[..., distance:]))).all(
                 -1
             )
-    return settled
+    return rank, settled
 
 
-def _sorted_rows(run: Observer, comparator: Computation, rows: Sequence[Value]) -> list[Value]:
+def _with_ties_shuffled(value: Value, rank: Array) -> Value:
+    """Each element may be any of those that it ties with."""
+    x, first = of(value), np.diff(rank, prepend=-1).ravel() != 0
+    if first.all():
+        return value
+    starts, group = np.flatnonzero(first), (np.cumsum(first) - 1).reshape(rank.shape)
+
+    def over_ties(combine: np.ufunc, plane: Array) -> Array:
+        return combine.reduceat(plane.ravel(), starts)[group]
+
+    if x.type.is_complex:
+        real, imag = (of(_with_ties_shuffled(part, rank)) for part in x.parts)
+        return join(real, imag, x.type)
+    low, high = over_ties(np.fmin, x.low), over_ties(np.fmax, x.high)
+    if x.type.is_float:
+        low = np.where((low == 0) & over_ties(np.logical_or, np.signbit(x.low)), -0.0, low)
+        high = np.where((high == 0) & over_ties(np.logical_or, ~np.signbit(x.high)), 0.0, high)
+    return simplest(Interval(x.type, low, high, over_ties(np.logical_or, x.nan)))
+
+
+def _sorted_rows(
+    run: Observer, comparator: Computation, rows: Sequence[Value], stable: bool = True
+) -> list[Value]:
     order = sorting_order(
         run.plain, comparator, [x.sample if isinstance(x, Interval) else x for x in rows]
     )
     index = (*np.indices(order.shape, sparse=True)[:-1], order)
     results = [_picked(x, index) for x in rows]
-    settled = _order_is_settled(run, comparator, results)
+    rank, settled = _ranks(run, comparator, results)
+    results = results if stable else [_with_ties_shuffled(x, rank) for x in results]
     return results if settled.all() else [unless(~settled[..., None], of(x)) for x in results]
 
 
@@ -72,7 +97,9 @@ def _moved(x: Value, source: int, destination: int) -> Value:
 def _sort(run: Observer, op: Instruction, *operands: Any) -> Any:
     (axis,) = op.attr("dimensions")
     rows = [_moved(x, axis, -1) for x in common_extent(op, operands)]
-    return op.shape.nest(_moved(x, -1, axis) for x in _sorted_rows(run, op.attr("to_apply"), rows))
+    stable = op.attr("is_stable") or run.profile.sorts_stably
+    results = _sorted_rows(run, op.attr("to_apply"), rows, stable)
+    return op.shape.nest(_moved(x, -1, axis) for x in results)
 
 
 def top_k(run: Observer, x: Value, k: int, largest: bool) -> tuple[Value, ...]:

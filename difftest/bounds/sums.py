@@ -1,6 +1,7 @@
 """Bounds on sums, products and extremes that hold whatever order the terms are combined in."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from .interval import (
     unknown,
     unless,
     where,
+    working_type,
 )
+from .profile import Profile
 
 Fold = Callable[[str, Sequence[Array]], Array]
 """Combines, with the named op, the elements of some operands that make up each result."""
@@ -49,8 +52,13 @@ def _counter(
     return lambda measure: fold("add", [np.asarray(measure(x), np.float64) for x in terms])
 
 
+def roundings(profile: Profile, count: Any, accumulator: ElementType) -> Any:
+    """How many roundings' worth of error so many steps can give."""
+    return np.sqrt(count) if profile.typical and accumulator.component.bits >= 32 else count
+
+
 def _sum(
-    fold: Fold, terms: Sequence[Interval], accumulator: ElementType, outward: bool, flushes: bool
+    fold: Fold, terms: Sequence[Interval], accumulator: ElementType, profile: Profile
 ) -> Interval:
     element, total, info = terms[0].type, _counter(fold, terms), accumulator.finfo
 
@@ -60,7 +68,8 @@ def _sum(
     size = total(lambda x: np.maximum(np.abs(finite(x.low)), np.abs(finite(x.high))))
     count = total(lambda x: x.magnitude != 0)
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
-    error = np.maximum(count - 1, 0) * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64)) * size
+    steps = roundings(profile, np.maximum(count - 1, 0), accumulator)
+    error = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64)) * size
     # If every term is on a grid so coarse that no partial sum outgrows the significand, none
     # rounds.
     largest = size[np.isfinite(size)].max(initial=0)
@@ -69,20 +78,14 @@ def _sum(
     )
     off_grid = total(lambda x: (x.low != x.high) | (np.fmod(finite(x.low), grid) != 0))
     error = np.where(off_grid == 0, 0, error)
-    if flushes:
-        tiny = float(info.smallest_normal)
-        error = error + np.where(
-            total(
-                lambda x: (
-                    (x.magnitude != 0)
-                    & ~(np.minimum(np.abs(x.low), np.abs(x.high)) > tiny * 2.0**30)
-                    | (x.low * x.high < 0)
-                )
-            )
-            > 0,
-            2 * count * tiny,
-            0,
-        )
+    if profile.flushes_subnormals:
+        tiny = float(working_type(accumulator).finfo.smallest_normal)
+
+        def may_leave_a_subnormal(x: Interval) -> Array:
+            least = np.minimum(np.abs(x.low), np.abs(x.high))
+            return (x.magnitude != 0) & ~(least > tiny * 2.0**60) | (x.low * x.high < 0)
+
+        error = error + np.where(total(may_leave_a_subnormal) > 0, 2 * count * tiny, 0)
     low, high = total(lambda x: finite(x.low)) - error, total(lambda x: finite(x.high)) + error
     may_fall, may_rise = (
         total(lambda x: x.low == -np.inf) > 0,
@@ -93,9 +96,8 @@ def _sum(
         np.where(rises, np.inf, np.where(may_fall, -np.inf, low)),
         np.where(falls, -np.inf, np.where(may_rise, np.inf, high)),
     )
-    result = rounded(
-        element, low, high, (total(lambda x: x.nan) > 0) | (may_fall & may_rise), outward
-    )
+    nan = (total(lambda x: x.nan) > 0) | (may_fall & may_rise)
+    result = rounded(element, low, high, nan, not profile.rounds_each_op)
     half_open = total(lambda x: np.isinf(x.magnitude) & (x.low != x.high)) > 0
     result = unless(half_open | ~(size + error <= float(info.max)), result)
     return where(
@@ -141,24 +143,22 @@ def combined(
     fold: Fold,
     terms: Sequence[Interval],
     accumulator: ElementType,
-    outward: bool,
-    flushes: bool = False,
+    profile: Profile,
 ) -> Interval:
-    """`flushes` allows for the atomic f32 add of a GPU, which drops subnormals."""
     element, total = terms[0].type, _counter(fold, terms)
     if element.is_complex and opcode in ("maximum", "minimum"):
         return _complex_extreme(opcode, fold, terms)
     if element.is_complex and opcode == "add":
         real, imag = (
-            _sum(fold, parts, accumulator.component, outward, flushes)
+            _sum(fold, parts, accumulator.component, profile)
             for parts in zip(*(x.parts for x in terms), strict=True)
         )
         return join(real, imag, element)
     if terms[0].is_inexact_type and opcode in ("add", "multiply"):
         return (
-            _sum(fold, terms, accumulator, outward, flushes)
+            _sum(fold, terms, accumulator, profile)
             if opcode == "add"
-            else _product(fold, terms, accumulator, outward)
+            else _product(fold, terms, accumulator, not profile.rounds_each_op)
         )
     low, high = (fold(opcode, [x.planes[n] for x in terms]) for n in range(2))
     if element.is_float:

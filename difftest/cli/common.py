@@ -69,7 +69,12 @@ settings_option = click.option(
 
 def backend_options(command: Callable[..., Any]) -> Callable[..., Any]:
     backend = click.option(
-        "--backend", "-b", type=click.Choice(["gpu", "ref"]), default="gpu", show_default=True
+        "--backend",
+        "-b",
+        metavar="NAME",
+        default="gpu",
+        show_default=True,
+        help="gpu, ref, xla, iree, or one that a package adds.",
     )
     return backend(settings_option(command))
 

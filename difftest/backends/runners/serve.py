@@ -1,0 +1,72 @@
+"""`python serve.py RUNNER` answers calls to a runner's functions, over standard input and output.
+
+Importing a compiler takes a second, and compilers abort often under a fuzzer. So where there is
+`fork`, a child does the work, and this process reports its death and forks another.
+"""
+
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+from types import ModuleType
+from typing import IO
+
+
+def _serve(runner: ModuleType, replies: IO[bytes]) -> None:
+    wire = importlib.import_module("wire")
+    while True:
+        try:
+            name, arguments = wire.receive(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            reply = {"result": getattr(runner, name)(**arguments)}
+        except NotImplementedError as error:
+            reply = {"refused": str(error)}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}"}
+        wire.send(replies, reply)
+
+
+def _say(replies: IO[bytes], **message: object) -> None:
+    replies.write(json.dumps(message).encode() + b"\n")
+    replies.flush()
+
+
+def _supervise(runner: ModuleType, replies: IO[bytes]) -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while True:
+        watched, held = os.pipe()
+        if not (child := os.fork()):
+            _serve(runner, replies)
+            os._exit(0)
+        os.close(held)
+        # Asking for no event leaves only hang-ups: of the child, or of hlocheck itself.
+        hang_ups = select.poll()
+        hang_ups.register(watched, 0)
+        hang_ups.register(sys.stdin, 0)
+        if any(descriptor != watched for descriptor, _ in hang_ups.poll()):
+            os.killpg(0, signal.SIGKILL)
+        os.close(watched)
+        _say(replies, died=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a compiler prints must not be taken for a reply.
+    try:
+        importlib.import_module("wire")
+        runner = importlib.import_module(sys.argv[1])
+    except ImportError as error:
+        _say(replies, refused=str(error))
+        return
+    _say(replies, result=None)
+    (_supervise if sys.platform == "linux" else _serve)(runner, replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Runs HLO text on XLA, through jaxlib's private interfaces."""
+
+import functools
+import os
+import re
+import tempfile
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
+
+jax.config.update("jax_enable_x64", True)
+
+
+def describe(platform: str | None) -> str:
+    kind = jax.devices(platform)[0].device_kind
+    return f"jaxlib {jaxlib.__version__}, {'CPU' if kind == 'cpu' else kind}"
+
+
+@functools.lru_cache(4)
+def to_stablehlo(hlo: str) -> str:
+    """jaxlib compiles nothing else."""
+    proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
+    return _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(proto))
+
+
+def _devices(platform: str | None, count: int) -> list[Any]:
+    devices = jax.devices(platform)[:count]
+    if len(devices) < count:
+        raise NotImplementedError(f"it needs {count} devices, and XLA has {len(devices)}")
+    return devices
+
+
+@functools.lru_cache(4)
+def _compile(
+    hlo: str, platform: str | None, grid: tuple[int, int], overrides: tuple[Any, ...]
+) -> Any:
+    devices = _devices(platform, grid[0] * grid[1])
+    options = _jax.CompileOptions()
+    options.num_replicas, options.num_partitions = grid
+    options.device_assignment = _jax.DeviceAssignment.create(
+        np.reshape([device.id for device in devices], grid)
+    )
+    options.executable_build_options.use_spmd_partitioning = grid[1] > 1
+    options.executable_build_options.use_shardy_partitioner = "xla.sdy" in hlo
+    options.env_option_overrides = list(overrides)
+    return devices[0].client.compile_and_load(to_stablehlo(hlo), devices, options)
+
+
+def _sharding(devices: list[Any], proto: Any) -> Any:
+    from jax._src.sharding_impls import GSPMDSharding
+
+    return GSPMDSharding(devices, proto)
+
+
+def _run_global(executable: Any, devices: list[Any], args: list[Any], shapes: list[Any]) -> Any:
+    shardings = [_sharding(devices, proto) for proto in executable.get_parameter_shardings() or ()]
+    placed = [jax.device_put(x, sharding) for x, sharding in zip(args, shardings, strict=True)]
+    outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
+    return [
+        np.asarray(
+            jax.make_array_from_single_device_arrays(tuple(shape), _sharding(devices, proto), parts)
+        )
+        for shape, proto, parts in zip(
+            shapes, executable.get_output_shardings(), outputs, strict=True
+        )
+    ]
+
+
+def run(
+    hlo: str,
+    device_args: list[list[Any]],
+    grid: list[int],
+    options: dict[str, Any],
+    platform: str | None = None,
+    global_shapes: list[list[int]] | None = None,
+) -> list[list[Any]]:
+    """Each device's results. With `global_shapes`, of the results, XLA partitions the module."""
+    executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
+    devices = _devices(platform, grid[0] * grid[1])
+    if global_shapes is not None:
+        return [_run_global(executable, devices, device_args[0], global_shapes)]
+    anywhere = NamedSharding(Mesh(np.array(devices), "d"), PartitionSpec())
+    placed = [
+        jax.make_array_from_single_device_arrays(
+            column[0].shape,
+            anywhere,
+            [
+                jax.device_put(x, device, may_alias=False)
+                for x, device in zip(column, devices, strict=True)
+            ],
+        )
+        for column in zip(*device_args, strict=True)
+    ]
+    outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
+    return [[np.asarray(parts[n]) for parts in outputs] for n in range(len(devices))]
+
+
+def changing_passes(
+    hlo: str, grid: list[int], options: dict[str, Any], platform: str | None = None
+) -> list[str]:
+    """The passes that change this module, in order. XLA dumps a file after each."""
+    with tempfile.TemporaryDirectory() as folder:
+        dumping = {**options, "xla_dump_to": folder, "xla_dump_hlo_pass_re": ".*"}
+        _compile(hlo, platform, tuple(grid), tuple(dumping.items()))
+        found = (
+            re.search(r"\.after_([^.]+)\.before_", name) for name in sorted(os.listdir(folder))
+        )
+        return list(dict.fromkeys(m[1] for m in found if m and m[1] != "pipeline-start"))

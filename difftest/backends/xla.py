@@ -1,0 +1,165 @@
+"""XLA itself, through jaxlib in a worker process."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir import ExecutionError, InputError, Module, UnsupportedError
+from ...ir.devices import depends_on_devices, device_grid
+from ...ir.sharding import has_manual_region
+from ...ir.values import checked_arguments
+from ...ref.running import check_runnable
+from ..bounds.profile import XLA, XLA_GPU, Profile
+from .base import DeviceArgs, HangError, split_names
+from .portable import array_leaves, flat_arguments, nested_result, portable
+from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, shared_worker
+
+_REFUSAL = re.compile(
+    r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
+    r"|not implemented|can't be translated"
+)
+_SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
+"""What is not a pass of XLA's, but can be left out like one."""
+
+_descriptions: dict[tuple[Worker, str | None], str] = {}
+
+
+class XlaBackend:
+    """`flags` is added to XLA_FLAGS. Any other option is one of XLA's, and is set per compile."""
+
+    name = "xla"
+    runner = "xla_runner"
+    is_cheap_to_repeat = True
+
+    def __init__(
+        self,
+        python: str | None = None,
+        platform: str | None = None,
+        flags: str = "",
+        disable: str | Sequence[str] = (),
+        timeout: float = DEFAULT_TIMEOUT,
+        **xla_options: Any,
+    ) -> None:
+        for name in (name for name in xla_options if not name.startswith("xla_")):
+            raise InputError(
+                f"the xla backend has no option {name!r}; there are python, platform, flags, "
+                "disable, timeout, and XLA's own, which start with xla_"
+            )
+        self.python, self.platform, self.flags = interpreter(python), platform, str(flags)
+        self.disable, self.timeout = split_names(disable), checked_timeout(timeout)
+        self.xla_options = xla_options
+
+    def environment(self, devices: int = 1) -> dict[str, str]:
+        count = max(8, 1 << (devices - 1).bit_length())
+        flags = [
+            os.environ.get("XLA_FLAGS", ""),
+            f"--xla_force_host_platform_device_count={count}",
+            self.flags,
+        ]
+        return {
+            "XLA_FLAGS": " ".join(filter(None, flags)),
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }
+
+    def _worker(self, devices: int = 1) -> Worker:
+        return shared_worker(self.runner, self.python, self.environment(devices))
+
+    @property
+    def device(self) -> str:
+        return self._describe()
+
+    def _describe(self) -> str:
+        key = self._worker(), self.platform
+        if key not in _descriptions:
+            try:
+                _descriptions[key] = key[0].call("describe", DEFAULT_TIMEOUT, platform=key[1])
+            except ExecutionError as error:
+                raise InputError(f"XLA does not start: {error}") from None
+        return _descriptions[key]
+
+    @property
+    def profile(self) -> Profile:
+        return XLA if self.device.endswith("CPU") else XLA_GPU
+
+    def require_available(self) -> None:
+        self.device  # noqa: B018
+        self._call(
+            "run",
+            hlo="HloModule m\nENTRY e { x = f32[] constant(0) }",
+            device_args=[[]],
+            grid=[1, 1],
+            options=self._options(),
+            platform=self.platform,
+        )
+
+    def to_stablehlo(self, hlo: str, devices: int = 1) -> str:
+        """Whatever goes wrong here is a limit of jaxlib's bridge, not a fault of a compiler."""
+        try:
+            return self._worker(devices).call("to_stablehlo", self.timeout, hlo=hlo)
+        except ExecutionError as error:
+            reason = error.message.splitlines()[0]
+            raise UnsupportedError(f"jaxlib cannot convert it to StableHLO: {reason}") from None
+
+    def _options(self, *also_disabled: str) -> dict[str, Any]:
+        options = dict(self.xla_options)
+        passes = [*split_names(options.pop("xla_disable_hlo_passes", "")), *also_disabled]
+        for name in self.disable:
+            options |= _SWITCHES.get(name, {})
+            passes += [] if name in _SWITCHES else [name]
+        return options | ({"xla_disable_hlo_passes": ",".join(passes)} if passes else {})
+
+    def request(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
+        """The arguments of the runner's `run`."""
+        check_runnable(module)
+        count = len(device_args)
+        is_global = (
+            count == 1
+            and module.num_partitions > 1
+            and (has_manual_region(module) or not depends_on_devices(module))
+        )
+        if is_global:
+            grid = 1, module.num_partitions
+        else:
+            grid = device_grid(module, count) if count > 1 else (1, 1)
+        is_partitioned = grid[1] > 1 and not is_global
+        results = array_leaves(module.entry.root.shape)
+        return {
+            "hlo": str(portable(module)),
+            "device_args": [
+                flat_arguments(checked_arguments(module, args)) for args in device_args
+            ],
+            "grid": list(grid),
+            "options": self._options(*["spmd-partitioner"] * is_partitioned),
+            "platform": self.platform,
+            "global_shapes": [list(shape.dims) for shape in results] if is_global else None,
+        }
+
+    def _call(self, function: str, **arguments: Any) -> Any:
+        devices = arguments["grid"][0] * arguments["grid"][1]
+        self.to_stablehlo(arguments["hlo"], devices)
+        try:
+            return self._worker(devices).call(function, self.timeout, **arguments)
+        except HangError:
+            raise
+        except ExecutionError as error:
+            if "compile option" in error.message or "While setting option" in error.message:
+                raise InputError(f"XLA refuses an option: {error}") from None
+            if _REFUSAL.search(error.message.splitlines()[0]):
+                raise UnsupportedError(error.message[:2000]) from None
+            raise
+
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        results = self._call("run", **self.request(module, device_args))
+        return [nested_result(module.entry.root.shape, arrays) for arrays in results]
+
+    def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
+        request = self.request(module, device_args)
+        del request["device_args"], request["global_shapes"]
+        return [*self._call("changing_passes", **request), *_SWITCHES]
+
+    def without(self, passes: Sequence[str]) -> "XlaBackend":
+        disable = (*self.disable, *passes)
+        return XlaBackend(
+            self.python, self.platform, self.flags, disable, self.timeout, **self.xla_options
+        )

@@ -1,0 +1,109 @@
+"""Which instruction's values reach which, looking through moves, tuples, calls and loops."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..ir import Computation, Instruction, Module
+
+_MOVES_FIRST_OPERAND = frozenset(
+    """broadcast reshape bitcast transpose reverse slice dynamic-slice gather copy convert
+    opt-barrier domain add-dependency""".split()
+)
+_MOVED_OPERANDS = {
+    "concatenate": slice(None),
+    "pad": slice(2),
+    "dynamic-update-slice": slice(2),
+    "select": slice(1, 3),
+}
+_MOST_SOURCES = 64
+"""A long chain of selects or updates would otherwise take quadratic time."""
+
+
+class Source(NamedTuple):
+    op: Instruction
+    leaf: int = 0
+
+
+class Use(NamedTuple):
+    op: Instruction
+    position: int
+
+
+_Leaves = list[tuple[Source, ...]]
+
+
+def _merged(*alternatives: tuple[Source, ...]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(s for sources in alternatives for s in sources))[-_MOST_SOURCES:]
+
+
+class Flows:
+    """A loop is followed for one trip. Reducers and comparators are not entered."""
+
+    def __init__(self, module: Module) -> None:
+        self.uses: dict[Source, list[Use]] = defaultdict(list)
+        self.sources: dict[Use, tuple[Source, ...]] = defaultdict(tuple)
+        self.constants: set[Instruction] = set()
+        """What a compiler might fold."""
+        self._call(module.entry, [self._fresh(p) for p in module.entry.parameters])
+
+    def producers(self, op: Instruction, position: int | None = None) -> list[Instruction]:
+        positions = range(len(op.operands)) if position is None else [position]
+        return [source.op for n in positions for source in self.sources[Use(op, n)]]
+
+    def consumers(self, op: Instruction) -> list[Instruction]:
+        return [use.op for use in self.uses[Source(op)]]
+
+    def may_be_constant(self, op: Instruction, position: int) -> bool:
+        return not self.constants.isdisjoint(self.producers(op, position))
+
+    @staticmethod
+    def _fresh(op: Instruction) -> _Leaves:
+        return [(Source(op, n),) for n in range(len(op.shape.leaves()))]
+
+    def _call(self, computation: Computation, arguments: Sequence[_Leaves]) -> _Leaves:
+        values = dict(zip(computation.parameters, arguments, strict=True))
+        for op in computation.instructions:
+            if op.opcode != "parameter":
+                values[op] = self._apply(op, [values[x] for x in op.operands])
+        return values[computation.root]
+
+    def _apply(self, op: Instruction, operands: list[_Leaves]) -> _Leaves:
+        if op.opcode == "tuple":
+            return [leaf for x in operands for leaf in x]
+        if op.opcode == "get-tuple-element":
+            before = op.operands[0].shape.elements[: op.attr("index")]
+            first = sum(len(shape.leaves()) for shape in before)
+            return operands[0][first : first + len(op.shape.leaves())]
+        if op.opcode in ("call", "fusion", "map"):
+            return self._call(op.called[0], operands)
+        if op.opcode == "while":
+            self._call(op.attr("condition"), operands)
+            return list(map(_merged, operands[0], self._call(op.attr("body"), operands)))
+        if op.opcode == "conditional":
+            arms = zip(op.branches, operands[1:], strict=True)
+            return list(map(_merged, *(self._call(branch, [x]) for branch, x in arms)))
+        moved = slice(1) if op.opcode in _MOVES_FIRST_OPERAND else _MOVED_OPERANDS.get(op.opcode)
+        for position, leaves in enumerate(operands):
+            if not moved or position not in range(len(operands))[moved]:
+                use = Use(op, position)
+                self.sources[use] = _merged(self.sources[use], *leaves)
+                for source in _merged(*leaves):
+                    self.uses[source].append(use)
+        if op.opcode == "broadcast":  # It is a source too, since compilers rewrite around it.
+            return [(*operands[0][0], Source(op))]
+        if moved:
+            return list(map(_merged, *operands[moved]))
+        if all(self.may_be_constant(op, n) for n in range(len(operands))):
+            self.constants.add(op)
+        return self._fresh(op)
+
+
+_known: WeakKeyDictionary[Module, Flows] = WeakKeyDictionary()
+
+
+def flows_of(module: Module) -> Flows:
+    if module not in _known:
+        _known[module] = Flows(module)
+    return _known[module]
