@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir import ExecutionError, InputError, Module, UnsupportedError
+from ...ir import ExecutionError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import depends_on_devices, device_grid
 from ...ir.sharding import has_manual_region
 from ...ir.values import checked_arguments
@@ -17,7 +17,9 @@ from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, share
 
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
-    r"|not implemented|can't be translated"
+    r"|not implemented|can't be translated|types of different precisions|expects F32"
+    # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
+    r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
@@ -83,15 +85,8 @@ class XlaBackend:
         return XLA if self.device.endswith("CPU") else XLA_GPU
 
     def require_available(self) -> None:
-        self.device  # noqa: B018
-        self._call(
-            "run",
-            hlo="HloModule m\nENTRY e { x = f32[] constant(0) }",
-            device_args=[[]],
-            grid=[1, 1],
-            options=self._options(),
-            platform=self.platform,
-        )
+        self._describe()
+        self.run(parse("x = f32[] constant(0)"), [[]])
 
     def to_stablehlo(self, hlo: str, devices: int = 1) -> str:
         """Whatever goes wrong here is a limit of jaxlib's bridge, not a fault of a compiler."""

@@ -6,6 +6,7 @@ from typing import Any
 from ...ir import Module
 from ...ref.running import on_devices
 from . import (  # noqa: F401 - importing a family registers its rules
+    batch_norm,
     collective,
     control,
     dynamic,

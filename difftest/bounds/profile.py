@@ -41,6 +41,8 @@ class Profile:
     """A reduction may apply its init value any number of times."""
     sorts_stably: bool = True
     """Even where the module does not ask for it."""
+    draws_xla_bits: bool = True
+    """rng-bit-generator lays its bits out as XLA's expander does, which HLO does not promise."""
     tf32: Callable[[Instruction], bool] | None = None
     """Whether this f32 dot or convolution may cut its operands to 10 bits."""
     tensor_cores: bool = False
@@ -86,6 +88,7 @@ XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True)
 IREE = replace(
     XLA,
     ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
+    draws_xla_bits=False,
     narrow_dots=frozenset(["f16", "bf16"]),
     composed=frozenset(["logistic", "rsqrt", "power"]),
     argument_ulps=dict.fromkeys(["sine", "cosine", "tan", "power"], 4),

@@ -11,7 +11,8 @@ from .observer import Observer, are_exact, bounds
 
 @bounds("rng-bit-generator")
 def _rng_bit_generator(run: Observer, op: Instruction, state: Value) -> Any:
-    return run.exact(op, state) if are_exact(state) else unknown_value(op.shape)
+    is_known = are_exact(state) and run.profile.draws_xla_bits
+    return run.exact(op, state) if is_known else unknown_value(op.shape)
 
 
 @bounds("rng-get-and-update-state")

@@ -1,15 +1,12 @@
-"""Bounds for reductions, pooling and batch normalisation."""
+"""Bounds for reductions and pooling."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...ir import Builder, Computation, Instruction, Shape, WindowDim
-from ...ir.builder import scalar_computation
-from ...ir.types import F32
+from ...ir import Computation, Instruction, WindowDim
 from ...ref.numerics import Array
 from ...ref.ops.reduction import UFUNCS, as_rows, fold_rows, pool, selected_places
 from ...ref.scalar import vectorize
@@ -203,64 +200,3 @@ def _select_and_scatter(run: Observer, op: Instruction, *operands: Value) -> Val
     doubtful = np.zeros(flat.low.size + 1, bool)
     doubtful[members[~settled]] = True
     return unless(doubtful[:-1], result).map(lambda plane: plane.reshape(x.shape))
-
-
-def _batch_norm_definition(op: Instruction) -> Computation:
-    """The formulas of XLA's documentation, in f32 or wider."""
-    b, dims, feature = Builder("batch_norm"), op.operands[0].shape.dims, op.attr("feature_index")
-    element, others = (
-        working_type(op.operands[0].shape.type),
-        [a for a in range(len(dims)) if a != feature],
-    )
-    x, *rest = (b.convert(b.parameter(operand.shape), element) for operand in op.operands)
-    vector = Shape(element, (dims[feature],))
-
-    def spread(values: Instruction) -> Instruction:
-        return b.broadcast(values, dims, [feature])
-
-    def total(values: Instruction) -> Instruction:
-        return b.op(
-            "reduce",
-            values,
-            b.constant(0, element),
-            dimensions=others,
-            to_apply=scalar_computation("add", element),
-        )
-
-    def average(sums: Instruction) -> Instruction:
-        return b.op("divide", sums, b.full(math.prod(dims[a] for a in others), vector))
-
-    mean = {"batch-norm-inference": rest[-2], "batch-norm-grad": rest[1]}.get(op.opcode) or average(
-        total(x)
-    )
-    centred = b.op("subtract", x, spread(mean))
-    variance = (
-        rest[rest.index(mean) + 1]
-        if mean in rest
-        else average(total(b.op("multiply", centred, centred)))
-    )
-    deviation = b.op(
-        "sqrt", b.op("add", variance, b.full(F32.dtype.type(op.attr("epsilon")), vector))
-    )
-    normalized = b.op("divide", centred, spread(deviation))
-    if op.opcode == "batch-norm-grad":
-        sums = total(b.op("multiply", rest[3], normalized)), total(rest[3])
-        shifted = b.op("subtract", rest[3], spread(average(sums[1])))
-        inner = b.op("subtract", shifted, b.op("multiply", normalized, spread(average(sums[0]))))
-        results = [b.op("multiply", inner, spread(b.op("divide", rest[0], deviation))), *sums]
-    else:
-        results = [
-            b.op("add", b.op("multiply", normalized, spread(rest[0])), spread(rest[1])),
-            mean,
-            variance,
-        ]
-    return b.build(
-        b.pack(op.shape, (b.convert(result, op.operands[0].shape.type) for result in results))
-    )
-
-
-@bounds("batch-norm-inference batch-norm-training batch-norm-grad")
-def _batch_norm(run: Observer, op: Instruction, *operands: Value) -> Any:
-    """Rounding outward admits the exact result as well as the one rounded at every step."""
-    loose = replace(run, profile=replace(run.profile, rounds_each_op=False), observe=None)
-    return loose.call(_batch_norm_definition(op), operands)
