@@ -2,25 +2,24 @@
 
 import io
 import os
-import threading
-import zipfile
-import zlib
+import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..ir import InputError, Module, Shape, load
+from ..ir.devices import depends_on_devices, device_grid
+from ..ir.limiting import current_limits
 from ..ir.types import TYPES
 from ..ir.values import flatten
+from .storage import Array, read_arrays, write_atomically
 
 FORMAT_VERSION = 1
 
-Array = NDArray[Any]
+FilePath = str | os.PathLike[str]
 
 _DTYPES = {element.dtype.name: element.dtype for element in TYPES.values() if element.is_array}
 
@@ -35,122 +34,119 @@ class Case:
     check: str = "bits"
 
 
-def _read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            data = np.load(file, allow_pickle=False)
-            arrays = {"arg0": data} if isinstance(data, np.ndarray) else dict(data)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        reason = (
-            "it is not a plain .npz or .npy file"
-            if "pickle" in str(error)
-            else getattr(error, "strerror", None) or error
-        )
-        raise InputError(f"cannot read {path}: {reason}") from None
-    for name in (name for name, array in arrays.items() if not isinstance(array, np.ndarray)):
-        raise InputError(f"{path}: {name} is not an array")
-    if _integer(path, arrays, "version") > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {arrays['version']}; "
-            f"this hlocheck reads up to {FORMAT_VERSION}"
-        )
-    return arrays
+class _Stored:
+    """The arrays of one file, or the arguments in several `.npy` files."""
 
+    def __init__(self, *paths: Path) -> None:
+        self.name = ",".join(map(str, paths))
+        files = list(map(read_arrays, paths))
+        self.arrays = files[0]
+        if len(files) > 1:
+            if any(list(arrays) != ["arg0"] for arrays in files):
+                raise InputError(f"{self.name}: give one .npz, or an .npy for each argument")
+            self.arrays = {f"arg{n}": arrays["arg0"] for n, arrays in enumerate(files)}
+        if self._integer("version") > FORMAT_VERSION:
+            raise InputError(
+                f"{self.name} has format version {self.arrays['version']}; "
+                f"this hlocheck reads up to {FORMAT_VERSION}"
+            )
+        self.devices = self._integer("devices")
+        current_limits().require("max_devices", self.devices, f"{self.name} is for {{}} devices")
 
-def _integer(path: Path, arrays: dict[str, Array], key: str) -> int:
-    value = arrays.get(key, np.array(0))
-    if value.shape or value.dtype.kind not in "iu" or value < 0:
-        raise InputError(f"{path}: {key} must be one whole number")
-    return int(value)
+    def _integer(self, key: str) -> int:
+        value = self.arrays.get(key, np.array(0))
+        if value.shape or value.dtype.kind not in "iu" or value < 0:
+            raise InputError(f"{self.name}: {key} must be one whole number")
+        return int(value)
 
+    def _numbered(self, stem: str, shapes: Sequence[Shape]) -> list[str]:
+        keys = [f"{stem}{n}" for n in range(len(shapes))]
+        numbered = {key for key in self.arrays if key.removeprefix(stem).isdigit()}
+        if numbered != set(keys):
+            wanted = ", ".join(f"{key}: {shape}" for key, shape in zip(keys, shapes, strict=True))
+            raise InputError(
+                f"{self.name} holds {', '.join(self.arrays) or 'nothing'}, "
+                f"but the module needs {wanted or 'none'}"
+            )
+        return keys
 
-def _stored(
-    path: Path, arrays: dict[str, Array], prefix: str, shapes: Sequence[Shape]
-) -> list[list[Array]]:
-    """For each device, the arrays `prefix0`, `prefix1`, … or, from a plain np.savez, `arr_0`, …"""
-    stem = "arr_" if "arr_0" in arrays and prefix == "arg" else prefix
-    count = sum(name.removeprefix(stem).isdigit() for name in arrays)
-    if count != len(shapes) or any(f"{stem}{n}" not in arrays for n in range(count)):
-        wanted = ", ".join(f"{stem}{n}: {shape}" for n, shape in enumerate(shapes)) or "none"
-        raise InputError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}, but the module needs {wanted}"
-        )
-    names, devices, leaves = (
-        np.ravel(arrays.get(f"{prefix}_types", [])).tolist(),
-        _integer(path, arrays, "devices"),
-        [],
-    )
-    for n, shape in enumerate(shapes):
-        array = arrays[f"{stem}{n}"]
+    def _argument_keys(self, module: Module, shapes: Sequence[Shape]) -> list[str]:
+        """`arg0`, …; from a plain np.savez, `arr_0`, … or the parameters' names."""
+        names = [parameter.name for parameter in module.entry.parameters]
+        stems = [re.sub(r"\.\d+$", "", name) for name in names]
+        if "arg0" not in self.arrays and "arr_0" not in self.arrays:
+            for keys in (names, stems):
+                if len(keys) == len(shapes) and sorted(keys) == sorted(self.arrays):
+                    return keys
+        return self._numbered("arr_" if "arr_0" in self.arrays else "arg", shapes)
+
+    def _typed(self, key: str, shape: Shape, declared: Any) -> Array:
+        array = self.arrays[key]
         # np.save writes the types of ml_dtypes as untyped bytes.
-        dtype = (
-            _DTYPES.get(names[n])
-            if n < len(names)
-            else shape.type.dtype
-            if array.dtype.kind == "V"
-            else array.dtype
-        )
+        dtype = shape.type.dtype if array.dtype.kind == "V" else array.dtype
+        dtype = dtype if declared is None else _DTYPES.get(str(declared))
         if (
             dtype is None
             or dtype.itemsize != array.itemsize
-            or (devices and array.shape[:1] != (devices,))
+            or array.dtype.names
+            or (self.devices and array.shape[:1] != (self.devices,))
         ):
+            stated = f", stated to be {declared}" * (declared is not None)
             raise InputError(
-                f"{path}: {stem}{n} is {array.dtype}{list(array.shape)}, "
-                f"which does not fit {prefix}_types and devices"
+                f"{self.name}: {key} is {array.dtype}{list(array.shape)}{stated}, but the module "
+                f"needs {shape}{f' for each of {self.devices} devices' * bool(self.devices)}"
             )
-        leaves.append(array.astype(array.dtype.newbyteorder("=")).view(dtype.newbyteorder("=")))
-    return [[leaf[device, ...] for leaf in leaves] for device in range(devices)] or [leaves]
+        native = array.astype(array.dtype.newbyteorder("="), copy=False)
+        return native.view(dtype.newbyteorder("="))
+
+    def _by_device(
+        self, prefix: str, keys: list[str], shapes: Sequence[Shape]
+    ) -> list[list[Array]]:
+        declared = iter(np.ravel(self.arrays.get(f"{prefix}_types", [])).tolist())
+        pairs = zip(keys, shapes, strict=True)
+        leaves = [self._typed(key, shape, next(declared, None)) for key, shape in pairs]
+        return [[x[device, ...] for x in leaves] for device in range(self.devices)] or [leaves]
+
+    def _has_device_axis(self, keys: list[str], shapes: Sequence[Shape]) -> bool:
+        pairs = zip(map(self.arrays.__getitem__, keys), shapes, strict=True)
+        return bool(keys) and all(array.ndim == shape.rank + 1 for array, shape in pairs)
+
+    def arguments(self, module: Module) -> list[tuple[Any, ...]]:
+        shape = Shape.tuple_of(parameter.shape for parameter in module.entry.parameters)
+        shapes = _array_leaves(shape)
+        keys = self._argument_keys(module, shapes)
+        is_plain = "devices" not in self.arrays
+        if is_plain and self._has_device_axis(keys, shapes) and depends_on_devices(module):
+            self.devices = len(self.arrays[keys[0]])
+            device_grid(module, self.devices)
+        return [
+            shape.nest(next(arrays) if leaf.is_array else None for leaf in shape.leaves())
+            for arrays in map(iter, self._by_device("arg", keys, shapes))
+        ]
+
+    def results(self, module: Module) -> list[list[Array]]:
+        shapes = _array_leaves(module.entry.root.shape)
+        return self._by_device("out", self._numbered("out", shapes), shapes)
 
 
 def _array_leaves(shape: Shape) -> list[Shape]:
     return [leaf for leaf in shape.leaves() if leaf.is_array]
 
 
-def _arguments(path: Path, arrays: dict[str, Array], module: Module) -> list[tuple[Any, ...]]:
-    shape, device_args = Shape.tuple_of(p.shape for p in module.entry.parameters), []
-    for leaves in _stored(path, arrays, "arg", _array_leaves(shape)):
-        remaining = iter(leaves)
-        device_args.append(
-            shape.nest(next(remaining) if leaf.is_array else None for leaf in shape.leaves())
-        )
-    return device_args
+def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:
+    """Each device's arguments, from a case's `.npz`, a plain one, or an `.npy` for each."""
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    return _Stored(*map(Path, paths)).arguments(module)
 
 
-def load_inputs(path: str | os.PathLike[str], module: Module) -> list[tuple[Any, ...]]:
-    """Each device's arguments, from a case's `.npz`, a plain one, or an `.npy` of the only
-    argument.
-    """
-    return _arguments(Path(path), _read_arrays(Path(path)), module)
-
-
-def load_case(path: str | os.PathLike[str]) -> Case:
-    module, data = load(path), Path(path).with_suffix(".npz")
-    arrays = _read_arrays(data)
-    expected = _stored(data, arrays, "out", _array_leaves(module.entry.root.shape))
-    return Case(
-        module, _arguments(data, arrays, module), expected, str(arrays.get("check", "bits"))
-    )
+def load_case(path: FilePath) -> Case:
+    module, stored = load(path), _Stored(Path(path).with_suffix(".npz"))
+    check = str(stored.arrays.get("check", "bits"))
+    return Case(module, stored.arguments(module), stored.results(module), check)
 
 
 def _structure(value: Any) -> str:
     return f"({','.join(map(_structure, value))})" if isinstance(value, tuple) else "*"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def save_arrays(path: Path, case: Case) -> None:
@@ -179,7 +175,7 @@ def save_arrays(path: Path, case: Case) -> None:
     write_atomically(path, packed.getvalue())
 
 
-def save_case(path: str | os.PathLike[str], case: Case) -> None:
+def save_case(path: FilePath, case: Case) -> None:
     """Write `path`, which ends in `.hlo`, and the `.npz` beside it."""
     save_arrays(Path(path).with_suffix(".npz"), case)
     write_atomically(Path(path), str(case.module).encode())

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ..ir import InputError, element_type
-from .case import Array
+from .storage import Array
 
 _CLOSE = {"f64": 1e-10, "f32": 1e-4, "f16": 4e-3, "bf16": 2e-2}
 """Relative errors that another right implementation's rounding may cause."""

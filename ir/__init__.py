@@ -11,7 +11,7 @@ from .errors import (
     UnsupportedError,
     VerifyError,
 )
-from .files import load
+from .files import Source, find_modules, load
 from .jax_bridge import from_jax
 from .limiting import limits
 from .module import Computation, Instruction, Module
@@ -33,10 +33,12 @@ __all__ = [
     "Module",
     "ParseError",
     "Shape",
+    "Source",
     "UnsupportedError",
     "VerifyError",
     "WindowDim",
     "element_type",
+    "find_modules",
     "from_jax",
     "limits",
     "load",

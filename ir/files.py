@@ -1,43 +1,128 @@
-"""Reads modules from files."""
+"""Finds modules in files, in folders and on standard input."""
 
-import codecs
-import gzip
 import os
 import re
-import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from . import jax_bridge
-from .errors import InputError, Location, ParseError
+from .contents import MLIR_BYTECODE, STANDARD_INPUT, decode, is_proto, read_bytes, shown_name
+from .errors import HloError, InputError, Location, ParseError
 from .module import Module
-from .parser import parse
+from .parser import parse_piece
+from .pasted import Piece, pieces
 
-_MLIR_TEXT = re.compile(
-    r"(?:\s++|//[^\n]*+|#[^\n]*+)*+(?:module\b(?!\S)\s*[@{a]|func\.func|\"builtin)"
-)
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
+_MOST_NAMES_SHOWN = 8
+
+
+class Source(NamedTuple):
+    """A module that has been found but not parsed, so that a bad one need not stop the rest."""
+
+    name: str
+    """A path, with `#2` for the second of a file's modules. `load` takes it."""
+    load: Callable[[], Module]
+
+
+def _fail(error: HloError) -> NoReturn:
+    raise error
+
+
+def _parse(piece: Piece, file: str) -> Module:
+    return (
+        jax_bridge.from_stablehlo(piece.text, file) if piece.is_mlir else parse_piece(piece, file)
+    )
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _menu(found: list[Piece]) -> str:
+    return _listed([f"#{n} {piece.name or ''}".strip() for n, piece in enumerate(found, 1)])
+
+
+def _in_file(path: str, only_one: bool = False) -> list[Source]:
+    wanted = None
+    if "#" in path and not os.path.lexists(path):
+        file, _, choice = path.rpartition("#")
+        if file == STANDARD_INPUT or os.path.isfile(file):
+            path, wanted = file, choice
+    data, name = read_bytes(path), shown_name(path)
+    if data.startswith(MLIR_BYTECODE):
+        return [Source(name, partial(jax_bridge.from_stablehlo, data, name))]
+    if is_proto(data):
+        return [Source(name, partial(jax_bridge.from_proto, data, name))]
+    found = pieces(decode(data, name))
+    chosen = [
+        (n, piece)
+        for n, piece in enumerate(found, 1)
+        if wanted is None or wanted in (str(n), piece.name)
+    ]
+    if not chosen:
+        raise InputError(f"{name} has no module #{wanted}; it has {_menu(found)}")
+    if only_one and len(chosen) > 1:
+        number, second = chosen[1]
+        raise ParseError(
+            f"a second module starts here; choose one, as in {path}#{number}, from {_menu(found)}",
+            Location(name, second.line, 1),
+        )
+    return [
+        Source(f"{name}#{n}" if len(found) > 1 else name, partial(_parse, piece, name))
+        for n, piece in chosen
+    ]
+
+
+def _holds_hlo(path: Path) -> bool:
+    """A dump has reports in `.txt` files too, and may have each module as text and as a proto."""
+    name = _COMPRESSED.sub("", path.name)
+    if name.endswith(".hlo.pb"):
+        twin = name.removesuffix(".hlo.pb") + ".txt"
+        return not any(path.with_name(twin + suffix).exists() for suffix in ("", ".gz"))
+    if name.endswith(".txt") and not name.endswith((".hlo.txt", "_optimizations.txt")):
+        try:
+            start = decode(read_bytes(str(path)), name)[:4096]
+        except HloError as error:  # What cannot be read may be a module, and must be reported.
+            return not isinstance(error, ParseError)
+        return re.search(r"^\W*HloModule\s", start, re.M) is not None
+    return name.endswith((".hlo", ".txt"))
+
+
+def _in_folder(folder: Path) -> list[str]:
+    visible = (p for p in folder.rglob("*") if "/." not in f"/{p.relative_to(folder).as_posix()}")
+    files = sorted(filter(Path.is_file, visible))
+    # The MLIR in a dump is of its kernels, so MLIR counts only where there is no HLO.
+    found = list(filter(_holds_hlo, files)) or [
+        path for path in files if _COMPRESSED.sub("", path.name).endswith((".mlir", ".mlirbc"))
+    ]
+    if not found:
+        raise InputError(f"there is no module in the folder {folder}")
+    return list(map(str, found))
+
+
+def find_modules(*paths: str | os.PathLike[str]) -> Iterator[Source]:
+    """Each module in these files and folders; `-` is standard input. Errors wait for `load`."""
+    for path in (os.fspath(given) for given in paths):
+        try:
+            if path != STANDARD_INPUT and os.path.isdir(path):
+                found = find_modules(*_in_folder(Path(path)))
+            else:
+                found = _in_file(path)
+        except HloError as error:
+            found = [Source(shown_name(path), partial(_fail, error))]
+        yield from found
 
 
 def load(path: str | os.PathLike[str]) -> Module:
-    """Read HLO text or, with the `xla` extra, StableHLO or a serialised HLO proto."""
+    """Read the one module in a file or a folder. `docs/files.md` lists the formats."""
     file = os.fspath(path)
-    try:
-        data = Path(file).read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(
-            f"cannot read {file}: {getattr(error, 'strerror', None) or error}"
-        ) from None
-    if data.startswith(b"ML\xefR"):
-        return jax_bridge.from_stablehlo(data, file)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not utf16 and _CONTROL_BYTES.search(data):
-        return jax_bridge.from_proto(data, file)
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        column = error.start - data.rfind(b"\n", 0, error.start)
-        raise ParseError("the file is not UTF-8 text", Location(file, line, column)) from None
-    return jax_bridge.from_stablehlo(text, file) if _MLIR_TEXT.match(text) else parse(text, file)
+    if file != STANDARD_INPUT and os.path.isdir(file):
+        files = _in_folder(Path(file))
+        if len(files) > 1:
+            names = _listed([os.path.relpath(found, file) for found in files])
+            raise InputError(f"{file} holds {len(files):,} modules; choose one of {names}")
+        file = files[0]
+    return _in_file(file, only_one=True)[0].load()

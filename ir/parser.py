@@ -12,9 +12,11 @@ from .errors import LimitError, Location, ParseError, VerifyError
 from .literals import read_literal
 from .module import Computation, Instruction, Module
 from .ops import RULES, UNDECLARED, infer_shape
+from .pasted import Piece, pieces
 from .scanner import Scanner
 from .shapes import Shape
 
+_SECOND_MODULE = "a second module starts here; give each its own text"
 _HEADER = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\s")
 _ASSIGNMENT = re.compile(r"(ROOT\s+)?%?([A-Za-z_][\w.\-]*)\s*=")
@@ -38,7 +40,14 @@ _STAYS_ON_ASYNC_START = frozenset(
 
 def parse(text: str, file: str = "<string>") -> Module:
     """Read HLO text. `file` is the name that errors give."""
-    return _Parser(Scanner(text, file)).module()
+    first, *others = pieces(text)
+    if others:
+        raise ParseError(_SECOND_MODULE, Location(file, others[0].line, 1))
+    return parse_piece(first, file)
+
+
+def parse_piece(piece: Piece, file: str) -> Module:
+    return _Parser(Scanner(piece.text, file, piece.line)).module()
 
 
 def parse_shape(text: str) -> Shape:
@@ -101,7 +110,7 @@ class _Parser:
             if is_entry and entry:
                 scanner.fail("a module has only one ENTRY computation", start)
             if scanner.sees_pattern(_HEADER):
-                scanner.fail("a second module starts here; give each its own file")
+                scanner.fail(_SECOND_MODULE)
             computation = self._computation()
             entry = computation if is_entry else entry
         computations = tuple(self.computations.values())

@@ -27,18 +27,22 @@ def _blank(match: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", text) if "\n" in text else " " * len(text)
 
 
+def without_comments(text: str) -> str:
+    """Comments become spaces, so that positions stay true."""
+    return _COMMENT_OR_STRING.sub(_blank, text) if "//" in text or "/*" in text else text
+
+
 class Scanner:
     """Always rests on a token: every method skips the white space after what it reads."""
 
-    def __init__(self, text: str, file: str) -> None:
-        # Comments become spaces, so that positions stay true.
-        commented = "//" in text or "/*" in text
-        self.text = _COMMENT_OR_STRING.sub(_blank, text) if commented else text
+    def __init__(self, text: str, file: str, first_line: int = 1) -> None:
+        self.text = without_comments(text)
         self.file = file
         self.limits = current_limits()
         self.position = 0
         self._shapes: dict[str, Shape] = {}
-        self._counted = (0, 1)
+        self._located = (0, first_line, -1)
+        """The last place that was asked for, its line, and the line feed before it."""
         self.advance(0)
 
     def advance(self, position: int) -> None:
@@ -51,10 +55,12 @@ class Scanner:
 
     def locate(self, position: int | None = None) -> Location:
         position = self.position if position is None else position
-        start, line = self._counted if position >= self._counted[0] else (0, 1)
-        line += self.text.count("\n", start, position)
-        self._counted = (position, line)
-        return Location(self.file, line, position - self.text.rfind("\n", 0, position))
+        last, line, feed = self._located
+        passed = self.text.count("\n", last, position) - self.text.count("\n", position, last)
+        if passed:
+            feed = self.text.rfind("\n", 0, position)
+        self._located = (position, line + passed, feed)
+        return Location(self.file, line + passed, position - feed)
 
     def fail(self, message: str, position: int | None = None) -> NoReturn:
         raise ParseError(message, self.locate(position))

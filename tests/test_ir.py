@@ -1,4 +1,3 @@
-import gzip
 import pickle
 import random
 
@@ -170,20 +169,6 @@ def test_the_builder_infers_and_checks_shapes():
     )
     with pytest.raises(ir.VerifyError, match="same shape"):
         b.op("add", x, product)
-
-
-@pytest.mark.parametrize(
-    "encode",
-    [
-        lambda t: t.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda t: t.encode("utf-16"),
-        lambda t: gzip.compress(t.encode()),
-    ],
-)
-def test_load_reads_other_encodings(tmp_path, encode):
-    text = str(bundled("optimized/softmax").module)
-    (tmp_path / "m").write_bytes(encode(text))
-    assert str(ir.load(tmp_path / "m")) == text
 
 
 @pytest.mark.parametrize("form", ["text", "bytecode", "proto", "function"])

@@ -73,7 +73,7 @@ def corpus(
 ) -> Status:
     """Run folders of cases, or the project's own, on a backend."""
     from ...corpus import runner
-    from ...corpus.case import write_atomically
+    from ...corpus.storage import write_atomically
     from ...ir import InputError
     from ..backends import get_backend
 

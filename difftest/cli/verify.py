@@ -1,14 +1,26 @@
 """`hlocheck verify`."""
 
+from typing import TYPE_CHECKING, Any
+
 import click
 
-from .common import (
-    Status,
-    json_option,
-    print_error,
-    print_json,
-)
+from .common import Status, json_option, print_error, print_json
 from .limits import limit_options
+
+if TYPE_CHECKING:
+    from ...ir import Source
+
+
+def _verified(source: "Source") -> dict[str, Any]:
+    from ... import ir
+
+    try:
+        module = source.load()
+        ir.verify(module)
+    except ir.HloError as error:
+        print_error(error)
+        return {"valid": False, "error": error.message, "line": error.line, "column": error.column}
+    return {"valid": True, "instructions": sum(len(c.instructions) for c in module.computations)}
 
 
 @click.command()
@@ -16,34 +28,14 @@ from .limits import limit_options
 @json_option
 @limit_options
 def verify(files: tuple[str, ...], as_json: bool) -> Status:
-    """Parse and verify modules."""
-    from ... import ir
+    """Parse and verify the modules in files and folders, or with - on standard input."""
+    from ...ir import find_modules
 
     rows = []
-    for file in files:
-        try:
-            module = ir.load(file)
-            ir.verify(module)
-            rows.append(
-                {
-                    "file": file,
-                    "valid": True,
-                    "instructions": sum(len(c.instructions) for c in module.computations),
-                }
-            )
-            if not as_json:
-                click.echo(f"{file}: valid, {rows[-1]['instructions']:,} instructions")
-        except ir.HloError as error:
-            rows.append(
-                {
-                    "file": file,
-                    "valid": False,
-                    "error": error.message,
-                    "line": error.line,
-                    "column": error.column,
-                }
-            )
-            print_error(error)
+    for source in find_modules(*files):
+        rows.append({"file": source.name, **_verified(source)})
+        if rows[-1]["valid"] and not as_json:
+            click.echo(f"{source.name}: valid, {rows[-1]['instructions']:,} instructions")
     if as_json:
         print_json(rows)
     return Status.PASSED if all(row["valid"] for row in rows) else Status.BAD_INPUT

@@ -1,0 +1,76 @@
+"""Reads files of arrays that may be damaged, and writes files whole or not at all."""
+
+import math
+import os
+import threading
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from ..ir import HloError, InputError
+from ..ir.limiting import current_limits
+
+Array = NDArray[Any]
+
+
+def _read_array(file: IO[bytes], path: Path, bytes_so_far: int) -> Array:
+    """The header comes first, since it may claim any size."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    dims, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it is not a plain .npz or .npy file, but holds pickled objects")
+    size = bytes_so_far + math.prod(dims) * dtype.itemsize
+    current_limits().require("max_array_bytes", size, f"the arrays in {path} take {{}} bytes")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def _read_arrays(file: IO[bytes], path: Path) -> dict[str, Array]:
+    start = file.read(len(npy.MAGIC_PREFIX))
+    file.seek(0)
+    if start == npy.MAGIC_PREFIX:
+        return {"arg0": _read_array(file, path, 0)}
+    if not start.startswith(b"PK"):
+        raise ValueError("it is not a plain .npz or .npy file")
+    arrays, size = {}, 0
+    with zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                raise ValueError(f"{name} is not an array")
+            with archive.open(name) as member:
+                array = arrays[name.removesuffix(".npy")] = _read_array(member, path, size)
+            size += array.nbytes
+    return arrays
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """Those of an `.npz` by name, or that of an `.npy` as `arg0`. Nothing is unpickled."""
+    try:
+        with path.open("rb") as file:
+            return _read_arrays(file, path)
+    except HloError:
+        raise
+    except Exception as error:  # Damaged files draw a dozen kinds from zipfile and NumPy.
+        reason = getattr(error, "strerror", None) or str(error) or "it is cut off"
+        raise InputError(f"cannot read {path}: {reason}") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

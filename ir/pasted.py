@@ -1,0 +1,79 @@
+"""Finds the modules in text that has been through editors, chats and bug reports."""
+
+import re
+from typing import NamedTuple
+
+from .scanner import without_comments
+
+_ODD_SPACE_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\u200b\u2060\ufeff])|([^\S\n ])')
+_FENCE = re.compile(r"^ *+(`{3,}+|~{3,}+)([^`\n]*+)$", re.M)
+_HEADER = re.compile(r"^ *+HloModule\b", re.M)
+_MODULE_START = re.compile(r"^ *+(?:HloModule|ENTRY)\b", re.M)
+_INSTRUCTION = re.compile(r"= *+\(*+[a-z]++\d*+\w*+\[[\d,<=? ]*+\][^=\n]{0,400}\w\(")
+_MLIR = re.compile(r"(?:\s++|//[^\n]*+|#[^\n]*+)*+(?:module\b(?!\S)\s*[@{a]|func\.func|\"builtin)")
+
+
+class Piece(NamedTuple):
+    text: str
+    line: int
+    """The line of the whole text on which it starts."""
+
+    @property
+    def is_mlir(self) -> bool:
+        return _MLIR.match(self.text) is not None
+
+    @property
+    def name(self) -> str | None:
+        found = re.search(r"^ *+HloModule +%?([\w.\-]+)", self.text, re.M)
+        return found[1] if found else None
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Strings keep their contents, and lines their numbers."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.isascii() and "\t" not in text:
+        return text
+    return _ODD_SPACE_OR_STRING.sub(lambda m: "" if m[1] else " " if m[2] else m[0], text)
+
+
+def _cut(whole: Piece, spans: list[tuple[int, int]]) -> list[Piece]:
+    pieces, line, counted = [], whole.line, 0
+    for start, end in spans:
+        line, counted = line + whole.text.count("\n", counted, start), start
+        pieces.append(Piece(whole.text[start:end], line))
+    return pieces
+
+
+def _code_blocks(whole: Piece) -> list[Piece]:
+    """Of Markdown, the fenced blocks that look like modules. Any other text is its own block."""
+    text = whole.text
+    fences = list(_FENCE.finditer(text)) if "```" in text or "~~~" in text else []
+    if not fences or _MODULE_START.search(text, 0, fences[0].start()):
+        return [whole]
+    spans, opening = [], None
+    for fence in fences:
+        if opening is None:
+            opening = fence
+        elif fence[1].startswith(opening[1]) and not fence[2].strip():
+            spans.append((opening.end(), fence.start()))
+            opening = None
+    blocks = _cut(whole, [*spans, (opening.end(), len(text))] if opening else spans)
+    modules = [
+        block
+        for block in blocks
+        if _MODULE_START.search(block.text) or _INSTRUCTION.search(block.text) or block.is_mlir
+    ]
+    return modules or blocks[:1]
+
+
+def _modules(block: Piece) -> list[Piece]:
+    if block.text.count("HloModule") < 2 or block.is_mlir:
+        return [block]
+    starts = [header.start() for header in _HEADER.finditer(without_comments(block.text))][1:]
+    return _cut(block, list(zip([0, *starts], [*starts, len(block.text)], strict=True)))
+
+
+def pieces(text: str) -> list[Piece]:
+    """The text of each module. There is always one at least."""
+    blocks = _code_blocks(Piece(_with_plain_spaces(text), 1))
+    return [piece for block in blocks for piece in _modules(block)]
