@@ -87,7 +87,8 @@ def _original(text: str) -> Original:
 
 
 def _pack_number(settings: Settings, number: int) -> int:
-    return number // (PACK * len(settings.devices))
+    """Only modules for one device are packed, so each pack spans the numbers of PACK of those."""
+    return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
 
 def _drawn_options(

@@ -16,6 +16,13 @@ def _activations(d: Draft, rank: int = 0, most: int = 4096) -> Term:
     return Term(d, d.operand("float", rank, d.room(most), lambda t: t.bits >= 16))
 
 
+def _tile_size(d: Draft) -> int:
+    """A matrix's side: often a whole number of the tiles that matrix units work on."""
+    return (
+        8 * d.random.choice([1, 2, 2, 3, 4, 8]) if d.chance(0.5) else d.size(min(d.room(65), 257))
+    )
+
+
 def _widened(x: Term) -> Term:
     """Mixed precision does its statistics in f32."""
     return x.to(F32) if x.shape.type.bits < 32 and x.d.chance(0.6) else x
@@ -79,9 +86,13 @@ def _activation(d: Draft, _: str) -> None:
 @motif("dense gated-dense")
 def _dense(d: Draft, name: str) -> None:
     """A matrix product with an epilogue."""
-    x = _activations(d, 2, 2048)
+    if d.pool and d.chance(0.6):
+        x = _activations(d, 2, 2048)
+    else:
+        element = d.element("float", lambda t: t.bits >= 16)
+        x = Term(d, d.source(Shape(element, (_tile_size(d), _tile_size(d)))))
     rows = max(1, math.prod(x.dims[:-1]))
-    weights = [x.dims[-1], d.size(min(d.room(70), 257, 2 * d.room() // rows))]
+    weights = [x.dims[-1], max(1, min(_tile_size(d), 2 * d.room() // rows))]
     y = x @ x.another(weights)
     y = y * 0.5 if d.chance(0.2) else y
     y = y + y.along(y.shape.rank - 1) if d.chance(0.7) else y
@@ -94,7 +105,7 @@ def _dense(d: Draft, name: str) -> None:
 @motif("attention")
 def _attention(d: Draft, _: str) -> None:
     batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
-    queries, keys, width = (d.size(min(d.room(33), 129)) for _ in range(3))
+    queries, keys, width = (_tile_size(d) for _ in range(3))
     q = Term(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank
@@ -103,7 +114,13 @@ def _attention(d: Draft, _: str) -> None:
     if d.chance(0.5):
         causal = scores.positions(S32, rank - 2).test("GE", scores.positions(S32, rank - 1))
         scores = scores.where(causal, d.random.choice([-math.inf, -1e4]))
-    d.keep((_softmax(_widened(scores), rank - 1).to(element) @ v).op)
+    scores = _widened(scores + scores.another() if d.chance(0.2) else scores)
+    if d.chance(0.7):
+        d.keep((_softmax(scores, rank - 1).to(element) @ v).op)
+        return
+    powers = (scores - scores.across("maximum", rank - 1)).apply("exponential").to(element)
+    mixed = powers @ v
+    d.keep((mixed / powers.reduced("add", rank - 1).spread(mixed.dims, range(rank - 1))).op)
 
 
 @motif("rotary")

@@ -1,6 +1,8 @@
 """Second operands that are related to the first, since that is when a rewrite can apply."""
 
-from ...ir import Instruction, Shape
+from collections.abc import Callable
+
+from ...ir import Instruction
 from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE, UNARY_KINDS
 from .draft import Draft, ancestors
 from .swarm import siblings
@@ -21,7 +23,13 @@ def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
     return d.b.op(opcode, *[x, d.splat(x.shape)][:: -1 if d.chance(0.25) else 1])
 
 
+def _ancestor(d: Draft, x: Instruction) -> Instruction | None:
+    alike = [other for other in ancestors(x) if other.shape == x.shape]
+    return d.random.choice(alike) if alike else None
+
+
 def _variation(d: Draft, x: Instruction) -> Instruction | None:
+    x = _ancestor(d, x) or x
     near = [name for family in d.swarm.families for name in family if name in ELEMENTWISE]
     usual = list(filter(d.allows, ["negate", "not", "abs", "add", "multiply"]))
     return applied(d, d.random.choice(near + usual), x) if near or usual else None
@@ -41,18 +49,25 @@ def _echo(d: Draft, x: Instruction) -> Instruction | None:
     return d.b.copy(x, operands)
 
 
-def _ancestor(d: Draft, x: Instruction, shape: Shape) -> Instruction | None:
-    alike = [other for other in ancestors(x) if other.shape == shape]
-    return d.random.choice(alike) if alike else None
+def _mirror(d: Draft, x: Instruction) -> Instruction | None:
+    """The same elements in another order, so that one array is read in two ways at once."""
+    dims, order = x.shape.dims, d.shuffled(range(x.shape.rank))
+    if d.allows("transpose") and order != sorted(order) and tuple(dims[n] for n in order) == dims:
+        return d.b.transpose(x, order)
+    return d.b.op("reverse", x, dimensions=order[:1]) if dims and d.allows("reverse") else None
+
+
+_HABITS: dict[Callable[[Draft, Instruction], Instruction | None], int] = {
+    lambda _, x: x: 7,
+    _ancestor: 14,
+    _variation: 7,
+    _echo: 14,
+    _mirror: 4,
+    lambda *_: None: 54,
+}
 
 
 def partner(d: Draft, x: Instruction) -> Instruction:
     """A value of the shape of `x`: often `x` itself, what it came from, or one made alike."""
-    habit = d.random.choices(["same", "ancestor", "variation", "echo", ""], [7, 14, 7, 14, 58])[0]
-    related = {
-        "same": lambda: x,
-        "ancestor": lambda: _ancestor(d, x, x.shape),
-        "variation": lambda: _variation(d, _ancestor(d, x, x.shape) or x),
-        "echo": lambda: _echo(d, x),
-    }.get(habit, lambda: None)()
-    return related or d.like(x.shape)
+    (habit,) = d.random.choices(list(_HABITS), list(_HABITS.values()))
+    return habit(d, x) or d.like(x.shape)
