@@ -16,6 +16,7 @@ from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
 from .bounds import Interval, result_bounds
 from .checking import check_replicated
+from .pictures import pictures_of
 from .shrink import Run, shrink
 from .verdict import Verdict, judge
 
@@ -124,7 +125,9 @@ def evidence_of(run: Run, backend: str, verdict: Verdict) -> Evidence:
         flaky=flaky,
     )
     bounds = result_bounds(run.module, run.device_args, executor.profile)
-    return Evidence(finding, _as_case(run, bounds))
+    is_wrong = failure == "wrong result"
+    results = judge(run.module, run.device_args, executor)[1] if is_wrong else None
+    return Evidence(finding, _as_case(run, bounds), pictures=pictures_of(bounds, results or ()))
 
 
 def reduced(run: Run, backend: str, verdict: Verdict, seconds: float) -> Run:
@@ -206,3 +209,7 @@ def load_finding(path: Path) -> Finding:
         return Finding(**given, **earlier).at(path.with_suffix(".hlo"))
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"{path.with_suffix('.json')} is not a finding: {error}") from None
+
+
+def load_pictures(finding: Finding) -> list[dict[str, Any]]:
+    return read_json(Path(finding.file).with_suffix(".json"), FORMAT_VERSION).get("pictures", [])

@@ -2,7 +2,7 @@
 
 from .coordinator import run_campaign
 from .settings import Settings
-from .summary import Report
+from .summary import Report, open_campaign
 from .tasks import check_one
 
-__all__ = ["Report", "Settings", "check_one", "run_campaign"]
+__all__ = ["Report", "Settings", "check_one", "open_campaign", "run_campaign"]

@@ -57,6 +57,10 @@ class Catalogue:
     def _regrouped(self) -> list[Cause]:
         return grouped((self._elsewhere | self._here).values(), self.mutes)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._here)
+
     def causes(self, counts: Mapping[str, int]) -> list[Cause]:
         """`counts` is by finding's name."""
         return [

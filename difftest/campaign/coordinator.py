@@ -13,6 +13,7 @@ from functools import partial
 
 from ...ir import ExecutionError, HloError
 from ..generate.guidance import Guidance
+from ..report import write_report
 from ..workers import Worker, WorkerLostError
 from .catalogue import Catalogue
 from .journal import Journal
@@ -23,7 +24,7 @@ from .summary import Report
 from .tasks import Checked, Lesson, check_batch, device_name, module_text
 from .triage import Ruling, Suspect, repeated_cause, triage
 
-_CHECKPOINT_SECONDS = 5
+_CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120
 _BACKLOG_PER_WORKER = 4
 _LATE_SHRINK_SECONDS = 15
 """The most that a reduction gets once the campaign's time is up."""
@@ -42,18 +43,12 @@ def _described(error: Exception) -> tuple[str, str]:
     return first_line[:200], "".join(traceback.format_exception(error))
 
 
-def _raise(error: Exception) -> None:
-    raise error if isinstance(error, HloError) else ExecutionError(_described(error)[0])
-
-
 class _Coordinator:
     def __init__(self, settings: Settings, state: State, journal: Journal, pool: Pool) -> None:
         self.settings, self.state, self.journal, self.pool = settings, state, journal, pool
         self.catalogue = Catalogue(settings.folder, settings.mute)
         self.batches = state.batches()
-        self.retries = deque(
-            [Task(device_name, (settings,), self.long_patience, self.name_device, _raise)]
-        )
+        self.retries = deque([self.probing()])
         self.in_triage: set[int] = set()
         self.started = time.monotonic() - state.seconds
 
@@ -67,7 +62,7 @@ class _Coordinator:
     def run(self, progress: Callable[[Report], None], stopping: threading.Event) -> None:
         self.catalogue.tidy()
         self.checkpoint()
-        saved = time.monotonic()
+        saved = published = time.monotonic()
         while not stopping.is_set():
             while self.pool.free and (task := self.next_task()):
                 self.submit(task)
@@ -80,10 +75,21 @@ class _Coordinator:
             if time.monotonic() - saved > _CHECKPOINT_SECONDS:
                 self.checkpoint()
                 saved = time.monotonic()
+            if time.monotonic() - published > _REPORT_SECONDS:
+                self.publish()
+                published = time.monotonic()
             progress(self.report())
 
-    def name_device(self, name: str) -> None:
-        self.state.device = name
+    def probing(self, again: bool = False) -> Task:
+        """Only a worker can say what the backend runs on, and whether it runs at all."""
+
+        def failed(error: Exception) -> None:
+            if again:
+                raise error if isinstance(error, HloError) else ExecutionError(_described(error)[0])
+            self.retries.append(self.probing(again=True))
+
+        named = partial(setattr, self.state, "device")
+        return Task(device_name, (self.settings,), self.long_patience, named, failed)
 
     def submit(self, task: Task) -> None:
         def on_error(error: Exception) -> None:
@@ -99,6 +105,9 @@ class _Coordinator:
     def checkpoint(self) -> None:
         self.state.sample()
         self.journal.save(self.state)
+
+    def publish(self) -> None:
+        write_report(self.report(), self.settings.folder / "report.html")
 
     def next_task(self) -> Task | None:
         """Failures wait for half of the workers: one that is reduced makes its repeats cheap."""
@@ -288,4 +297,5 @@ def run_campaign(
             with contextlib.suppress(KeyboardInterrupt):
                 coordinator.run(progress, stopping)
             coordinator.checkpoint()
+        coordinator.publish()
     return replace(coordinator.report(), resumed=state is earlier, interrupted=not state.finished)

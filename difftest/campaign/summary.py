@@ -1,12 +1,17 @@
 """What a campaign has come to."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ...ir import InputError
 from ..findings import Finding
 from ..generate.guidance import Feature
+from .catalogue import Catalogue
 from .causes import Cause
+from .journal import latest_state, state_files
 from .state import State
 
 
@@ -48,6 +53,22 @@ class Report:
         """One for each cause."""
         return [cause.finding for cause in self.causes]
 
+    def first_met(self, cause: Cause) -> float:
+        """The seconds into the campaign; 0 for a cause that an earlier one found."""
+        origins = [example.finding.origin or {} for example in cause.examples]
+        own = [o["seconds"] for o in origins if o.get("seed") == self.state.settings["seed"]]
+        return min(self.seconds, *own) if len(own) == len(origins) else 0
+
+    def unusual_counts(self) -> dict[str, int]:
+        counts = {
+            "muted": len(self.muted),
+            "awaiting triage": len(self.state.pending),
+            "unconfirmed": self.state.unconfirmed.total(),
+            "errors": self.state.errors.total(),
+            "workers replaced": self.state.workers_lost,
+        }
+        return {name: count for name, count in counts.items() if count}
+
     def coverage_by_kind(self) -> dict[str, dict[str, int]]:
         table: dict[str, dict[str, int]] = {}
         for (kind, name), count in sorted(self.coverage.items()):
@@ -76,3 +97,15 @@ class Report:
             "interrupted": self.interrupted,
             "coverage": self.coverage_by_kind(),
         }
+
+
+def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
+    """The folder's latest campaign, which may be running. It changes nothing."""
+    catalogue = Catalogue(folder, mutes)
+    if state_files(folder):
+        state = latest_state(folder)
+    elif catalogue.names:
+        state = State({}, finished=True, counts=Counter(catalogue.names))
+    else:
+        raise InputError(f"there is no campaign and no finding in {folder}")
+    return Report(state, catalogue.causes(state.counts), interrupted=not state.finished)

@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 
 _DEFAULT_EXAMPLES = 200
 
+mute_option = click.option(
+    "--mute",
+    multiple=True,
+    metavar="GLOB|PATH",
+    help="Count but do not report a cause: by its title, by a finding, or by a folder of them.",
+)
+
 
 def _device_counts(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
@@ -40,19 +47,12 @@ def _tally(report: "Report") -> str:
         "inconclusive": report.verdicts["inconclusive"],
         "findings": len(report.causes),
     }
-    unusual = {
-        "muted": len(report.muted),
-        "awaiting triage": len(report.state.pending),
-        "unconfirmed": report.state.unconfirmed.total(),
-        "errors": report.state.errors.total(),
-        "workers replaced": report.state.workers_lost,
-    }
-    counts |= {name: count for name, count in unusual.items() if count}
+    counts |= report.unusual_counts()
     parts = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     return f"{report.modules:,} modules ({rate:.1f}/s): {parts}"
 
 
-def print_summary(report: "Report") -> None:
+def print_summary(report: "Report", html: Path) -> None:
     for cause in report.causes:
         finding = cause.finding
         click.echo(f"\n{cause.title} (found {cause.count}×, {finding.instructions} instructions)")
@@ -68,6 +68,7 @@ def print_summary(report: "Report") -> None:
     kinds = report.coverage_by_kind().items()
     if covered := ", ".join(f"{len(names)} {kind.replace('_', ' ')}" for kind, names in kinds):
         click.echo(f"covered {covered}")
+    click.echo(f"report: {html}")
 
 
 def status_of(report: "Report") -> Status:
@@ -151,12 +152,7 @@ def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float 
     is_flag=True,
     help="Go on with the folder's latest campaign, to its own limits or to new ones.",
 )
-@click.option(
-    "--mute",
-    multiple=True,
-    metavar="GLOB|PATH",
-    help="Count but do not report a cause: by its title, by a finding, or by a folder of them.",
-)
+@mute_option
 @click.option(
     "--timeout",
     type=click.IntRange(1),
@@ -224,8 +220,9 @@ def fuzz(
             lambda r: update(r.modules if examples else r.seconds, _tally(r)),
             resume,
         )
+    html = settings.folder / "report.html"
     if as_json:
-        print_json({**report.to_json(), "jobs": jobs})
+        print_json({**report.to_json(), "jobs": jobs, "report": str(html)})
     else:
-        print_summary(report)
+        print_summary(report, html)
     return status_of(report)

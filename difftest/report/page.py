@@ -1,0 +1,202 @@
+"""A campaign's report: one HTML file, with no script and nothing to fetch."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import Element, tostring
+
+from ...corpus.case import write_atomically
+from ...ir import HloError, Module, load
+from ..findings import Finding, load_pictures
+from .charts import coverage_table, duration, over_time, wrong_elements
+from .graph import MOST_NODES, graph
+from .markup import Content, tag
+
+if TYPE_CHECKING:
+    from ..campaign import Report
+    from ..campaign.causes import Cause
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_LONGEST_LINE, _MOST_LINES = 400, 400
+_MOST_LISTED = 200
+_TABULATED = ("opcodes", "types", "opcode_types")
+
+
+def _listing(text: str) -> Element:
+    lines = [
+        line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} …"
+        for line in text.splitlines()
+    ]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES:,} more lines"]
+    return tag("pre", "\n".join(lines))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
+    head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
+    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+    return tag("div.scroll", tag("table.list", head, body))
+
+
+def _graphs(module: Module, culprit: str | None) -> Content:
+    if sum(len(c.instructions) for c in module.entry.reachable) > MOST_NODES:
+        return tag("p.note", f"There is no graph of more than {MOST_NODES} instructions.")
+    # A reducer of one op says no more than its name does.
+    callees = [c for c in module.entry.reachable[:-1] if len(c.instructions) > 3]
+    return [
+        tag("figure", graph(c, culprit if c is module.entry else None), tag("figcaption", c.name))
+        for c in (module.entry, *callees)
+    ]
+
+
+def _evidence(finding: Finding) -> Content:
+    try:
+        module, pictures = load(finding.file), list(map(wrong_elements, load_pictures(finding)))
+    except (HloError, KeyError, TypeError, ValueError) as error:
+        return tag("p.note", f"The files of {finding.name} cannot be read: {error}")
+    facts = {
+        "Hidden by turning off": ", ".join(finding.passes),
+        "Options": ", ".join(f"{name}={value}" for name, value in finding.options.items()),
+        "Flaky": "it did not fail on every run" * finding.flaky,
+        "Replay": finding.replay,
+    }
+    return [
+        _listing(finding.message),
+        tag("dl", ((tag("dt", k), tag("dd", tag("code", v))) for k, v in facts.items() if v)),
+        tag("div.figures", tag("div.figures", _graphs(module, finding.culprit)), pictures),
+        _listing(str(module)),
+    ]
+
+
+def _standing(cause: "Cause") -> str:
+    return "muted" if cause.muted else "" if cause.count else "not met in this campaign"
+
+
+def _cause(number: int, cause: "Cause") -> Element:
+    others = [
+        tag("details", tag("summary", f"Also reduced to {e.finding.name}"), _evidence(e.finding))
+        for e in cause.examples[1:]
+    ]
+    return tag(
+        "article",
+        tag("h3", f"{number}. {cause.title}"),
+        tag("p.note", " · ".join(filter(None, [cause.finding.name, _standing(cause)]))),
+        _evidence(cause.finding),
+        others,
+        id=f"finding-{number}",
+    )
+
+
+def _findings(report: "Report") -> Content:
+    causes = sorted(
+        report.known,
+        key=lambda c: (c.muted, not c.count, c.finding.failure != "wrong result", -c.count),
+    )
+    rows = [
+        [
+            str(n),
+            tag("a", cause.title, href=f"#finding-{n}"),
+            f"{cause.count:,}",
+            str(cause.finding.instructions),
+            ", ".join(cause.finding.passes),
+            _standing(cause),
+        ]
+        for n, cause in enumerate(causes, start=1)
+    ]
+    if not rows:
+        return tag("p", "There are none.")
+    headings = ["#", "Cause", "Modules", "Instructions", "Passes", ""]
+    return [_table(headings, rows), (_cause(n, c) for n, c in enumerate(causes, start=1))]
+
+
+def _progress(report: "Report") -> Content:
+    rows, seconds = report.state.timeline, report.seconds
+    if not rows:
+        return None
+    steps: list[tuple[float, float]] = [(0, 0)]
+    for n, time in enumerate(sorted(map(report.first_met, report.causes))):
+        steps += [(time, n), (time, n + 1)]
+    charts = [
+        over_time(title, [(row[0], row[column]) for row in rows], seconds)
+        for column, title in enumerate(["Modules", "Failures", "Features covered"], start=1)
+    ]
+    charts.insert(2, over_time("Causes", [*steps, (seconds, len(report.causes))], seconds))
+    return tag("h2", "Progress", id="progress"), tag("div.figures", charts)
+
+
+def _coverage(report: "Report") -> Content:
+    coverage = report.coverage_by_kind()
+    if not coverage:
+        return None
+    lists = {
+        f"{len(counts):,} {kind.replace('_', ' ')}": [
+            f"{name} ({counts[name]:,})" for name in sorted(counts, key=lambda n: -counts[n])
+        ]
+        for kind, counts in coverage.items()
+        if kind not in _TABULATED
+    }
+    if lacking := report.state.guidance.lacking():
+        lists[f"{len(lacking):,} things that the backend was seen not to support"] = lacking
+    return [
+        tag("h2", "Coverage", id="coverage"),
+        tag("p.note", "The modules that had each opcode, by the type of its result."),
+        tag("div.scroll.tall", coverage_table(coverage)),
+        (
+            tag(
+                "details",
+                tag("summary", heading),
+                tag("p", ", ".join(names[:_MOST_LISTED]), ", …" * (len(names) > _MOST_LISTED)),
+            )
+            for heading, names in lists.items()
+        ),
+    ]
+
+
+def _totals(report: "Report") -> Content:
+    state = report.state
+    always: dict[str, Any] = {
+        "findings": len(report.causes),
+        "modules": report.modules,
+        "passed": report.verdicts["pass"],
+        "inconclusive": report.verdicts["inconclusive"],
+    }
+    counts = always | report.unusual_counts()
+    tiles = {**{name: f"{n:,}" for name, n in counts.items()}, "run": duration(report.seconds)}
+    trouble = [[message, f"{count:,}"] for message, count in state.errors.items()]
+    return [
+        tag("div.totals", (tag("div", tag("b", n), " ", name) for name, n in tiles.items())),
+        _table(["hlocheck itself failed with", "Modules"], trouble) if trouble else None,
+    ]
+
+
+def _subtitle(report: "Report") -> str:
+    settings = report.state.settings
+    if not settings:
+        return "Findings with no record of a campaign"
+    limits = [f"{k} {', '.join(map(str, settings[k]))}" for k in ("ops", "types") if settings[k]]
+    standing = "finished" if report.state.finished else "not finished"
+    place = f"{settings['backend']} on {report.state.device or 'an unknown device'}"
+    return " · ".join([place, f"seed {settings['seed']}", *limits, standing])
+
+
+def write_report(report: "Report", path: Path) -> None:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"hlocheck: {_subtitle(report)}"),
+        tag("style", Path(__file__).with_name("style.css").read_text("utf-8")),
+    )
+    body = tag(
+        "body",
+        tag("h1", "hlocheck campaign"),
+        tag("p.note", _subtitle(report)),
+        _totals(report) if report.state.settings else None,
+        _progress(report),
+        tag("h2", "Findings", id="findings"),
+        _findings(report),
+        _coverage(report),
+    )
+    text = tostring(tag("html", head, body, lang="en"), "unicode", method="html")
+    write_atomically(path, f"<!DOCTYPE html>\n{text}\n".encode(errors="replace"))
