@@ -1,6 +1,7 @@
 """Turns a failure into a small case on disk, with the command that replays it."""
 
 import hashlib
+import itertools
 import json
 import shlex
 from collections.abc import Mapping
@@ -16,11 +17,14 @@ from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
 from .bounds import Interval, result_bounds
 from .checking import check_replicated
+from .options import parse_options
 from .pictures import pictures_of
 from .shrink import Run, shrink
 from .verdict import Verdict, judge
+from .workers import heartbeat
 
 FORMAT_VERSION = 1
+_FLAKY_REPLAYS = 20
 SUFFIXES = (".npz", ".hlo", ".py", ".json")
 """A finding's files. The last is written last, and says that the others are whole."""
 
@@ -60,10 +64,6 @@ class Finding:
             words += ["--option", f"{name}={value}"]
         return replace(self, file=str(path), replay=shlex.join(words))
 
-    def load_run(self) -> Run:
-        module = load(self.file)
-        return Run(module, load_inputs(Path(self.file).with_suffix(".npz"), module), self.options)
-
 
 @dataclass(frozen=True)
 class Evidence:
@@ -101,8 +101,10 @@ def _as_case(run: Run, bounds: list[Any]) -> Case:
     )
 
 
-def evidence_of(run: Run, backend: str, verdict: Verdict) -> Evidence:
-    """Describe a run that got this verdict, as it is."""
+def investigate(original: Run, backend: str, verdict: Verdict, seconds: float) -> Evidence:
+    """Reduce a run that got this verdict, and describe what is left."""
+    run = _reduced(original, backend, verdict, seconds)
+    heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
     final = check_replicated(run.module, run.device_args, executor)
@@ -125,12 +127,16 @@ def evidence_of(run: Run, backend: str, verdict: Verdict) -> Evidence:
         flaky=flaky,
     )
     bounds = result_bounds(run.module, run.device_args, executor.profile)
-    is_wrong = failure == "wrong result"
-    results = judge(run.module, run.device_args, executor)[1] if is_wrong else None
-    return Evidence(finding, _as_case(run, bounds), pictures=pictures_of(bounds, results or ()))
+    pictures = []
+    if failure == "wrong result":
+        pictures = pictures_of(run, executor)
+        # Reduction often leaves one element, where the original showed a pattern.
+        first = get_backend(backend, **original.options)
+        pictures += pictures_of(original, first, "before reduction, ")[:1]
+    return Evidence(finding, _as_case(run, bounds), pictures=tuple(pictures))
 
 
-def reduced(run: Run, backend: str, verdict: Verdict, seconds: float) -> Run:
+def _reduced(run: Run, backend: str, verdict: Verdict, seconds: float) -> Run:
     pinned = {k: v for k, v in run.options.items() if k in ("isolated", "timeout")}
     return shrink(
         run,
@@ -174,21 +180,13 @@ def save_finding(evidence: Evidence, folder: Path) -> Finding:
 
 def record(run: Run, backend: str, verdict: Verdict, folder: Path, seconds: float = 120) -> Finding:
     """Reduce a run that got this verdict, and save it."""
-    return save_finding(
-        evidence_of(reduced(run, backend, verdict, seconds), backend, verdict), folder
-    )
+    return save_finding(investigate(run, backend, verdict, seconds), folder)
 
 
 def _replayed_with(replay: str) -> dict[str, Any]:
     """The backend and options of a finding that has them only in its command."""
     words = shlex.split(replay)
-    options = {}
-    for name, _, text in (
-        words[n + 1].partition("=") for n, word in enumerate(words) if word == "--option"
-    ):
-        options[name] = (
-            int(text) if text.isdecimal() else {"True": True, "False": False}.get(text, text)
-        )
+    options = parse_options(b for a, b in itertools.pairwise(words) if a == "--option")
     return {"backend": words[words.index("--backend") + 1], "options": options}
 
 
@@ -209,6 +207,16 @@ def load_finding(path: Path) -> Finding:
         return Finding(**given, **earlier).at(path.with_suffix(".hlo"))
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"{path.with_suffix('.json')} is not a finding: {error}") from None
+
+
+def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdict:
+    """A flaky finding has to pass many times."""
+    module = load(finding.file)
+    run = Run(module, load_inputs(Path(finding.file).with_suffix(".npz"), module), options)
+    for _ in range(_FLAKY_REPLAYS if finding.flaky else 0):
+        if failure_of(verdict := verdict_of(run, backend)):
+            return verdict
+    return check_replicated(module, run.device_args, backend, **options)
 
 
 def load_pictures(finding: Finding) -> list[dict[str, Any]]:

@@ -8,8 +8,12 @@ import numpy as np
 
 from ..ir.values import flatten
 from ..ref.numerics import Array
+from .backends import Backend
+from .bounds import result_bounds
 from .bounds.interval import of
-from .compare import _outside
+from .compare import wrong_elements
+from .shrink import Run
+from .verdict import judge
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 64
 _MOST_PICTURES = 4
@@ -52,10 +56,15 @@ def _masks(bounds: Sequence[Any], results: Sequence[Any]) -> Iterator[tuple[str,
             x, actual = of(bound), np.asarray(value)
             if (actual.shape, actual.dtype) == (x.shape, x.type.dtype):
                 with np.errstate(all="ignore"):
-                    wrong = np.asarray(_outside(x, actual))
+                    wrong = np.asarray(wrong_elements(x, actual))
                 yield f"result {n}{f' on device {device}' * (len(bounds) > 1)}", wrong
 
 
-def pictures_of(bounds: Sequence[Any], results: Sequence[Any]) -> tuple[dict[str, Any], ...]:
+def pictures_of(run: Run, backend: Backend, prefix: str = "") -> list[dict[str, Any]]:
+    """Run it again, and map the arrays that come out wrong."""
+    _, results = judge(run.module, run.device_args, backend)
+    if results is None:
+        return []
+    bounds = result_bounds(run.module, run.device_args, backend.profile)
     masks = [(where, wrong) for where, wrong in _masks(bounds, results) if wrong.any()]
-    return tuple(picture_of(*mask) for mask in masks[:_MOST_PICTURES])
+    return [picture_of(prefix + where, wrong) for where, wrong in masks[:_MOST_PICTURES]]

@@ -18,16 +18,16 @@ from ..findings import (
 )
 from .causes import Cause, Example, grouped
 
-_REPEATS = "repeats"
+REPEATS, MUTED = "repeats", "muted.txt"
 
 
 def _examples_in(folder: Path) -> dict[str, Example]:
-    paths = [*sorted(folder.glob(f"{_REPEATS}/*.hlo")), *sorted(folder.glob("*.hlo"))]
+    paths = [*sorted(folder.glob(f"{REPEATS}/*.hlo")), *sorted(folder.glob("*.hlo"))]
     return {path.stem: Example.of(load_finding(path)) for path in paths if is_finding(path)}
 
 
 def _listed_mutes(folder: Path) -> list[str]:
-    path = folder / "muted.txt"
+    path = folder / MUTED
     try:
         lines = path.read_text("utf-8").splitlines() if path.is_file() else []
     except UnicodeDecodeError:
@@ -78,7 +78,7 @@ class Catalogue:
             self.tidy()
 
     def _place(self, is_repeat: bool) -> Path:
-        return self.folder / _REPEATS if is_repeat else self.folder
+        return self.folder / REPEATS if is_repeat else self.folder
 
     def tidy(self) -> None:
         """A finding may be more general than earlier ones, and show that they are one fault."""

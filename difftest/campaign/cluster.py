@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
 import pickle
 import socket
 import threading
@@ -44,8 +45,8 @@ class _Host:
     That process inherits the CUDA_VISIBLE_DEVICES that Ray gives the actor.
     """
 
-    def __init__(self, prepare: bytes) -> None:
-        self.worker = Worker(pickle.loads(prepare))
+    def __init__(self, prepare: bytes, environment: dict[str, str]) -> None:
+        self.worker = Worker(pickle.loads(prepare), environment)
 
     def source_digest(self) -> str:
         return _source_digest()
@@ -70,7 +71,8 @@ class RayWorker:
     def start(self) -> None:
         if not self._actor:
             host = _ray().remote(_Host).options(num_cpus=1, num_gpus=self._gpus)
-            self._actor = host.remote(pickle.dumps(self._prepare))
+            limits = {k: v for k, v in os.environ.items() if k.startswith("HLOCHECK_MAX_")}
+            self._actor = host.remote(pickle.dumps(self._prepare), limits)
             if self._result(self._actor.source_digest.remote()) != _source_digest():
                 raise ExecutionError("a node has another version of hlocheck than this machine")
         self._perform("start")

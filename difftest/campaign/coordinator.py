@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,8 +31,7 @@ _LATE_SHRINK_SECONDS = 15
 _MOST_SET_ASIDE = 20
 _MOST_NODES_LOST = 3
 """A task that has been on more may be what takes them down."""
-_IN_PROCESS = ("gpu", "ref")
-"""The other backends have a process of their own, and notice its crashes and hangs themselves."""
+_MOST_REFUSALS = 200
 
 
 def _described(error: Exception) -> tuple[str, str]:
@@ -41,6 +40,13 @@ def _described(error: Exception) -> tuple[str, str]:
         return f"a worker was lost: {error.message.splitlines()[0]}", error.message
     first_line = f"{type(error).__name__}: {error}".splitlines()[0]
     return first_line[:200], "".join(traceback.format_exception(error))
+
+
+def _tally(counts: Counter[str], message: str, most: int) -> int:
+    """Count it, in a table of bounded size. Returns its count."""
+    message = message if message in counts or len(counts) < most else "others"
+    counts[message] += 1
+    return counts[message]
 
 
 class _Coordinator:
@@ -126,9 +132,9 @@ class _Coordinator:
     def checking(self, numbers: Sequence[int], guidance: Guidance, again: bool = False) -> Task:
         """A module that is tried again runs apart, so that what it does becomes its verdict."""
         settings, patience = self.settings, self.settings.timeout
-        if again and settings.backend in _IN_PROCESS:
+        if again and not settings.is_foreign:
             settings = replace(settings, options={**settings.options, **self.isolation})
-        if again or settings.backend not in _IN_PROCESS:
+        if again or settings.is_foreign:
             patience = self.long_patience
         failed = self.module_failed if again else self.batch_failed
         return Task(
@@ -165,14 +171,12 @@ class _Coordinator:
     def note_error(self, number: int, error: Exception, suspect: Suspect | None = None) -> bool:
         """Count a fault of hlocheck's own. Says whether it was kept in full."""
         line, text = _described(error)
-        errors = self.state.errors
-        line = line if line in errors or len(errors) < _MOST_SET_ASIDE else "others"
-        errors[line] += 1
+        is_new = _tally(self.state.errors, line, _MOST_SET_ASIDE) == 1
         if suspect:
             self.set_aside("errors", suspect, f"{suspect.verdict}\n\n{text}")
-        elif errors[line] == 1:
+        elif is_new:
             self.journal.set_aside("errors", number, text)
-        return errors[line] == 1
+        return is_new
 
     def set_aside(self, kind: str, suspect: Suspect, text: str) -> None:
         self.journal.set_aside(kind, suspect.number, text, suspect.run)
@@ -183,6 +187,8 @@ class _Coordinator:
         for number, lesson in sorted(checked.lessons.items()):
             if suspect := suspects.get(number):
                 self.suspect(suspect, lesson)
+            elif refusal := checked.refusals.get(number):
+                _tally(self.state.refusals, refusal, _MOST_REFUSALS)
             self.state.add(number, lesson)
 
     def suspect(self, suspect: Suspect, lesson: Lesson) -> None:
@@ -218,7 +224,7 @@ class _Coordinator:
             self.note_error(suspect.number, error, suspect)
             self.settle(suspect)
             return
-        if isinstance(error, WorkerLostError) and self.settings.backend in _IN_PROCESS:
+        if isinstance(error, WorkerLostError) and not self.settings.is_foreign:
             options = {**suspect.run.options, **self.isolation}
             suspect = replace(suspect, run=replace(suspect.run, options=options))
         self.retries.append(self.triaging(suspect, again=True))

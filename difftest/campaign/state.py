@@ -34,6 +34,8 @@ class State:
     """By failure, those that did not happen again."""
     errors: Counter[str] = field(default_factory=Counter)
     """By message, the modules on which hlocheck itself broke."""
+    refusals: Counter[str] = field(default_factory=Counter)
+    """By message, the refusals that were not taken for findings."""
     pending: list[int] = field(default_factory=list)
     """The modules that failed, and await triage."""
     timeline: list[list[float]] = field(default_factory=list)
@@ -78,7 +80,7 @@ class State:
 
     def sample(self) -> None:
         """Add a row to the timeline. Rows thin out as it grows, so that its size is bounded."""
-        failures = self.verdicts["fail"] + self.verdicts["unsupported"]
+        failures = self.verdicts["fail"] + self.verdicts["unsupported"] - self.refusals.total()
         row = [round(self.seconds, 2), self.verdicts.total(), failures, len(self.coverage())]
         rows = self.timeline
         if len(rows) > 1 and rows[-1][0] - rows[-2][0] < self.seconds / _MOST_SAMPLES:
@@ -97,9 +99,9 @@ class State:
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "State":
-        given = {f.name: stored[f.name] for f in fields(State)}
-        for name in ("verdicts", "counts", "unconfirmed", "errors"):
-            given[name] = Counter(given[name])
+        given = {f.name: stored[f.name] for f in fields(State) if f.name in stored}
+        for name in ("verdicts", "counts", "unconfirmed", "errors", "refusals"):
+            given[name] = Counter(given.get(name, {}))
         for name in ("guidance", "earlier_guidance"):
             given[name] = Guidance.from_json(given[name])
         given["lessons"] = {

@@ -61,6 +61,7 @@ class Report:
 
     def unusual_counts(self) -> dict[str, int]:
         counts = {
+            "refused": self.state.refusals.total(),
             "muted": len(self.muted),
             "awaiting triage": len(self.state.pending),
             "unconfirmed": self.state.unconfirmed.total(),
@@ -86,6 +87,7 @@ class Report:
             "pending": len(state.pending),
             "unconfirmed": state.unconfirmed,
             "errors": state.errors,
+            "refusals": dict(state.refusals.most_common()),
             "lacking": state.guidance.lacking(),
             "backend": state.settings.get("backend"),
             "device": state.device,

@@ -11,6 +11,7 @@ from ..generate.guidance import Feature, Guidance
 from ..trials import numbered_run, run_trials
 from ..workers import heartbeat
 from .settings import Settings
+from .signatures import complaint_in
 from .triage import Suspect
 
 
@@ -25,6 +26,8 @@ class Lesson(NamedTuple):
 class Checked:
     lessons: dict[int, Lesson] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
+    refusals: dict[int, str] = field(default_factory=dict)
+    """Those that are not to be findings."""
 
 
 def check_batch(
@@ -35,8 +38,11 @@ def check_batch(
     for trial in run_trials(settings, numbers, guidance):
         heartbeat()
         checked.lessons[trial.number] = Lesson(trial.verdict.verdict, trial.features)
-        if failure_of(trial.verdict):
+        failure = failure_of(trial.verdict)
+        if failure and settings.is_finding(failure):
             checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict))
+        elif failure:
+            checked.refusals[trial.number] = complaint_in(failure, trial.verdict.message)
         if time.monotonic() > deadline:
             break
     return checked

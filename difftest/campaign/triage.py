@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import Builder, HloError, Instruction
-from ..findings import Evidence, evidence_of, failure_of, reduced, verdict_of
+from ..findings import Evidence, failure_of, investigate, verdict_of
 from ..shrink import Run
 from ..surgery import entry_values, with_entry, without_calls
 from ..verdict import Verdict
@@ -112,8 +112,6 @@ def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: floa
             reruns += 1
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
             return Ruling()
-    run = reduced(suspect.run, backend, suspect.verdict, seconds)
-    heartbeat()
-    evidence = evidence_of(run, backend, suspect.verdict)
+    evidence = investigate(suspect.run, backend, suspect.verdict, seconds)
     finding = replace(evidence.finding, flaky=evidence.finding.flaky or reruns > 0)
     return Ruling(evidence=replace(evidence, finding=finding))

@@ -24,18 +24,9 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 def _settings(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    settings = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter(f"write NAME=VALUE, not {pair!r}")
-        value = (
-            int(text)
-            if text.isdecimal()
-            else {"true": True, "false": False}.get(text.lower(), text)
-        )
-        settings[name.replace("-", "_")] = value
-    return settings
+    from ..options import parse_options
+
+    return parse_options(pairs)
 
 
 def comma_separated(

@@ -16,6 +16,7 @@ from .common import (
     json_option,
     print_json,
 )
+from .limits import limit_options
 from .progress import progress
 
 if TYPE_CHECKING:
@@ -154,12 +155,17 @@ def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float 
 )
 @mute_option
 @click.option(
+    "--refusals/--no-refusals",
+    default=None,
+    help="Take a refusal for a finding.  [default: but for xla and iree]",
+)
+@click.option(
     "--timeout",
     type=click.IntRange(1),
     default=120,
     show_default=True,
     metavar="SECONDS",
-    help="A module that takes longer on gpu or ref has hung.",
+    help="A module that takes longer has hung. For xla and iree, use -O timeout=SECONDS.",
 )
 @click.option(
     "--reduce-time",
@@ -170,6 +176,7 @@ def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float 
     metavar="SECONDS",
     help="The most that one reduction may take.",
 )
+@limit_options
 @json_option
 def fuzz(
     examples: int | None,

@@ -124,6 +124,13 @@ def _progress(report: "Report") -> Content:
     return tag("h2", "Progress", id="progress"), tag("div.figures", charts)
 
 
+def _folded_list(heading: str, items: Sequence[str]) -> Element:
+    shown = list(items[:_MOST_LISTED])
+    if len(items) > len(shown):
+        shown.append(f"and {len(items) - len(shown):,} more")
+    return tag("details", tag("summary", heading), tag("ul.many", (tag("li", x) for x in shown)))
+
+
 def _coverage(report: "Report") -> Content:
     coverage = report.coverage_by_kind()
     if not coverage:
@@ -137,18 +144,14 @@ def _coverage(report: "Report") -> Content:
     }
     if lacking := report.state.guidance.lacking():
         lists[f"{len(lacking):,} things that the backend was seen not to support"] = lacking
+    if refusals := report.state.refusals:
+        heading = f"{len(refusals):,} kinds of refusal"
+        lists[heading] = [f"{message} ({count:,})" for message, count in refusals.most_common()]
     return [
         tag("h2", "Coverage", id="coverage"),
         tag("p.note", "The modules that had each opcode, by the type of its result."),
         tag("div.scroll.tall", coverage_table(coverage)),
-        (
-            tag(
-                "details",
-                tag("summary", heading),
-                tag("p", ", ".join(names[:_MOST_LISTED]), ", …" * (len(names) > _MOST_LISTED)),
-            )
-            for heading, names in lists.items()
-        ),
+        (_folded_list(heading, names) for heading, names in lists.items()),
     ]
 
 

@@ -1,0 +1,132 @@
+"""Collects cases and findings as tests: `pytest findings/ cases/ --hlo-backend xla`.
+
+pytest loads this file on every run, so it imports the rest of hlocheck only once it meets a case.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from .findings import Finding
+
+_LISTS = {
+    "backend": "Run cases on this backend.  [default: gpu; for a finding, its own]",
+    "option": "A backend option, as NAME=VALUE.",
+    "xfail": "A glob on the cases that are expected to fail.",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hlocheck", "HLO cases and findings")
+    for name, text in _LISTS.items():
+        group.addoption(f"--hlo-{name}", action="append", metavar=name.upper(), help=text)
+        parser.addini(f"hlo_{name}", text, type="linelist")
+
+
+def _setting(config: pytest.Config, name: str) -> list[str]:
+    return config.getoption(f"hlo_{name}") or config.getini(f"hlo_{name}")
+
+
+def _options(config: pytest.Config) -> dict[str, Any]:
+    from .options import parse_options
+
+    return parse_options(_setting(config, "option"))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "hlo_case: an HLO module with its expected result")
+    config.addinivalue_line("markers", "hlo_finding: a fault that hlocheck once found")
+    if _setting(config, "backend") or _setting(config, "option"):
+        from ..ir import HloError
+        from .backends import get_backend
+
+        try:
+            options = _options(config)
+            for name in _setting(config, "backend"):
+                get_backend(name, **options)
+        except HloError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix == ".hlo" and file_path.with_suffix(".npz").is_file():
+        return CaseFile.from_parent(parent, path=file_path)
+    return None
+
+
+@cache
+def _muted_in(folder: Path) -> frozenset[str]:
+    """The findings whose cause the folder's `muted.txt` covers."""
+    from .campaign.catalogue import MUTED, REPEATS, Catalogue
+
+    folder = folder.parent if folder.name == REPEATS else folder
+    causes = Catalogue(folder).causes({}) if (folder / MUTED).is_file() else []
+    return frozenset(e.finding.name for cause in causes if cause.muted for e in cause.examples)
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        from ..corpus.runner import matches
+        from ..ir import HloError
+        from .findings import is_finding, load_finding
+
+        try:
+            finding = load_finding(self.path) if is_finding(self.path) else None
+            is_muted = finding and finding.name in _muted_in(self.path.parent)
+        except HloError as error:
+            raise self.CollectError(str(error)) from None
+        is_listed = matches(self.path.with_suffix("").as_posix(), _setting(self.config, "xfail"))
+        for backend in _setting(self.config, "backend") or [finding.backend if finding else "gpu"]:
+            item = CaseItem.from_parent(self, name=backend, finding=finding)
+            item.add_marker("hlo_finding" if finding else "hlo_case")
+            if is_listed:
+                item.add_marker(pytest.mark.xfail(reason="listed in hlo_xfail", strict=True))
+            elif is_muted:
+                item.add_marker(pytest.mark.xfail(reason="muted", strict=False))
+            yield item
+
+
+class CaseItem(pytest.Item):
+    """One case on the backend that the item is named for."""
+
+    def __init__(self, *, finding: "Finding | None", **node: Any) -> None:
+        super().__init__(**node)
+        self.finding = finding
+
+    def runtest(self) -> None:
+        from ..ir import HloError
+
+        try:
+            status, detail = self._replay(self.finding) if self.finding else self._compare()
+        except HloError as error:
+            status, detail = "invalid", str(error)
+        if status in ("unsupported", "inconclusive"):
+            pytest.skip(f"{status}: {detail}")
+        if status not in ("pass", "close"):
+            pytest.fail(detail, pytrace=False)
+
+    def _compare(self) -> tuple[str, str]:
+        from ..corpus.runner import run_case
+        from .backends import get_backend
+
+        backend = get_backend(self.name, **_options(self.config))
+        outcome = run_case(backend.run, frozenset(), (self.path.stem, self.path))
+        assert outcome
+        return outcome.status, outcome.detail
+
+    def _replay(self, finding: "Finding") -> tuple[str, str]:
+        """A finding is held to its bounds again, which are tighter than its stored tolerance."""
+        from .findings import replay
+
+        is_own = self.name == finding.backend
+        options = (finding.options if is_own else {}) | _options(self.config)
+        verdict = replay(finding, self.name, options)
+        still_refused = is_own and verdict.verdict == finding.failure == "unsupported"
+        return "fail" if still_refused else verdict.verdict, str(verdict)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.path.stem} on {self.name}"
