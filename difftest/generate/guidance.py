@@ -13,7 +13,10 @@ _FIRED = "strategies"
 _LEVERS = ("opcodes", "motifs", "options")
 """The kinds that the generator can ask for outright."""
 _BLAMABLE = ("opcodes", "types", "opcode_types", "attributes", "shapes", "group_modes")
-_ENOUGH_BLAME = 2.0
+_ENOUGH_BLAME = 1.5
+_ENOUGH_FAILURES = 4
+_FAILING_SHARE = 0.35
+"""Above the campaign's own share of failures."""
 _RARE_SHARE = 0.002
 _LEVERS_PULLED = 3
 
@@ -34,8 +37,9 @@ class Guidance:
     passed: set[Feature] = field(default_factory=set)
     refused: dict[Feature, float] = field(default_factory=dict)
     """For each feature that has never passed, its share of the blame for refusals."""
-    failed: dict[Feature, float] = field(default_factory=dict)
-    """The same for failures. What always fails has been found, and would only hide the rest."""
+    failures: int = 0
+    failed: Counter[Feature] = field(default_factory=Counter)
+    """The failing modules that had each feature."""
     fired_with: defaultdict[str, Counter[Feature]] = field(
         default_factory=lambda: defaultdict(Counter)
     )
@@ -54,18 +58,32 @@ class Guidance:
             self.passed.update(unproven)
             for feature in unproven:
                 self.refused.pop(feature, None)
-                self.failed.pop(feature, None)
-        elif verdict != "inconclusive" and not any(map(self.avoids, unproven)):
-            blame = self.refused if verdict == "unsupported" else self.failed
-            for feature in unproven:
-                blame[feature] = blame.get(feature, 0) + 1 / len(unproven)
+        elif verdict == "fail":
+            self.failures += 1
+            self.failed.update(features)
+        elif verdict == "unsupported" and not any(map(self._is_lacking, unproven)):
+            # A type that has never passed explains why none of its ops has.
+            suspects = [f for f in unproven if f[0] in ("opcodes", "types")] or unproven
+            for feature in suspects:
+                self.refused[feature] = self.refused.get(feature, 0) + 1 / len(suspects)
+
+    def _is_lacking(self, feature: Feature) -> bool:
+        return self.refused.get(feature, 0) >= _ENOUGH_BLAME
+
+    def _mostly_fails(self, feature: Feature) -> bool:
+        """Its fault has been found, and further cases would only take time from the search."""
+        count = self.failed[feature]
+        return (
+            count >= _ENOUGH_FAILURES
+            and count / self.seen[feature] >= _FAILING_SHARE + self.failures / self.modules
+        )
 
     def avoids(self, feature: Feature) -> bool:
-        return max(self.refused.get(feature, 0), self.failed.get(feature, 0)) >= _ENOUGH_BLAME
+        return self._is_lacking(feature) or self._mostly_fails(feature)
 
     def lacking(self) -> list[str]:
         """What the backend has been seen not to support."""
-        return sorted(name for (_, name), blame in self.refused.items() if blame >= _ENOUGH_BLAME)
+        return sorted(name for _, name in filter(self._is_lacking, self.refused))
 
     def is_rare(self, feature: Feature) -> bool:
         return self.seen[feature] <= _RARE_SHARE * self.modules
@@ -92,6 +110,7 @@ class Guidance:
             "seen": _rows(self.seen),
             "passed": sorted(map(list, self.passed)),
             "refused": _rows(self.refused),
+            "failures": self.failures,
             "failed": _rows(self.failed),
             "fired_with": {name: _rows(counts) for name, counts in self.fired_with.items()},
         }
@@ -103,7 +122,8 @@ class Guidance:
             Counter(_counts(stored.get("seen", ()))),
             {(kind, name) for kind, name in stored.get("passed", ())},
             _counts(stored.get("refused", ())),
-            _counts(stored.get("failed", ())),
+            stored.get("failures", 0),
+            Counter(_counts(stored.get("failed", ()))),
         )
         for name, rows in stored.get("fired_with", {}).items():
             guidance.fired_with[name].update(_counts(rows))
