@@ -1,6 +1,5 @@
 """Sets several modules side by side in one, so that they share a compiler's fixed cost."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,20 +38,19 @@ def can_be_packed(run: Run) -> bool:
     )
 
 
-def packed(runs: Sequence[Run]) -> Run:
+def side_by_side(modules: Sequence[Module]) -> Module:
     """Takes all their arguments in turn, and gives a tuple of their results."""
-    b, roots, aliases = Builder("pack"), [], []
-    parameters = [[b.parameter(p.shape) for p in run.module.entry.parameters] for run in runs]
-    firsts = itertools.accumulate(map(len, parameters), initial=0)
-    for n, (run, own, first) in enumerate(zip(runs, parameters, firsts, strict=False)):
-        roots.append(b.inline(run.module.entry, own))
+    b, roots, aliases, first = Builder("pack"), [], [], 0
+    for n, module in enumerate(modules):
+        parameters = [b.parameter(p.shape) for p in module.entry.parameters]
+        roots.append(b.inline(module.entry, parameters))
         aliases += [
             alias._replace(output=(n, *alias.output), parameter=first + alias.parameter)
-            for alias in run.module.attributes.get("input_output_alias", ())
+            for alias in module.attributes.get("input_output_alias", ())
         ]
-    header = {"input_output_alias": tuple(aliases)} if aliases else {}
-    if any("entry_computation_layout" in run.module.attributes for run in runs):
-        taken, given = zip(*(run.module.entry_shapes for run in runs), strict=True)
-        header |= {"entry_computation_layout": (sum(taken, ()), Shape.tuple_of(given))}
-    args = [arg for run in runs for arg in run.device_args[0]]
-    return Run(b.module(b.op("tuple", *roots), **header), [args], runs[0].options)
+        first += len(parameters)
+    header: dict[str, Any] = {"input_output_alias": tuple(aliases)} if aliases else {}
+    if any("entry_computation_layout" in module.attributes for module in modules):
+        taken, given = zip(*(module.entry_shapes for module in modules), strict=True)
+        header["entry_computation_layout"] = (sum(taken, ()), Shape.tuple_of(given))
+    return b.module(b.op("tuple", *roots), **header)

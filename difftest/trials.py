@@ -15,9 +15,9 @@ from .generate.features import Feature, features_of
 from .generate.guidance import Guidance
 from .generate.mutation import Original, mutant
 from .generate.plans import draw_options
-from .generate.recipe import steered_example, validate
+from .generate.recipe import steered, validate
 from .generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
-from .packing import Answered, can_be_packed, packed
+from .packing import Answered, can_be_packed, side_by_side
 from .shrink import Run
 from .verdict import Verdict, judge, run_backend
 
@@ -25,7 +25,11 @@ PACK = 4
 """Modules in one compile."""
 BATCH = 16
 """Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
+_NO_FAULT = ("pass", "inconclusive")
 _PACKING_BACKENDS = ("gpu",)
+_OTHER_INPUTS = {"gpu": 1, "ref": 0}
+_OTHER_NATIVE_INPUTS = 2
+"""Further sets of inputs for each module. A run on the simulator costs more than a native one."""
 _AIMED_SHARE = 0.25
 """Of the packs, those that aim at a pass or an emitter that has seldom fired."""
 _UNGUIDED_SHARE = 0.03
@@ -65,7 +69,8 @@ class Settings:
 class Trial:
     number: int
     run: Run
-    """The module of that number; or its whole pack, if it goes wrong only there."""
+    """The module of that number, on inputs where it fails if there are any; or its whole pack,
+    if it goes wrong only there."""
     verdict: Verdict
     features: frozenset[Feature]
 
@@ -73,12 +78,13 @@ class Trial:
 @dataclass(frozen=True, eq=False)
 class Candidate:
     number: int
-    run: Run
+    runs: Sequence[Run]
+    """One module, on several sets of inputs."""
     features: set[Feature]
 
     def trial(self, verdict: Verdict, backend: Backend, run: Run | None = None) -> Trial:
         fired = {("strategies", name) for name in getattr(backend, "strategies", ())}
-        return Trial(self.number, run or self.run, verdict, frozenset(self.features | fired))
+        return Trial(self.number, run or self.runs[0], verdict, frozenset(self.features | fired))
 
 
 @lru_cache(maxsize=256)
@@ -111,50 +117,70 @@ def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candi
     guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
     if settings.mutate:
         original = _original(source.choice(settings.mutate))
-        devices, motifs = original.devices, []
-        module, args = mutant(source, original, settings.scope(devices), guidance)
+        # Its loops are known to end only on the inputs that it comes with.
+        variants = [mutant(source, original, settings.scope(devices), guidance)]
     else:
-        (module, args), motifs = steered_example(source, settings.scope(devices), guidance, levers)
+        variants = [steered(source, settings.scope(devices), guidance, levers)]
+        others = _OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
+        variants += [variants[0].with_other_inputs(source) for _ in range(others)]
+    module, _, devices, motifs = variants[0]
     drawn = {}
     if settings.backend == "gpu":
         drawn = _drawn_options(plan if devices == 1 else source, devices, levers)
-    run = Run(module, [args] if devices == 1 else args, {**drawn, **settings.options})
+    options = {**drawn, **settings.options}
     features = features_of(module.entry.walk()) | {("motifs", name) for name in motifs}
-    features |= {("options", f"{name}={run.options[name]}") for name in drawn if name in CHOICES}
-    return Candidate(number, run, features)
+    features |= {("options", f"{name}={options[name]}") for name in drawn if name in CHOICES}
+    return Candidate(number, [Run(module, v.device_args, options) for v in variants], features)
 
 
 def numbered_run(settings: Settings, number: int, guidance: Guidance | None = None) -> Run:
     """The same three arguments always give the same run."""
-    return draw_candidate(settings, number, guidance or Guidance()).run
+    return draw_candidate(settings, number, guidance or Guidance()).runs[0]
 
 
 def _alone(name: str, candidate: Candidate) -> Trial:
-    run = candidate.run
-    backend = get_backend(name, **run.options)
-    return candidate.trial(check_replicated(run.module, run.device_args, backend), backend)
+    """The verdict is that on the first inputs, unless the module fails on others."""
+    first, *others = candidate.runs
+    backend = get_backend(name, **first.options)
+    verdict = check_replicated(first.module, first.device_args, backend)
+    for run in others if verdict.verdict in _NO_FAULT else ():
+        if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
+            return candidate.trial(other, backend, run)
+    return candidate.trial(verdict, backend)
 
 
-def _together(name: str, candidates: Sequence[Candidate]) -> Iterator[Trial]:
-    """One compile settles those that pass. Any other is checked again by itself."""
-    pack = packed([candidate.run for candidate in candidates])
-    backend = get_backend(name, **pack.options)
+def _member_verdicts(pack: Run, members: Sequence[Run], backend: Backend) -> list[Verdict]:
     outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
-    unsettled, went_wrong = list(candidates), isinstance(outcome, Verdict)
-    results = () if isinstance(outcome, Verdict) else outcome[0]
-    for candidate, result in zip(candidates, results, strict=False):
-        answered = Answered(backend.name, backend.profile, backend.device, [result])
-        verdict, _ = judge(candidate.run.module, candidate.run.device_args, answered)
-        went_wrong |= verdict.verdict == "fail"
-        if verdict:
-            unsettled.remove(candidate)
-            yield candidate.trial(verdict, backend)
-    trials = [_alone(name, candidate) for candidate in unsettled]
-    if went_wrong and all(t.verdict.verdict in ("pass", "inconclusive") for t in trials):
-        verdict = check_replicated(pack.module, pack.device_args, backend)
+    if isinstance(outcome, Verdict):
+        return [outcome] * len(members)
+    answers = [Answered(backend.name, backend.profile, backend.device, [r]) for r in outcome[0]]
+    return [
+        judge(run.module, run.device_args, answered)[0]
+        for run, answered in zip(members, answers, strict=True)
+    ]
+
+
+def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
+    """One compile settles those that pass. Any other is checked again by itself."""
+    first = candidates[0].runs[0]
+    module = side_by_side([candidate.runs[0].module for candidate in candidates])
+    backend, rounds, failing = get_backend(name, **first.options), [], None
+    for members in zip(*(candidate.runs for candidate in candidates), strict=True):
+        pack = Run(module, [[arg for run in members for arg in run.device_args[0]]], first.options)
+        rounds.append(_member_verdicts(pack, members, backend))
+        if any(verdict.verdict not in _NO_FAULT for verdict in rounds[-1]):
+            failing = failing or pack
+    trials = [
+        candidate.trial(verdicts[0], backend)
+        if verdicts[0] and all(verdict.verdict in _NO_FAULT for verdict in verdicts)
+        else _alone(name, candidate)
+        for candidate, verdicts in zip(candidates, zip(*rounds, strict=True), strict=True)
+    ]
+    if failing and all(trial.verdict.verdict in _NO_FAULT for trial in trials):
+        verdict = check_replicated(failing.module, failing.device_args, backend)
         if verdict.verdict == "fail":
-            trials[0] = unsettled[0].trial(verdict, backend, pack)
-    yield from trials
+            trials[0] = candidates[0].trial(verdict, backend, failing)
+    return trials
 
 
 def run_trials(
@@ -165,7 +191,7 @@ def run_trials(
         waiting = []
         for number in group:
             candidate = draw_candidate(settings, number, guidance or Guidance())
-            if settings.backend in _PACKING_BACKENDS and can_be_packed(candidate.run):
+            if settings.backend in _PACKING_BACKENDS and can_be_packed(candidate.runs[0]):
                 waiting.append(candidate)
             else:
                 yield _alone(settings.backend, candidate)

@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from faults import FAULTS, Fault
+from faults import Fault, load_faults
 
 SOURCES = Path(__file__).resolve().parents[2]
 DEVICES = (1, 1, 1, 4)
@@ -88,15 +88,14 @@ def main() -> None:
         return
     times = []
     print("| Area | Fault | Shows as | Modules | CPU seconds |\n|---|---|---|---|---|")
-    for area, faults in FAULTS.items():
-        for fault in faults:
-            if args.names and not any(name in f"{area} {fault.name}" for name in args.names):
-                continue
-            found = _hunt(fault, args.seed, args.limit)
-            times.append(found["seconds"] if found["failure"] else float("inf"))
-            shown = found["failure"] or "**not found**"
-            row = [area, fault.name, shown, f"{found['modules']:,}", f"{found['seconds']:.0f}"]
-            print(f"| {' | '.join(row)} |", flush=True)
+    for fault in load_faults():
+        if args.names and not any(name in f"{fault.area} {fault.name}" for name in args.names):
+            continue
+        found = _hunt(fault, args.seed, args.limit)
+        times.append(found["seconds"] if found["failure"] else float("inf"))
+        shown = found["failure"] or "**not found**"
+        row = [fault.area, fault.name, shown, f"{found['modules']:,}", f"{found['seconds']:.0f}"]
+        print(f"| {' | '.join(row)} |", flush=True)
     in_time = sum(seconds <= args.limit for seconds in times)
     print(
         f"\n{in_time} of {len(times)} found within {args.limit:.0f} CPU seconds each; "

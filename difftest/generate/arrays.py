@@ -33,6 +33,7 @@ def _special_floats(element: ElementType) -> list[float]:
         1 + 2.0**-8,
         1 + 2.0**-11,
         1 + 3 * 2.0**-4,
+        *(1 + 2.0**-kept + float(info.eps) for kept in (3, 4, 8, 11)),  # Just past a tie.
         127.5,
         2.0**31,
         2.0**63,

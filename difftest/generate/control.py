@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ...ir import Builder, Instruction, Shape
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS
 from ...ir.types import PRED, S32
-from .arrays import draw_indices
 from .draft import Draft, generates
 from .relatives import partner
 
@@ -108,12 +105,7 @@ def _conditional(d: Draft, opcode: str) -> None:
         return
     count, agreed = d.random.choice([2, 2, 2, 1, 3, 4]), d.chance(0.6)
     element = PRED if count == 2 and d.chance(0.7) else S32
-    if not agreed:
-        selector = d.like(Shape(element))
-    elif element is PRED:
-        selector = d.given([np.array(d.chance(0.5))])
-    else:
-        selector = d.given([draw_indices(d.random, Shape(element), count - 1)])
+    selector = d.indices(Shape(element), count - 1) if agreed else d.like(Shape(element))
     arguments = [
         _nested(d, some_arguments(d)) if d.chance(0.5) else d.operand(most=2048)
         for _ in range(count)

@@ -4,18 +4,20 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import without_dead_code
 from ...ir.registry import registrar
 from ...ir.types import TYPES, ElementType, element_type
 from ...ref.numerics import Array
-from .arrays import draw_array, draw_notable
+from .arrays import draw_array, draw_indices, draw_notable
 from .features import features_of
 from .swarm import ANY, MOST_ELEMENTS, Swarm
 
 StepFunction = Callable[["Draft", str], None]
+Redraw = Callable[[random.Random], Array]
 
 GENERATORS: dict[str, StepFunction] = {}
 MOTIFS: dict[str, StepFunction] = {}
@@ -31,6 +33,15 @@ _LARGE_SIZES = (1025, 4096, 4097, 8192, 8193, 16385, 32768, 32769, 65537, 1 << 2
 _FALLBACKS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
 _ATTEMPTS = 8
 _CHOOSY_ATTEMPTS = 2
+
+
+class Input(NamedTuple):
+    values: Sequence[Array]
+    """One for each device, or one for all."""
+    redraw: Redraw | None
+    """Gives another value, if the module stays valid with any such."""
+    is_wrapped: bool
+    """Whether it is passed in a tuple."""
 
 
 class Sketch(Builder):
@@ -61,8 +72,8 @@ class Draft:
     pool: list[Instruction] = field(default_factory=list)
     """Static arrays that later steps may use."""
     extra_results: list[Instruction] = field(default_factory=list)
-    inputs: list[list[Any]] = field(default_factory=list)
-    """For each parameter of the entry, its value on each device."""
+    inputs: list[Input] = field(default_factory=list)
+    """One for each parameter of the entry."""
     taken: list[str] = field(default_factory=list)
     """The opcode or motif of each step."""
     counter: Instruction | None = None
@@ -170,7 +181,12 @@ class Draft:
             dims.append(self.size(most // max(1, math.prod(dims))))
         return tuple(self.shuffled(dims))
 
-    def given(self, values: Sequence[Array], constant_share: float | None = None) -> Instruction:
+    def given(
+        self,
+        values: Sequence[Array],
+        constant_share: float | None = None,
+        redraw: Redraw | None = None,
+    ) -> Instruction:
         """An operand with these contents on each device, or on all if there is one value."""
         share = self.swarm.constant_share if constant_share is None else constant_share
         if len(values) == 1 and values[0].size <= MOST_ELEMENTS and self.chance(share):
@@ -178,11 +194,9 @@ class Draft:
         if self.depth:  # Only the entry can have more parameters.
             return self.b.constant(values[0]) if len(values) == 1 else self._own_row(values)
         shape = Shape(element_type(values[0].dtype), values[0].shape)
-        per_device = list(values) * (self.swarm.devices // len(values))
-        if self.chance(0.01):
-            self.inputs.append([(value,) for value in per_device])
+        self.inputs.append(Input(values, redraw, is_wrapped=self.chance(0.01)))
+        if self.inputs[-1].is_wrapped:
             return self.b.element(self.b.parameter(Shape.tuple_of([shape])), 0)
-        self.inputs.append(per_device)
         return self.b.parameter(shape)
 
     def _own_row(self, values: Sequence[Array]) -> Instruction:
@@ -204,12 +218,18 @@ class Draft:
         is_constant = bool(self.depth) or self.chance(self.swarm.constant_share)
         copies = 1 if is_constant else self.swarm.devices
         values = [draw_array(self.random, shape, self.swarm.special_values) for _ in range(copies)]
-        return self.given(values, constant_share=is_constant)
+        return self.given(values, is_constant, partial(draw_array, shape=shape, special=True))
 
     def splat(self, shape: Shape) -> Instruction:
         """One value everywhere, of the sort that rewrites have a special case for."""
         value = draw_notable(self.random, shape.type, self.swarm.special_values, shape.dims)
-        return self.b.broadcast(self.given([value], constant_share=0.85), shape.dims)
+        redraw = partial(draw_notable, element=shape.type, special=True)
+        return self.b.broadcast(self.given([value], 0.85, redraw), shape.dims)
+
+    def indices(self, shape: Shape, limit: int) -> Instruction:
+        """Mostly in [0, limit], and the same on every device."""
+        draw = partial(draw_indices, shape=shape, limit=limit)
+        return self.given([draw(self.random)], max(self.swarm.constant_share, 0.3), draw)
 
     def produced(self, shape: Shape) -> Instruction:
         """The result of some op, so that every operand of a step can meet every producer."""

@@ -3,7 +3,6 @@
 from ...ir import Builder, Shape
 from ...ir.builder import scalar_computation
 from ...ir.types import S32
-from .arrays import draw_indices
 from .draft import Draft, motif
 from .indexing import index_type
 from .relatives import partner
@@ -14,7 +13,7 @@ from .terms import Term
 def _rows(d: Draft, count: int) -> Term:
     """A column of row numbers, where negative ones count from the end."""
     shape = Shape(index_type(d), (d.size(40), 1))
-    rows = Term(d, d.given([draw_indices(d.random, shape, max(0, count - 1))]))
+    rows = Term(d, d.indices(shape, max(0, count - 1)))
     return (rows + count).where(rows.test("LT", 0), rows) if d.chance(0.6) else rows
 
 

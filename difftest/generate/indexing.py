@@ -30,8 +30,7 @@ def _indices(d: Draft, shape: Shape, limit: int) -> Instruction:
     elif d.chance(0.1):
         x = d.splat(shape)
     else:
-        share = max(d.swarm.constant_share, 0.3)
-        x = d.given([draw_indices(d.random, shape, limit)], constant_share=share)
+        x = d.indices(shape, limit)
     while d.chance(0.15):
         opcode = d.random.choice(_INDEX_ARITHMETIC)
         if not d.allows(opcode):

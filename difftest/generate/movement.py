@@ -72,7 +72,7 @@ def _broadcast(d: Draft, _: str) -> None:
     added = d.dims(d.random.choice([0, 1, 1, 1, 2]), d.room() // max(2, x.shape.size))
     sizes = [*x.shape.dims, *added]
     places = d.shuffled(range(len(sizes)))
-    if d.chance(0.8):
+    if d.chance(0.7 if added else 0.2):  # Else it also transposes.
         places[: x.shape.rank] = sorted(places[: x.shape.rank])
     dims = [sizes[places.index(axis)] for axis in range(len(sizes))]
     d.keep(d.b.op("broadcast", x, shape=x.shape.with_dims(dims), dimensions=places[: x.shape.rank]))

@@ -16,7 +16,7 @@ from ..surgery import without_calls
 from .draft import MOTIFS, Draft
 from .elementwise import DIRECTIONS
 from .guidance import Guidance
-from .recipe import Example, example_of
+from .recipe import Generated, finished
 from .relatives import partner
 from .swarm import Scope, draw_swarm, siblings
 
@@ -156,7 +156,7 @@ def _argument(d: Draft, shape: Shape, made_up: Sequence[object]) -> Instruction:
     )
 
 
-def _edited(d: Draft, part: Module) -> Example:
+def _edited(d: Draft, part: Module) -> Generated:
     entry = part.entry
     made_up = make_inputs(part, d.random.getrandbits(32), d.swarm.devices)
     values = {
@@ -178,10 +178,12 @@ def _edited(d: Draft, part: Module) -> Example:
         values[original] = next(filter(None, attempts), None) or d.b.copy(op, operands)
         if op.shape.is_array:
             d.keep(values[original])
-    return example_of(d, [values[entry.root], *d.extra_results], "mutant")
+    return finished(d, [values[entry.root], *d.extra_results], "mutant")
 
 
-def mutant(source: random.Random, original: Original, scope: Scope, guidance: Guidance) -> Example:
+def mutant(
+    source: random.Random, original: Original, scope: Scope, guidance: Guidance
+) -> Generated:
     """A variation that the reference can run, in a few trips of any loop."""
     scope, reason = scope._replace(devices=original.devices), None
     for _ in range(_ATTEMPTS):
@@ -191,12 +193,11 @@ def mutant(source: random.Random, original: Original, scope: Scope, guidance: Gu
         try:
             part = _within(original.window(source), d.room(1 << 14), source)
             verify(part := with_filled_constants(part, source.getrandbits(32)))
-            module, args = example = _edited(d, part)
-            verify(module)
-            device_args = [args] if scope.devices == 1 else args
-            ref.run_replicated(module, device_args, max_loop_trips=_MOST_TRIPS)
+            edited = _edited(d, part)
+            verify(edited.module)
+            ref.run_replicated(edited.module, edited.device_args, max_loop_trips=_MOST_TRIPS)
         except HloError as error:
             reason = error
             continue
-        return example
+        return edited
     raise InputError(f"found no part of module {original.module.name} that can be run: {reason}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...ir import InputError, Instruction, Module, Shape
 from ...ir.attributes import Alias
 from ...ir.parser import suggestion
-from .draft import GENERATORS, MOTIFS, Draft
+from .draft import GENERATORS, MOTIFS, Draft, Input
 from .features import Feature
 from .guidance import Guidance
 from .movement import with_some_layout
@@ -30,6 +30,35 @@ class Example(NamedTuple):
     module: Module
     args: tuple[Any, ...]
     """The module's arguments; for several devices, a tuple of them for each."""
+
+
+class Generated(NamedTuple):
+    module: Module
+    inputs: Sequence[Input]
+    devices: int
+    motifs: Sequence[str]
+
+    @property
+    def device_args(self) -> list[tuple[Any, ...]]:
+        def argument(given: Input, device: int) -> Any:
+            value = given.values[device % len(given.values)]
+            return (value,) if given.is_wrapped else value
+
+        return [tuple(argument(given, n) for given in self.inputs) for n in range(self.devices)]
+
+    def with_other_inputs(self, source: random.Random) -> "Generated":
+        """Rich in special values. Another run costs far less than another compile."""
+        inputs = [
+            given._replace(values=[given.redraw(source) for _ in given.values])
+            if given.redraw
+            else given
+            for given in self.inputs
+        ]
+        return self._replace(inputs=inputs)
+
+    def example(self) -> Example:
+        args = self.device_args
+        return Example(self.module, args[0] if self.devices == 1 else tuple(args))
 
 
 def validate(scope: Scope) -> None:
@@ -75,22 +104,21 @@ def _results(d: Draft) -> list[Instruction]:
     return results or [d.fresh(Shape(d.element()))]
 
 
-def example_of(d: Draft, results: Sequence[Instruction], name: str) -> Example:
+def finished(d: Draft, results: Sequence[Instruction], name: str) -> Generated:
     """The entry that has been drafted, with some layouts and aliases."""
     entry = d.finish(d.b.one_or_tuple(results))
     header = _header(d, [p.shape for p in entry.parameters], entry.root.shape)
-    per_device = [tuple(values[n] for values in d.inputs) for n in range(d.swarm.devices)]
-    args = per_device[0] if d.swarm.devices == 1 else tuple(per_device)
-    return Example(Module.of(entry, name, **header), args)
+    motifs = [step for step in d.taken if step in MOTIFS]
+    return Generated(Module.of(entry, name, **header), d.inputs, d.swarm.devices, motifs)
 
 
-def _drafted(
+def _generated(
     swarm_seed: int,
     step_seeds: Sequence[int],
     scope: Scope,
     guidance: Guidance,
     levers: Sequence[Feature] = (),
-) -> Draft:
+) -> Generated:
     """Each step draws from its own seed, so the others change little when one is removed."""
     source = random.Random(swarm_seed)
     d = Draft(draw_swarm(source, scope, guidance, MOTIFS, levers), source)
@@ -98,23 +126,21 @@ def _drafted(
         d.random = random.Random(seed)
         d.step()
     d.random = source
-    return d
+    return finished(d, _results(d), "generated")
 
 
 def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
-    d = _drafted(swarm_seed, step_seeds, scope, Guidance())
-    return example_of(d, _results(d), "generated")
+    return _generated(swarm_seed, step_seeds, scope, Guidance()).example()
 
 
-def steered_example(
+def steered(
     source: random.Random, scope: Scope, guidance: Guidance, levers: Sequence[Feature] = ()
-) -> tuple[Example, list[str]]:
-    """A module that leans to what is rare so far, and the motifs in it."""
+) -> Generated:
+    """A module that leans to what is rare so far."""
     steps = [source.getrandbits(64) for _ in range(source.choice(_STEP_COUNTS))]
-    d = _drafted(source.getrandbits(64), steps, scope, guidance, levers)
-    return example_of(d, _results(d), "generated"), [name for name in d.taken if name in MOTIFS]
+    return _generated(source.getrandbits(64), steps, scope, guidance, levers)
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:
     """The nth module of a seed. Unlike a Hypothesis draw, it needs no earlier one."""
-    return steered_example(random.Random(f"{seed}/{number}"), scope, Guidance())[0]
+    return steered(random.Random(f"{seed}/{number}"), scope, Guidance()).example()
