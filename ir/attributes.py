@@ -55,6 +55,7 @@ class Codec(NamedTuple):
     expected: str
 
 
+_MOST_MESH_AXES = 64
 _IDS_PER_DEVICE = 64
 """A module may name this many times more devices than a run may have."""
 
@@ -66,8 +67,15 @@ def _inside(text: str, brackets: str = "{}") -> str:
     return text[1:-1].strip()
 
 
+def _read_int(text: str) -> int:
+    value = int(text)
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ValueError(f"{value} does not fit in 64 bits")
+    return value
+
+
 def _split_ints(text: str, separator: str = ",") -> tuple[int, ...]:
-    return tuple(map(int, text.split(separator))) if text.strip() else ()
+    return tuple(map(_read_int, text.split(separator))) if text.strip() else ()
 
 
 def _read_ints(text: str) -> tuple[int, ...]:
@@ -97,7 +105,7 @@ def _write_int_lists(lists: tuple[tuple[int, ...], ...]) -> str:
 
 def _read_slice(text: str) -> tuple[tuple[int, int, int], ...]:
     ranges = _items(text, r"\[(-?\d+):(-?\d+)(?::(-?\d+))?\]")
-    return tuple((int(m[1]), int(m[2]), int(m[3] or 1)) for m in ranges)
+    return tuple((_read_int(m[1]), _read_int(m[2]), _read_int(m[3] or "1")) for m in ranges)
 
 
 def _write_slice(ranges: tuple[tuple[int, int, int], ...]) -> str:
@@ -184,6 +192,8 @@ def _mesh_groups(text: str) -> np.ndarray[Any, Any]:
     if not mesh:
         raise ValueError
     sizes = {name: int(n) for name, n in re.findall(r"['\"]([^'\"]*)['\"]=(\d+)", mesh[1])}
+    if len(sizes) > _MOST_MESH_AXES:
+        raise ValueError
     ids = read_device_ids(mesh[2] or f"[{math.prod(sizes.values())}]")
     varied = []
     for name, before, size in re.findall(r"['\"]([^'\"]*)['\"](?::\((\d+)\)(\d+))?", mesh[3]):
@@ -234,7 +244,7 @@ def _choice(*words: str) -> Codec:
     return Codec(lambda text: by_lower[text.lower()], str, f"one of {', '.join(words)}")
 
 
-_INT = Codec(int, str, "an integer")
+_INT = Codec(_read_int, str, "an integer")
 _INTS = Codec(_read_ints, _write_ints, "a list of integers such as {0,1}")
 _BOOL = Codec(
     {"true": True, "false": False}.__getitem__, lambda v: str(bool(v)).lower(), "true or false"

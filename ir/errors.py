@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_LONGEST_MESSAGE = 2000
+
 
 class Location(NamedTuple):
     file: str
@@ -36,11 +38,20 @@ class HloError(Exception):
         return f"{self.location}: {self.message}" if self.location else self.message
 
 
-class ParseError(HloError):
+class _TextError(HloError):
+    """Its message quotes the module, in which a word or a shape may have any length."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} … {message[-_LONGEST_MESSAGE // 2 :]}"
+        super().__init__(message, location)
+
+
+class ParseError(_TextError):
     """The text is not HLO."""
 
 
-class VerifyError(HloError):
+class VerifyError(_TextError):
     """The module breaks a shape or attribute rule."""
 
 

@@ -13,6 +13,7 @@ from .types import F32, F64, PRED, ElementType
 
 _SCALAR = re.compile(r"\([^()]*(?:\(\w*\)[^()]*)*\)|[\w.+\-]+(?:\(\w*\))?")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
+_MOST_EMPTY_ROWS = 1 << 20
 _NAN_PAYLOAD = re.compile(r"(-?)nan\((0x[0-9a-fA-F]+)\)")
 
 
@@ -101,6 +102,8 @@ def literal_text(value: Any, shape: Shape) -> str:
         return "{...}"
     if shape.is_tuple:
         return f"({', '.join(map(literal_text, value, shape.elements))})"
+    if not shape.size and math.prod(filter(None, shape.dims)) > _MOST_EMPTY_ROWS:
+        return "{}"
     rows = _words(np.ascontiguousarray(value).reshape(-1), shape.type)
     for d in reversed(range(shape.rank)):
         size, count = shape.dims[d], math.prod(shape.dims[:d])

@@ -59,7 +59,7 @@ def parse_shape(text: str) -> Shape:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), 1)
+    close = difflib.get_close_matches(word[:100], list(known), 1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
@@ -75,12 +75,16 @@ class _Body:
         self.instructions: dict[str, Instruction] = {}
         self.root: Instruction | None = None
         self.is_fragment = is_fragment
+        self._parameters = 0
+
+    def add(self, op: Instruction) -> Instruction:
+        self.instructions[op.name] = op
+        self._parameters += op.opcode == "parameter"
+        return op
 
     def add_parameter(self, name: str, shape: Shape, location: Location) -> Instruction:
-        number = sum(i.opcode == "parameter" for i in self.instructions.values())
-        parameter = Instruction(name, "parameter", shape, (), {"number": number}, location)
-        self.instructions[name] = parameter
-        return parameter
+        number = {"number": self._parameters}
+        return self.add(Instruction(name, "parameter", shape, (), number, location))
 
 
 class _Parser:
@@ -215,16 +219,23 @@ class _Parser:
             if sugar[2] == "start":
                 attributes = self._wrap_async(sugar[1], shape, operands, attributes, location)
         if shape is None:
-            try:
-                shape = infer_shape(
-                    Instruction(name, opcode, UNDECLARED, operands, attributes, location)
-                )
-            except VerifyError as error:
-                message = f"no shape is given and none can be inferred: {error.message}"
-                raise ParseError(message, location) from None
-        instruction = Instruction(name, opcode, shape, operands, attributes, location)
-        body.instructions[name] = instruction
-        return instruction
+            shape = self._inferred(
+                Instruction(name, opcode, UNDECLARED, operands, attributes, location)
+            )
+        return body.add(Instruction(name, opcode, shape, operands, attributes, location))
+
+    def _inferred(self, op: Instruction) -> Shape:
+        """Unlike a written shape, this one may be far larger than its text."""
+        try:
+            shape = infer_shape(op)
+        except VerifyError as error:
+            message = f"no shape is given and none can be inferred: {error.message}"
+            raise ParseError(message, op.location) from None
+        self.scanner.require_countable(shape.dims, op.location)
+        self.scanner.require_shallow(shape.totals.depth, "tuples", op.location)
+        what = f"%{op.name} is a tuple of {{}} arrays"
+        self.scanner.limits.require("max_instructions", shape.totals.leaves, what, op.location)
+        return shape
 
     def _wrap_async(
         self,

@@ -1,6 +1,7 @@
 """A cursor over HLO text, with the pieces of syntax that need no symbol table."""
 
 import re
+from collections.abc import Iterable
 from typing import NoReturn
 
 from .errors import Location, ParseError
@@ -8,8 +9,8 @@ from .limiting import current_limits
 from .shapes import UNBOUNDED, Layout, Shape
 from .types import TUPLE, TYPES
 
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
+_STRING = r'(?<!\\)"(?:[^"\\]++|\\.)*+"'
+_COMMENT_OR_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
 _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"%?([A-Za-z_][\w.\-]*)\s*")
 _ARRAY = re.compile(r"([a-z]\w*)\s*\[([^\[\]{}]*)\](?:\s*\{\s*((?:[\d:][^{}]*)?)\})?\s*")
@@ -17,7 +18,9 @@ _SHAPE_START = re.compile(r"\(|b\(|[a-z]\w*\s*\[")
 _FLAT_BRACES = re.compile(rf'\{{(?:[^{{}}"]++|{_STRING})*+\}}', re.S)
 _BRACE_OR_STRING = re.compile(rf"[{{}}]|{_STRING}", re.S)
 _WORD_OR_STRING = re.compile(rf"{_STRING}|[\w.+\-?>]+", re.S)
-_DIM = re.compile(r"\s*(?:(<=)?\s*(\d{1,18})|\?)\s*")
+_DIM = re.compile(r"\s*+(?:(<=)?\s*+(\d{1,18})|\?)\s*")
+_MOST_ELEMENTS = 1 << 59
+"""So that an array's bytes can be counted in 64 bits."""
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -73,6 +76,13 @@ class Scanner:
         if depth > self.limits.max_nesting:
             message = self.limits.refusal("max_nesting", f"{what} nest deeper than {depth - 1}")
             raise ParseError(message, location or self.locate())
+
+    def require_countable(self, dims: Iterable[int], location: Location | None = None) -> None:
+        count = 1
+        for size in dims:
+            count *= max(size, 1)
+            if count > _MOST_ELEMENTS:
+                raise ParseError("this shape's size overflows 64 bits", location or self.locate())
 
     def sees(self, token: str) -> bool:
         return self.text.startswith(token, self.position)
@@ -151,6 +161,7 @@ class Scanner:
             dims.append(int(dim[2]) if dim[2] else UNBOUNDED)
             if dim[1] or not dim[2]:
                 dynamic.add(d)
+        self.require_countable(dims)
         layout = None
         if array[3] is not None:
             order, _, details = array[3].partition(":")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .types import TOKEN, TUPLE, ElementType
 
@@ -22,6 +22,17 @@ class Layout:
         return f"{{{order}:{self.details}}}" if self.details else f"{{{order}}}"
 
 
+class Totals(NamedTuple):
+    """Over all that a shape holds."""
+
+    depth: int
+    leaves: int
+    """An empty tuple counts as one."""
+    nbytes: int
+    is_dynamic: bool
+    is_unbounded: bool
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Shape:
     """An array, a tuple or a token. Equality ignores layouts and dynamic flags, as XLA's does."""
@@ -33,6 +44,7 @@ class Shape:
     dynamic: frozenset[int] = field(default=frozenset(), compare=False)
     """The dimensions whose entry in `dims` is only an upper bound."""
     is_buffer: bool = False
+    _totals: Totals | None = field(default=None, init=False, compare=False)
 
     @staticmethod
     def tuple_of(elements: Iterable["Shape"]) -> "Shape":
@@ -58,7 +70,27 @@ class Shape:
 
     @property
     def is_dynamic(self) -> bool:
-        return bool(self.dynamic) or any(e.is_dynamic for e in self.elements)
+        return self.totals.is_dynamic if self.elements else bool(self.dynamic)
+
+    @property
+    def totals(self) -> Totals:
+        """Kept, since every user of a tuple would otherwise walk the whole of it."""
+        if self._totals:
+            return self._totals
+        if self.is_tuple:
+            parts = [element.totals for element in self.elements]
+            totals = Totals(
+                1 + max((part.depth for part in parts), default=0),
+                sum(part.leaves for part in parts) or 1,
+                sum(part.nbytes for part in parts),
+                any(part.is_dynamic for part in parts),
+                any(part.is_unbounded for part in parts),
+            )
+        else:
+            nbytes = self.size * self.type.dtype.itemsize
+            totals = Totals(0, 1, nbytes, bool(self.dynamic), UNBOUNDED in self.dims)
+        object.__setattr__(self, "_totals", totals)
+        return totals
 
     @property
     def rank(self) -> int:
@@ -71,7 +103,7 @@ class Shape:
     @property
     def nbytes(self) -> int:
         """The bytes that NumPy needs for it: sub-byte elements take a byte each."""
-        return sum(leaf.size * leaf.type.dtype.itemsize for leaf in self.leaves())
+        return self.totals.nbytes
 
     @property
     def major_to_minor(self) -> tuple[int, ...]:

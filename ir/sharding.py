@@ -9,7 +9,7 @@ import numpy as np
 from .attributes import read_device_ids
 from .module import Instruction, Module
 
-_METADATA = re.compile(r'\s*metadata=\{(?:[^{}"]|"(?:[^"\\]|\\.)*"|\{[^{}]*\})*\}')
+_METADATA = re.compile(r'metadata=\{(?:[^{}"]|"(?:[^"\\]|\\.)*"|\{[^{}]*\})*\}')
 _TILED = re.compile(r"devices=\[([\d,]+)\](?:<=(\[[\d,]+\](?:T\([\d,]+\))?)|([\d,]+))(.*)")
 
 

@@ -9,7 +9,9 @@ from .demands import require_few_instructions
 from .errors import InputError, UnsupportedError
 from .module import Module
 from .shapes import Shape
-from .verifier import is_unbounded, verify
+from .verifier import verify
+
+_MOST_DIMENSIONS = 64
 
 
 def flatten(value: Any) -> list[Any]:
@@ -23,8 +25,11 @@ def require_executable(module: Module) -> None:
     verify(module)
     require_few_instructions(module)
     for op in module.entry.walk():
-        if is_unbounded(op.shape):
+        if op.shape.totals.is_unbounded:
             message = f"%{op.name} has an unbounded dynamic shape, {op.shape}"
+            raise UnsupportedError(message, op.location)
+        if op.shape.rank > _MOST_DIMENSIONS:
+            message = f"%{op.name} has {op.shape.rank} dimensions; NumPy allows {_MOST_DIMENSIONS}"
             raise UnsupportedError(message, op.location)
         if op.attr("sparsity_config") or op.attr("has_dynamic_root") == "true":
             message = f"%{op.name}: sparsity_config and has_dynamic_root are not implemented"

@@ -11,7 +11,7 @@ from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
 from .parser import suggestion
-from .shapes import UNBOUNDED, Shape
+from .shapes import Shape
 from .sharding import Sharding, read_shardings
 
 _ON_ANY_INSTRUCTION = frozenset(
@@ -71,7 +71,7 @@ def _check_instruction(op: Instruction) -> None:
             known = [*rule.required, *rule.optional, *_ON_ANY_INSTRUCTION]
             _fail(op, f"has no attribute {name}{suggestion(name, known)}")
     # With a `?` dimension there is nothing to hold the sizes to; no executor runs such a module.
-    if not any(map(is_unbounded, (op.shape, *(operand.shape for operand in op.operands)))):
+    if not any(x.shape.totals.is_unbounded for x in (op, *op.operands)):
         expected = infer_shape(op)
         if expected != op.shape:
             _fail(op, f"the result must be {expected}, not {op.shape}")
@@ -85,10 +85,6 @@ def _check_instruction(op: Instruction) -> None:
         _check_same_sharding(op, [op, body.root, *body.parameters, *condition.parameters])
     elif op.opcode == "conditional":
         _check_same_sharding(op, [op, *(branch.root for branch in op.branches)])
-
-
-def is_unbounded(shape: Shape) -> bool:
-    return UNBOUNDED in shape.dims or any(map(is_unbounded, shape.elements))
 
 
 _read_shardings = lru_cache(maxsize=1024)(read_shardings)

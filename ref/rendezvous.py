@@ -55,10 +55,12 @@ class Rendezvous:
                 threading.Thread(target=copy_context().run, args=(work, d), daemon=True)
                 for d in range(self.devices)
             ]
-            for thread in threads:
-                thread.start()
             try:
+                for thread in threads:
+                    thread.start()
                 self._over.wait()
+            except RuntimeError as error:
+                self._abandon(ExecutionError(f"cannot run {self.devices:,} devices: {error}"))
             except KeyboardInterrupt as interrupt:
                 self._abandon(interrupt)
         if self._failure:

@@ -14,9 +14,20 @@ def output_size(size: int, w: WindowDim) -> int:
     return max(0, (last + w.low + w.high - (w.size - 1) * w.window_dilation) // w.stride + 1)
 
 
+def _offsets(size: int, w: WindowDim) -> Sequence[int]:
+    """Those that may see input. A window can be far larger than its input and output together."""
+    outputs = output_size(size, w)
+    if w.size <= size * outputs:
+        return range(w.size)
+    pairs = itertools.product(range(size), range(outputs))
+    shifts = {i * w.base_dilation + w.low - o * w.stride for i, o in pairs}
+    offsets = {shift // w.window_dilation for shift in shifts}
+    return sorted(offset for offset in offsets if 0 <= offset < w.size)
+
+
 def _taps(size: int, w: WindowDim) -> Iterator[tuple[int, slice, slice]]:
     step = w.base_dilation // math.gcd(w.stride, w.base_dilation)
-    for offset in range(w.size):
+    for offset in _offsets(size, w):
         shift = offset * w.window_dilation - w.low
         first = max(0, -(shift // w.stride))
         end = min(output_size(size, w), ((size - 1) * w.base_dilation - shift) // w.stride + 1)

@@ -178,6 +178,8 @@ class Cluster:
                 thread.start()
             if not over.wait(timeout):
                 raise ExecutionError(f"the devices had not finished after {timeout} s")
+        except RuntimeError as error:
+            self.failure = ExecutionError(f"cannot run {count:,} devices: {error}")
         except BaseException as error:
             self.failure = error
         if self.failure is None:

@@ -17,9 +17,10 @@ _FUNCTION = re.compile(
 _ITEM = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|(?:@(!?)([%\w$]+)\s+)?([^\s;]+)\s*([^;]*);)")
 _VARIABLE = re.compile(
     r"(?:\.(?:visible|weak|extern)\s+)*\.(global|const|shared|local|param)\s+(?:\.align\s+\d+\s+)?"
-    r"\.([bsuf])(\d+)\s+(?:\.ptr\s*(?:\.\w+\s*)?(?:\.align\s+\d+\s+)?)?([\w$]+)\s*(?:\[(\d*)\])?"
+    r"\.([bsuf])(8|16|32|64)\s+(?:\.ptr\s*(?:\.\w+\s*)?(?:\.align\s+\d+\s+)?)?([\w$]+)\s*(?:\[(\d{0,18})\])?"
     r"\s*(?:=\s*\{?([^{}]*)\}?)?\s*"
 )
+_MOST_BYTES = {"shared": 228 << 10, "local": 512 << 10}
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s]+")
 
 
@@ -111,6 +112,8 @@ def _variable(text: str) -> Variable:
     except ValueError:
         raise PtxError(f"cannot read the initial value of {name}") from None
     size = width * int(count or max(len(numbers), 1))
+    if size > _MOST_BYTES.get(space, 1 << 22):
+        raise PtxError(f"{name} is too large for {space} memory")
     contents = np.array(numbers, f"<u{width}").tobytes().ljust(size, b"\0")
     return Variable(name, space, size, contents if space in ("global", "const") else None)
 
@@ -120,7 +123,9 @@ def _variables(text: str | None) -> list[Variable]:
 
 
 def _declare_registers(scope: Scope, declaration: str) -> None:
-    found = re.fullmatch(r"\.reg\s*\.(pred|\w+?(\d+)(x2)?)\s+(.*)", declaration, re.S)
+    found = re.fullmatch(
+        r"\.reg\s*\.(pred|(?:[bsuf]|bf)(8|16|32|64)(x2)?)\s+(.*)", declaration, re.S
+    )
     if not found:
         raise PtxError(f"cannot read the declaration {declaration!r}")
     for name in found[4].split(","):
@@ -164,7 +169,7 @@ def parse_ptx(source: str) -> PtxModule:
                 function = Function(
                     name, kind == "entry", _variables(parameters), _variables(results)
                 )
-                if limit := re.search(r"\.maxntid\s+(\d+)", directives):
+                if limit := re.search(r"\.maxntid\s+(\d{1,9})", directives):
                     function.max_threads = int(limit[1])
                 module.functions[name] = function
                 position = _read_body(text, position, function, module)

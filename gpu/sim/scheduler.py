@@ -31,6 +31,8 @@ class Execution:
                 yield from self._run_group(self.ready.pop(self.pc))
         except PtxError as error:
             raise PtxError(f"{error}, at {self._place()}") from None
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
+            raise PtxError(f"the operands do not fit ({error!r}), at {self._place()}") from error
         except SanitizerError as error:
             # A race is found at the next barrier, not at either of its accesses.
             place = self.function.name if error.check == "race" else self._place()

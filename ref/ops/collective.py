@@ -193,7 +193,7 @@ def _transfer_pairs(run: Interpreter, op: Instruction) -> list[list[int]]:
     if not found:
         raise ExecutionError(f"%{op.name} has no _xla_send_recv_source_target_pairs", op.location)
     return _pairs(
-        run, op, [(int(a), int(b)) for a, b in re.findall(r"(\d+)\s*,\s*(\d+)", found[1])]
+        run, op, [(int(a), int(b)) for a, b in re.findall(r"(\d{1,18})\s*,\s*(\d{1,18})", found[1])]
     )
 
 
