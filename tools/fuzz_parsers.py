@@ -111,12 +111,14 @@ def try_ref(text):
     with ir.limits(**SMALL):
         args = make_inputs(module)
         ref.run_replicated(module, args) if len(args) > 1 else ref.run(module, *args[0])
+    return module, args
 
 
 def try_gpu(text):
-    module = try_hlo(text)
+    """After the reference, which refuses the inputs whose result is undefined."""
+    module, args = try_ref(text)
     with ir.limits(**SMALL):
-        program, args = gpu.compile(module, "simulator"), make_inputs(module)
+        program = gpu.compile(module, "simulator")
         program.run_replicated(args) if len(args) > 1 else program.run(*args[0])
 
 
