@@ -121,7 +121,8 @@ def _words(values: NDArray[Any], element: ElementType) -> list[str]:
         return [f"({re}, {im})" for re, im in zip(parts[::2], parts[1::2], strict=True)]
     with np.errstate(invalid="ignore"):
         wide = values.astype((F64 if element is F64 else F32).dtype)
-    words = [str(value).removesuffix(".0") for value in wide]
+    # XLA reads -0 as the integer, and so loses its sign.
+    words = [word if word == "-0.0" else word.removesuffix(".0") for word in map(str, wide)]
     for i in np.flatnonzero(np.isnan(wide)):
         bits = int(values.view(f"u{values.itemsize}")[i])
         payload = bits & (1 << element.finfo.nmant) - 1

@@ -108,7 +108,7 @@ def test_printing_keeps_what_is_not_interpreted():
     module = hlo(
         f"x = f32[<=4]{{0:T(8)}} parameter(0), {extras}\nc = f32[2] constant({{-nan(0x1), -0}})\ne = f32[9] constant({{...}})"
     )
-    for piece in (extras, "f32[<=4]{0:T(8)}", "{-nan(0x1), -0}", "{...}"):
+    for piece in (extras, "f32[<=4]{0:T(8)}", "{-nan(0x1), -0.0}", "{...}"):
         assert piece in str(module)
 
 
