@@ -5,11 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from hlocheck.difftest import trials
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.ir import ExecutionError, UnsupportedError
 from hlocheck.ir.rewrite import rewrite_module
+
+OPS = ("subtract", "maximum", "add", "multiply", "negate", "abs")
+TYPES = ("f32", "s32")
 
 _run = ReferenceBackend.run
 
@@ -33,12 +37,40 @@ def _upon(opcode, action):
     _plant(change)
 
 
-def two_wrong_ops():
-    def swap(b, op):
-        other = {"subtract": "add", "maximum": "minimum"}.get(op.opcode)
-        return b.op(other, *op.operands) if other and op.shape.dims else None
+def _swap(b, op):
+    other = {"subtract": "add", "maximum": "minimum"}.get(op.opcode)
+    return b.op(other, *op.operands) if other else None
 
-    _plant(lambda module: rewrite_module(module, swap))
+
+def two_wrong_ops():
+    _plant(lambda module: rewrite_module(module, _swap))
+
+
+def stall_one_node():
+    """One node stops in the middle of a module. The other waits until it has."""
+
+    def change(module):
+        stalled = Path(os.environ["STALLED_FILE"])
+        if os.environ.get("STALL_HERE"):
+            stalled.write_text(str(os.getpid()))
+            time.sleep(600)
+        eventually(stalled.exists)
+        return rewrite_module(module, _swap)
+
+    _plant(change)
+
+
+def once(failure):
+    chances = [failure]
+
+    def run(self, module, device_args):
+        if not chances:
+            return _run(self, module, device_args)
+        if chances.pop() == "crash":
+            raise ExecutionError("the machine is busy")
+        return [()]
+
+    ReferenceBackend.run = run
 
 
 def complaints():
@@ -69,3 +101,37 @@ def broken_generator():
 
 def start_a_child():
     return os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+
+
+def start_hlocheck(fault, *words, cwd=None, **environment):
+    """The command, in a process whose workers plant this fault."""
+    script = (
+        "import functools, campaign_faults\n"
+        "from hlocheck.difftest import campaign, cli\n"
+        f"fault = campaign_faults.{fault}\n"
+        "campaign.Settings = functools.partial(campaign.Settings, prepare=fault)\n"
+        "cli.main()"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *words],
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+    )
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return result
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
+
+
+def children_of(pid):
+    table = subprocess.run(["ps", "-A", "-o", "ppid=,pid="], capture_output=True).stdout
+    return [int(row[1]) for row in map(bytes.split, table.splitlines()) if int(row[0]) == pid]
