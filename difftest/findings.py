@@ -43,6 +43,8 @@ class Finding:
     options: dict[str, Any] = field(default_factory=dict)
     passes: list[str] = field(default_factory=list)
     """Turning off any one of these hides the fault."""
+    also_fails_as: list[str] = field(default_factory=list)
+    """From a campaign: other element types with which it fails too."""
     flaky: bool = False
     """It did not fail on every run."""
     origin: dict[str, Any] | None = None

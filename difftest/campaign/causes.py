@@ -20,7 +20,15 @@ class Example:
         said = finding.message.partition("\n")[2]  # The first line is the verdict's heading.
         module = module or load(finding.file)
         return Example(
-            finding, Signature.of(module, finding.backend, finding.failure, said, finding.passes)
+            finding,
+            Signature.of(
+                module,
+                finding.backend,
+                finding.failure,
+                said,
+                finding.passes,
+                finding.also_fails_as,
+            ),
         )
 
 

@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -145,6 +146,7 @@ def ray_workers(address: str, settings: Settings, jobs: int | None) -> Iterator[
         raise InputError(f"cannot join Ray at {address}: {error}") from None
     try:
         count, gpus = _plan(settings, jobs, ray.cluster_resources())
-        yield [RayWorker(settings.prepare, gpus) for _ in range(count)]
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news of lost nodes.
+            yield [RayWorker(settings.prepare, gpus) for _ in range(count)]
     finally:
         ray.shutdown()

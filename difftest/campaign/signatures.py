@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...ir import Computation, Instruction, Module
 from ...ir.ops import RULES
-from ...ir.types import TYPES
+from ...ir.types import PRED, TYPES, ElementType
 
 _WIRING = frozenset(
     "parameter constant tuple get-tuple-element call fusion async-start async-done".split()
@@ -58,10 +58,14 @@ def is_known_at_compile_time(op: Instruction) -> bool:
     )
 
 
-def _kind(op: Instruction) -> str:
-    """The sort of number that it works on."""
-    leaves = (op.operands[0] if op.operands else op).shape.leaves()
-    return "integer" if not leaves or leaves[0].type.is_integer else leaves[0].type.kind
+def working_type(op: Instruction) -> ElementType:
+    """That of the data, not of a predicate or an index."""
+    arrays = (leaf.type for x in (*op.operands, op) for leaf in x.shape.leaves() if leaf.is_array)
+    return min(arrays, key=lambda element: element is PRED, default=PRED)
+
+
+def kind_of(element: ElementType) -> str:
+    return "integer" if element.is_integer else element.kind
 
 
 def _traits(op: Instruction) -> Iterator[str]:
@@ -110,15 +114,21 @@ class Signature:
 
     @staticmethod
     def of(
-        module: Module, backend: str, failure: str, message: str, passes: Iterable[str] = ()
+        module: Module,
+        backend: str,
+        failure: str,
+        message: str,
+        passes: Iterable[str] = (),
+        also_fails_as: Iterable[str] = (),
     ) -> "Signature":
         ops = essential_ops(module)
+        types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
         return Signature(
             backend,
             failure,
             complaint_in(failure, message),
             frozenset(op.opcode for op in ops),
-            frozenset(map(_kind, ops)),
+            frozenset(map(kind_of, types)),
             frozenset(f"{op.opcode}: {trait}" for op in ops for trait in _traits(op)),
             frozenset(passes),
         )

@@ -1,17 +1,20 @@
 """A worker's study of one failure: is it a known fault, does it happen again, how small is it?"""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import Builder, HloError, Instruction
+from ...ir.types import F32, S32
 from ..findings import Evidence, failure_of, investigate, verdict_of
+from ..retyping import retyped
 from ..shrink import Run
 from ..surgery import entry_values, with_entry, without_calls
 from ..verdict import Verdict
 from ..workers import heartbeat
 from .causes import Cause
-from .signatures import Signature, is_known_at_compile_time
+from .signatures import Signature, essential_ops, is_known_at_compile_time, kind_of, working_type
 
 _MOST_EXCERPTS = 8
 _MOST_RERUNS = 8
@@ -95,6 +98,19 @@ def _failing_excerpt(suspect: Suspect, backend: str, known: Sequence[Cause]) -> 
     return None
 
 
+def _other_failing_types(suspect: Suspect, backend: str) -> list[str]:
+    """Shows whether the fault depends on the sort of number, and so which findings share it."""
+    ops = essential_ops(suspect.run.module)
+    if not ops or suspect.failure == "hang" or suspect.signature(backend).complaint:
+        return []
+    old, found = working_type(ops[-1]), []
+    for new in (new for new in (F32, S32) if kind_of(new) != kind_of(old)):
+        with contextlib.suppress(HloError):
+            if _again(suspect, retyped(suspect.run, old, new), backend):
+                found.append(new.name)
+    return found
+
+
 def repeated_cause(signature: Signature, known: Sequence[Cause]) -> Cause | None:
     cause = next((c for c in known if c.explains(signature)), None)
     return cause if cause and not cause.wants_reduced(signature) else None
@@ -113,5 +129,10 @@ def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: floa
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
             return Ruling()
     evidence = investigate(suspect.run, backend, suspect.verdict, seconds)
-    finding = replace(evidence.finding, flaky=evidence.finding.flaky or reruns > 0)
+    small = Run(evidence.case.module, evidence.case.device_args, evidence.finding.options)
+    finding = replace(
+        evidence.finding,
+        also_fails_as=_other_failing_types(replace(suspect, run=small), backend),
+        flaky=evidence.finding.flaky or reruns > 0,
+    )
     return Ruling(evidence=replace(evidence, finding=finding))

@@ -56,6 +56,7 @@ def _evidence(finding: Finding) -> Content:
         return tag("p.note", f"The files of {finding.name} cannot be read: {error}")
     facts = {
         "Hidden by turning off": ", ".join(finding.passes),
+        "Also fails as": ", ".join(finding.also_fails_as),
         "Options": ", ".join(f"{name}={value}" for name, value in finding.options.items()),
         "Flaky": "it did not fail on every run" * finding.flaky,
         "Replay": finding.replay,
