@@ -46,7 +46,9 @@ def main(count: int = 320, seed: int = 0) -> None:
         ]
         for run in runs.values():
             request = xla.request(run.module, run.device_args)
-            xla_runner.to_stablehlo(request["hlo"])  # The conversion is kept, and is not XLA's time.
+            xla_runner.to_stablehlo(
+                request["hlo"]
+            )  # The conversion is kept, and is not XLA's time.
             seconds[-1] += _cpu_seconds(partial(xla_runner.run, **request))
         if first:  # The first batch warms both up.
             modules += len(runs)

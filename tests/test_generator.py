@@ -112,7 +112,9 @@ def test_modules_do_not_depend_on_the_hash_seed():
             digest.update(b"".join(run.fingerprint() for run in candidate.runs))
         print(digest.hexdigest())"""
     digests = {
-        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": s})
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": s}
+        )
         for s in "12"
     }
     assert len(digests) == 1

@@ -31,6 +31,8 @@ _SMALL_SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17)
 _THRESHOLDS = (31, 32, 33, 48, 64, 65, 100, 128, 129, 256, 257, 1024, 1025, 2048)
 _LARGE_SIZES = (1025, 4096, 4097, 8192, 8193, 16385, 32768, 32769, 65537, 1 << 20, (1 << 21) + 1)
 _FALLBACKS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
+_FIRST_STEP, _OVERRUN = 48, 16
+"""Instructions by which a step may exceed the budget."""
 _ATTEMPTS = 8
 _CHOOSY_ATTEMPTS = 2
 
@@ -52,6 +54,10 @@ class Sketch(Builder):
             self._names.discard(op.name)
             self._parameters -= op.opcode == "parameter"
         del self.instructions[length:]
+
+
+def _with_callees(ops: Sequence[Instruction]) -> list[Instruction]:
+    return [*ops, *(inner for op in ops for callee in op.called for inner in callee.walk())]
 
 
 def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
@@ -113,7 +119,11 @@ class Draft:
     def _is_welcome(self, added: Sequence[Instruction], choosy: bool) -> bool:
         """Whether a step keeps to the limits, and to what the backend can do."""
         guidance, limit = self.swarm.guidance, self.swarm.scope.max_elements
-        ops = [*added, *(inner for op in added for c in op.called for inner in c.walk())]
+        ops = _with_callees(added)
+        # The first step may be a whole motif or loop, and a body gets a part of the budget.
+        budget = self.swarm.budget // (1 + self.depth) + (_OVERRUN if self.taken else _FIRST_STEP)
+        if len(_with_callees(self.b.instructions)) > budget:
+            return False
         if any(leaf.size > limit for op in ops for leaf in op.shape.leaves()):
             return False
         features = features_of(ops) if guidance.modules else ()
@@ -125,6 +135,8 @@ class Draft:
         """Add an op or a motif. One that brings nothing rare is sometimes drawn again."""
         growing = (self.pool, self.extra_results, self.inputs)
         length, lengths = len(self.b.instructions), [len(items) for items in growing]
+        if self.taken and len(_with_callees(self.b.instructions)) >= self.swarm.budget:
+            return
         choosy = self.chance(0.5)
         for attempt in range(_ATTEMPTS):
             name = self._next_step()

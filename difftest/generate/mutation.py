@@ -189,6 +189,7 @@ def mutant(
     for _ in range(_ATTEMPTS):
         swarm = draw_swarm(source, scope, guidance, MOTIFS)
         swarm.replicas, swarm.partitions = scope.devices // original.partitions, original.partitions
+        swarm.budget += 2 * _WINDOW_SIZES[-1]
         d = Draft(swarm, source, may_communicate=False)
         try:
             part = _within(original.window(source), d.room(1 << 14), source)

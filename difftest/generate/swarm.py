@@ -24,6 +24,7 @@ NATIVE_ELEMENTS = 1 << 23
 
 ARRAY_TYPES = [name for name, element in TYPES.items() if element.is_array]
 _COMMON_TYPES = "f32 f32 f32 f32 s32 s32 s32 bf16 f16 f64 pred u32 s8 u8 s16 s64 u64 c64".split()
+_BUDGETS = (16, 24, 24, 32, 32, 48, 48, 64, 160)
 _OPERAND_HABITS = {"fresh": 4, "earlier": 2, "splat": 3, "produced": 3, "fitted": 1}
 
 
@@ -113,6 +114,8 @@ class Swarm:
     tiny_arrays: bool
     growth: int
     """How many times larger than usual its arrays may be."""
+    budget: int
+    """Instructions. Compile time grows with them, and small modules find as much for less."""
     constant_share: float
     slip_share: float
     """Of the ops in a motif, those that are made slightly different."""
@@ -204,6 +207,7 @@ def draw_swarm(
         empty_arrays=source.random() < 0.05,
         tiny_arrays=growth == 1 and source.random() < 0.15,
         growth=growth,
+        budget=source.choice(_BUDGETS),
         constant_share=source.choice([0, 0, 0.2, 0.2, 0.5, 0.9]),
         slip_share=source.choice([0, 0, 0.1, 0.25]),
         replicas=scope.devices // partitions,
