@@ -70,7 +70,25 @@ def arrays(rows):
     )
 
 
+def loop(trips):
+    """Stacks one row on each trip."""
+    state = f"(s32[], f32[{trips},256])"
+    start = f"p = {state} parameter(0)\ni = s32[] get-tuple-element(p), index=0"
+    before = f"""body {{\n{start}
+      rows = f32[{trips},256] get-tuple-element(p), index=1
+      row = f32[1,256] broadcast(f32[] convert(i)), dimensions={{}}
+      more = f32[{trips},256] dynamic-update-slice(rows, row, i, s32[] constant(0))
+      r = {state} tuple(s32[] add(i, s32[] constant(1)), more)
+    }}
+    condition {{\n{start}
+      r = pred[] compare(i, s32[] constant({trips})), direction=LT
+    }}\n"""
+    call = f"r = {state} while(p), condition=condition, body=body"
+    return entry([f"p = {state} parameter(0)", call], before)
+
+
 KINDS = {
+    "loop": (loop, 5000),
     "chain": (chain, 10_000),
     "layers": (layers, 300),
     "wide_tuple": (wide_tuple, 500),
@@ -111,9 +129,10 @@ if __name__ == "__main__":
             size = KINDS[kind][1]
             small, large = (pool.apply(measure, (kind, n)) for n in (size, 10 * size))
             for name, (seconds, megabytes) in large.items():
+                before = small[name]
                 print(
                     f"{kind:10} {size:,} to {10 * size:,} {name:9} "
-                    f"{small[name][0]:6.2f} s to {seconds:6.2f} s ({seconds / small[name][0]:4.1f}×)"
-                    f" {small[name][1]:5.0f} MB to {megabytes:5.0f} MB",
+                    f"{before[0]:6.2f} s to {seconds:6.2f} s ({seconds / before[0]:4.1f}×)"
+                    f" {before[1]:5.0f} MB to {megabytes:5.0f} MB",
                     flush=True,
                 )

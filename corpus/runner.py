@@ -15,7 +15,16 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from ..ir import HloError, InputError, Module, ParseError, UnsupportedError, VerifyError, verify
+from ..ir import (
+    HloError,
+    InputError,
+    LimitError,
+    Module,
+    ParseError,
+    UnsupportedError,
+    VerifyError,
+    verify,
+)
 from ..ir.values import flatten
 from .case import load_case
 from .checks import compare
@@ -81,7 +90,7 @@ def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]
                         status=status,
                         detail=f"out{n}{f' on device {device}' * (len(results) > 1)}: {detail}",
                     )
-    except (InputError, ParseError, VerifyError, UnsupportedError) as error:
+    except (InputError, ParseError, VerifyError, LimitError, UnsupportedError) as error:
         outcome = replace(
             outcome,
             status="unsupported" if isinstance(error, UnsupportedError) else "invalid",

@@ -45,6 +45,8 @@ class Interpreter:
     seed: int = 0
     limits: Limits = field(default_factory=current_limits)
     loop_starts: dict[Instruction, float] = field(default_factory=dict)
+    writable: set[int] = field(default_factory=set)
+    """The ids of the arrays that nothing but their next update will read."""
     rng_state: int = 0
     """The 128-bit counter behind rng-get-and-update-state and rng."""
 

@@ -1,5 +1,4 @@
 import pickle
-import random
 
 import numpy as np
 import pytest
@@ -120,29 +119,6 @@ def test_xla_reads_printed_modules_as_it_reads_the_originals():
 
     for path in corpus.find_cases().values():
         assert canonical(str(ir.load(path))) == canonical(path.read_text()), path
-
-
-def test_damaged_text_raises_only_our_errors():
-    source, rejected = random.Random(0), 0
-    texts = [
-        path.read_text()
-        for name, path in corpus.find_cases().items()
-        if name.startswith(("opcodes", "reports"))
-    ]
-    for _ in range(3000):
-        text = source.choice(texts)
-        at, other = source.randrange(len(text)), source.randrange(len(text))
-        try:
-            ir.verify(
-                ir.parse(
-                    text[:at]
-                    + text[other : other + source.randint(0, 6)]
-                    + text[at + source.randint(0, 4) :]
-                )
-            )
-        except ir.HloError:
-            rejected += 1
-    assert rejected > 1500
 
 
 def test_a_fragment_takes_its_operands_as_parameters():

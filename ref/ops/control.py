@@ -6,11 +6,15 @@ import numpy as np
 
 from ...ir import Instruction, Shape
 from ...ir.values import flatten
+from ..in_place import updated_elements
 from ..interpreter import Interpreter, evaluates
 from ..loops import count_trip
 from ..numerics import Array
 from ..scalar import vectorize
 from .dynamic import common_extent
+
+_TRIPS_BEFORE_UPDATING_IN_PLACE = 16
+"""Short loops are not worth the analysis."""
 
 
 def zeros(shape: Shape) -> Any:
@@ -51,10 +55,14 @@ def _map(run: Interpreter, op: Instruction, *arrays: Array) -> Array:
 
 @evaluates("while")
 def _while(run: Interpreter, op: Instruction, state: Any) -> Any:
-    trips = 0
+    trips, owned = 0, []
     while run.call(op.attr("condition"), [state]):
         count_trip(run, op, trips, state)
+        if trips == _TRIPS_BEFORE_UPDATING_IN_PLACE and not run.observe:
+            owned = [state[index] for index in updated_elements(op)]
+            run.writable.update(map(id, owned))
         state, trips = run.call(op.attr("body"), [state]), trips + 1
+    run.writable.difference_update(map(id, owned))
     return state
 
 

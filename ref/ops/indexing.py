@@ -32,8 +32,11 @@ def _dynamic_slice(_: Interpreter, op: Instruction, x: Array, *starts: Array) ->
 
 @evaluates("dynamic-update-slice")
 def _dynamic_update_slice(
-    _: Interpreter, op: Instruction, x: Array, update: Array, *starts: Array
+    run: Interpreter, op: Instruction, x: Array, update: Array, *starts: Array
 ) -> Array:
+    if id(x) in run.writable:
+        x[_region(x, update.shape, starts)] = update
+        return x
     result = resized(x, op.shape.dims)
     result[_region(result, update.shape, starts)] = update
     return result[(*map(slice, x.shape), ...)]

@@ -18,6 +18,8 @@ from .indexing import combine_at
 SEQUENTIAL_LIMIT = 32
 """Rows up to this length fold from the left, as in XLA's evaluator; longer ones fold as a tree."""
 
+_LONGEST_SEQUENTIAL_SCAN = 1024
+
 UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "multiply": np.multiply,
@@ -158,6 +160,19 @@ def pool(opcode: str, x: Array, init: Array, window: Sequence[WindowDim]) -> Arr
     return convert(total, type_of(init))
 
 
+def _running_totals(
+    combine: Callable[..., list[Array]], arrays: Sequence[Array], axis: int, backwards: bool
+) -> list[Array]:
+    """Each round doubles the run of elements that a total covers, and keeps their order."""
+    totals, reach = [np.moveaxis(x, axis, 0).copy() for x in arrays], 1
+    while reach < len(totals[0]):
+        joined = combine(*(t[:-reach] for t in totals), *(t[reach:] for t in totals))
+        for total, value in zip(totals, [value.copy() for value in joined], strict=True):
+            total[slice(-reach) if backwards else slice(reach, None)] = value
+        reach *= 2
+    return [np.moveaxis(total, 0, axis) for total in totals]
+
+
 @evaluates("reduce-window")
 def _reduce_window(run: Interpreter, op: Instruction, *operands: Array) -> Any:
     count, window, reducer = len(operands) // 2, op.attr("window"), op.attr("to_apply")
@@ -167,6 +182,9 @@ def _reduce_window(run: Interpreter, op: Instruction, *operands: Array) -> Any:
             pool(*each, window) for each in zip(opcodes, arrays, inits, strict=True)
         )
     combine, dims = vectorize(run, reducer), list(map(output_size, arrays[0].shape, window))
+    cumulative = _cumulative_axis(arrays[0].shape, window)
+    if cumulative and dims[cumulative[0]] > _LONGEST_SEQUENTIAL_SCAN:
+        return op.shape.nest(combine(*inits, *_running_totals(combine, arrays, *cumulative)))
     totals = [np.full(dims, init, init.dtype) for init in inits]
     for _, outputs, inputs in taps(arrays[0].shape, window):
         values = combine(
