@@ -4,13 +4,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .asserting import assert_matches
+    from .backends import Backend
+    from .bounds import Profile
     from .checking import check, check_replicated
     from .generate import Example, modules
     from .verdict import Verdict
 
-__all__ = ["Example", "Verdict", "check", "check_replicated", "modules"]
+__all__ = [
+    "Backend",
+    "Example",
+    "Profile",
+    "Verdict",
+    "assert_matches",
+    "check",
+    "check_replicated",
+    "modules",
+]
 
 _HOMES = {
+    "assert_matches": "asserting",
+    "Backend": "backends",
+    "Profile": "bounds",
     "check": "checking",
     "check_replicated": "checking",
     "Example": "generate",

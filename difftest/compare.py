@@ -1,10 +1,14 @@
 """Holds actual values against their bounds."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..ref.numerics import Array, native, type_of, widest
+from ..ir.values import flatten
+from ..ref.numerics import Array, convert, native, type_of, widest
 from .bounds.interval import Value, of
 
 TIGHT = 0.1
@@ -48,16 +52,28 @@ def wrong_elements(bound: Value, actual: Array) -> Array:
     )
 
 
-def tight_elements(bound: Value) -> Array:
-    """A float's bound is tight if it is narrow beside its value, or is lost in underflow."""
+def tight_elements(bound: Value, actual: Array | None = None, normwise: bool = False) -> Array:
+    """Where a value would fail if it were off by `TIGHT` of itself, or is lost in underflow.
+
+    The value is `actual`, or else the middle of the bound. With `normwise`, the error may be that
+    share of the array's typical value instead.
+    """
     x = of(bound)
     if not x.is_inexact_type:
         return x.is_point
-    width, size = np.abs(x.high - x.low), np.abs(x.low / 2 + x.high / 2)
-    info = x.type.finfo
+    low, high, info = x.low, x.high, x.type.finfo
+    if x.type.is_float and x.type.bits < 32:  # Excess precision is gone once a value is stored.
+        stored = [widest(convert(end, x.type)) for end in (low, high)]
+        low, high = (np.where(np.isnan(a), b, a) for a, b in zip(stored, (low, high), strict=True))
+    value = low / 2 + high / 2
+    if actual is not None and (actual.shape, actual.dtype) == (x.shape, x.type.dtype):
+        value = np.where(wrong_elements(x, actual), value, widest(native(actual)))
+    reach, size = np.maximum(np.abs(high - value), np.abs(value - low)), np.abs(value)
+    if normwise and np.isfinite(size).any():
+        size = np.maximum(size, size[np.isfinite(size)].mean())
     underflow = 1024 * info.smallest_normal if info.nexp >= 8 else 8 * info.smallest_subnormal
-    floor = np.maximum(TIGHT * size, float(underflow) * (x.type.bits > 8))
-    return x.is_point | (~x.nan & ((x.low == x.high) | (np.isfinite(width) & (width <= floor))))
+    is_narrow = (reach < TIGHT * size) | (reach <= float(underflow) * (x.type.bits > 8))
+    return x.is_point | (~x.nan & ((low == high) | (np.isfinite(reach) & is_narrow)))
 
 
 def _pattern(wrong: Array) -> str:
@@ -107,3 +123,51 @@ def compare(where: str, bound: Value, actual: Array) -> Mismatch | None:
         )
         worst.append(f"{list(map(int, at))}: got {native(actual)[at].item()}, allowed {allowed}")
     return Mismatch(where, int(wrong.sum()), wrong.size, tuple(worst), _pattern(wrong))
+
+
+def _pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Array, Array]] | None:
+    """None unless they have the same shapes and types."""
+    left, right = (
+        [np.asarray(x) for x in flatten(tuple(v)) if x is not None] for v in (first, second)
+    )
+    alike = [(x.shape, x.dtype) for x in left] == [(x.shape, x.dtype) for x in right]
+    return list(zip(left, right, strict=True)) if alike else None
+
+
+def _differs(x: Array, y: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return (native(x) != native(y)) & ~(np.isnan(native(x)) & np.isnan(native(y)))
+
+
+def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """But that any NaN matches any NaN."""
+    pairs = _pairs(first, second)
+    with np.errstate(all="ignore"):
+        return pairs is not None and all(
+            x.tobytes() == y.tobytes() or not wrong_elements(x, y).any() for x, y in pairs
+        )
+
+
+def _relative_errors(actual: Array, expected: Array) -> Array:
+    """As a share of the array's largest finite magnitude, and at most 1."""
+    x, y = widest(native(actual)), widest(native(expected))
+    with np.errstate(all="ignore"):
+        errors = np.abs(x - y) / np.abs(y)[np.isfinite(y)].max(initial=0)
+    return np.where(_differs(actual, expected), np.fmin(errors, 1), 0)
+
+
+def distance(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """Between two results, with each array on its own scale."""
+    if (pairs := _pairs(first, second)) is None:
+        return math.inf
+    return math.sqrt(sum(float((_relative_errors(x, y) ** 2).sum()) for x, y in pairs))
+
+
+def differences(actual: Sequence[Any], reference: Sequence[Any]) -> str:
+    pairs = _pairs(actual, reference) or []
+    count = sum(int(_differs(x, y).sum()) for x, y in pairs)
+    worst = max((float(_relative_errors(x, y).max(initial=0)) for x, y in pairs), default=0)
+    return (
+        f"{count:,} of {sum(x.size for x, _ in pairs):,} elements differ from the reference's, "
+        f"by up to {worst:.1e} of the largest"
+    )

@@ -16,7 +16,7 @@ from ..ir import InputError, load
 from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
 from .bounds import Interval, result_bounds
-from .checking import check_replicated
+from .checking import check_replicated, quick_check
 from .options import parse_options
 from .pictures import pictures_of
 from .shrink import Run, shrink
@@ -109,7 +109,7 @@ def investigate(original: Run, backend: str, verdict: Verdict, seconds: float) -
     heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
-    final = check_replicated(run.module, run.device_args, executor)
+    final = quick_check(run.module, run.device_args, executor)
     flaky = failure_of(final) != failure
     final = verdict if flaky else final
     options = {name: value for name, value in run.options.items() if name != "cache"}

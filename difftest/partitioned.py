@@ -11,8 +11,11 @@ from ..ir.sharding import Sharding, read_shardings
 from ..ir.types import TYPES
 from ..ir.values import flatten
 from .backends import Backend
-from .bounds import Interval, UndecidableError, result_bounds
-from .verdict import Verdict, checked_device_args, held_to, run_backend
+from .bounds import UndecidableError
+from .bounds.profile import optimizing
+from .expectation import Expectation
+from .policy import THOROUGH, Policy
+from .verdict import WELL_HELD, Verdict, checked_device_args, held_to, run_backend
 
 
 def _annotated(op: Instruction) -> list[Sharding | None]:
@@ -78,7 +81,11 @@ def _shard(local: Instruction, whole: Instruction, value: Any, device: int) -> A
 
 
 def check_partitioned(
-    module: Module, original: Module, args: Sequence[Any], backend: Backend
+    module: Module,
+    original: Module,
+    args: Sequence[Any],
+    backend: Backend,
+    policy: Policy = THOROUGH,
 ) -> Verdict:
     """Split the global arguments by their shardings, and hold each device to its part of the
     result.
@@ -97,30 +104,37 @@ def check_partitioned(
         ]
         for device in devices
     ]
-    blank = Verdict("inconclusive", backend.name, backend.device)
     # A partitioned sum rounds its parts to the element type before adding them.
-    profile = replace(
-        backend.profile,
-        rounds_each_op=False,
-        sums_narrow_floats_in_f32=False,
-        narrow_dots=frozenset(TYPES),
-    )
+    profile = replace(optimizing(backend.profile), narrow_dots=frozenset(TYPES))
+    expected = Expectation(original, [args], profile, policy)
+    blank = Verdict("inconclusive", backend.name, backend.device, tier=expected.first_tier)
     try:
-        whole = flatten(result_bounds(original, [args], profile)[0])
+        whole = expected.bounds
     except UndecidableError as error:
         return replace(blank, message=str(error))
     results = run_backend(backend, module, device_args, blank)
     if isinstance(results, Verdict):
         return results
-    bounds: list[tuple[Interval, ...]] = [
-        tuple(x[r] for x, r in zip(whole, _regions(root, original.entry.root, d), strict=True))
-        for d in devices
-    ]
-    real = [
-        tuple(
-            x[(*map(slice, bound.shape), ...)]
-            for x, bound in zip(flatten(result), own, strict=True)
-        )
-        for result, own in zip(results, bounds, strict=True)
-    ]
-    return held_to(bounds, real, blank)
+
+    def held_to_parts(whole: list[Any], blank: Verdict) -> Verdict:
+        bounds, real = [], []
+        for device, result in enumerate(results):
+            regions = _regions(root, original.entry.root, device)
+            bounds.append(tuple(x[r] for x, r in zip(flatten(whole[0]), regions, strict=True)))
+            pairs = zip(flatten(result), bounds[-1], strict=True)
+            real.append(tuple(x[(*map(slice, bound.shape), ...)] for x, bound in pairs))
+        return held_to(bounds, real, blank)
+
+    verdict = held_to_parts(whole, blank)
+    if verdict.failure or policy.has_tolerance:
+        return verdict if verdict.failure else replace(verdict, verdict="pass")
+    for on_appeal in (False, True):
+        if not (whole := expected.noisy.bounds(on_appeal)):
+            return verdict
+        if not (second := held_to_parts(whole, replace(blank, tier="statistical"))).failure:
+            return (
+                verdict
+                if verdict.tight_fraction >= min(second.tight_fraction, WELL_HELD)
+                else second
+            )
+    return second

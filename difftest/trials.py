@@ -10,7 +10,7 @@ from typing import Any
 from ..gpu.options import CHOICES
 from ..ir import parse
 from .backends import Backend, get_backend
-from .checking import check_replicated
+from .checking import quick_check
 from .generate.features import Feature, features_of
 from .generate.guidance import Guidance
 from .generate.mutation import Original, mutant
@@ -142,7 +142,7 @@ def _alone(name: str, candidate: Candidate) -> Trial:
     """The verdict is that on the first inputs, unless the module fails on others."""
     first, *others = candidate.runs
     backend = get_backend(name, **first.options)
-    verdict = check_replicated(first.module, first.device_args, backend)
+    verdict = quick_check(first.module, first.device_args, backend)
     for run in others if verdict.verdict in _NO_FAULT else ():
         if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
             return candidate.trial(other, backend, run)
@@ -177,7 +177,7 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
         for candidate, verdicts in zip(candidates, zip(*rounds, strict=True), strict=True)
     ]
     if failing and all(trial.verdict.verdict in _NO_FAULT for trial in trials):
-        verdict = check_replicated(failing.module, failing.device_args, backend)
+        verdict = quick_check(failing.module, failing.device_args, backend)
         if verdict.verdict == "fail":
             trials[0] = candidates[0].trial(verdict, backend, failing)
     return trials

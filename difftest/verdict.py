@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
 
 from ..gpu.devices.base import OutOfMemoryError
-from ..ir import ExecutionError, HloError, InputError, Module, UnsupportedError
+from ..ir import ExecutionError, HloError, InputError, LimitError, Module, UnsupportedError
 from ..ir.devices import device_grid
 from ..ir.values import checked_arguments, flatten
 from ..ref.running import check_runnable
-from .backends import Backend
+from .backends.base import Backend, DeviceArgs
 from .bounds import UndecidableError, result_bounds
 from .compare import Mismatch, compare, tight_elements
 
@@ -20,7 +21,8 @@ ENOUGH_TIGHT = 0.5
 inconclusive.
 """
 
-DeviceArgs = Sequence[Sequence[Any]]
+WELL_HELD = 0.9
+"""With this share, no further tier is asked for more."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,13 @@ class Verdict:
     culprit: str | None = None
     """The name of the first instruction that is wrong on its actual inputs."""
     tier: str = "intervals"
-    """`intervals`, or `stepwise` if each instruction was judged on its actual inputs."""
+    """Which decided: `intervals`, `stepwise`, `per-kernel`, `statistical` or `tolerance`."""
+    source: str | None = None
+    """The culprit's file, line and op name, from its metadata."""
+    passes: tuple[str, ...] = ()
+    """Leaving out any one of these hides the fault."""
+    runs: int = 1
+    """Of the backend. A fail after more than one is intermittent."""
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -48,21 +56,33 @@ class Verdict:
             f"{self.verdict}{f' ({self.failure})' if self.failure else ''} "
             f"on {self.backend} ({self.device})"
         )
-        if self.verdict in ("pass", "inconclusive"):
+        if self.verdict in ("pass", "inconclusive") or self.failure == "wrong result":
             head += f"; {self.tight_fraction:.1%} of the elements held tightly ({self.tier})"
-        return "\n".join(filter(None, [head, self.message, *map(str, self.mismatches)]))
+        lines = [head, self.message, *map(str, self.mismatches)]
+        if self.failure and self.runs > 1:
+            lines.append(f"intermittent: run {self.runs} was the first to fail")
+        if self.passes:
+            lines.append(f"it goes away with -O disable={' or '.join(self.passes)}")
+        return "\n".join(filter(None, lines))
 
 
 def checked_device_args(module: Module, device_args: DeviceArgs) -> list[list[Any]]:
-    check_runnable(module)
+    check_runnable(module, len(device_args))
     if len(device_args) != 1:
         device_grid(module, len(device_args))
     return [checked_arguments(module, args) for args in device_args]
 
 
-def tight_share(bounds: Sequence[Any]) -> float:
+def tight_share(
+    bounds: Sequence[Any], results: Sequence[Any] = (), normwise: bool = False
+) -> float:
+    pairs = zip_longest(flatten(tuple(bounds)), flatten(tuple(results)))
     with np.errstate(all="ignore"):
-        masks = [tight_elements(leaf) for leaf in flatten(tuple(bounds)) if leaf is not None]
+        masks = [
+            tight_elements(bound, None if value is None else np.asarray(value), normwise)
+            for bound, value in pairs
+            if bound is not None
+        ]
     total = sum(mask.size for mask in masks)
     return sum(int(mask.sum()) for mask in masks) / total if total else 1.0
 
@@ -101,6 +121,10 @@ def run_backend(
         return replace(blank, verdict="unsupported", message=str(error))
     except InputError:
         raise
+    except LimitError as error:
+        if "loop" not in error.message:
+            raise
+        return replace(blank, verdict="fail", failure="hang", message=str(error))
     except ExecutionError as error:
         return replace(
             blank, verdict="fail", failure=getattr(error, "check", "crash"), message=str(error)
@@ -111,7 +135,7 @@ def run_backend(
 
 
 def held_to(bounds: Sequence[Any], results: Sequence[Any], blank: Verdict) -> Verdict:
-    share = tight_share(bounds)
+    share = tight_share(bounds, results)
     if mismatches := mismatches_in(bounds, results):
         return replace(
             blank,

@@ -1,9 +1,9 @@
 """What hlocheck asks of an executor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from ...ir import ExecutionError, Module
+from ...ir import ExecutionError, Instruction, Module
 from ..bounds import Profile
 
 DeviceArgs = Sequence[Sequence[Any]]
@@ -44,6 +44,20 @@ class HasPasses(Protocol):
         ...
 
     def without(self, passes: Sequence[str]) -> Backend: ...
+
+
+@runtime_checkable
+class HasKernels(Protocol):
+    """A backend that also has this gets each kernel judged on its actual inputs."""
+
+    def run_observed(
+        self,
+        module: Module,
+        device_args: DeviceArgs,
+        observe: Callable[[Instruction, list[Any], Any], None],
+    ) -> list[Any]:
+        """As `run`. Calls `observe` with each kernel as a fusion, its operands and its result."""
+        ...
 
 
 class HangError(ExecutionError):

@@ -1,6 +1,6 @@
 """hlocheck's own executors as backends. They run in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from ... import gpu, ref
 from ...gpu.passes import OPTIONAL_PASSES
 from ...ir import Module, parse
 from ..bounds import Profile
-from .base import split_names
+from .base import DeviceArgs, split_names
 
 
 @dataclass
@@ -17,7 +17,7 @@ class ReferenceBackend:
     profile: Profile = field(default_factory=Profile)
     device: str = "NumPy"
 
-    def run(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[Any]:
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         return (
             [ref.run(module, *device_args[0])]
             if len(device_args) == 1
@@ -40,6 +40,11 @@ class GpuBackend:
     profile: Profile = field(default_factory=Profile)
     strategies: set[str] = field(default_factory=set)
     """The emitters and kinds of communication that its runs have used."""
+    _last: tuple[Module, gpu.Program] | None = field(default=None, init=False, repr=False)
+    """Repeats, and the trips of a loop that is judged step by step, run one module many times."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": None}
 
     def _device(self) -> gpu.Device:
         given = self.options.get("device")
@@ -64,17 +69,24 @@ class GpuBackend:
             module, self._device(), **{k: v for k, v in self.options.items() if k not in own}
         )
 
-    def run(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[Any]:
-        program = self.compile(module)
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        return self.run_observed(module, device_args, None)
+
+    def run_observed(
+        self, module: Module, device_args: DeviceArgs, observe: Callable[..., None] | None
+    ) -> list[Any]:
+        if self._last is None or self._last[0] is not module:
+            self._last = module, self.compile(module)
+        program = self._last[1]
         results = (
-            [program.run(*device_args[0])]
+            [program.run(*device_args[0], observe=observe)]
             if len(device_args) == 1
-            else program.run_replicated(device_args)
+            else program.run_replicated(device_args, observe=observe)
         )
         self.strategies.update(program.strategies())
         return results
 
-    def passes(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[str]:
+    def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
         return list(OPTIONAL_PASSES)
 
     def without(self, passes: Sequence[str]) -> "GpuBackend":

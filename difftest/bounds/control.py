@@ -41,7 +41,7 @@ def _while(run: Observer, op: Instruction, state: Any) -> Any:
     while not isinstance(going := run.call(op.attr("condition"), [state]), Interval):
         if not going:
             return state
-        count_trip(run, op, trips)
+        count_trip(run, op, trips, state)
         state, trips = run.call(op.attr("body"), [state]), trips + 1
     raise UndecidableError(f"the number of trips of %{op.name} depends on rounding")
 

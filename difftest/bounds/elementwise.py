@@ -142,6 +142,8 @@ def _compare(run: Observer, op: Instruction, *operands: Value) -> Value:
         decided = _all_points([x, y]) | ((apart[0] | apart[1]) & ~x.nan & ~y.nan)
         return unless(~decided, of(run.exact(op, x.sample, y.sample)))
     nan, total = x.nan | y.nan, is_total_order(op) and x.type.is_float
+    if op.operands[0] is op.operands[1] and direction in ("EQ", "NE") and not total:  # A NaN test.
+        return _truth(x.must_be_nan, nan) if direction == "NE" else _truth(~nan, ~x.must_be_nan)
     (a, b), (c, d) = (
         [total_order_key(convert(end, v.type)) if total else end for end in (v.low, v.high)]
         for v in ((y, x) if direction[0] == "G" else (x, y))
@@ -191,6 +193,8 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
         )
     exact = of(convert(x.low, target))
     if target.is_float:
+        # To quantise is the whole point of a conversion to 8 bits or fewer.
+        may_skip = run.outward and source.is_float and target.bits > 8
         ends = [
             widest(end if source.is_float else convert(end, target) if source.bits == 64 else end)
             for end in (x.low, x.high)
@@ -198,9 +202,9 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
         result = where(
             x.must_be_nan,
             not_a_number(target),
-            rounded(target, ends[0], ends[1], x.nan, run.outward and source.is_float),
+            rounded(target, ends[0], ends[1], x.nan, may_skip),
         )
-        settled = x.is_point & ~x.nan & ~((exact.low != x.low) & (run.outward and source.is_float))
+        settled = x.is_point & ~x.nan & ~((exact.low != x.low) & may_skip)
         return where(
             settled, exact, unless((np.isnan(ends[0]) | np.isnan(ends[1])) & ~x.nan, result)
         )

@@ -11,7 +11,18 @@ from ...ir.types import F32
 from ...ref.numerics import Array
 from ...ref.ops.indexing import rounds, scatter_places
 from ...ref.ops.reduction import UFUNCS
-from .interval import Interval, UndecidableError, Value, hull, of, simplest, unknown, unless, where
+from .interval import (
+    BrokenPromiseError,
+    Interval,
+    UndecidableError,
+    Value,
+    hull,
+    of,
+    simplest,
+    unknown,
+    unless,
+    where,
+)
 from .observer import Observer, are_exact, bounds
 from .sums import combined, monoids_of
 
@@ -115,7 +126,7 @@ def _scatter(run: Observer, op: Instruction, *operands: Value) -> Any:
         op, dims, indices, [np.arange(updates[0].low.size).reshape(updates[0].shape)]
     )
     if op.attr("unique_indices") and np.unique(places).size < places.size:
-        raise UndecidableError(
+        raise BrokenPromiseError(
             f"%{op.name} promises unique indices, but on these inputs they repeat"
         )
     arrays = [of(x).map(np.ravel) for x in operands[:count]]

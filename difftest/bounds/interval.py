@@ -15,7 +15,11 @@ from ...ref.numerics import Array, convert, make_complex, native, type_of, wides
 
 
 class UndecidableError(Exception):
-    """Nothing can be said about this run, such as when its inputs break a promise of the module."""
+    """Intervals can say nothing about this run."""
+
+
+class BrokenPromiseError(UndecidableError):
+    """The inputs break a promise of the module, so no result is right or wrong."""
 
 
 @dataclass(frozen=True)
@@ -180,31 +184,34 @@ def spacing(x: Array, element: ElementType) -> Array:
     return np.ldexp(1.0, exponent - info.nmant)
 
 
-def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: bool) -> Interval:
-    """The values of a float type that numbers in [low, high] round to. Zero gets either sign."""
+def _outward(element: ElementType, low: Array, high: Array) -> tuple[Array, Array]:
+    """The nearest values of the type that enclose the ends."""
     largest = float(element.finfo.max)
-    ends = [widest(convert(end, element)) for end in (low, high)]
+    down = np.floor(low / spacing(low, element)) * spacing(low, element)
+    up = np.ceil(high / spacing(high, element)) * spacing(high, element)
+    down = np.where(np.isfinite(low), np.minimum(down, largest), low)
+    up = np.where(np.isfinite(high), np.maximum(up, -largest), high)
+    return np.where(down < -largest, -np.inf, down), np.where(up > largest, np.inf, up)
+
+
+def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: bool) -> Interval:
+    """The values of a float type that numbers in [low, high] round to. Zero gets either sign.
+
+    `outward` admits the unrounded numbers too. A narrow float's are held in f32, so its ends may
+    then lie between the type's own values.
+    """
+    largest = float(element.finfo.max)
     if outward:
-        down, up = np.floor(low / spacing(low, element)), np.ceil(high / spacing(high, element))
-        ends = [
-            np.minimum(down * spacing(low, element), ends[0]),
-            np.maximum(up * spacing(high, element), ends[1]),
-        ]
-        ends = [
-            np.where(np.isfinite(low), np.minimum(ends[0], largest), low),
-            np.where(np.isfinite(high), np.maximum(ends[1], -largest), high),
-        ]
-        ends = [
-            np.where(ends[0] < -largest, -np.inf, ends[0]),
-            np.where(ends[1] > largest, np.inf, ends[1]),
-        ]
+        low, high = _outward(working_type(element), low, high)
+    ends = [widest(convert(end, element)) for end in (low, high)]
     # A type with no infinity overflows to NaN. One with no NaN either leaves that case open.
     lost = [np.isnan(end) & ~np.isnan(exact) for end, exact in zip(ends, (low, high), strict=True)]
-    limits = (-np.inf, largest), (-largest, np.inf)  # Excess precision may outlast the overflow.
     ends = [
-        np.where(gone, np.clip(exact, *(limit if outward else (-largest, largest))), end)
-        for gone, exact, end, limit in zip(lost, (low, high), ends, limits, strict=True)
+        np.where(gone, np.clip(exact, -largest, largest), end)
+        for gone, exact, end in zip(lost, (low, high), ends, strict=True)
     ]
+    if outward:
+        ends = [np.minimum(low, ends[0]), np.maximum(high, ends[1])]
     result = Interval(
         element,
         np.where(ends[0] == 0, -0.0, ends[0]),

@@ -13,6 +13,7 @@ from ...ref.numerics import Array, accumulator_type, convert
 from ...ref.ops import linalg
 from .elementwise import compute, converted
 from .interval import (
+    BrokenPromiseError,
     Interval,
     UndecidableError,
     Value,
@@ -124,8 +125,10 @@ def _dot(run: Observer, op: Instruction, x: Value, y: Value) -> Value:
 
 @bounds("ragged-dot")
 def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value) -> Value:
-    if isinstance(sizes, Interval) or (of(sizes).low < 0).any():
-        raise UndecidableError(f"the group sizes of %{op.name} are negative or depend on rounding")
+    if isinstance(sizes, Interval):
+        raise UndecidableError(f"the group sizes of %{op.name} depend on rounding")
+    if (of(sizes).low < 0).any():
+        raise BrokenPromiseError(f"a group size of %{op.name} is negative")
     return _product(run, op, lambda a, b: linalg.ragged_contract(op, a, b, sizes), x, y, sizes)
 
 

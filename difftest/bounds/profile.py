@@ -58,6 +58,19 @@ class Profile:
         return replace(self, rounds_each_op=True, rewrites_algebra=False, tf32=None)
 
 
+def optimizing(profile: Profile) -> Profile:
+    """For a module that stands for another: a pass may have done to it what XLA's may."""
+    return replace(
+        profile,
+        rounds_each_op=False,
+        rewrites_algebra=True,
+        sums_narrow_floats_in_f32=False,
+        repeats_init=True,
+        sorts_stably=False,
+        composed=profile.composed | {"logistic"},
+    )
+
+
 # The tables are about twice the worst that benchmarks/backend_ulps.py measures, and no lower than
 # XLA's own accuracy budgets or CUDA's.
 XLA = Profile(

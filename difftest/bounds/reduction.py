@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from .interval import (
     hull,
     of,
     simplest,
+    spacing,
     unknown_value,
     unless,
     where,
+    widened,
     working_type,
 )
 from .observer import Observer, bounds
@@ -31,6 +34,13 @@ _NEVER_ROUNDS = frozenset(
     """parameter constant tuple get-tuple-element compare select maximum minimum clamp abs negate
     copy call fusion conditional while bitcast-convert""".split()
 )
+
+
+def _about(orders: Sequence[Interval], length: int) -> Interval:
+    """What some orders of a reducer that rounds give, with room for the others."""
+    seen = reduce(hull, orders)
+    reach = np.where(seen.is_finite, seen.high - seen.low + spacing(seen.magnitude, seen.type), 0)
+    return widened(seen, math.sqrt(length) * reach)
 
 
 def any_order(
@@ -79,6 +89,8 @@ def any_order(
         fold(samples, forwards[::-1], False),
         fold(samples, np.random.default_rng(0).permutation(length), False),
     ]
+    if rounds and run.profile.typical and all(x.type.is_float for x in result):
+        return [_about(orders, length) for orders in zip(result, *trials, strict=True)]
     for n, (first, *others) in enumerate(zip(*trials, strict=True)):
         for other in others:
             doubtful = doubtful | ~(

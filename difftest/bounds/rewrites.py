@@ -12,7 +12,7 @@ import numpy as np
 from ...ir import Instruction
 from ...ref.numerics import Array
 from ..flows import Flows
-from .interval import Interval, Value, of, spacing, unless, widened
+from .interval import Interval, Value, hull, of, spacing, unless, where, widened
 
 _SUMS = frozenset(["add", "subtract"])
 _POWERS = frozenset("multiply divide sqrt rsqrt power exponential log".split())
@@ -22,14 +22,6 @@ REWRITTEN = _SUMS | _POWERS
 
 def _adds_a_constant(flows: Flows, op: Instruction) -> bool:
     return op.opcode in _SUMS and any(flows.may_be_constant(op, n) for n in range(2))
-
-
-def _is_extreme(x: Interval) -> Array:
-    """Whether a product or quotient of three such numbers could leave the type's range."""
-    limit = 2.0 ** (x.type.finfo.maxexp // 3)
-    return (
-        ~x.must_be_nan & (x.magnitude != 0) & ~((x.magnitude < limit) & (x.magnitude > 1 / limit))
-    )
 
 
 def _ulp(x: Interval) -> Array:
@@ -43,12 +35,45 @@ def _regrouped_sum(operands: Sequence[Interval], result: Interval) -> Interval:
     return unless(overflows, widened(result, spacing(size, result.type) * (size != 0)))
 
 
-def _regrouped_product(op: Instruction, operands: Sequence[Interval], result: Interval) -> Interval:
-    """(a / b) / c as a / (b c), exp(a) exp(b) as exp(a + b), log(a ^ b) as b log(a), and so on."""
-    ulps = 1 + operands[0].magnitude if op.opcode == "exponential" else 1
+def _regrouped_product(op: Instruction, result: Interval) -> Interval:
+    """(a / b) / c as a / (b c), log(a ^ b) as b log(a), and so on."""
     rounds = (result.magnitude != 0) & (~result.is_point | (op.opcode == "divide"))
-    extreme = np.logical_or.reduce([_is_extreme(x) for x in (*operands, result)])
-    return unless(extreme, widened(result, ulps * _ulp(result) * rounds))
+    return widened(result, _ulp(result) * rounds)
+
+
+def _with_other_factors(
+    op: Instruction, operands: Sequence[Interval], result: Interval
+) -> Interval:
+    """A product of three factors may overflow or underflow in one order and not in another."""
+    limit = 2.0 ** (result.type.finfo.maxexp // 3)
+    huge = [(x.magnitude > limit) & (np.isfinite(x.low) | np.isfinite(x.high)) for x in operands]
+    tiny = [(x.magnitude != 0) & (x.magnitude < 1 / limit) for x in operands]
+    zero = Interval(result.type, np.array(-0.0), np.array(0.0), np.array(False))
+    result = where((tiny[0] | tiny[1]) & ~result.must_be_nan, hull(result, zero), result)
+    return unless(huge[0] | huge[1] | (tiny[1] & (op.opcode == "divide")), result)
+
+
+def _merges_exponents(flows: Flows, op: Instruction) -> bool:
+    """exp(a) exp(b) as exp(a + b), where rounding the sum costs as many ULPs as it is large."""
+    sides = [any(x.opcode == "exponential" for x in flows.producers(op, n)) for n in range(2)]
+    return (op.opcode == "power" and sides[0]) or (
+        op.opcode in ("multiply", "divide") and all(sides)
+    )
+
+
+def _scales(flows: Flows, op: Instruction) -> bool:
+    return op.opcode in ("multiply", "divide") and any(
+        x.opcode == "broadcast" or x in flows.constants for x in flows.producers(op)
+    )
+
+
+def _trades_factors(flows: Flows, op: Instruction, neighbours: list[Instruction]) -> bool:
+    if op.opcode == "divide" and (
+        any(x.opcode == "divide" for x in neighbours)
+        or any(x.opcode in ("exponential", "power") for x in flows.producers(op, 1))
+    ):
+        return True
+    return _scales(flows, op) and any(x.opcode in _LINEAR or _scales(flows, x) for x in neighbours)
 
 
 def _by_reciprocal(divisor: Interval, result: Interval) -> Interval:
@@ -58,18 +83,29 @@ def _by_reciprocal(divisor: Interval, result: Interval) -> Interval:
     return unless(lost & np.isfinite(size) & (size != 0), widened(result, _ulp(result) * ~is_exact))
 
 
+def _is_in_a_sum_of_constants(flows: Flows, op: Instruction) -> bool:
+    neighbours = [*flows.producers(op), *flows.consumers(op)]
+    return _adds_a_constant(flows, op) and any(_adds_a_constant(flows, x) for x in neighbours)
+
+
+def may_be_bypassed(flows: Flows, op: Instruction) -> bool:
+    """Whether a user may regroup a sum, and so never see this op's rounding errors."""
+    merges = op.opcode in _LINEAR and any(x.opcode == "reduce" for x in flows.consumers(op))
+    return merges or _is_in_a_sum_of_constants(flows, op)
+
+
 def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], result: Value) -> Value:
     """The result of an op in `REWRITTEN` on real floats."""
-    neighbours = [*flows.producers(op), *flows.consumers(op)]
     if op.opcode in _SUMS:
-        if _adds_a_constant(flows, op) and any(_adds_a_constant(flows, x) for x in neighbours):
+        if _is_in_a_sum_of_constants(flows, op):
             return _regrouped_sum(list(map(of, operands)), of(result))
         return result
-    scales = op.opcode in ("multiply", "divide") and any(
-        x.opcode == "broadcast" or x in flows.constants for x in flows.producers(op)
-    )
-    if any(x.opcode in _POWERS or (scales and x.opcode in _LINEAR) for x in neighbours):
-        return _regrouped_product(op, list(map(of, operands)), of(result))
-    if op.opcode == "divide" and scales:
-        return _by_reciprocal(of(operands[1]), of(result))
-    return result
+    neighbours = [*flows.producers(op), *flows.consumers(op)]
+    x, given = of(result), list(map(of, operands))
+    if _trades_factors(flows, op, neighbours):
+        return _with_other_factors(op, given, _regrouped_product(op, x))
+    if any(other.opcode in _POWERS for other in neighbours):
+        x = _regrouped_product(op, x)
+    if op.opcode == "exponential" and any(_merges_exponents(flows, y) for y in flows.consumers(op)):
+        x = widened(x, np.fmin(given[0].magnitude, x.type.finfo.maxexp) * _ulp(x))
+    return _by_reciprocal(given[1], x) if op.opcode == "divide" and _scales(flows, op) else x

@@ -1,5 +1,6 @@
 """What the commands share: options, exit statuses and output."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -81,10 +82,34 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
             help="Devices to make inputs for.  [default: as the module says]",
         ),
         click.option("--seed", type=click.IntRange(0), default=0, help="For made-up inputs."),
-        click.option("--inputs", metavar="X.npz", help="The arguments.  [default: made up]"),
+        click.option(
+            "--inputs", metavar="X.npz", help="The arguments; or A.npy,B.npy.  [default: made up]"
+        ),
     ):
         command = option(command)
     return command
+
+
+def policy_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The command's function gets them as one argument, `policy`."""
+
+    @click.option("--strict", is_flag=True, help="Demand rounding after every op.")
+    @click.option("--rtol", type=float, help="Judge by this relative tolerance alone.")
+    @click.option("--atol", type=float, help="Judge by this absolute tolerance alone.")
+    @click.option(
+        "--repeat",
+        type=click.IntRange(1),
+        help="Run this many times, to catch an intermittent fault.",
+    )
+    @functools.wraps(command)
+    def with_policy(
+        strict: bool, rtol: float | None, atol: float | None, repeat: int | None, **rest: Any
+    ) -> Any:
+        from ..policy import Policy
+
+        return command(policy=Policy(strict, rtol, atol, repeat), **rest)
+
+    return with_policy
 
 
 def print_json(value: Any) -> None:

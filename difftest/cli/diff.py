@@ -11,10 +11,12 @@ from .common import (
     backend_options,
     input_options,
     json_option,
+    policy_options,
     print_error,
     print_json,
     worst,
 )
+from .limits import limit_options
 from .loading import module_and_inputs
 
 _STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
@@ -27,9 +29,11 @@ _STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_I
 @click.option(
     "--against",
     "original",
-    metavar="GLOBAL.hlo",
-    help="Hold a partitioned module to its unpartitioned original, whose inputs it then takes.",
+    metavar="B.hlo",
+    help="Hold the results to this module's, such as the same before a pass or partitioning.",
 )
+@policy_options
+@limit_options
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -43,24 +47,23 @@ def diff(
     original: str | None,
     out: Path | None,
     as_json: bool,
+    policy: Any,
     **given: Any,
 ) -> Status:
     """Compare a backend with the reference."""
     from ... import ir
     from ..backends import get_backend
-    from ..checking import check_replicated
+    from ..checking import check_with
     from ..findings import record
-    from ..partitioned import check_partitioned
     from ..shrink import Run
 
     executor, rows = get_backend(backend, **options), []
-    for file in files:
+    for source in ir.find_modules(*files):
+        file = source.name
         try:
-            module, device_args = module_and_inputs(original or file, executor.profile, **given)
-            if original:
-                verdict = check_partitioned(ir.load(file), module, device_args[0], executor)
-            else:
-                verdict = check_replicated(module, device_args, executor)
+            module, device_args = module_and_inputs(original or source, executor.profile, **given)
+            subject, against = (source.load(), module) if original else (module, None)
+            verdict = check_with(subject, device_args, executor, policy, against)
             row, text = {"file": file, **asdict(verdict)}, str(verdict)
             if out and verdict.verdict == "fail" and not original:
                 finding = record(Run(module, device_args, options), backend, verdict, out)
