@@ -122,8 +122,8 @@ class Hearing:
             if (kernels := self.kernels) and self.shows(kernels):
                 if kernels.culprit:
                     return failed("per-kernel")
-                if steps and not steps.culprit:  # The copy has been through the same passes.
-                    shares["per-kernel"] = kernels.tight_fraction
+                if steps and not steps.culprit:  # The copy vouches for the passes.
+                    shares["per-kernel"] = min(kernels.tight_fraction, steps.tight_fraction)
             bounds = self.expected.noisy.bounds()
             if bounds and mismatches_in(bounds, results):
                 bounds = self.expected.noisy.bounds(on_appeal=True)

@@ -51,6 +51,11 @@ def _integer_op(opcode: str, operands: Sequence[Interval]) -> Interval:
 
     low, high = at(*(x.low for x in operands)), at(*(x.high for x in operands))
     result = Interval(element, low, high, np.zeros(low.shape, bool))
+    if opcode == "power" and element.kind == "signed":
+        # XLA's evaluator gives 0 for a negative power of -1, and its compilers give ±1.
+        is_open = (operands[0].low == -1) & (operands[1].low < 0)
+        sign = np.where(operands[1].low & 1, -1, 1).astype(low.dtype)
+        result = where(is_open, hull(result, Interval(element, sign, sign, result.nan)), result)
     if opcode in _MONOTONIC_ON_INTEGERS or (element is PRED and opcode in ("and", "or")):
         return result
     return unless(~_all_points(operands), result)
@@ -80,7 +85,7 @@ def _is_exact(run: Observer, opcode: str, element: ElementType) -> bool:
             opcode in ("add", "subtract") and not run.outward
         )
     if not element.is_float:
-        return True
+        return opcode != "power"
     no_nan = element.bits < 8 and opcode in ("divide", "sqrt", "remainder")
     return not (
         no_nan

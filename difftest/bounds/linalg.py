@@ -162,11 +162,11 @@ def _is_wild(x: Interval, used: Array | bool, axes: tuple[int, ...]) -> Array:
 
 
 def _step_error(run: Observer, op: Instruction, order: int) -> float:
-    return (
-        roundings(run.profile, order + 2, working_type(op.shape.type))
-        * (4 if op.shape.type.is_complex else 1)
-        * (unit_roundoff(working_type(op.shape.type)) + 2 * unit_roundoff(F64))
+    element = (
+        working_type(op.shape.type) if run.profile.sums_narrow_floats_in_f32 else op.shape.type
     )
+    steps = roundings(run.profile, order + 2, element) * (4 if element.is_complex else 1)
+    return steps * (unit_roundoff(element) + 2 * unit_roundoff(F64))
 
 
 @bounds("triangular-solve")

@@ -38,7 +38,7 @@ class Profile:
     rewrites_algebra: bool = False
     """Neighbouring ops may be regrouped as if they were exact. `rewrites.py` has the rules."""
     repeats_init: bool = False
-    """A reduction may apply its init value any number of times."""
+    """A reduction may apply its init value any number of times, or not at all."""
     sorts_stably: bool = True
     """Even where the module does not ask for it."""
     draws_xla_bits: bool = True

@@ -1,14 +1,14 @@
 """Bounds for reductions and pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ...ir import Computation, Instruction, WindowDim
-from ...ref.numerics import Array
+from ...ref.numerics import Array, native
 from ...ref.ops.reduction import UFUNCS, as_rows, fold_rows, pool, selected_places
 from ...ref.scalar import vectorize
 from ...ref.windows import output_size, taps
@@ -21,7 +21,6 @@ from .interval import (
     of,
     simplest,
     spacing,
-    unknown_value,
     unless,
     where,
     widened,
@@ -110,7 +109,7 @@ def _by_monoids(
     fold: Fold,
     arrays: Sequence[Interval],
     inits: Sequence[Interval],
-) -> Any:
+) -> list[Interval]:
     results = []
     for (opcode, wrapped), x, init in zip(
         monoids_of(op.attr("to_apply")) or (), arrays, inits, strict=True
@@ -120,20 +119,28 @@ def _by_monoids(
             if run.profile.sums_narrow_floats_in_f32 and not wrapped
             else x.type
         )
-        results.append(simplest(combined(opcode, fold, [x, init], accumulator, run.profile)))
-    return op.shape.nest(results)
+        results.append(combined(opcode, fold, [x, init], accumulator, run.profile))
+    return results
 
 
-def _init_matters(run: Observer, op: Instruction, inits: Sequence[Value]) -> bool:
-    """Whether the result would show that the backend applied the init value twice."""
-    if not run.profile.repeats_init:
-        return False
-    once = [of(x) for x in inits]
-    twice = run.lanes(op.attr("to_apply"), [*inits, *inits])
-    return not all(
-        (a.must_be_nan & b.must_be_nan) | ((a.low == b.low) & (a.high == b.high))
-        for a, b in zip(once, twice, strict=True)
-    )
+def _unless_init_matters(
+    run: Observer,
+    op: Instruction,
+    operands: Sequence[Interval],
+    results: Sequence[Value],
+    any_of: Callable[[Array], Array],
+) -> Any:
+    """HLO promises a result only for an init value that changes no element that it meets."""
+    if run.profile.repeats_init:
+        samples, count = [x.sample for x in operands], len(results)
+        merged = vectorize(run.plain, op.attr("to_apply"))(*samples[count:], *samples[:count])
+        changed = [
+            (native(old) != native(new)) & ~(np.isnan(native(old)) & np.isnan(native(new)))
+            for old, new in zip(samples, merged, strict=False)
+        ]
+        doubtful = any_of(np.asarray(reduce(np.logical_or, changed)))
+        results = [unless(doubtful, of(x)) for x in results] if doubtful.any() else results
+    return op.shape.nest(simplest(x) if isinstance(x, Interval) else x for x in results)
 
 
 @bounds("reduce")
@@ -145,24 +152,17 @@ def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
         return op.shape.nest(
             simplest(x.map(lambda plane: np.broadcast_to(plane, dims))) for x in inits
         )
-    if _init_matters(run, op, operands[count:]):
-        return unknown_value(op.shape)
+
+    def fold(opcode: str, terms: Sequence[Array]) -> Array:
+        total = UFUNCS[opcode].reduce(terms[0], axes, terms[0].dtype, initial=None)
+        return np.asarray(UFUNCS[opcode](terms[1], total))
+
     if monoids_of(op.attr("to_apply")):
-
-        def fold(opcode: str, terms: Sequence[Array]) -> Array:
-            return np.asarray(
-                UFUNCS[opcode](
-                    terms[1], UFUNCS[opcode].reduce(terms[0], axes, terms[0].dtype, initial=None)
-                )
-            )
-
-        return _by_monoids(run, op, fold, arrays, inits)
-    rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
-    return op.shape.nest(
-        map(
-            simplest, any_order(run, op.attr("to_apply"), inits, rows, np.ones(rows[0].shape, bool))
-        )
-    )
+        results = _by_monoids(run, op, fold, arrays, inits)
+    else:
+        rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
+        results = any_order(run, op.attr("to_apply"), inits, rows, np.ones(rows[0].shape, bool))
+    return _unless_init_matters(run, op, arrays + inits, results, lambda mask: mask.any(axes))
 
 
 def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array:
@@ -178,19 +178,23 @@ def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array
 def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
     count, window = len(operands) // 2, op.attr("window")
     arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
-    if _init_matters(run, op, operands[count:]):
-        return unknown_value(op.shape)
+
+    def fold(opcode: str, terms: Sequence[Array]) -> Array:
+        return pool(opcode, terms[0], terms[1], window)
+
+    def any_of(mask: Array) -> Array:
+        """Where any element is changed, the padding may be too."""
+        return np.asarray(mask.any())
+
     if monoids_of(op.attr("to_apply")):
-        return _by_monoids(
-            run, op, lambda opcode, terms: pool(opcode, terms[0], terms[1], window), arrays, inits
-        )
-    members = _window_members(arrays[0].shape, window)
-    rows = [
-        x.map(lambda plane: np.append(plane, np.zeros(1, plane.dtype))[members]) for x in arrays
-    ]
-    return op.shape.nest(
-        map(simplest, any_order(run, op.attr("to_apply"), inits, rows, members >= 0))
-    )
+        results = _by_monoids(run, op, fold, arrays, inits)
+    else:
+        members = _window_members(arrays[0].shape, window)
+        rows = [
+            x.map(lambda plane: np.append(plane, np.zeros(1, plane.dtype))[members]) for x in arrays
+        ]
+        results = any_order(run, op.attr("to_apply"), inits, rows, members >= 0)
+    return _unless_init_matters(run, op, arrays + inits, results, any_of)
 
 
 @bounds("select-and-scatter")

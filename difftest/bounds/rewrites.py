@@ -102,6 +102,8 @@ def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], resu
         return result
     neighbours = [*flows.producers(op), *flows.consumers(op)]
     x, given = of(result), list(map(of, operands))
+    if any(y.opcode in ("power", "sqrt", "rsqrt") for y in flows.producers(op)):
+        x = unless(given[0].nan & given[-1].nan, x)  # The root of a negative may never be taken.
     if _trades_factors(flows, op, neighbours):
         return _with_other_factors(op, given, _regrouped_product(op, x))
     if any(other.opcode in _POWERS for other in neighbours):
