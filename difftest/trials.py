@@ -15,9 +15,10 @@ from .generate.features import Feature, features_of
 from .generate.guidance import Guidance
 from .generate.mutation import Original, mutant
 from .generate.plans import draw_options
-from .generate.recipe import steered, validate
+from .generate.recipe import Generated, steered, validate
 from .generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from .packing import Answered, can_be_packed, side_by_side
+from .scouting import looks_miscompiled
 from .shrink import Run
 from .verdict import Verdict, judge, run_backend
 
@@ -25,6 +26,11 @@ PACK = 4
 """Modules in one compile."""
 BATCH = 16
 """Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
+SCOUTS = 5
+"""Short modules that get a cheap look before each full check on `gpu`."""
+_SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
+_MOST_SCOUT_ELEMENTS = 512
+_SWAMPED_SHARE = 0.05
 _NO_FAULT = ("pass", "inconclusive")
 _PACKING_BACKENDS = ("gpu",)
 _OTHER_INPUTS = {"gpu": 1, "ref": 0}
@@ -108,29 +114,41 @@ def _drawn_options(
     return options | {"cache": False}
 
 
+def _scouted(source: random.Random, scope: Scope, options: Mapping[str, Any]) -> Generated | None:
+    """The first of a few short modules that the GPU compiler's passes seem to get wrong."""
+    scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
+    for _ in range(SCOUTS):
+        scout = steered(source, scope, Guidance(), step_counts=_SCOUT_STEPS)
+        scout = scout.with_other_inputs(source) if source.random() < 0.5 else scout
+        if looks_miscompiled(Run(scout.module, scout.device_args, options)):
+            return scout
+    return None
+
+
 def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candidate:
     source = random.Random(f"{settings.seed}/{number}")
-    devices = settings.devices[number % len(settings.devices)]
+    original = _original(source.choice(settings.mutate)) if settings.mutate else None
+    devices = original.devices if original else settings.devices[number % len(settings.devices)]
+    scope, is_gpu = settings.scope(devices), settings.backend == "gpu"
     # The modules of one pack are compiled together, so they share their options.
     plan = random.Random(f"{settings.seed}/{_pack_number(settings, number)}/plan")
     levers = guidance.levers(plan) if plan.random() < _AIMED_SHARE else []
-    guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
-    if settings.mutate:
-        original = _original(source.choice(settings.mutate))
-        # Its loops are known to end only on the inputs that it comes with.
-        variants = [mutant(source, original, settings.scope(devices), guidance)]
-    else:
-        variants = [steered(source, settings.scope(devices), guidance, levers)]
-        others = _OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
-        variants += [variants[0].with_other_inputs(source) for _ in range(others)]
-    module, _, devices, motifs = variants[0]
-    drawn = {}
-    if settings.backend == "gpu":
-        drawn = _drawn_options(plan if devices == 1 else source, devices, levers)
+    drawn = _drawn_options(plan if devices == 1 else source, devices, levers) if is_gpu else {}
     options = {**drawn, **settings.options}
-    features = features_of(module.entry.walk()) | {("motifs", name) for name in motifs}
+    # Where many modules fail already, scouts would bring only more of the same.
+    scouts = is_gpu and devices == 1 and guidance.failures <= _SWAMPED_SHARE * guidance.modules
+    guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
+    if original:  # Its loops are known to end only on the inputs that it comes with.
+        made, others = mutant(source, original, scope, guidance), 0
+    else:
+        made = (scouts and _scouted(source, scope, options)) or steered(
+            source, scope, guidance, levers
+        )
+        others = _OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
+    variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
+    features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
     features |= {("options", f"{name}={options[name]}") for name in drawn if name in CHOICES}
-    return Candidate(number, [Run(module, v.device_args, options) for v in variants], features)
+    return Candidate(number, [Run(made.module, v.device_args, options) for v in variants], features)
 
 
 def numbered_run(settings: Settings, number: int, guidance: Guidance | None = None) -> Run:

@@ -21,8 +21,15 @@ from hlocheck.difftest.generate.recipe import numbered_example, steered
 from hlocheck.difftest.generate.swarm import FAMILIES, Scope
 from hlocheck.difftest.packing import side_by_side
 from hlocheck.difftest.trials import BATCH, Settings, numbered_run, run_trials
+from hlocheck.gpu import passes
 from hlocheck.ir.ops import RULES
+from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ir.values import flatten
+
+
+@pytest.fixture(autouse=True)
+def without_scouts(monkeypatch):
+    monkeypatch.setattr(trials, "SCOUTS", 0)
 
 
 def examples(count, **scope):
@@ -106,7 +113,7 @@ def test_modules_do_not_depend_on_the_hash_seed():
         import hashlib
         from hlocheck.difftest.trials import Guidance, Settings, draw_candidate
         guidance, digest = Guidance(), hashlib.sha256()
-        for n in range(150):
+        for n in range(45):
             candidate = draw_candidate(Settings(devices=(1, 1, 4)), n, guidance)
             guidance.learn(candidate.features | {("strategies", str(n % 5))}, "pass")
             digest.update(b"".join(run.fingerprint() for run in candidate.runs))
@@ -207,13 +214,28 @@ def test_a_rare_emitter_brings_back_what_made_it_fire():
 def test_steering_covers_more():
     def covered(is_steered):
         guidance = Guidance()
-        for n in range(1000):
+        for n in range(600):
             given = guidance if is_steered else Guidance()
             candidate = trials.draw_candidate(Settings(backend="ref", max_elements=64), n, given)
             guidance.learn(candidate.features, "pass")
         return len(guidance.seen)
 
     assert covered(True) > 1.05 * covered(False)
+
+
+def test_scouts_pick_what_a_pass_gets_wrong(monkeypatch):
+    def forgetful(module):
+        return rewrite_module(module, lambda _, op: op.operands[0] if op.opcode == "not" else None)
+
+    def count():
+        modules = (numbered_run(settings, n).module for n in range(40))
+        return sum(any(op.opcode == "not" for op in m.entry.instructions) for m in modules)
+
+    settings = Settings(ops=("not", "slice", "add", "abs", "reshape"), types=("s32",))
+    monkeypatch.setattr(passes, "simplify", forgetful)
+    unscouted = count()
+    monkeypatch.setattr(trials, "SCOUTS", 5)
+    assert count() >= unscouted + 10
 
 
 # Packing

@@ -134,10 +134,14 @@ def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
 
 
 def steered(
-    source: random.Random, scope: Scope, guidance: Guidance, levers: Sequence[Feature] = ()
+    source: random.Random,
+    scope: Scope,
+    guidance: Guidance,
+    levers: Sequence[Feature] = (),
+    step_counts: Sequence[int] = _STEP_COUNTS,
 ) -> Generated:
     """A module that leans to what is rare so far."""
-    steps = [source.getrandbits(64) for _ in range(source.choice(_STEP_COUNTS))]
+    steps = [source.getrandbits(64) for _ in range(source.choice(step_counts))]
     return _generated(source.getrandbits(64), steps, scope, guidance, levers)
 
 
