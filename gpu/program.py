@@ -28,6 +28,10 @@ from .replay import GraphCache
 from .runtime import Runner
 
 
+_SIMULATOR_BYTES_PER_BYTE = 5
+"""Beside each byte it keeps whether that was written, and by whom."""
+
+
 def compile(module: Module, device: Device | str | None = None, **options: Any) -> "Program":
     """Compile a module. `device` is as for `get_device`; `docs/gpu.md` lists the options."""
     return Program(
@@ -215,8 +219,8 @@ def _memory_needs(plan: Plan) -> dict[str, int]:
 
 
 def _require_room_to_simulate(plan: Plan, devices: int, module: Module) -> None:
-    needed = devices * sum(_memory_needs(plan).values())
-    what = f"the buffers of {module.name} take {{}} bytes"
+    needed = _SIMULATOR_BYTES_PER_BYTE * devices * sum(_memory_needs(plan).values())
+    what = f"simulating the buffers of {module.name} takes {{}} bytes"
     current_limits().require("max_array_bytes", needed, what, module.location)
 
 

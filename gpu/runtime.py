@@ -159,5 +159,5 @@ class Runner:
             what = f"%{op.name} has not ended after {trips:,} trips"
             raise LimitError(self.limits.refusal("max_loop_trips", what), op.location)
         if seconds * devices > self.limits.max_loop_seconds:
-            what = f"%{op.name} may never end: it is still going after {trips:,} trips"
+            what = f"%{op.name} may never end: {trips:,} trips took {seconds * devices:.1f} s"
             raise LimitError(self.limits.refusal("max_loop_seconds", what), op.location)

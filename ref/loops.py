@@ -93,7 +93,8 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
     if trips >= limits.max_loop_trips:
         what = f"%{op.name} has not ended after {trips:,} trips"
         raise LimitError(limits.refusal("max_loop_trips", what), op.location)
-    is_late = now - run.loop_starts[op] > limits.max_loop_seconds
+    seconds = now - run.loop_starts[op]
+    is_late = seconds > limits.max_loop_seconds
     if not is_late and trips != _TRIPS_BEFORE_LOOKING_AHEAD:
         return
     left = _trips_left(op, state)
@@ -102,5 +103,5 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
         if is_late:  # Look again later, since a counter that wraps round never gets there.
             run.loop_starts[op] = now
     elif is_late:
-        what = f"%{op.name} may never end: it is still going after {trips:,} trips"
+        what = f"%{op.name} may never end: {trips:,} trips took {seconds:.1f} s"
         raise LimitError(limits.refusal("max_loop_seconds", what), op.location)

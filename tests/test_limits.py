@@ -49,7 +49,7 @@ SMALL = "x = f32[300] parameter(0)\nr = negate(x)"
         ("--max-file-bytes", SMALL + " " * 2000, "1K", "3KiB"),
         ("--max-nesting", calls(400), "100", "400"),
         ("--max-instructions", calls(4, 2), "30", "40"),
-        ("--max-array-bytes", SMALL, "2000", "2,400"),
+        ("--max-array-bytes", SMALL, "2000", "12,000"),
         ("--max-devices", replicas(5), "4", "5"),
         ("--max-loop-trips", loop(bound=8), "3", "4"),
         ("--max-loop-trips", loop("LT", 8), "3", "inf"),
@@ -80,7 +80,7 @@ def test_a_limit_refuses_and_can_be_raised(monkeypatch, backend, option, text, l
         ("--max-loop-trips", "ref", loop("LT", 2 * 10**9)),
         ("--max-loop-trips", "gpu", loop("LT", 2 * 10**9)),
         ("--max-simulated-work", "gpu", loop("LT", 10**6, 1)),
-        ("--max-simulated-work", "gpu", "x = f32[500000000] iota(), iota_dimension=0\nr = sine(x)"),
+        ("--max-array-bytes", "gpu", "x = f32[500000000] iota(), iota_dimension=0\nr = sine(x)"),
     ],
     ids=lambda value: str(value)[:20],
 )  # fmt: skip
@@ -88,6 +88,14 @@ def test_the_defaults_refuse_without_doing_the_work(monkeypatch, option, backend
     monkeypatch.setenv("HLOCHECK_DEVICE", "simulator")
     status, message = hlocheck("run", "-", "-b", backend, "--fill-constants", stdin=text)
     assert (status, f"raise it with {option} " in message) == (2, True), message
+
+
+def test_simulated_work_is_counted_over_a_whole_run():
+    program = gpu.compile(hlo(loop(bound=200)), "simulator")
+    with ir.limits(max_simulated_work=1e6), pytest.raises(ir.LimitError, match="--max-simulated"):
+        program.run()
+    with ir.limits(max_simulated_work=1e8):
+        assert [program.run()[0] for _ in range(8)] == [200] * 8
 
 
 @pytest.mark.parametrize("executor", [ref.run, lambda module: gpu.compile(module).run()])
