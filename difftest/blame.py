@@ -8,7 +8,7 @@ from .backends.base import HasPasses
 from .compare import differences, same_bits
 from .expectation import Expectation
 from .policy import QUICK, Policy
-from .shrink import Run
+from .runs import Run
 from .sources import describe, source_of
 from .surgery import prefix, without_calls
 from .tiers import Hearing
@@ -80,17 +80,21 @@ def _only_rounding(hearing: Hearing) -> str:
     return text
 
 
-def _with_culprit(hearing: Hearing, verdict: Verdict) -> Verdict:
-    module, thorough = hearing.expected.module, hearing.expected.policy.thorough
+def with_culprit(hearing: Hearing, verdict: Verdict, search: bool) -> Verdict:
+    """With `search`, it goes on to kernels and to bisection where no one instruction is wrong."""
+    module = hearing.expected.module
     if verdict.failure == "wrong result":
         if (steps := hearing.steps) and steps.culprit:
             op = _original(module, steps.culprit)
             text = f"the first wrong instruction{steps.inside} is {describe(module, op)}"
-            verdict = replace(verdict, mismatches=steps.mismatches + verdict.mismatches)
+            is_result = op is module.entry.root and verdict.mismatches
+            verdict = replace(
+                verdict, mismatches=steps.mismatches + (() if is_result else verdict.mismatches)
+            )
             return _naming(verdict, module, op, text)
         if verdict.tier == "tolerance" and (text := _only_rounding(hearing)):
             return replace(verdict, message=text)
-        if thorough and (kernels := hearing.kernels) and kernels.culprit:
+        if search and (kernels := hearing.kernels) and kernels.culprit:
             body = kernels.culprit.attr("calls")
             ops = [
                 _original(module, x)
@@ -105,7 +109,7 @@ def _with_culprit(hearing: Hearing, verdict: Verdict) -> Verdict:
             return _naming(verdict, module, ops[-1], text)
         if steps:
             verdict = replace(verdict, message=_ONLY_TOGETHER)
-    may_bisect = thorough and hearing.subject is module and verdict.failure != "hang"
+    may_bisect = search and hearing.subject is module and verdict.failure != "hang"
     if may_bisect and (op := _first_wrong_prefix(hearing, verdict)):
         op = _original(module, op)
         text = f"the module goes wrong as soon as it includes {describe(module, op)}"
@@ -140,7 +144,7 @@ def _hiding_passes(hearing: Hearing, verdict: Verdict) -> tuple[str, ...]:
 def explained(hearing: Hearing) -> Verdict:
     verdict, thorough = hearing.verdict(), hearing.expected.policy.thorough
     if verdict.verdict == "fail":
-        verdict = _with_culprit(hearing, verdict)
+        verdict = with_culprit(hearing, verdict, search=thorough)
         is_fault = verdict.culprit or verdict.tier != "tolerance"
         if thorough and is_fault and verdict.runs == 1:
             return replace(verdict, passes=_hiding_passes(hearing, verdict))
@@ -150,9 +154,9 @@ def explained(hearing: Hearing) -> Verdict:
     return verdict
 
 
-def guilty_passes(run: Run, backend: str) -> list[str]:
+def guilty_passes(run: Run, backend: str, policy: Policy = QUICK) -> list[str]:
     """The passes of which any one, left out, hides this run's failure."""
     executor = get_backend(backend, **run.options)
-    hearing = Hearing(Expectation(run.module, run.device_args, executor.profile, QUICK), executor)
+    hearing = Hearing(Expectation(run.module, run.device_args, executor.profile, policy), executor)
     verdict = hearing.verdict()
     return list(_hiding_passes(hearing, verdict)) if verdict.failure else []

@@ -7,7 +7,7 @@ from ..ir import InputError, Module, Shape, UnsupportedError, verify
 from ..ir.devices import depends_on_devices
 from .backends import Backend, get_backend
 from .backends.base import DeviceArgs
-from .blame import explained
+from .blame import explained, with_culprit
 from .bounds.profile import optimizing
 from .expectation import Expectation
 from .partitioned import check_partitioned
@@ -66,6 +66,14 @@ def check_with(
 def quick_check(module: Module, device_args: DeviceArgs, backend: Backend) -> Verdict:
     """For campaigns: one run, sound tiers alone, and no search for a pass."""
     return check_with(module, device_args, backend, QUICK)
+
+
+def check_for_reducing(
+    module: Module, device_args: DeviceArgs, backend: Backend, policy: Policy
+) -> Verdict:
+    """Without the searches for blame, which cost less once the module is small."""
+    hearing = Hearing(Expectation(module, device_args, backend.profile, policy), backend)
+    return with_culprit(hearing, hearing.verdict(), search=False)
 
 
 def check(module: Module, *args: Any, backend: str | Backend = "gpu", **options: Any) -> Verdict:

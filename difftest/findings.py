@@ -15,11 +15,16 @@ from ..corpus.case import Case, load_inputs, save_case, write_atomically
 from ..ir import InputError, load
 from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
-from .bounds import Interval, result_bounds
-from .checking import check_replicated, quick_check
+from .blame import guilty_passes, repeats_for
+from .bounds import Interval
+from .checking import check_for_reducing, check_replicated
+from .expectation import Expectation
 from .options import parse_options
 from .pictures import pictures_of
-from .shrink import Run, shrink
+from .policy import QUICK, Policy
+from .reducing import reduce_failure
+from .reproducer import standalone_script
+from .runs import Run
 from .verdict import Verdict, judge
 from .workers import heartbeat
 
@@ -49,6 +54,8 @@ class Finding:
     """It did not fail on every run."""
     origin: dict[str, Any] | None = None
     """From a campaign: its `seed`, the module's `number`, and the `seconds` that had gone by."""
+    flags: list[str] = field(default_factory=list)
+    """Such as `--strict`, where the failure needs them."""
 
     @property
     def name(self) -> str:
@@ -61,7 +68,7 @@ class Finding:
     def at(self, path: Path) -> "Finding":
         """The same finding, with its module in this `.hlo` file."""
         words = ["hlocheck", "diff", str(path), "--inputs", str(path.with_suffix(".npz"))]
-        words += ["--backend", self.backend]
+        words += ["--backend", self.backend, *self.flags]
         for name, value in self.options.items():
             words += ["--option", f"{name}={value}"]
         return replace(self, file=str(path), replay=shlex.join(words))
@@ -103,15 +110,17 @@ def _as_case(run: Run, bounds: list[Any]) -> Case:
     )
 
 
-def investigate(original: Run, backend: str, verdict: Verdict, seconds: float) -> Evidence:
+def investigate(
+    original: Run, backend: str, verdict: Verdict, seconds: float, policy: Policy = QUICK
+) -> Evidence:
     """Reduce a run that got this verdict, and describe what is left."""
-    run = _reduced(original, backend, verdict, seconds)
+    run = reduce_failure(original, backend, verdict, seconds, policy)
     heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
-    final = quick_check(run.module, run.device_args, executor)
-    flaky = failure_of(final) != failure
-    final = verdict if flaky else final
+    final = check_for_reducing(run.module, run.device_args, executor, policy)
+    flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
+    final = final if failure_of(final) == failure else verdict
     options = {name: value for name, value in run.options.items() if name != "cache"}
     digest = hashlib.sha256(f"{backend}{run.module}{options}".encode()).hexdigest()[:10]
     opcodes = {op.opcode for op in run.module.entry.instructions}
@@ -126,28 +135,19 @@ def investigate(original: Run, backend: str, verdict: Verdict, seconds: float) -
         backend=backend,
         device=verdict.device,
         options=options,
+        passes=[] if flaky or not verdict.failure else guilty_passes(run, backend, policy),
         flaky=flaky,
+        flags=policy.flags(),
     )
-    bounds = result_bounds(run.module, run.device_args, executor.profile)
+    bounds = Expectation(run.module, run.device_args, executor.profile, policy).bounds
     pictures = []
     if failure == "wrong result":
         pictures = pictures_of(run, executor)
         # Reduction often leaves one element, where the original showed a pattern.
         first = get_backend(backend, **original.options)
         pictures += pictures_of(original, first, "before reduction, ")[:1]
-    return Evidence(finding, _as_case(run, bounds), pictures=tuple(pictures))
-
-
-def _reduced(run: Run, backend: str, verdict: Verdict, seconds: float) -> Run:
-    pinned = {k: v for k, v in run.options.items() if k in ("isolated", "timeout")}
-    return shrink(
-        run,
-        lambda smaller: (
-            pinned.items() <= smaller.options.items()
-            and failure_of(verdict_of(smaller, backend)) == failure_of(verdict)
-        ),
-        seconds,
-    )
+    script = standalone_script(run, backend, max(100, repeats_for(final)) if flaky else 1, policy)
+    return Evidence(finding, _as_case(run, bounds), script, pictures=tuple(pictures))
 
 
 def write_json(path: Path, value: Mapping[str, Any], indent: int | None = 1) -> None:
@@ -180,9 +180,16 @@ def save_finding(evidence: Evidence, folder: Path) -> Finding:
     return finding
 
 
-def record(run: Run, backend: str, verdict: Verdict, folder: Path, seconds: float = 120) -> Finding:
+def record(
+    run: Run,
+    backend: str,
+    verdict: Verdict,
+    folder: Path,
+    seconds: float = 120,
+    policy: Policy = QUICK,
+) -> Finding:
     """Reduce a run that got this verdict, and save it."""
-    return save_finding(investigate(run, backend, verdict, seconds), folder)
+    return save_finding(investigate(run, backend, verdict, seconds, policy), folder)
 
 
 def _replayed_with(replay: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ir import Builder, Module, Shape
 from .bounds import Profile
-from .shrink import Run
+from .runs import Run
 from .verdict import DeviceArgs
 
 _MOST_BYTES = 4 << 20

@@ -12,7 +12,7 @@ from .backends import Backend
 from .bounds import result_bounds
 from .bounds.interval import of
 from .compare import wrong_elements
-from .shrink import Run
+from .runs import Run
 from .verdict import judge
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 64

@@ -1,8 +1,8 @@
-"""Makes one size smaller wherever it appears in a module, for shrinking."""
+"""Makes a module's arrays or its devices fewer, for shrinking."""
 
 from typing import Any
 
-from ..ir import Builder, Instruction, Module, Shape
+from ..ir import Builder, Instruction, Module, Shape, VerifyError
 from ..ir.module import ENTRY_ATTRIBUTES
 from ..ir.ops import infer_shape
 from ..ir.rewrite import rewrite_module
@@ -52,3 +52,23 @@ def resized(module: Module, old: int, new: int) -> Module:
         return b.copy(draft, op.operands, infer_shape(draft))
 
     return rewrite_module(module, rewrite, without=ENTRY_ATTRIBUTES)
+
+
+def on_fewer_devices(module: Module, count: int) -> Module:
+    """For the first `count` devices. Raises VerifyError where that makes no sense."""
+    if module.replica_count > 1 and module.num_partitions > 1:
+        raise VerifyError("the ids of a grid of devices would change")
+
+    def rewrite(b: Builder, op: Instruction) -> Instruction:
+        attributes = dict(op.attributes)
+        if groups := op.attr("replica_groups"):
+            kept = (tuple(n for n in group if n < count) for group in groups)
+            attributes["replica_groups"] = tuple(filter(None, kept))
+        if pairs := op.attr("source_target_pairs"):
+            attributes["source_target_pairs"] = tuple(pair for pair in pairs if max(pair) < count)
+        draft = Instruction(op.name, op.opcode, op.shape, op.operands, attributes)
+        return b.copy(draft, op.operands, infer_shape(draft))
+
+    fewer = rewrite_module(module, rewrite, without=ENTRY_ATTRIBUTES)
+    axis = "num_partitions" if module.num_partitions > 1 else "replica_count"
+    return Module.of(fewer.entry, module.name, **{**fewer.attributes, axis: count})

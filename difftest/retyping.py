@@ -10,7 +10,7 @@ from ..ir.module import ENTRY_ATTRIBUTES
 from ..ir.rewrite import rewrite_module
 from ..ir.types import ElementType
 from ..ref.numerics import convert, type_of
-from .shrink import Run
+from .runs import Run
 
 
 def retyped(run: Run, old: ElementType, new: ElementType) -> Run:

@@ -14,7 +14,7 @@ from ..gpu.passes import run_passes
 from ..gpu.passes.dynamic import is_dynamic
 from ..ir import Module
 from .bounds import Profile
-from .shrink import Run
+from .runs import Run
 from .verdict import DeviceArgs, judge
 
 

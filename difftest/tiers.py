@@ -52,9 +52,8 @@ class Hearing:
             return None
         return judge_kernels(e.module, e.device_args, self.backend, e.profile)
 
-    def verdict(self) -> Verdict:
-        """With no blame yet."""
-        policy = self.expected.policy
+    def first_verdict(self) -> Verdict:
+        """By the first tier alone."""
         blank = Verdict(
             "inconclusive", self.backend.name, self.backend.device, tier=self.expected.first_tier
         )
@@ -64,7 +63,11 @@ class Hearing:
             return replace(blank, verdict="unsupported", message=str(error))
         except UndecidableError as error:
             return replace(blank, message=str(error))
-        verdict = self._over_runs(blank)
+        return self._over_runs(blank)
+
+    def verdict(self) -> Verdict:
+        """With no blame yet."""
+        verdict, policy = self.first_verdict(), self.expected.policy
         if verdict.verdict in ("fail", "unsupported") or self.results is None:
             return verdict
         if policy.has_tolerance:

@@ -18,8 +18,8 @@ from .generate.plans import draw_options
 from .generate.recipe import Generated, steered, validate
 from .generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from .packing import Answered, can_be_packed, side_by_side
+from .runs import Run
 from .scouting import looks_miscompiled
-from .shrink import Run
 from .verdict import Verdict, judge, run_backend
 
 PACK = 4

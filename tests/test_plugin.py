@@ -15,7 +15,7 @@ from hlocheck import ir
 from hlocheck.corpus import Case, save_case
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.findings import record, verdict_of
-from hlocheck.difftest.shrink import Run
+from hlocheck.difftest.runs import Run
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 PLUGIN = PROJECT["entry-points"]["pytest11"]["hlocheck"]

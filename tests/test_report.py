@@ -13,7 +13,7 @@ from hlocheck.difftest.campaign import Settings, open_campaign, run_campaign
 from hlocheck.difftest.findings import investigate, save_finding, verdict_of
 from hlocheck.difftest.pictures import picture_of
 from hlocheck.difftest.report import write_report
-from hlocheck.difftest.shrink import Run
+from hlocheck.difftest.runs import Run
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=alert(1)>&amp;"
 MODULE = f"""

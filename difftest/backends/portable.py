@@ -23,8 +23,8 @@ def _refusal(op: Instruction, reason: str) -> UnsupportedError:
     return UnsupportedError(f"%{op.name} ({op.opcode}): {reason}", op.location)
 
 
-def _plain(shape: Shape) -> Shape:
-    return replace(shape, layout=None, elements=tuple(map(_plain, shape.elements)))
+def without_layouts(shape: Shape) -> Shape:
+    return replace(shape, layout=None, elements=tuple(map(without_layouts, shape.elements)))
 
 
 def _bitcast(b: Builder, op: Instruction, source: Shape) -> Instruction:
@@ -79,7 +79,7 @@ def _respelled(b: Builder, op: Instruction) -> Instruction:
         attributes.pop("sharding", None)
     if "replica_groups" in attributes:  # The conversion loses the device ids of a mesh.
         attributes["replica_groups"] = tuple(attributes["replica_groups"])
-    op = replace(op, shape=_plain(op.shape), attributes=attributes)
+    op = replace(op, shape=without_layouts(op.shape), attributes=attributes)
     if op.opcode in _VARIADIC and op.shape.is_tuple:
         pairs = zip(op.operands, op.shape.elements, strict=True)
         return b.op("tuple", *(b.copy(op, [x], shape) for x, shape in pairs))

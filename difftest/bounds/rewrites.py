@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import Instruction
+from ...ir.types import PRED
 from ...ref.numerics import Array
 from ..flows import Flows
 from .interval import Interval, Value, hull, of, spacing, unless, where, widened
@@ -22,6 +23,10 @@ REWRITTEN = _SUMS | _POWERS
 
 def _adds_a_constant(flows: Flows, op: Instruction) -> bool:
     return op.opcode in _SUMS and any(flows.may_be_constant(op, n) for n in range(2))
+
+
+def _zero(like: Interval) -> Interval:
+    return Interval(like.type, np.array(-0.0), np.array(0.0), np.array(False))
 
 
 def _ulp(x: Interval) -> Array:
@@ -48,8 +53,7 @@ def _with_other_factors(
     limit = 2.0 ** (result.type.finfo.maxexp // 3)
     huge = [(x.magnitude > limit) & (np.isfinite(x.low) | np.isfinite(x.high)) for x in operands]
     tiny = [(x.magnitude != 0) & (x.magnitude < 1 / limit) for x in operands]
-    zero = Interval(result.type, np.array(-0.0), np.array(0.0), np.array(False))
-    result = where((tiny[0] | tiny[1]) & ~result.must_be_nan, hull(result, zero), result)
+    result = where((tiny[0] | tiny[1]) & ~result.must_be_nan, hull(result, _zero(result)), result)
     return unless(huge[0] | huge[1] | (tiny[1] & (op.opcode == "divide")), result)
 
 
@@ -102,6 +106,10 @@ def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], resu
         return result
     neighbours = [*flows.producers(op), *flows.consumers(op)]
     x, given = of(result), list(map(of, operands))
+    for position in range(2) if op.opcode == "multiply" else ():
+        if any(y.shape.type is PRED for y in flows.producers(op, position)):
+            # Multiplying by a mask as selecting, which makes 0 of an infinity.
+            x = where(given[position].low == 0, hull(x, _zero(x)), x)
     if any(y.opcode in ("power", "sqrt", "rsqrt") for y in flows.producers(op)):
         x = unless(given[0].nan & given[-1].nan, x)  # The root of a negative may never be taken.
     if _trades_factors(flows, op, neighbours):

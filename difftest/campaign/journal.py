@@ -17,7 +17,7 @@ from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
 from ...ir import InputError, parse
 from ..compare import Mismatch
 from ..findings import read_json, write_json
-from ..shrink import Run
+from ..runs import Run
 from ..verdict import Verdict
 from .settings import Settings
 from .state import State

@@ -9,7 +9,7 @@ from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
 from ..findings import Evidence, failure_of, investigate, verdict_of
 from ..retyping import retyped
-from ..shrink import Run
+from ..runs import Run
 from ..surgery import entry_values, with_entry, without_calls
 from ..verdict import Verdict
 from ..workers import heartbeat

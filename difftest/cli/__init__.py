@@ -11,6 +11,7 @@ from .corpus import corpus
 from .diff import diff
 from .doctor import doctor
 from .fuzz import fuzz
+from .reduce import reduce
 from .report import report
 from .run import run
 from .verify import verify
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[verify, run, diff, fuzz, report, corpus, compile_, doctor],
+    commands=[verify, run, diff, reduce, fuzz, report, corpus, compile_, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="hlocheck")

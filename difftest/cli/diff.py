@@ -55,7 +55,7 @@ def diff(
     from ..backends import get_backend
     from ..checking import check_with
     from ..findings import record
-    from ..shrink import Run
+    from ..runs import Run
 
     executor, rows = get_backend(backend, **options), []
     for source in ir.find_modules(*files):
@@ -66,7 +66,9 @@ def diff(
             verdict = check_with(subject, device_args, executor, policy, against)
             row, text = {"file": file, **asdict(verdict)}, str(verdict)
             if out and verdict.verdict == "fail" and not original:
-                finding = record(Run(module, device_args, options), backend, verdict, out)
+                finding = record(
+                    Run(module, device_args, options), backend, verdict, out, policy=policy
+                )
                 row["finding"] = asdict(finding)
                 text += (
                     f"\nshrunk to {finding.instructions} instructions; "
