@@ -136,7 +136,7 @@ def _allowed(bounds: list[Any]) -> list[Any]:
 
 def standalone_script(run: Run, backend: str, runs: int = 1, policy: Policy = QUICK) -> str:
     """It prints `right`, or fails. Empty if the backend cannot even be asked."""
-    executor = get_backend(backend, **{k: v for k, v in run.options.items() if k != "isolated"})
+    executor = get_backend(backend, **run.options)
     try:
         expected = Expectation(run.module, run.device_args, executor.profile, policy)
         allowed = _allowed(expected.bounds)
