@@ -66,21 +66,30 @@ class Liveness:
             else:
                 before, after = (
                     live & ~writes | reads,
-                    live | writes | reads & ~self._set(overwritable(thunk)),
+                    live | writes | reads & ~self._set([old for old, _ in _overwritable(thunk)]),
                 )
             self._live[2 * self.order[thunk] : 2 * self.order[thunk] + 2] = before, after
             live = before
         return live
 
 
-def overwritable(thunk: Thunk) -> list[Buffer]:
-    return (
-        thunk.reads
-        if isinstance(thunk, Copy)
-        else thunk.overwritable
-        if isinstance(thunk, Launch)
-        else []
-    )
+def _overwritable(thunk: Thunk) -> list[tuple[Buffer, Buffer]]:
+    if isinstance(thunk, Copy):
+        return [(thunk.reads[0], thunk.writes[0])]
+    return thunk.overwritable if isinstance(thunk, Launch) else []
+
+
+def _clashes(thunks: Sequence[Thunk]) -> dict[Buffer, list[Buffer]]:
+    """An input that one output may overwrite must still stay apart from the others."""
+    clashes = defaultdict(list)
+    for thunk in walk(thunks):
+        pairs = set(_overwritable(thunk))
+        for old in {old for old, _ in pairs}:
+            for new in thunk.writes:
+                if (old, new) not in pairs:
+                    clashes[old].append(new)
+                    clashes[new].append(old)
+    return clashes
 
 
 def _innermost_first(thunks: Sequence[Thunk]) -> list[Thunk]:
@@ -91,23 +100,19 @@ def _innermost_first(thunks: Sequence[Thunk]) -> list[Thunk]:
 
 def _coalesce(thunks: Sequence[Thunk], times: dict[Buffer, int], results: Sequence[Buffer]) -> None:
     """Let a thunk's output take the place of an input whose life it does not overlap."""
-    writable = set(results)
+    writable, clashes = set(results), _clashes(thunks)
     for thunk in sorted(_innermost_first(thunks), key=lambda t: not isinstance(t, Copy)):
-        for source in overwritable(thunk):
+        for source, target in _overwritable(thunk):
             keep, drop = sorted(
-                (source.storage, thunk.writes[0].storage), key=lambda b: b.kind == "temporary"
+                (source.storage, target.storage), key=lambda b: b.kind == "temporary"
             )
             may_write = keep.kind == "temporary" or keep in writable
-            if (
-                may_write
-                and drop.kind == "temporary"
-                and keep.size == drop.size
-                and not times[keep] & times[drop]
-            ):
-                if keep is not drop:
-                    drop.home = keep
-                    times[keep] |= times.pop(drop)
-                break
+            if keep is drop or not may_write or drop.kind != "temporary" or keep.size != drop.size:
+                continue
+            if not times[keep] & times[drop] and all(b.storage is not keep for b in clashes[drop]):
+                drop.home = keep
+                times[keep] |= times.pop(drop)
+                clashes[keep] += clashes.pop(drop)
 
 
 def _pack(times: dict[Buffer, int]) -> int:

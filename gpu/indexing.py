@@ -5,16 +5,20 @@ built, so a reshape of contiguous data costs nothing and neighbouring lanes diff
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 INT_MAX = (1 << 31) - 1
+LONGEST_TEXT = 400
+"""A longer index is given a name, or chains of reshapes would grow exponentially."""
+_SCATTER = 40503
 
 
 @dataclass(frozen=True, slots=True)
 class Atom:
     """A symbol, or `dividend / divisor` or `dividend % divisor` of a dividend that is not
-    negative.
+    negative. The operator `?` stands for some unknown function of the dividend.
     """
 
     text: str
@@ -56,6 +60,58 @@ class Index:
     @staticmethod
     def symbol(name: str, low: int, high: int) -> "Index":
         return Index(constant=low) if low >= high else Index({Atom(name, low, high): 1})
+
+    @staticmethod
+    def unknown(name: str, high: int, source: "Index") -> "Index":
+        """A value in [0, high] that varies with `source`, such as an index read from memory."""
+        return Index({Atom(name, 0, high, "?", source): 1}) if high else ZERO
+
+    def symbols(self) -> dict[str, int]:
+        """The symbols that it varies with, and how many values each takes."""
+        found: dict[str, int] = {}
+        for atom in self.terms:
+            own = {atom.text: atom.high - atom.low + 1}
+            found |= own if atom.dividend is None else atom.dividend.symbols()
+        return found
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the values of its symbols decide its own."""
+        return all(
+            atom.operator != "?" and (atom.dividend is None or atom.dividend.is_known)
+            for atom in self.terms
+        )
+
+    def substitute(self, values: Mapping["Index", "Index"]) -> "Index":
+        """Replace symbols, and simplify afresh. It must be known."""
+        parts = [(Index(constant=self.constant), 1)]
+        for atom, c in self.terms.items():
+            if atom.dividend is None:
+                symbol = Index({atom: 1})
+                parts.append((values.get(symbol, symbol), c))
+                continue
+            dividend = atom.dividend.substitute(values)
+            is_quotient = atom.operator == "/"
+            parts.append((dividend // atom.divisor if is_quotient else dividend % atom.divisor, c))
+        return _recombined(weighted_sum(parts))
+
+    def evaluate(self, values: Mapping[str, Any]) -> Any:
+        """For integers or arrays of them. Missing symbols are 0; unknown functions scatter."""
+        total = self.constant
+        for atom, c in self.terms.items():
+            if atom.dividend is None:
+                value = values.get(atom.text, 0)
+            elif atom.operator == "/":
+                value = atom.dividend.evaluate(values) // atom.divisor
+            elif atom.operator == "%":
+                value = atom.dividend.evaluate(values) % atom.divisor
+            else:
+                value = atom.dividend.evaluate(values) * _SCATTER % (atom.high + 1)
+            total = total + value * c
+        return total
+
+    def is_multiple_of(self, factor: int) -> bool:
+        return all(c % factor == 0 for c in (self.constant, *self.terms.values()))
 
     @property
     def ctype(self) -> str:

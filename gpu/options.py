@@ -4,14 +4,22 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..ir import InputError
+from .targets import TARGETS, Target, target_for
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "vector_width": (1, 2, 4, 8, 16),
     "reduction": ("loop", "row", "column"),
     "row_threads": (2, 8, 32, 64, 256, 1024),
+    "row_cache": ("registers", "shared", "none"),
     "split_length": (4, 16, 64),
-    "matmul": ("loop", "tiled"),
-    "matmul_tile": (16, 32, 64),
+    "transpose": ("loop", "tiled"),
+    "transpose_tile": (32, 64),
+    "matmul": ("loop", "tiled", "tensor"),
+    "matmul_tile": (16, 32, 64, 128),
+    "matmul_stages": (2, 3, 4),
+    "attention": ("online", "exact", "unfused"),
+    "attention_tile": (16, 32, 64),
+    "target": tuple(TARGETS),
     "scan": ("loop", "serial", "block"),
     "sort_tile": (2, 8, 64, 1024),
     "scatter": ("cas", "sorted"),
@@ -33,12 +41,24 @@ class Options:
     """Keep compiled kernels on disk."""
     deterministic: bool = False
     """Avoid floating-point atomics, so that every run gives the same bits."""
+    tf32: bool | None = None
+    """Whether f32 products of default precision may use TF32. By default, only large ones may."""
+    autotune: bool = True
+    """On a GPU, time the best few plans of each large kernel."""
+    target: str | None = None
+    """The GPU that the cost model plans for. By default the nearest to `arch`."""
     vector_width: int | None = None
     reduction: str | None = None
     row_threads: int | None = None
+    row_cache: str | None = None
     split_length: int | None = None
+    transpose: str | None = None
+    transpose_tile: int | None = None
     matmul: str | None = None
     matmul_tile: int | None = None
+    matmul_stages: int | None = None
+    attention: str | None = None
+    attention_tile: int | None = None
     scan: str | None = None
     sort_tile: int | None = None
     scatter: str | None = None
@@ -57,10 +77,17 @@ class Options:
                     f"{name} must be one of {', '.join(map(str, choices))}, "
                     f"not {getattr(self, name)!r}"
                 )
+        for name in ("tf32", "autotune"):
+            if getattr(self, name) not in (None, True, False):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.host_size is not None and (
             not isinstance(self.host_size, int) or self.host_size < 1
         ):
             raise InputError(f"host_size must be a positive integer, not {self.host_size!r}")
+
+    @property
+    def machine(self) -> Target:
+        return target_for(self.arch, self.target)
 
     @staticmethod
     def of(**settings: Any) -> "Options":

@@ -3,18 +3,23 @@
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..ir import Module
+from ..ir import Computation, Module
 from . import nvrtc
 from .buffers import aligned, assign_buffers
+from .cost import LAUNCH_SECONDS
+from .emit.choose import Chooser
 from .emit.kernel import Kernel, program_source
+from .fusion.log import FusionLog
 from .options import Options, Topology
 from .passes import run_passes
 from .passes.cleanup import is_collective
 from .sequence import Sequencer
 from .thunks import Collective, Copy, CustomLaunch, Launch, PeerCollective, Transfer, listing, walk
+from .tiling import Region
 
 _KERNELS_PER_UNIT = 24
 """NVRTC has a fixed cost per program, but separate programs compile in parallel."""
@@ -25,6 +30,18 @@ _COLLECTIVE_REWRITES = ("ragged-by-host", "ragged-to-dense", "combine-all-reduce
 
 def _collectives(module: Module) -> int:
     return sum(map(is_collective, module.entry.walk()))
+
+
+def _outline(module: Module) -> list[tuple[Any, ...]]:
+    """Enough of a module to tell whether a pass changed it."""
+    return [
+        (op.name, op.opcode, op.attr("backend_config"), *(x.name for x in op.operands))
+        for op in module.entry.walk()
+    ]
+
+
+def _parts(fusion: Computation) -> list[Computation]:
+    return [op.attr("calls") for op in fusion.instructions if op.opcode == "fusion"] or [fusion]
 
 
 def unrestricted_source(kernel: Kernel) -> tuple[str, str]:
@@ -42,17 +59,23 @@ class Plan:
         topology: Topology,
         arch: str,
         keep_stages: bool = False,
+        choose: Chooser | None = None,
     ) -> None:
         self.topology, self.arch = topology, arch
         self.stages = [("input", module)]
+        options = self.options = replace(options, arch=arch)
         self._rewrites: set[str] = set()
-        for stage in run_passes(module, options, topology):
-            if stage[0] in _COLLECTIVE_REWRITES and _collectives(stage[1]) != _collectives(
-                self.stages[-1][1]
-            ):
-                self._rewrites.add(stage[0].replace("-", "_"))
-            self.stages = [*self.stages, stage] if keep_stages else [stage]
-        sequence = Sequencer(self.stages[-1][1], options, topology)
+        self._log, before = FusionLog(explains=keep_stages), _outline(module)
+        for name, result in run_passes(module, options, topology, self._log):
+            previous, after = self.stages[-1][1], _outline(result)
+            if name in _COLLECTIVE_REWRITES and _collectives(result) != _collectives(previous):
+                self._rewrites.add(name.replace("-", "_"))
+            if after != before and name != "fusion":
+                self._rewrites.add(f"pass:{name}")
+            self.stages, before = [*(self.stages if keep_stages else ()), (name, result)], after
+        self._rewrites |= {f"pass:{name}" for name in self._log.passes}
+        sequence = Sequencer(self.stages[-1][1], options, topology, choose)
+        self.schemes = sequence.schemes
         self.thunks, self.constants = sequence.thunks, sequence.constants
         self.arguments, self.results = sequence.arguments, sequence.results
         self.symmetric_bytes = sequence.symmetric_bytes
@@ -125,11 +148,11 @@ class Plan:
         }
 
     def strategies(self) -> set[str]:
-        """The emitters and the kinds of communication that it uses."""
+        """Its emitters, its kinds of communication, and the passes that changed the module."""
         found = set(self._rewrites)
         for thunk in walk(self.thunks):
             if isinstance(thunk, Launch | PeerCollective):
-                found.add(thunk.kernel.emitter)
+                found |= {thunk.kernel.emitter, *thunk.kernel.parts}
             if isinstance(thunk, PeerCollective) and thunk.op.opcode != "all-reduce":
                 found.add("barrier_kernel" if thunk.barrier else "nccl_barrier")
             if isinstance(thunk, Collective | Transfer):
@@ -137,6 +160,46 @@ class Plan:
             if isinstance(thunk, Collective) and thunk.asynchronous:
                 found.add("side_stream")
         return found
+
+    def kernels(self) -> list[dict[str, Any]]:
+        """Each launch, with what the cost model made of it. Some emitters have no model."""
+        rows = []
+        for launch, schemes in self.schemes.items():
+            registers, spills = self.binaries[launch.name].resources[launch.name]
+            fusion, works = launch.op.attr("calls"), [scheme.work for scheme in schemes]
+            row = {
+                "kernel": launch.name,
+                "fusion": launch.op.name,
+                "scheme": "; ".join(map(str, schemes)) or launch.kernel.emitter.replace("_", " "),
+                "blocks": launch.kernel.blocks,
+                "threads": launch.kernel.threads,
+                "registers": registers,
+                "spill_bytes": spills,
+                "instructions": [
+                    op.name
+                    for c in _parts(fusion)
+                    for op in Region.of_fusion(c).members
+                    if op.opcode != "constant"
+                ],
+                "tiles": [
+                    f"{x.shape} in {tile}" for s in schemes for x, tile in s.tiles() if x.shape.dims
+                ],
+            }
+            if works:
+                seconds = sum(work.seconds(self.options.machine) - LAUNCH_SECONDS for work in works)
+                row["modelled_seconds"] = LAUNCH_SECONDS + seconds
+                row["modelled_memory_bytes"] = sum(work.memory_bytes for work in works)
+                row["modelled_requested_bytes"] = round(sum(work.requested_bytes for work in works))
+            rows.append(row)
+        return rows
+
+    def explain(self) -> dict[str, Any]:
+        """Only a plan that keeps its stages knows the edges."""
+        return {
+            "target": self.options.machine.name,
+            "kernels": self.kernels(),
+            "edges": self._log.edges,
+        }
 
     def dump(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ from ..ir.sharding import has_manual_region
 from ..ir.values import elided_constant_error, require_executable
 from . import nvrtc
 from .arrays import Signature, is_on_gpu
+from .autotune import Tuner
 from .communication import Communication, SharedState, connect
 from .devices import Device, get_device
 from .devices.base import OutOfMemoryError, Span
@@ -26,6 +28,7 @@ from .options import Options, Topology
 from .plan import Plan
 from .replay import GraphCache
 from .runtime import Runner
+from .targets import TARGETS
 
 
 _SIMULATOR_BYTES_PER_BYTE = 5
@@ -44,9 +47,16 @@ class Program:
 
     def __init__(self, module: Module, device: Device, options: Options) -> None:
         require_executable(module)
-        self.module, self.device, self._options = module, device, options
+        self.module, self.device = module, device
         self._arch = options.arch or device.arch
         nvrtc.check_arch(self._arch)
+        named = next((name for name in TARGETS if name in device.name), None)
+        self._options = replace(options, arch=self._arch, target=options.target or named)
+        # Which kernel wins decides the order of sums, and so their last bits.
+        is_tuned = options.autotune and not options.deterministic and not device.is_simulated
+        self._tuner = (
+            Tuner(device, self._options) if is_tuned and self._arch == device.arch else None
+        )
         self._signature = Signature(module, options)
         self._elided = elided_constant_error(module)
         self._communicates, self._is_manual = depends_on_devices(module), has_manual_region(module)
@@ -66,7 +76,9 @@ class Program:
             topology = Topology(*grid, cluster.nccl_version, cluster.peer_access)
         with self._lock:
             if topology not in self._plans:
-                self._plans[topology] = Plan(self.module, self._options, topology, self._arch)
+                self._plans[topology] = Plan(
+                    self.module, self._options, topology, self._arch, choose=self._tuner
+                )
             self._latest = self._plans[topology]
             return self._latest
 
@@ -75,14 +87,24 @@ class Program:
         return self._latest.summary()
 
     def strategies(self) -> list[str]:
-        """The emitters and the kinds of communication that it uses."""
+        """Its emitters, its kinds of communication, and as `pass:NAME` what changed the module."""
         return sorted(self._latest.strategies())
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
         """Write the HLO after each pass, the CUDA, the PTX, the buffer plan and the thunks."""
-        Plan(self.module, self._options, self._latest.topology, self._arch, keep_stages=True).dump(
-            Path(folder)
-        )
+        self._replanned().dump(Path(folder))
+
+    def kernels(self) -> list[dict[str, Any]]:
+        """Each launch's scheme, registers and spills, and the cost model's figures for it."""
+        return self._latest.kernels()
+
+    def explain(self) -> dict[str, Any]:
+        """The `kernels`, and for each of the `edges` between ops why it was fused or not."""
+        return self._replanned().explain()
+
+    def _replanned(self) -> Plan:
+        topology = self._latest.topology
+        return Plan(self.module, self._options, topology, self._arch, True, self._tuner)
 
     def run(
         self,

@@ -13,14 +13,16 @@ from ..ir.values import flatten
 from . import marks
 from .buffers import aligned
 from .custom_calls import CUSTOM_KERNELS
-from .emit.choose import emit_fusion, updated_in_place
+from .emit.choose import Chooser, emit_fusion, updated_in_place
 from .emit.elements import unsupported
+from .emit.kernel import Kernel
 from .emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
 from .lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from .options import Options, Topology
 from .passes.cleanup import is_collective
 from .passes.trip_counts import counted_trips
 from .schedule import schedule
+from .schemes.base import Scheme
 from .thunks import (
     Await,
     Branch,
@@ -49,9 +51,23 @@ def buffers_of(value: Any) -> list[Buffer]:
     return [leaf for leaf in flatten(value) if leaf]
 
 
+def _overwritable(kernel: Kernel, buffers: list[Buffer]) -> list[tuple[Buffer, Buffer]]:
+    """A buffer that is passed twice must be safe under both its numbers."""
+    return [
+        (buffers[old], buffers[new])
+        for old, new in sorted(kernel.overwritable)
+        if all(
+            (n, new) in kernel.overwritable for n, _ in kernel.buffers if buffers[n] is buffers[old]
+        )
+    ]
+
+
 class Sequencer:
-    def __init__(self, module: Module, options: Options, topology: Topology) -> None:
-        self.options, self.topology = options, topology
+    def __init__(
+        self, module: Module, options: Options, topology: Topology, choose: Chooser | None = None
+    ) -> None:
+        self.options, self.topology, self.choose = options, topology, choose
+        self.schemes: dict[Launch, tuple[Scheme, ...]] = {}
         self.constants: dict[Buffer, bytes | None] = {}
         self.symmetric_bytes = 0
         self._areas: dict[Hashable, PeerArea] = {}
@@ -189,20 +205,16 @@ class Sequencer:
         for start, output in zip(starts, outputs, strict=False):
             self._add(Copy(op, [start], [output]))
         launches: list[Launch] = []
-        for n, step in enumerate(emit_fusion(fusion, self.options)):
+        for n, step in enumerate(emit_fusion(fusion, self.options, self.choose)):
             numbers = [number for number, _ in step.kernel.buffers]
             reads = [inputs[k] for k in numbers if k < len(inputs)] + outputs * bool(starts or n)
-            unsafe = {
-                inputs[k] for k in numbers if k < len(inputs) and k not in step.kernel.overwritable
-            }
-            overwritable = [
-                inputs[k] for k in sorted(step.kernel.overwritable) if inputs[k] not in unsafe
-            ]
+            overwritable = _overwritable(step.kernel, inputs + outputs)
             arguments = [(inputs + outputs)[k] for k in numbers]
             launches.append(
                 Launch(op, reads, outputs, step.kernel, arguments, step.integers, overwritable)
             )
             self._add(launches[-1])
+            self.schemes[launches[-1]] = step.schemes
         mark_values(launches, inputs, dict(zip(starts, outputs, strict=False)), outputs)
 
     def _while(self, op: Instruction, initial: Any) -> Any:

@@ -65,7 +65,8 @@ class Launch(Thunk):
     kernel: Kernel
     arguments: list[Buffer]
     integers: tuple[int, ...] = ()
-    overwritable: list[Buffer] = field(default_factory=list)
+    overwritable: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    """Each input with an output that may take its place."""
     name: str = ""
     operands: Sequence[Buffer | None] | None = None
     """On a fusion's first launch: where each operand is then, or None if nothing reads it."""

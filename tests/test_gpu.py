@@ -102,7 +102,7 @@ def test_an_optimiser_step_updates_in_place(device):
         m2 = add(m, g)\nv2 = maximum(v, abs(g))\np2 = subtract(p, divide(m2, v2))\nr = tuple(p2, m2, v2)"""
     module = hlo(text, "input_output_alias={ {0}: (0, {}), {1}: (1, {}), {2}: (2, {}) }")
     summary, args = gpu.compile(module, device).summary(), [normal(4096, seed=n) for n in range(4)]
-    assert (summary["temp_bytes"], summary["launches"]) == (0, 3)
+    assert (summary["temp_bytes"], summary["launches"]) == (0, 1)
     assert difftest.check(module, *args, device=device)
     np.testing.assert_array_equal(args[0], normal(4096))
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ... import gpu, ref
 from ...gpu.passes import OPTIONAL_PASSES
+from ...gpu.products import may_use_tf32
 from ...ir import Module, parse
 from ..bounds import Profile
 from .base import DeviceArgs, split_names
@@ -45,6 +47,10 @@ class GpuBackend:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": None}
+
+    def __post_init__(self) -> None:
+        tf32 = partial(may_use_tf32, setting=self.options.get("tf32"))
+        self.profile = replace(self.profile, tf32=tf32, tensor_cores=True)
 
     def _device(self) -> gpu.Device:
         given = self.options.get("device")

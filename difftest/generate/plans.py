@@ -19,6 +19,8 @@ def draw_options(source: random.Random, devices: int) -> dict[str, Any]:
         options["disable"] = ",".join(disabled)
     if source.random() < share / 3:
         options["deterministic"] = True
+    if source.random() < share / 2:
+        options["tf32"] = True
     if devices > 1:
         options["simulator_seed"] = source.getrandbits(16)
         rare = {

@@ -1,37 +1,51 @@
-"""Picks the emitter for a fusion, by its dominant op."""
+"""Picks the emitter for a fusion."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ...ir import Computation, Instruction
-from ..lower.contraction import contraction_of
-from ..lower.reduction import reduced_length, reduces_minor_axis
 from ..options import Options
-from .kernel import Step
+from ..schemes import best_schemes, has_own_emitter
+from ..schemes.attention import AttentionScheme
+from ..schemes.base import SHORT, Scheme
+from ..schemes.loop import LoopScheme
+from ..schemes.matmul import MatmulScheme
+from ..schemes.rows import RowScheme
+from ..schemes.transpose import TransposeScheme
+from ..tiling import Region
+from .attention import emit_attention
+from .elements import Elements
+from .horizontal import side_by_side
+from .kernel import Kernel, Step
 from .loop import emit_loop, emit_update_slice
-from .matmul import emit_tiled_matmul
-from .reduction import emit_column_reduction, emit_row_reduction
+from .matmul import emit_matmul
+from .rows import emit_rows
 from .scan import emit_block_scan, emit_serial_scan, scan_axis
 from .scatter import emit_scatter
 from .sort import emit_sort
+from .transpose import emit_transpose
 from .triangular import emit_cholesky, emit_triangular_solve
 
-KernelEmitter = Callable[[Computation, Any, Options], list[Step]]
+Chooser = Callable[[Computation, list[Scheme]], Scheme]
+"""Picks one of a fusion's schemes, which come fastest first by the cost model."""
 
-_OWN_EMITTERS: dict[str, KernelEmitter] = {
+_MANY_ROWS = 4096
+
+
+def _emit_scan(fusion: Computation, hero: Instruction, options: Options) -> list[Step]:
+    shape, axis = hero.operands[0].shape, scan_axis(hero) or 0
+    is_side_by_side = axis < shape.rank - 1 and shape.size // shape.dims[axis] >= _MANY_ROWS
+    choice = options.scan or ("serial" if is_side_by_side or shape.dims[axis] <= SHORT else "block")
+    return (emit_serial_scan if choice == "serial" else emit_block_scan)(fusion, hero, options)
+
+
+_OWN_EMITTERS = {
     "dynamic-update-slice": emit_update_slice,
     "scatter": emit_scatter,
     "sort": emit_sort,
     "cholesky": emit_cholesky,
     "triangular-solve": emit_triangular_solve,
+    "reduce-window": _emit_scan,
 }
-TAKE_EPILOGUES = frozenset(["reduce", "reduce-window", "dot", "convolution"])
-HEROES = TAKE_EPILOGUES | frozenset(_OWN_EMITTERS)
-"""Ops that decide how a kernel's threads are laid out. A fusion holds one at most."""
-
-_SHORT = 16
-"""One thread does a reduction or a scan of this length."""
-_MANY_ROWS = 4096
 
 
 def updated_in_place(op: Instruction) -> tuple[Instruction, ...]:
@@ -40,26 +54,37 @@ def updated_in_place(op: Instruction) -> tuple[Instruction, ...]:
     return op.operands[:count]
 
 
-def _emitter(hero: Instruction, options: Options) -> KernelEmitter:
-    if hero.opcode in _OWN_EMITTERS:
-        return _OWN_EMITTERS[hero.opcode]
-    if hero.opcode == "reduce":
-        fitting = "row" if reduces_minor_axis(hero) else "column"
-        choice = options.reduction or ("loop" if reduced_length(hero) <= _SHORT else fitting)
-        return {"row": emit_row_reduction, "column": emit_column_reduction}.get(choice, emit_loop)
-    if hero.opcode == "reduce-window":
-        if (axis := scan_axis(hero)) is None:
-            return emit_loop
-        shape = hero.operands[0].shape
-        side_by_side = axis < shape.rank - 1 and shape.size // shape.dims[axis] >= _MANY_ROWS
-        choice = options.scan or (
-            "serial" if side_by_side or shape.dims[axis] <= _SHORT else "block"
-        )
-        return {"serial": emit_serial_scan, "block": emit_block_scan}.get(choice, emit_loop)
-    choice = options.matmul or ("tiled" if min(contraction_of(hero).sizes[1:]) >= 8 else "loop")
-    return emit_tiled_matmul if choice == "tiled" else emit_loop
+def emit_scheme(fusion: Computation, scheme: Scheme, options: Options) -> Kernel:
+    e, has_async_copies = Elements.of_fusion(fusion), bool(options.machine.tensor_rate)
+    if isinstance(scheme, RowScheme):
+        return emit_rows(e, scheme)
+    if isinstance(scheme, TransposeScheme):
+        return emit_transpose(e, scheme)
+    if isinstance(scheme, MatmulScheme):
+        return emit_matmul(e, scheme, has_async_copies)
+    if isinstance(scheme, AttentionScheme):
+        return emit_attention(e, scheme, has_async_copies)
+    assert isinstance(scheme, LoopScheme)
+    return emit_loop(e, scheme)
 
 
-def emit_fusion(fusion: Computation, options: Options) -> list[Step]:
-    hero = next((op for op in fusion.instructions if op.opcode in HEROES), None)
-    return (_emitter(hero, options) if hero else emit_loop)(fusion, hero, options)
+def _emit_horizontal(fusion: Computation, parts: list[Instruction], options: Options) -> Step:
+    kernels, schemes, first = [], [], len(fusion.parameters)
+    for part in parts:
+        schemes.append(best_schemes(Region.of_fusion(part.attr("calls")), options)[0])
+        count = len(part.shape.leaves())
+        numbers = [*(x.attr("number") for x in part.operands), *range(first, first + count)]
+        kernels.append((emit_scheme(part.attr("calls"), schemes[-1], options), numbers))
+        first += count
+    return Step(side_by_side(kernels), schemes=tuple(schemes))
+
+
+def emit_fusion(fusion: Computation, options: Options, choose: Chooser | None = None) -> list[Step]:
+    region = Region.of_fusion(fusion)
+    if parts := region.having("fusion"):
+        return [_emit_horizontal(fusion, parts, options)]
+    if hero := next((op for op in region.members if has_own_emitter(op, options)), None):
+        return _OWN_EMITTERS[hero.opcode](fusion, hero, options)
+    schemes = best_schemes(region, options)
+    scheme = choose(fusion, schemes) if choose else schemes[0]
+    return [Step(emit_scheme(fusion, scheme, options), schemes=(scheme,))]

@@ -1,7 +1,7 @@
 """Writes the statements of one kernel."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..indexing import INT_MAX, Index
@@ -14,6 +14,8 @@ class Code:
         self.lines: list[str] = []
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._count = 0
+        self.path: tuple[int, ...] = ()
+        """The line on which each open scope began."""
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
@@ -64,7 +66,9 @@ class Code:
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header} {{".lstrip())
         self._scopes.append({})
+        self.path += (len(self.lines),)
         yield
+        self.path = self.path[:-1]
         self._scopes.pop()
         self.line("}")
 
@@ -81,11 +85,22 @@ class Code:
     def when(self, *conditions: str) -> Any:
         """A block under the conditions that are not empty."""
         joined = " && ".join(filter(None, conditions))
-        return self.block(f"if ({joined})" if joined else "")
+        return self.block(f"if ({joined})") if joined else nullcontext()
 
     def narrowed(self, index: Index, size: int) -> Index:
         """The same index, under a guard that keeps it in [0, size)."""
         return index if 0 <= index.low <= index.high < size else self.index(str(index), 0, size - 1)
+
+    def clamped(self, index: Index, size: int) -> Index:
+        """The nearest index below `size`, so that a thread past the end needs no branch."""
+        if index.high < size:
+            return index
+        return self.index(f"min({index.ctype}({index}), {index.ctype}({size - 1}))", 0, size - 1)
+
+
+def holds(guards: Iterable[tuple[Index, int]]) -> str:
+    """The condition that each index is within its size."""
+    return " && ".join(filter(None, (within(index, size) for index, size in guards)))
 
 
 def within(index: Index, size: int) -> str:

@@ -1,13 +1,15 @@
 """Emits the code that computes one element of any instruction in a fusion."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...ir import Computation, Instruction, UnsupportedError
 from ...ir.registry import registrar
 from ...ir.types import ElementType
 from ...ir.values import flatten
-from ..indexing import Index, Indices, delinearize, linearize
+from ..indexing import LONGEST_TEXT, Index, Indices, delinearize, linearize
+from ..maps import Read
+from ..tiling import Region
 from .kernel import KernelBuilder
 from .scalars import ctype
 
@@ -15,8 +17,6 @@ Emitter = Callable[["Elements", Instruction, Indices], Any]
 """Gives the name of a C++ value, or a tuple of them for a tuple-shaped instruction."""
 
 EMITTERS: dict[str, Emitter] = {}
-
-_LONGEST_INDEX_TEXT = 400
 
 emits = registrar(EMITTERS)
 
@@ -56,9 +56,20 @@ class Elements:
 
     def at_position(self, op: Instruction, position: Index) -> Any:
         """The element at a row-major position."""
-        if len(position.text) > _LONGEST_INDEX_TEXT:  # Else chains of reshapes grow exponentially.
+        if len(position.text) > LONGEST_TEXT:
             position = self.code.index(position.text, position.low, position.high)
         return self.at(op, delinearize(position, op.shape.leaves()[0].dims))
+
+    def read(self, read: Read) -> Any:
+        return self.at(read.operand, read.index)
+
+    def start(self, read: Read, limit: int) -> Index:
+        """An offset from memory, clamped to [0, limit]."""
+        element = read.operand.shape.type
+        sign = "s" if element.kind == "signed" else "u"
+        wide = f"{sign}{64 if element.bits == 64 or limit >> 31 else 32}"
+        clamped = f"min(max({wide}({self.read(read)}), {wide}(0)), {wide}({limit}))"
+        return self.code.index(clamped, 0, limit)
 
     def let(self, element: ElementType, expression: str) -> str:
         return self.code.let(ctype(element), expression)
@@ -84,6 +95,23 @@ class Elements:
 
     def current(self, variables: Sequence[str]) -> list[str]:
         return [self.code.read("auto", variable) for variable in variables]
+
+    def store(
+        self, region: Region, output: Instruction, positions: Sequence[Index], lanes: Sequence[Any]
+    ) -> None:
+        """Store the values that one of a fusion's outputs has at some positions."""
+        earlier = region.outputs[: region.outputs.index(output)]
+        first = sum(len(op.shape.leaves()) for op in earlier)
+        for number, values in enumerate(zip(*map(flatten, lanes), strict=True), first):
+            self.kernel.store_lanes(number, positions, values)
+
+    def compute_and_store(
+        self, region: Region, outputs: Mapping[Instruction, Sequence[Index]]
+    ) -> None:
+        """Every load comes before any store, so that the kernel can work in place."""
+        values = {op: [self.at_position(op, p) for p in outputs[op]] for op in outputs}
+        for op, positions in outputs.items():
+            self.store(region, op, positions, values[op])
 
     def store_epilogue(
         self, fusion: Computation, hero: Instruction, values: Sequence[str], position: Index

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...ir import Shape
 from ..indexing import Index
+from ..targets import VECTOR_BYTES, WARP
 from .code import Code
 from .scalars import ctype, from_memory, to_memory
 
-VECTOR_BYTES = 16
+if TYPE_CHECKING:
+    from ..schemes.base import Scheme
+
 MAX_DIRECT_ARGUMENTS = 480
 """A kernel's parameters must fit in 4 KiB. Beyond this it gets one table of pointers."""
 
@@ -20,6 +24,7 @@ _HEADERS = {
     "floats": ("float_", "to_", "from_", "Minifloat"),
     "complex": ("complex_",),
     "atomics": ("atomic_update",),
+    "tiles": ("multiply_tiles",),
     "peers": ("peer_barrier",),
 }
 
@@ -47,10 +52,12 @@ class Kernel:
     blocks: int
     threads: int
     integers: tuple[str, ...] = ()
-    overwritable: frozenset[int] = frozenset()
-    """Inputs that may be the output's own buffer: each element is read only by its writer."""
+    overwritable: frozenset[tuple[int, int]] = frozenset()
+    """An input and an output that may be one buffer: each element is read only by its writer."""
     shared_bytes: int = 0
     """Of dynamic (`extern __shared__`) memory, for each block."""
+    parts: frozenset[str] = frozenset()
+    """The emitters of the kernels that it runs side by side."""
 
     def source(self, aliased: frozenset[int] = frozenset()) -> tuple[str, str]:
         """The code, after a name that hashes it. `aliased` buffers overlap another."""
@@ -76,6 +83,19 @@ class Step:
 
     kernel: Kernel
     integers: tuple[int, ...] = ()
+    schemes: tuple["Scheme", ...] = ()
+    """How the kernel, or each of its parts, is laid out, if the cost model chose that."""
+
+
+class _Place(NamedTuple):
+    """Where in a kernel's code an access is."""
+
+    path: tuple[int, ...]
+    line: int
+
+    def leads_to(self, later: "_Place") -> bool:
+        """Whether each thread that passes here goes on to `later`."""
+        return self.line <= later.line and self.path[: len(later.path)] == later.path
 
 
 @dataclass
@@ -86,7 +106,16 @@ class KernelBuilder:
     outputs: Sequence[Shape]
     code: Code = field(default_factory=Code)
     vector_width: int = 1
-    addresses_read: dict[int, set[Index]] = field(default_factory=dict)
+    _reads: dict[int, list[tuple[Index, _Place]]] = field(default_factory=dict)
+    _writes: dict[int, dict[Index | str, _Place]] = field(default_factory=dict)
+
+    def _here(self) -> _Place:
+        return _Place(self.code.path, len(self.code.lines))
+
+    def input(self, number: int, *addresses: Index) -> str:
+        """An input's pointer, for reading at these addresses."""
+        self._reads.setdefault(number, []).extend((a, self._here()) for a in addresses)
+        return f"b{number}"
 
     def thread_in_grid(self, blocks: int, threads: int) -> Index:
         return self.code.index("blockIdx.x", 0, blocks - 1) * threads + self.thread_in_block(
@@ -110,13 +139,13 @@ class KernelBuilder:
     def load(self, number: int, address: Index) -> str:
         """Where the address is a constant past an aligned one, its whole vector is loaded, once."""
         shape = self.inputs[number]
-        self.addresses_read.setdefault(number, set()).add(address)
-        lanes, text = self._lanes(shape), f"b{number}[{address}]"
+        lanes, text = self._lanes(shape), f"{self.input(number, address)}[{address}]"
         while lanes > 1 and (shape.size % lanes or any(c % lanes for c in address.terms.values())):
             lanes //= 2
         if lanes > 1 and (address.terms or shape.size <= self.vector_width):
             lane = address.constant % lanes
-            vector = self.code.let("auto", f"load_vector<{lanes}>(b{number} + ({address - lane}))")
+            pointer = self.input(number, address - lane, address + (lanes - 1 - lane))
+            vector = self.code.let("auto", f"load_vector<{lanes}>({pointer} + ({address - lane}))")
             text = f"{vector}.at[{lane}]"
         return self.code.let(ctype(shape.type), from_memory(shape.type, text))
 
@@ -130,20 +159,43 @@ class KernelBuilder:
         )
 
     def store(self, number: int, address: Index | str, value: str) -> None:
+        self._writes.setdefault(number, {})[address] = self._here()
         self.code.line(
             f"{self.output(number)}[{address}] = {to_memory(self.outputs[number].type, value)};"
         )
 
     def store_run(self, number: int, address: Index, values: Sequence[str]) -> None:
         """Store neighbouring values, from an address that is a multiple of their count."""
-        element, lanes = self.outputs[number].type, self._lanes(self.outputs[number])
+        element, lanes = (
+            self.outputs[number].type,
+            min(len(values), self._lanes(self.outputs[number])),
+        )
         for first in range(0, len(values), lanes):
             if lanes == 1:
                 self.store(number, address + first, values[first])
                 continue
+            for lane in range(first, first + lanes):
+                self._writes.setdefault(number, {})[address + lane] = self._here()
             run = ", ".join(to_memory(element, value) for value in values[first : first + lanes])
             vector = f"Vector<{ctype(element)}, {lanes}>{{{{{run}}}}}"
             self.code.line(f"store_vector({self.output(number)} + ({address + first}), {vector});")
+
+    def store_lanes(self, number: int, addresses: Sequence[Index], values: Sequence[str]) -> None:
+        """As vectors, if the addresses are an aligned run."""
+        first = addresses[0]
+        is_run = all(address == first + n for n, address in enumerate(addresses))
+        if is_run and first.is_multiple_of(len(addresses)):
+            self.store_run(number, first, values)
+            return
+        for address, value in zip(addresses, values, strict=True):
+            self.store(number, address, value)
+
+    def _may_overwrite(self, source: int, target: int) -> bool:
+        old, new, writes = self.inputs[source], self.outputs[target], self._writes.get(target, {})
+        return (old.size, old.nbytes) == (new.size, new.nbytes) and all(
+            address in writes and place.leads_to(writes[address])
+            for address, place in self._reads[source]
+        )
 
     def finish(
         self,
@@ -151,23 +203,27 @@ class KernelBuilder:
         blocks: int,
         threads: int,
         integers: tuple[str, ...] = (),
-        overwritable: frozenset[int] = frozenset(),
+        stores_once: bool = False,
+        shared_bytes: int = 0,
     ) -> Kernel:
-        types = [(n, f"const {ctype(self.inputs[n].type)}") for n in sorted(self.addresses_read)]
-        types += [(n, ctype(s.type)) for n, s in enumerate(self.outputs, len(self.inputs))]
+        """A kernel that `stores_once` to each element of its outputs may work in place."""
+        first = len(self.inputs)
+        types = [(n, f"const {ctype(self.inputs[n].type)}") for n in sorted(self._reads)]
+        types += [(n, ctype(s.type)) for n, s in enumerate(self.outputs, first)]
+        overwritable = frozenset(
+            (source, first + target)
+            for source in (self._reads if stores_once else ())
+            for target in range(len(self.outputs))
+            if self._may_overwrite(source, target)
+        )
+        body = "\n".join(self.code.lines)
         return Kernel(
-            emitter,
-            "\n".join(self.code.lines),
-            tuple(types),
-            blocks,
-            threads,
-            integers,
-            overwritable,
+            emitter, body, tuple(types), blocks, threads, integers, overwritable, shared_bytes
         )
 
 
 def block_size(items: int, most: int = 256) -> int:
-    return min(most, -(-items // 32) * 32)
+    return min(most, -(-items // WARP) * WARP)
 
 
 def power_of_two_at_least(n: int) -> int:

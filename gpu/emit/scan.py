@@ -7,10 +7,10 @@ from .. import marks
 from ..indexing import Index, Indices, linearize, placed, unflatten
 from ..lower.reduction import inits_of
 from ..options import Options
+from ..targets import WARP
 from .code import within
 from .elements import Elements
 from .kernel import Step, block_size
-from .reduction import WARP
 from .scalars import ctype
 
 

@@ -1,69 +1,14 @@
-"""Dynamic slices and gather as indexing maps; scatter as a scatter of single elements."""
+"""Scatter as a scatter of single elements."""
 
 from collections.abc import Sequence
 
 from ...ir import Builder, Computation, Instruction, Shape
-from ...ir.types import PRED, S64, U64, ElementType
+from ...ir.types import PRED, S64, U64
 from .. import marks
-from ..emit.elements import Elements, emits
-from ..indexing import ZERO, Index, Indices
 from ..options import Options
 from .expanders import apply, compare, expanded, expands, index_type
 from .monoids import monoid_opcodes
 from .sorting import ascending_by_first
-
-
-def _clamped(e: Elements, element: ElementType, start: str, limit: int) -> Index:
-    wide = ("s" if element.kind == "signed" else "u") + (
-        "64" if element.bits == 64 or limit >> 31 else "32"
-    )
-    return e.code.index(f"min(max({wide}({start}), {wide}(0)), {wide}({limit}))", 0, limit)
-
-
-def clamped_starts(
-    e: Elements, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
-) -> list[Index]:
-    result = []
-    for axis, (extent, size) in enumerate(zip(dims, sizes, strict=True)):
-        source, at = (
-            (starts[0], (Index(constant=axis),)) if starts[0].shape.dims else (starts[axis], ())
-        )
-        result.append(
-            _clamped(e, source.shape.type, e.at(source, at), extent - size)
-            if extent > size
-            else ZERO
-        )
-    return result
-
-
-@emits("dynamic-slice")
-def _dynamic_slice(e: Elements, op: Instruction, index: Indices) -> str:
-    x, *starts = op.operands
-    offsets = clamped_starts(e, starts, x.shape.dims, op.shape.dims)
-    return e.at(x, tuple(i + offset for i, offset in zip(index, offsets, strict=True)))
-
-
-@emits("gather")
-def _gather(e: Elements, op: Instruction, index: Indices) -> str:
-    (x, indices), vector, offset_dims = (
-        op.operands,
-        op.attr("index_vector_dim"),
-        op.attr("offset_dims"),
-    )
-    batch = [i for axis, i in enumerate(index) if axis not in offset_dims]
-    dropped = op.attr("collapsed_slice_dims") + op.attr("operand_batching_dims")
-    offsets = iter(index[axis] for axis in offset_dims)
-    source = [ZERO if axis in dropped else next(offsets) for axis in range(x.shape.rank)]
-    for n, axis in enumerate(op.attr("start_index_map")):
-        at = (*batch[:vector], Index(constant=n), *batch[vector:])[: indices.shape.rank]
-        limit = x.shape.dims[axis] - max(1, op.attr("slice_sizes")[axis])
-        source[axis] += _clamped(e, indices.shape.type, e.at(indices, at), limit)
-    for axis, paired in zip(
-        op.attr("operand_batching_dims"), op.attr("start_indices_batching_dims"), strict=True
-    ):
-        source[axis] = batch[paired if paired < vector else paired - 1]
-    return e.at(x, tuple(source))
-
 
 FLAT_SCATTER = {
     "update_window_dims": (),

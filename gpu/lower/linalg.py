@@ -8,7 +8,7 @@ from ...ir.ops.linalg import dot_axes, ragged_axes
 from ...ir.types import F32, PRED, S64
 from ..emit.scalars import is_narrow_float
 from ..options import Options
-from .contraction import contraction_of, product_type
+from ..products import FULL_PRECISION, contraction_of, product_type
 from .expanders import able_to_hold_zero, apply, compare, expands
 
 _LONG_VECTOR = 256
@@ -16,7 +16,7 @@ _LONG_VECTOR = 256
 
 def _dot_numbers(op: Instruction) -> dict[str, Any]:
     names = (f"{side}_{kind}_dims" for side in ("lhs", "rhs") for kind in ("batch", "contracting"))
-    return {name: op.attr(name) for name in names}
+    return {name: op.attr(name) for name in names} | {"operand_precision": FULL_PRECISION}
 
 
 @expands("dot")

@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...ir import Builder, Computation, Instruction, Shape, WindowDim
+from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import scalar_computation
 from ...ir.types import F32, ElementType
 from .. import marks
+from ..emit.code import holds
 from ..emit.elements import Elements, emits
 from ..emit.scalars import is_narrow_float, working_type
-from ..indexing import Index, Indices, delinearize, linearize, placed, unflatten
+from ..indexing import Index, Indices, delinearize, linearize
+from ..maps import reduced_index, reduced_length, window_source
 from ..options import Options
 from .expanders import apply, compare, expands, index_type, positions
 from .indexing import flat_scatter
 from .monoids import combining_opcodes
-from .movement import undilated
 
 
 def _arrays(op: Instruction) -> tuple[Instruction, ...]:
@@ -26,20 +27,8 @@ def inits_of(e: Elements, op: Instruction) -> list[str]:
     return [e.at(init) for init in op.operands[len(op.operands) // 2 :]]
 
 
-def reduced_length(op: Instruction) -> int:
-    return math.prod(op.operands[0].shape.dims[axis] for axis in op.attr("dimensions"))
-
-
-def reduces_minor_axis(op: Instruction) -> bool:
-    real = [axis for axis, size in enumerate(op.operands[0].shape.dims) if size > 1]
-    return not real or real[-1] in op.attr("dimensions")
-
-
 def reduced_elements(e: Elements, op: Instruction, output: Index, step: Index) -> list[str]:
-    """The operands' values at a position among the kept axes and one among the reduced axes."""
-    dims, reduced = op.operands[0].shape.dims, sorted(op.attr("dimensions"))
-    kept = [axis for axis in range(len(dims)) if axis not in reduced]
-    index = placed(len(dims), unflatten(output, dims, kept), unflatten(step, dims, reduced))
+    index = reduced_index(op, output, step)
     return [e.at(x, index) for x in _arrays(op)]
 
 
@@ -64,28 +53,16 @@ def _reduce(e: Elements, op: Instruction, index: Indices) -> Any:
     )
 
 
-def window_source(
-    window: Sequence[WindowDim],
-    output: Sequence[Index],
-    offsets: Sequence[Index],
-    dims: tuple[int, ...],
-) -> tuple[list[str], Indices]:
-    """When a window position holds an element and not padding, and which element."""
-    places = zip(window, output, offsets, strict=True)
-    shifted = tuple(o * w.stride + k * w.window_dilation - w.low for w, o, k in places)
-    return undilated(shifted, [w.base_dilation for w in window], dims)
-
-
 @emits("reduce-window")
 def _reduce_window(e: Elements, op: Instruction, index: Indices) -> Any:
     window = op.attr("window")
     sizes = [w.size for w in window]
 
     def visit(step: Index, add: Callable[..., None]) -> None:
-        conditions, source = window_source(
+        guards, source = window_source(
             window, index, delinearize(step, sizes), op.operands[0].shape.dims
         )
-        with e.code.when(*conditions):
+        with e.code.when(holds(guards)):
             add([e.at(x, source) for x in _arrays(op)])
 
     return _fold(e, op, math.prod(sizes), visit)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 
 from ...ir import InputError, Module, verify
 from ...ir.devices import depends_on_devices
-from ..emit.choose import HEROES
 from ..emit.elements import EMITTERS
+from ..fusion.log import FusionLog
 from ..lower.collective import PER_OPERAND, lower_collectives
 from ..lower.expanders import EXPANDERS
 from ..options import Options, Topology
+from ..schemes.base import HEROES
 from .cleanup import eliminate_common_subexpressions, eliminate_dead_code
 from .combine import combine_all_reduces
 from .dynamic import RESIZING, is_dynamic, pad_dynamic_shapes
@@ -30,6 +31,10 @@ OPTIONAL_PASSES = (
     "split-reductions",
     "trip-counts",
     "fusion",
+    "priority-fusion",
+    "multi-output-fusion",
+    "sibling-fusion",
+    "horizontal-fusion",
 )
 """Without the others, some instructions become unsupported."""
 PASSES = (
@@ -61,7 +66,7 @@ def lowerings() -> dict[str, str]:
 
 
 def run_passes(
-    module: Module, options: Options, topology: Topology
+    module: Module, options: Options, topology: Topology, log: FusionLog | None = None
 ) -> Iterator[tuple[str, Module]]:
     """The module after each pass that has work to do."""
     for name in set(options.disable) - set(PASSES):
@@ -101,7 +106,7 @@ def run_passes(
     enabled = [
         (name, run) for name, applies, run in pipeline if applies and name not in options.disable
     ]
-    for name, run in [*enabled, ("fusion", lambda m: fuse(m, "fusion" not in options.disable))]:
+    for name, run in [*enabled, ("fusion", lambda m: fuse(m, options, log or FusionLog()))]:
         module = run(module)
         if options.verify_passes:
             verify(module)

@@ -1,185 +1,103 @@
-"""Producer-consumer fusion. Afterwards every kernel is a `fusion` instruction.
+"""Fusion. Afterwards every kernel is a `fusion` instruction."""
 
-Users are decided before their operands. An instruction either joins every kernel that uses it, to
-be recomputed there, or becomes the root of a kernel of its own.
-"""
-
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from ...ir import Builder, Computation, Instruction, Module
 from ...ir.builder import without_dead_code
-from ...ir.ops.elementwise import is_elementwise
-from ..emit.choose import HEROES, TAKE_EPILOGUES, updated_in_place
-from ..emit.elements import EMITTERS
+from ..fusion.graph import Graph
+from ..fusion.grouping import group
+from ..fusion.horizontal import fuse_horizontally
+from ..fusion.log import FusionLog
+from ..fusion.merging import Merger, is_view
+from ..options import Options
+from ..schemes.base import HEROES
+from ..tiling import Region
 from .cleanup import is_ordered
 
-_MOVES = frozenset("broadcast reshape transpose reverse slice dynamic-slice iota constant".split())
-_CHEAP = frozenset(
-    """add subtract multiply negate abs maximum minimum and or xor not compare select clamp convert
-    bitcast-convert shift-left shift-right-logical shift-right-arithmetic real imag""".split()
-)
-_READS_ONCE = frozenset(
-    """transpose reverse slice concatenate pad reduce
-    sort scatter dynamic-slice dynamic-update-slice""".split()
-)
-_STRUCTURE = frozenset("tuple get-tuple-element while conditional".split())
-
-_MAX_SIZE = 256
-_MAX_DEPTH = 96
-_MAX_COPIES = 4
+_Values = dict[Instruction, Instruction]
 
 
-class _Path(NamedTuple):
-    """One way in which a kernel's root reaches an instruction."""
-
-    steps: int = 0
-    """A hash of the ops that change the position on the way; 0 if there are none."""
-    repeats: bool = False
-    """Whether an element is wanted many times."""
-
-
-@dataclass
-class _Kernel:
-    members: set[Instruction]
-    hero: Instruction | None
-    size: int = 1
-
-
-@dataclass
-class _Demand:
-    paths: dict[Instruction, set[_Path]] = field(default_factory=lambda: defaultdict(set))
-    """By the root of each kernel that uses the instruction."""
-    depth: int = 0
-    needs_buffer: bool = False
-
-
-def _is_kernel_op(op: Instruction) -> bool:
-    if op.opcode == "constant":
-        return op.shape.is_scalar and op.attr("value") is not None
-    return op.opcode in HEROES or (op.opcode in EMITTERS and op.opcode not in _STRUCTURE)
-
-
-def _is_generated(op: Instruction) -> bool:
-    return op.opcode in ("constant", "iota") or (
-        op.opcode == "broadcast" and op.operands[0].shape.size < op.shape.size
-    )
-
-
-def _costs_no_traffic(op: Instruction) -> bool:
-    """Whether recomputing it reads no more than reading its result would."""
-    streams = {x for x in op.operands if x.shape.size == op.shape.size and not _is_generated(x)}
-    return sum(x.shape.nbytes for x in streams) <= op.shape.nbytes
-
-
-def _step(path: _Path, user: Instruction, operand: Instruction, number: int) -> _Path:
-    same_dims = operand.shape.dims == user.shape.dims
-    if user.opcode == "reshape" or (same_dims and (is_elementwise(user) or user.opcode == "map")):
-        return path
-    once = user.opcode in _READS_ONCE and bool(operand.shape.dims)
-    return _Path(hash((path.steps, id(user), number)) or 1, path.repeats or not once)
-
-
-class _Planner:
-    def __init__(self, computation: Computation, enabled: bool) -> None:
-        self.enabled = enabled
-        self.kernels: dict[Instruction, _Kernel] = {}
-        self.demands: dict[Instruction, _Demand] = defaultdict(_Demand)
-        self.demands[computation.root].needs_buffer = True
-        for op in reversed(computation.instructions):
-            self._place(op)
-
-    def _may_join(self, op: Instruction, root: Instruction, paths: set[_Path]) -> bool:
-        kernel = self.kernels[root]
-        overwritten = updated_in_place(root)
-        # Reading what the kernel overwrites would force a copy of all of it.
-        if op in overwritten or any(x in overwritten for x in op.operands):
-            return False
-        if op.opcode == "constant":
-            return True
-        if not self.enabled or kernel.size + len(paths) > _MAX_SIZE or len(paths) > 4 * _MAX_COPIES:
-            return False
-        if op.opcode in HEROES:
-            return (
-                op.opcode in TAKE_EPILOGUES
-                and op.shape.is_array
-                and not kernel.hero
-                and paths == {_Path()}
-            )
-        if op.opcode in _MOVES or op.opcode == "convert":
-            return True
-        if len(paths) > (_MAX_COPIES if op.opcode in _CHEAP else 1):
-            return False
-        is_bookkeeping = op.opcode in _CHEAP and (
-            op.shape.is_scalar or not op.operands[-1].shape.type.is_float
-        )
-        return is_bookkeeping or not any(path.repeats for path in paths)
-
-    def _place(self, op: Instruction) -> None:
-        demand = self.demands[op]
-        if not _is_kernel_op(op):
-            for operand in op.operands:
-                self.demands[operand].needs_buffer = True
-            return
-        homes = {
-            root: paths for root, paths in demand.paths.items() if self._may_join(op, root, paths)
-        }
-        needs_buffer = demand.needs_buffer or len(homes) < len(demand.paths) or not homes
-        if not _is_generated(op):
-            copyable = op.opcode in _MOVES or (
-                is_elementwise(op) and len(homes) <= _MAX_COPIES and _costs_no_traffic(op)
-            )
-            if needs_buffer or demand.depth > _MAX_DEPTH or (len(homes) > 1 and not copyable):
-                homes, needs_buffer = {}, True
-        depth = demand.depth + 1 if homes else 1
-        for root, paths in homes.items():
-            kernel = self.kernels[root]
-            kernel.members.add(op)
-            kernel.size += len(paths)
-            kernel.hero = op if op.opcode in HEROES else kernel.hero
-        if needs_buffer and op.opcode != "constant":
-            self.kernels[op] = _Kernel({op}, op if op.opcode in HEROES else None)
-            homes[op] = {_Path()}
-        for number, operand in enumerate(op.operands):
-            wanted = self.demands[operand]
-            wanted.depth = max(wanted.depth, depth)
-            for root, paths in homes.items():
-                wanted.paths[root].update(_step(path, op, operand, number) for path in paths)
-
-
-def _outline(
-    b: Builder, members: list[Instruction], values: dict[Instruction, Instruction]
-) -> Instruction:
-    root, inside = members[-1], set(members)
-    inputs = list(dict.fromkeys(x for op in members for x in op.operands if x not in inside))
-    if all(op.opcode == "reshape" for op in members):
-        return b.copy(root, [values[inputs[0]]])  # The same bytes, so no kernel.
-    inner = Builder(f"fused_{root.name}")
+def _outline(b: Builder, regions: Sequence[Region], values: _Values) -> Instruction:
+    """Several regions become a fusion of fusions."""
+    region = regions[0]
+    b.origin = region.outputs[-1]
+    if len(regions) == 1 and is_view(region):
+        return b.copy(b.origin, [values[region.inputs[0]]])
+    inner = Builder(f"fused_{b.origin.name}")
+    inputs = list(dict.fromkeys(x for region in regions for x in region.inputs))
     copies = {x: inner.parameter(x.shape) for x in inputs}
-    for op in members:
-        copies[op] = inner.copy(op, [copies[x] for x in op.operands])
-    kind = "kInput" if any(op.opcode in HEROES for op in members) else "kLoop"
-    return b.op("fusion", *(values[x] for x in inputs), calls=inner.build(), kind=kind)
+    if len(regions) > 1:
+        results = [_outline(inner, [region], copies) for region in regions]
+    else:
+        for op in region.members:
+            copies[op] = inner.copy(op, [copies[x] for x in op.operands])
+        results = [copies[op] for op in region.outputs]
+    kind = "kInput" if len(regions) > 1 or region.having(*HEROES) else "kLoop"
+    calls = inner.build(inner.one_or_tuple(results))
+    return b.op("fusion", *(values[x] for x in inputs), calls=calls, kind=kind)
 
 
-def fuse(module: Module, enabled: bool) -> Module:
-    """When not `enabled`, each instruction still becomes a fusion, of itself alone."""
+def _take_apart(
+    b: Builder, fusion: Instruction, regions: Sequence[Region], values: _Values
+) -> None:
+    def element(whole: Instruction, number: int, count: int) -> Instruction:
+        return b.element(whole, number) if count > 1 else whole
+
+    for number, region in enumerate(regions):
+        part = element(fusion, number, len(regions))
+        for n, op in enumerate(region.outputs):
+            b.origin = op
+            values[op] = element(part, n, len(region.outputs))
+
+
+def _explain(graph: Graph, merger: Merger, log: FusionLog) -> None:
+    noted: set[tuple[Instruction, Instruction, bool]] = set()
+    for node in graph.in_order():
+        reasons = {}
+        for op in node.region.members if node.regions else ():
+            for x in op.operands:
+                edge = x, op, x in node.region.inside
+                if x.opcode in ("parameter", "constant") or edge in noted:
+                    continue
+                noted.add(edge)
+                producer = None if edge[2] else graph.producers[x]
+                if producer and producer not in reasons:
+                    reasons[producer] = merger.why_apart(producer, node)
+                log.note_edge(x, op, reasons.get(producer))
+
+
+def _plan(computation: Computation, options: Options, log: FusionLog) -> Graph:
+    is_enabled = "fusion" not in options.disable
+    regions = group(computation, is_enabled)
+    graph = Graph(computation, regions)
+    if any(sum(op.opcode != "constant" for op in region.members) > 1 for region in regions):
+        log.passes.add("fusion")
+    if not log.explains and not (is_enabled and len(regions) > 1):
+        return graph
+    merger = Merger(graph, options, log)
+    if is_enabled and "priority-fusion" not in options.disable:
+        merger.run()
+    if log.explains:
+        _explain(graph, merger, log)
+    if is_enabled and "horizontal-fusion" not in options.disable and fuse_horizontally(graph):
+        log.passes.add("horizontal-fusion")
+    return graph
+
+
+def fuse(module: Module, options: Options, log: FusionLog) -> Module:
+    """With `fusion` disabled, each instruction still becomes a fusion, of itself alone."""
     done: dict[Computation, Computation] = {}
 
     def fused(computation: Computation) -> Computation:
         if computation not in done:
-            kernels = _Planner(computation, enabled).kernels
-            order = {op: n for n, op in enumerate(computation.instructions)}
             b, values = Builder(computation.name), {}
-            for op in computation.instructions:
-                b.origin = op
-                if op in kernels:
-                    values[op] = _outline(
-                        b, sorted(kernels[op].members, key=order.__getitem__), values
-                    )
-                elif op.opcode == "constant" or not _is_kernel_op(op):
-                    values[op] = b.copy(op, [values[x] for x in op.operands], **_fused_callees(op))
+            for node in _plan(without_dead_code(computation, is_ordered), options, log).in_order():
+                if node.regions:
+                    _take_apart(b, _outline(b, node.regions, values), node.regions, values)
+                    continue
+                (op,) = node.outputs
+                values[op] = b.copy(op, [values[x] for x in op.operands], **_fused_callees(op))
             done[computation] = without_dead_code(b.build(values[computation.root]), is_ordered)
         return done[computation]
 

@@ -9,7 +9,8 @@ from ...ir import Builder, Instruction, Module
 from ...ir.ops.elementwise import is_elementwise
 from ...ir.rewrite import rewrite_module
 from ...ir.types import F32, F64, PRED, ElementType
-from ..lower.monoids import identity
+from ..lower.monoids import combining_opcodes, identity
+from ..maps import reduced_length
 
 Rule = Callable[[Builder, Instruction], Instruction | None]
 _RULES: dict[str, list[Rule]] = {}
@@ -176,6 +177,26 @@ def _convert_of_widened(b: Builder, op: Instruction) -> Instruction | None:
     if x.opcode == "convert" and _is_lossless(x.operands[0].shape.type, x.shape.type):
         return b.convert(x.operands[0], op.shape.type)
     return None
+
+
+@_rule("reduce")
+def _reduce_of_one(b: Builder, op: Instruction) -> Instruction | None:
+    opcodes = combining_opcodes(op.attr("to_apply"))
+    if not opcodes or op.shape.is_tuple or reduced_length(op) != 1:
+        return None
+    sides = b.broadcast(op.operands[1], op.shape.dims), b.reshape(op.operands[0], op.shape.dims)
+    return b.op(opcodes[0], *(sides[x.attr("number")] for x in op.attr("to_apply").root.operands))
+
+
+@_rule("dot convolution")
+def _product_of_widened(b: Builder, op: Instruction) -> Instruction | None:
+    """Narrow factors can use tensor cores, and their products are exact either way."""
+    if any(x.opcode != "convert" or x.shape.type is not op.shape.type for x in op.operands):
+        return None
+    narrow = [x.operands[0] for x in op.operands]
+    types = tuple(x.shape.type.name for x in (*narrow, op))
+    is_exact = types in (("bf16", "bf16", "f32"), ("f16", "f16", "f32"), ("s8", "s8", "s32"))
+    return b.copy(op, narrow) if is_exact else None
 
 
 def _rewrite(b: Builder, op: Instruction) -> Instruction | None:

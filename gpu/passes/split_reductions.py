@@ -4,21 +4,31 @@ import math
 
 from ...ir import Builder, Instruction, Module
 from ...ir.rewrite import rewrite_module
+from ..cost import LAUNCH_SECONDS
 from ..lower.expanders import pad_axis
 from ..lower.monoids import identity, monoid_opcodes
-from ..lower.reduction import reduced_length, reduces_minor_axis
+from ..maps import reduced_length, reduces_minor_axis
 from ..options import Options
+from ..targets import WARP, Target
 
-_ENOUGH_BLOCKS = 256
+_BLOCKS_PER_MULTIPROCESSOR = 4
+_BLOCK_SHARE = 2
+"""One block can draw about this many times a multiprocessor's share of the bandwidth."""
+_WORTH_LAUNCHES = 3
+"""A split adds a launch, and may keep a softmax or a norm from being one kernel."""
 
 
-def _part_length(op: Instruction) -> int:
+def _part_length(op: Instruction, target: Target) -> int:
     outputs, length = op.shape.leaves()[0].size, reduced_length(op)
-    blocks, shortest = (outputs, 8192) if reduces_minor_axis(op) else (math.ceil(outputs / 32), 256)
-    if blocks >= _ENOUGH_BLOCKS:
+    blocks, shortest = (
+        (outputs, 8192) if reduces_minor_axis(op) else (math.ceil(outputs / WARP), 256)
+    )
+    busy = min(1, _BLOCK_SHARE * blocks / target.multiprocessors)
+    seconds = sum(x.shape.nbytes for x in op.operands) / target.memory_bandwidth
+    if seconds / busy - seconds <= _WORTH_LAUNCHES * LAUNCH_SECONDS:
         return length
-    target = max(shortest, length * blocks // (4 * _ENOUGH_BLOCKS))
-    return 1 << target.bit_length() - 1
+    wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
+    return 1 << max(shortest, length * blocks // wanted).bit_length() - 1
 
 
 def split_reductions(module: Module, options: Options) -> Module:
@@ -30,7 +40,7 @@ def split_reductions(module: Module, options: Options) -> Module:
         )
         if not opcodes:
             return None
-        length, part = reduced_length(op), options.split_length or _part_length(op)
+        length, part = reduced_length(op), options.split_length or _part_length(op, options.machine)
         if length <= (part if options.split_length else 2 * part):
             return None
         reduced, dims, count = (

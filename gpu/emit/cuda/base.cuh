@@ -20,6 +20,7 @@ template <class To, class From> inline To bit_cast(From from) {
 
 // Vectors move as whole words; the compiler would split an array of narrower elements.
 template <int Bytes> struct Words;
+template <> struct Words<1> { typedef u8 type; };
 template <> struct Words<2> { typedef u16 type; };
 template <> struct Words<4> { typedef u32 type; };
 template <> struct Words<8> { typedef uint2 type; };
@@ -35,6 +36,8 @@ template <int N, class T> inline void store_vector(T* address, Vector<T, N> vect
   typedef typename Words<sizeof(T) * N>::type Word;
   *reinterpret_cast<Word*>(address) = bit_cast<Word>(vector);
 }
+
+extern __shared__ __align__(16) char dynamic_shared[];
 
 template <class T> inline T shuffle(T value, int lane) { return T(__shfl_sync(~0u, value, lane)); }
 template <class T> inline Complex<T> shuffle(Complex<T> value, int lane) {

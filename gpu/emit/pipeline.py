@@ -1,0 +1,165 @@
+"""Moves tiles of a product's factors into shared memory, some stages ahead of their use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..indexing import Index
+from ..lower.contraction import factor, multiply_add
+from ..maps import Guards, Read
+from ..schemes.base import ceil_div
+from ..schemes.factors import Engine, Factor
+from ..targets import VECTOR_BYTES
+from .code import Code, holds, within
+from .elements import Elements
+from .scalars import ctype
+
+
+def factor_tile(chunks: int, is_transposed: bool, offset: Index | int) -> str:
+    return f"FactorTile<{chunks}, {int(is_transposed)}>{{dynamic_shared + ({offset})}}"
+
+
+@dataclass
+class Stager:
+    """One factor's tiles, which lie one after another from `offset` on."""
+
+    e: Elements
+    factor: Factor
+    outer: int
+    depth: int
+    offset: int
+    threads: int
+    batch: Mapping[Index, Index]
+    """The batch axis, with its value in this block."""
+    first_outer: Index | None
+    """Where the tiles start, if they advance in depth. Otherwise each has the whole depth."""
+    has_async_copies: bool
+
+    def __post_init__(self) -> None:
+        factor, sides = self.factor, (self.outer, self.depth)
+        self.rows, length = sides[::-1] if factor.is_transposed else sides
+        self.chunks = length // factor.engine.chunk
+        self.tile_bytes = self.rows * self.chunks * VECTOR_BYTES
+        self.is_async = self.has_async_copies and factor.source is not None
+        self.is_gathered = not (factor.along_depth or factor.is_transposed)
+
+    def tile(self, stage: Index) -> str:
+        return factor_tile(
+            self.chunks, self.factor.is_transposed, stage * self.tile_bytes + self.offset
+        )
+
+    def _lane(self, outer: Index, depth: Index, lane: int) -> tuple[dict[Index, Index], Guards]:
+        """The axes' values at one lane of a chunk, and when that factor is not padding."""
+        factor = self.factor
+        axes, first = (factor.outer, factor.depth), [outer, depth]
+        own, along = first.copy(), 0 if factor.is_transposed else 1
+        own[along] += lane
+        values = {**self.batch, **dict(zip(axes, own, strict=True))}
+        is_whole = (axes[along].high + 1) % factor.engine.chunk == 0
+        edges = zip(first if is_whole else own, (axis.high + 1 for axis in axes), strict=True)
+        return values, (*edges, *((i.substitute(values), size) for i, size in factor.read.guards))
+
+    def _copy(self, target: str, outer: Index, depth: Index) -> None:
+        assert self.factor.source
+        x, position, *_ = self.factor.source
+        values, guards = self._lane(outer, depth, 0)
+        address = position.substitute(values)
+        valid = self.e.code.let("bool", holds(guards) or "true")
+        pointer = self.e.kernel.input(x.attr("number"), address)
+        self.e.code.line(f"copy_async({target}, {pointer} + ({valid} ? {address} : 0), {valid});")
+
+    def _compute(self, chunk: str, outer: Index, depth: Index) -> None:
+        e, read, engine = self.e, self.factor.read, self.factor.engine
+        lanes = [self._lane(outer, depth, lane) for lane in range(engine.chunk)]
+        common = [guard for guard in lanes[0][1] if all(guard in guards for _, guards in lanes)]
+        e.kernel.vector_width = 1 if self.is_gathered else engine.chunk
+        with e.code.when(holds(common)):
+            factors = []
+            for values, guards in lanes:
+                index = tuple(i.substitute(values) for i in read.index)
+                own = tuple(guard for guard in guards if guard not in common)
+                factors.append(factor(e, Read(read.operand, index, own), engine.stored))
+            e.code.line(f"{chunk} = {{{{{', '.join(factors)}}}}};")
+
+    def fetch(self, number: Index, stage: Index, condition: str = "") -> list[tuple[str, str]]:
+        """Start to bring a tile in. Returns the guarded statements that finish the job."""
+        code, engine, count = self.e.code, self.factor.engine, self.rows * self.chunks
+        element, thread = ctype(engine.stored), self.e.kernel.thread_in_block(self.threads)
+        corner = (number * self.outer, Index())
+        if self.first_outer is not None:
+            corner = (self.first_outer, number * self.depth)
+        deposits = []
+        for n in range(ceil_div(count, self.threads)):
+            item = thread + n * self.threads
+            row, chunk = item // self.chunks, item % self.chunks
+            if self.is_gathered:
+                row, chunk = item % self.rows, item // self.rows
+            place = (row, chunk * engine.chunk)[:: -1 if self.factor.is_transposed else 1]
+            outer, depth = corner[0] + place[0], corner[1] + place[1]
+            target = f"{self.tile(stage)}.chunk({row}, {chunk})"
+            active = " && ".join(filter(None, (condition, within(item, count))))
+            if self.is_async:
+                with code.when(active):
+                    self._copy(target, outer, depth)
+                continue
+            value = code.variable(f"Vector<{element}, {engine.chunk}>")
+            with code.when(active):
+                self._compute(value, outer, depth)
+            deposits.append((active, f"store_vector(({element}*){target}, {value});"))
+        return deposits
+
+
+def deposit(code: Code, deposits: Sequence[tuple[str, str]]) -> None:
+    for condition, statement in deposits:
+        with code.when(condition):
+            code.line(statement)
+
+
+@contextmanager
+def pipeline(
+    code: Code, stagers: Sequence[Stager], count: int, stages: int
+) -> Iterator[tuple[Index, Index]]:
+    """A loop over `count` tiles. Its body gets a tile's number and the stage that holds it, and
+    runs while a later tile is on its way."""
+    is_async, lead = any(stager.is_async for stager in stagers), stages - 1
+    with code.loop(count + lead) as trip:
+        if is_async:
+            code.line(f"await_copies<{lead - 1}>();")
+        code.line("__syncthreads();")
+        coming, condition = code.narrowed(trip, count), within(trip, count)
+        deposits = [
+            d for stager in stagers for d in stager.fetch(coming, coming % stages, condition)
+        ]
+        if is_async:
+            code.line("commit_copies();")
+        with code.when(f"{trip} >= {lead}"):
+            number = code.narrowed(trip - lead, count)
+            yield number, number % stages
+        deposit(code, deposits)
+
+
+def declare_sums(code: Code, engine: Engine, rows: int, columns: int) -> str:
+    name = code.fresh("sums")
+    code.line(f"{ctype(engine.accumulator)} {name}[{rows // 16}][{columns // 8}][4] = {{}};")
+    return name
+
+
+def multiply(
+    code: Code,
+    engine: Engine,
+    sums: str,
+    left: tuple[str, Index],
+    right: tuple[str, Index],
+    depth: int,
+) -> None:
+    """Each side is a tile, and the warp's first row or column in it."""
+    arguments = ", ".join(map(str, (sums, *left, *right)))
+    if engine.is_tensor:
+        steps = ceil_div(depth, 2 * engine.chunk)
+        code.line(f"multiply_tiles<mma_{engine.name}, {steps}>({arguments});")
+        return
+    t = ctype(engine.stored)
+    step = (
+        f"[]({t} a, {t} b, {t} c) {{ return {t}({multiply_add(engine.stored, 'a', 'b', 'c')}); }}"
+    )
+    code.line(f"multiply_tiles_plainly<{ceil_div(depth, engine.chunk)}>({arguments}, {step});")

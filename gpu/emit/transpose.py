@@ -1,0 +1,106 @@
+"""Transposes through shared memory, so that both the loads and the stores are coalesced."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from ...ir import Instruction
+from ..indexing import Index, delinearize
+from ..schemes.base import ceil_div
+from ..schemes.transpose import TransposeScheme
+from ..targets import SECTOR_BYTES, WARP
+from .code import within
+from .elements import Elements
+from .kernel import Kernel
+from .scalars import ctype
+
+_BANK_BYTES = 4
+_MOST_UNROLLED = 8
+
+
+class _Emitter:
+    def __init__(self, e: Elements, scheme: TransposeScheme) -> None:
+        self.e, self.scheme = e, scheme
+        self.axes = scheme.down, scheme.across
+        self.sides = [scheme.block[axis] for axis in self.axes]
+        grid = [ceil_div(axis.high + 1, n) for axis, n in zip(self.axes, self.sides, strict=True)]
+        block = e.code.index("blockIdx.x", 0, scheme.work.blocks - 1)
+        self.batch, *tile = delinearize(block, [scheme.batch.high + 1, *grid])
+        self.corner = [number * side for number, side in zip(tile, self.sides, strict=True)]
+        self.thread = e.kernel.thread_in_block(scheme.work.threads)
+        self.short = int(self.sides[1] < self.sides[0])
+
+    def _cell(self, op: Instruction, place: list[Index]) -> Index:
+        """Cells run along the shorter side, with a gap wherever the banks would start to repeat."""
+        side, banks = self.sides[self.short], WARP * _BANK_BYTES // _cell_bytes(op)
+        linear = place[1 - self.short] * side + place[self.short]
+        return linear + linear // math.lcm(side, banks)
+
+    def _values(self, place: list[Index]) -> dict[Index, Index]:
+        pairs = zip(self.axes, self.corner, place, strict=True)
+        return {self.scheme.batch: self.batch} | {axis: first + i for axis, first, i in pairs}
+
+    @contextmanager
+    def _each_cell(
+        self, fast: int, position: Index, itemsize: int
+    ) -> Iterator[tuple[list[Index], Mapping[Index, Index]]]:
+        """Neighbouring threads run along one axis, which `position` follows through memory."""
+        code, threads, count = self.e.code, self.scheme.work.threads, math.prod(self.sides)
+        steps, side = ceil_div(count, threads), self.sides[fast]
+        with code.loop(steps, unroll=min(steps, _MOST_UNROLLED)) as step:
+            item = step * threads + self.thread
+            place = [item // side, item // side]
+            place[fast] = Index()
+            # Turn a line that starts inside a sector, so that no two warps share one.
+            start = position.substitute(self._values(place)) * -1
+            turn = start % (SECTOR_BYTES // itemsize) if side > WARP else 0
+            place[fast] = code.index(str((item + turn) % side), 0, side - 1)
+            values = self._values(place)
+            with code.when(
+                within(item, count), *(within(values[a], a.high + 1) for a in self.axes)
+            ):
+                yield place, values
+
+    def emit(self) -> Kernel:
+        e, scheme, code = self.e, self.scheme, self.e.code
+        arrays = {op: code.fresh("shared") for op in scheme.staged}
+        last = [Index(constant=side - 1) for side in self.sides]
+        for op, array in arrays.items():
+            element = ctype(op.shape.type) if op.shape.type.bits >= 32 else "u32"
+            code.line(f"__shared__ {element} {array}[{self._cell(op, last) + 1}];")
+
+        def store(
+            frame: Elements, outputs: Mapping[Instruction, Index], values: Mapping[Index, Index]
+        ) -> None:
+            frame.compute_and_store(
+                scheme.region, {op: [at.substitute(values)] for op, at in outputs.items()}
+            )
+
+        with self._each_cell(0, scheme.source, _itemsize(next(iter(arrays)))) as (place, values):
+            for op, position in scheme.staged.items():
+                value = e.at_position(op, position.substitute(values))
+                code.line(f"{arrays[op]}[{self._cell(op, place)}] = {value};")
+            store(e, scheme.early, values)
+        code.line("__syncthreads();")
+        output, position = next(iter(scheme.late.items()))
+        with self._each_cell(1, position, _itemsize(output)) as (place, values):
+            staged = {
+                op: code.read(ctype(op.shape.type), f"{array}[{self._cell(op, place)}]")
+                for op, array in arrays.items()
+            }
+            store(Elements(e.kernel, staged), scheme.late, values)
+        return e.kernel.finish(
+            "transpose", scheme.work.blocks, scheme.work.threads, stores_once=True
+        )
+
+
+def _itemsize(op: Instruction) -> int:
+    return op.shape.type.dtype.itemsize
+
+
+def _cell_bytes(op: Instruction) -> int:
+    return max(_BANK_BYTES, _itemsize(op))
+
+
+def emit_transpose(e: Elements, scheme: TransposeScheme) -> Kernel:
+    return _Emitter(e, scheme).emit()

@@ -1,0 +1,147 @@
+"""How the factors of a matrix product reach shared memory, and what multiplies them there."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ...ir import Instruction
+from ...ir.types import BF16, F16, F32, TYPES, U32, ElementType
+from ..cost import Work, instructions_for, sector_bytes
+from ..indexing import ZERO, Index
+from ..maps import Read
+from ..options import Options
+from ..products import contraction_of, may_use_tf32
+from ..targets import VECTOR_BYTES, WARP
+from ..tiling import Region, Tracer, Visit, axis
+
+_ONLY_MOVES = frozenset("reshape transpose slice broadcast reverse".split())
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`fma`, or the type that `mma.sync` multiplies."""
+
+    name: str
+    stored: ElementType
+    """The type of the factors in shared memory."""
+    accumulator: ElementType
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.name != "fma"
+
+    @property
+    def itemsize(self) -> int:
+        return self.stored.dtype.itemsize
+
+    @property
+    def chunk(self) -> int:
+        """The factors in 16 bytes. A step of the product takes two chunks of depth."""
+        return VECTOR_BYTES // self.itemsize
+
+    def count(self, work: Work, products: float, warp_rows: int, warp_columns: int) -> None:
+        """Add the work of so many multiply-adds, in warp tiles of this size."""
+        if self.is_tensor:
+            work.tensor_products += products * self.itemsize / 2
+            work.instructions += products * self.itemsize / 64
+            work.local_bytes += products * self.itemsize * (1 / warp_rows + 1 / warp_columns)
+            return
+        scale = (4 if self.stored.is_complex else 1) * (2 if self.stored.component.bits > 32 else 1)
+        work.instructions += products * scale
+        work.local_bytes += products * self.itemsize * (4 / warp_rows + 4 / warp_columns)
+
+    def registers(self, rows: int, columns: int) -> int:
+        """For the sums of a warp tile."""
+        return rows * columns // WARP * max(1, self.accumulator.dtype.itemsize // 4)
+
+
+def _fits_bf16(element: ElementType) -> bool:
+    return element is BF16 or (
+        element.is_float and element.bits <= 8 and element.name != "f8e8m0fnu"
+    )
+
+
+def engine_for(op: Instruction, options: Options) -> Engine:
+    accumulator, types = contraction_of(op).accumulator, [x.shape.type for x in op.operands]
+    if options.machine.tensor_rate and options.matmul != "tiled":
+        if accumulator is F32 and all(map(_fits_bf16, types)):
+            return Engine("bf16", BF16, F32)
+        if accumulator is F32 and types == [F16, F16]:
+            return Engine("f16", F16, F32)
+        if accumulator is U32 and all(t.kind == "signed" and t.bits <= 8 for t in types):
+            return Engine("s8", TYPES["s8"], U32)
+        if may_use_tf32(op, options.tf32):
+            return Engine("tf32", F32, F32)
+    return Engine("fma", accumulator, accumulator)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One side of a product, as a matrix for each batch."""
+
+    read: Read
+    outer: Index
+    depth: Index
+    engine: Engine
+    visits: list[Visit]
+    along_depth: bool
+    """Whether it is contiguous along its depth, rather than along its other side."""
+    source: Visit | None
+    """The input from which it can be copied as it is, a chunk at a time."""
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its chunks run along `outer`, which only 16-bit `ldmatrix` can undo."""
+        return _is_transposed(self.engine, self.along_depth)
+
+    def code(self, region: Region) -> int:
+        """The instructions for each element, on its way to shared memory."""
+        inside = [visit.op for visit in self.visits if visit.op in region.inside]
+        return 0 if self.source else 2 + sum(map(instructions_for, inside))
+
+    def count(self, work: Work, elements: float) -> None:
+        """Add the work of staging so many elements."""
+        before = work.instructions
+        order = (self.depth, self.outer) if self.along_depth else (self.outer, self.depth)
+        work.compute(self.visits, elements, order)
+        if self.source:
+            work.instructions = before + elements / self.engine.chunk
+        work.local_bytes += elements * self.engine.itemsize
+
+
+def _is_transposed(engine: Engine, along_depth: bool) -> bool:
+    return not along_depth and engine.is_tensor and engine.itemsize == 2
+
+
+def _moves_in_chunks(position: Index, read: Read, along: Index, chunk: int) -> bool:
+    if (along.high + 1) % chunk or not position.is_known:
+        return False
+    lane = axis("lane", chunk)
+    split = {along: axis("chunk", (along.high + 1) // chunk) * chunk + lane}
+    first = position.substitute(split) - lane
+    varying = (first, *(index.substitute(split) for index, _ in read.guards))
+    return first.is_multiple_of(chunk) and all(lane.text not in i.symbols() for i in varying)
+
+
+def factor_of(
+    region: Region,
+    read: Read,
+    outer: Index,
+    depth: Index,
+    engine: Engine,
+    stops: Collection[Instruction],
+) -> Factor:
+    visits = Tracer(region, stops).trace([(read.operand, read.position)])
+    loads = [visit for visit in visits if visit.op not in region.inside]
+
+    def moved(*order: Index) -> float:
+        return sum(sector_bytes(v.position, v.op.shape.type.dtype.itemsize, order) for v in loads)
+
+    along_depth = outer == ZERO or (moved(depth) <= moved(outer) and depth != ZERO)
+    along = outer if _is_transposed(engine, along_depth) else depth
+    is_copy = (
+        len(loads) == 1
+        and loads[0].op.shape.type is engine.stored
+        and all(v.op.opcode in _ONLY_MOVES for v in visits if v is not loads[0])
+        and _moves_in_chunks(loads[0].position, read, along, engine.chunk)
+    )
+    return Factor(read, outer, depth, engine, visits, along_depth, loads[0] if is_copy else None)

@@ -1,0 +1,59 @@
+"""What the cost model knows of each GPU, from NVIDIA's data sheets. Nothing here was measured."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+WARP = 32
+SECTOR_BYTES = 32
+VECTOR_BYTES = 16
+STATIC_SHARED_BYTES = 48 << 10
+"""What a kernel may declare. More must be asked for at launch."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    multiprocessors: int
+    lanes: int
+    """The f32 operations that a multiprocessor starts in a cycle."""
+    clock: float
+    memory_bandwidth: float
+    cache_bytes: int
+    shared_bytes: int
+    """The most that one block can have."""
+    tensor_rate: float = 0
+    """16-bit multiply-adds a second through `mma.sync`; 0 before Ampere, which also brings
+    `cp.async`."""
+
+    @property
+    def instruction_rate(self) -> float:
+        return self.multiprocessors * self.lanes * self.clock
+
+
+# On Hopper, mma.sync is taken to reach 62% of the data sheet's rate, which needs wgmma.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("P100", 56, 64, 1.48e9, 0.732e12, 4 << 20, 48 << 10),
+        Target("V100", 80, 64, 1.53e9, 0.9e12, 6 << 20, 96 << 10),
+        Target("A100", 108, 64, 1.41e9, 2.039e12, 40 << 20, 163 << 10, 156e12),
+        Target("H100", 132, 128, 1.755e9, 3.35e12, 50 << 20, 227 << 10, 306e12),
+        Target("H200", 132, 128, 1.755e9, 4.8e12, 50 << 20, 227 << 10, 306e12),
+    )
+}
+_NEAREST = {60: "P100", 70: "V100", 80: "A100", 90: "H100"}
+_SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
+"""Both hold from each compute capability up to the next."""
+
+
+@cache
+def target_for(arch: str | None, name: str | None) -> Target:
+    """The named GPU, or the nearest to `arch`, without what code for `arch` cannot use."""
+    number = int((arch or "sm_90").removeprefix("sm_"))
+    target = TARGETS[name or _NEAREST[max(n for n in _NEAREST if n <= number)]]
+    shared = _SHARED_KIB[max(n for n in _SHARED_KIB if n <= number)] << 10
+    return replace(
+        target,
+        shared_bytes=min(shared, target.shared_bytes),
+        tensor_rate=target.tensor_rate if number >= 80 else 0,
+    )
