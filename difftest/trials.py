@@ -32,7 +32,8 @@ _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
 _SWAMPED_SHARE = 0.05
 _NO_FAULT = ("pass", "inconclusive")
-_PACKING_BACKENDS = ("gpu",)
+_MOST_SPOILERS = 0.15
+"""With a larger share of modules refused or failing, too many packs would be compiled in vain."""
 _OTHER_INPUTS = {"gpu": 1, "ref": 0}
 _OTHER_NATIVE_INPUTS = 2
 """Further sets of inputs for each module. A run on the simulator costs more than a native one."""
@@ -188,6 +189,8 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
         rounds.append(_member_verdicts(pack, members, backend))
         if any(verdict.verdict not in _NO_FAULT for verdict in rounds[-1]):
             failing = failing or pack
+        if not any(rounds[-1]):  # Each will be checked by itself anyway.
+            break
     trials = [
         candidate.trial(verdicts[0], backend)
         if verdicts[0] and all(verdict.verdict in _NO_FAULT for verdict in verdicts)
@@ -205,11 +208,14 @@ def run_trials(
     settings: Settings, numbers: Sequence[int], guidance: Guidance | None = None
 ) -> Iterator[Trial]:
     """One trial for each number, in any order, each as soon as it is judged."""
+    guidance = guidance or Guidance()
+    spoilers = guidance.refusals + guidance.failures
+    packs = settings.backend != "ref" and spoilers <= _MOST_SPOILERS * guidance.modules
     for _, group in itertools.groupby(numbers, lambda number: _pack_number(settings, number)):
         waiting = []
         for number in group:
-            candidate = draw_candidate(settings, number, guidance or Guidance())
-            if settings.backend in _PACKING_BACKENDS and can_be_packed(candidate.runs[0]):
+            candidate = draw_candidate(settings, number, guidance)
+            if packs and can_be_packed(candidate.runs[0]):
                 waiting.append(candidate)
             else:
                 yield _alone(settings.backend, candidate)

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Guidance:
     passed: set[Feature] = field(default_factory=set)
     refused: dict[Feature, float] = field(default_factory=dict)
     """For each feature that has never passed, its share of the blame for refusals."""
+    refusals: int = 0
     failures: int = 0
     failed: Counter[Feature] = field(default_factory=Counter)
     """The failing modules that had each feature."""
@@ -61,7 +62,12 @@ class Guidance:
         elif verdict == "fail":
             self.failures += 1
             self.failed.update(features)
-        elif verdict == "unsupported" and not any(map(self._is_lacking, unproven)):
+        elif verdict == "unsupported":
+            self.refusals += 1
+            self._blame_refusal(unproven)
+
+    def _blame_refusal(self, unproven: Sequence[Feature]) -> None:
+        if not any(map(self._is_lacking, unproven)):
             # A type that has never passed explains why none of its ops has.
             suspects = [f for f in unproven if f[0] in ("opcodes", "types")] or unproven
             for feature in suspects:
@@ -110,6 +116,7 @@ class Guidance:
             "seen": _rows(self.seen),
             "passed": sorted(map(list, self.passed)),
             "refused": _rows(self.refused),
+            "refusals": self.refusals,
             "failures": self.failures,
             "failed": _rows(self.failed),
             "fired_with": {name: _rows(counts) for name, counts in self.fired_with.items()},
@@ -122,6 +129,7 @@ class Guidance:
             Counter(_counts(stored.get("seen", ()))),
             {(kind, name) for kind, name in stored.get("passed", ())},
             _counts(stored.get("refused", ())),
+            stored.get("refusals", 0),
             stored.get("failures", 0),
             Counter(_counts(stored.get("failed", ()))),
         )

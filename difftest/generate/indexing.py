@@ -110,9 +110,8 @@ def _dimension_numbers(
     real = [axis for axis, size in enumerate(dims) if size]
     batching = [axis for axis in d.subset(real, 0.15) if dims[axis] <= 300][:2]
     collapsed = [axis for axis in d.subset(real) if axis not in batching]
-    indexed = d.shuffled(
-        [axis for axis in range(len(dims)) if axis not in batching and d.chance(0.7)]
-    )
+    free = d.shuffled([axis for axis in range(len(dims)) if axis not in batching])
+    indexed = d.subset(free, 0.6) or free[: d.chance(0.9)]
     widest = 8 if d.chance(0.7) else 300
     sizes = [
         1 if axis in batching + collapsed else _part(d, size, widest)
