@@ -29,7 +29,7 @@ from .verdict import Verdict, judge
 from .workers import heartbeat
 
 FORMAT_VERSION = 1
-_FLAKY_REPLAYS = 20
+_FLAKY_REPLAYS = 100
 SUFFIXES = (".npz", ".hlo", ".py", ".json")
 """A finding's files. The last is written last, and says that the others are whole."""
 
@@ -221,11 +221,11 @@ def load_finding(path: Path) -> Finding:
 def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdict:
     """A flaky finding has to pass many times."""
     module = load(finding.file)
-    run = Run(module, load_inputs(Path(finding.file).with_suffix(".npz"), module), options)
-    for _ in range(_FLAKY_REPLAYS if finding.flaky else 0):
-        if failure_of(verdict := verdict_of(run, backend)):
-            return verdict
-    return check_replicated(module, run.device_args, backend, **options)
+    device_args = load_inputs(Path(finding.file).with_suffix(".npz"), module)
+    policy: dict[str, Any] = {"repeat": _FLAKY_REPLAYS} if finding.flaky else {}
+    for name, _, value in (flag.removeprefix("--").partition("=") for flag in finding.flags):
+        policy[name] = json.loads(value or "true")
+    return check_replicated(module, device_args, backend, **policy, **options)
 
 
 def load_pictures(finding: Finding) -> list[dict[str, Any]]:

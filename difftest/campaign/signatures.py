@@ -15,7 +15,11 @@ _REPAIRS = frozenset("broadcast reshape copy convert iota".split())
 """These often stay in a reduced module only to give another op its operand."""
 
 _SELF_DESCRIBING = ("crash", "unsupported")
-_BARE_DEATH = re.compile(r"signal|exited with|Fatal Python error|Stack \(|^\s*File \"|^$")
+_DEATH = re.compile(
+    r"^[\w -]+ died \(.*?\):?|^the process (was killed|exited) .*"
+    r"|^(Fatal Python error|Stack \(|Extension modules|  File ).*"
+)
+"""Says that a process ended, but nothing of why."""
 _VARYING = [
     (re.compile(rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>"), "SHAPE"),
     (re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE), "TYPE"),
@@ -31,7 +35,8 @@ def complaint_in(failure: str, message: str) -> str:
     """What a crash or a refusal said, less the names, shapes and numbers of the one module."""
     if failure not in _SELF_DESCRIBING:
         return ""
-    text = next((line for line in message.splitlines() if not _BARE_DEATH.search(line)), "")
+    lines = (_DEATH.sub("", line).strip() for line in message.splitlines())
+    text = next(filter(None, lines), "")
     for pattern, replacement in _VARYING:
         text = pattern.sub(replacement, text)
     return text.strip()[:_LONGEST_COMPLAINT]

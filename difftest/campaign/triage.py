@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
+from ..backends import get_backend
+from ..checking import quick_check
 from ..findings import Evidence, failure_of, investigate, verdict_of
 from ..retyping import retyped
 from ..runs import Run
@@ -81,7 +83,10 @@ def _excerpts(suspect: Suspect, causes: Sequence[Cause]) -> Iterator[Run]:
 
 def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
     heartbeat()
-    verdict = verdict_of(run, backend)
+    if suspect.verdict.tier == "intervals":
+        verdict = verdict_of(run, backend)
+    else:
+        verdict = quick_check(run.module, run.device_args, get_backend(backend, **run.options))
     return Suspect(suspect.number, run, verdict) if failure_of(verdict) == suspect.failure else None
 
 
