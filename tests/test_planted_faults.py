@@ -1,10 +1,13 @@
 """The harness must find faults planted in the compiler, and shrink them."""
 
+import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from hlocheck import gpu
 from hlocheck.difftest import campaign
 from hlocheck.difftest.cli import main
 from hlocheck.gpu import nvrtc
@@ -88,3 +91,13 @@ def test_a_planted_fault_is_found_shrunk_and_replayed(
         replay = shlex.split(finding.replay)[1:]
         assert CliRunner().invoke(main, replay).exit_code == 1
     assert CliRunner().invoke(main, replay).exit_code in (0, 3)
+
+
+def test_every_fault_of_the_benchmark_can_still_be_planted():
+    script = Path(__file__).parents[1] / "benchmarks/planted/faults.py"
+    faults = runpy.run_path(str(script))["load_faults"]()
+    assert len({fault.name for fault in faults}) == len(faults) >= 40
+    for fault in faults:
+        text = fault.planted_in(Path(gpu.__file__).parent)
+        if fault.file.endswith(".py"):
+            compile(text, fault.file, "exec")
