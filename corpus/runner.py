@@ -7,7 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,16 @@ from ..ir import (
     VerifyError,
     verify,
 )
+from ..ir.limiting import Limits, current_limits, limits
 from ..ir.values import flatten
-from .case import load_case
+from .case import Case, load_case
 from .checks import compare
 
 Executor = Callable[[Module, Sequence[Sequence[Any]]], Sequence[Any]]
 """Gives one result for each device's arguments."""
+
+_FEW_CASES = 8
+"""Too few to be worth starting workers for."""
 
 BUNDLED = Path(__file__).with_name("cases")
 
@@ -39,12 +44,13 @@ BUNDLED = Path(__file__).with_name("cases")
 class Outcome:
     name: str
     status: str
-    """pass, close, fail, unsupported, invalid (the case is bad), expected-fail or unexpected-
-    pass.
-    """
+    """pass, close, fail, unsupported, invalid (a bad case), expected-fail or unexpected-pass."""
     detail: str = ""
     opcodes: tuple[str, ...] = ()
     seconds: float = 0.0
+
+
+_Work = Callable[[tuple[str, Path]], Outcome | None]
 
 
 def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
@@ -68,41 +74,61 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     )
 
 
+def _worst_difference(case: Case, results: Sequence[Any]) -> tuple[str, str]:
+    worst = "pass", ""
+    for device, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
+        arrays = [np.asarray(leaf) for leaf in flatten(result) if leaf is not None]
+        for n, (got, want) in enumerate(zip(arrays, expected, strict=True)):
+            status, detail = compare(got, want, case.check)
+            if status != "pass":
+                worst = status, f"out{n}{f' on device {device}' * (len(results) > 1)}: {detail}"
+            if status == "fail":
+                return worst
+    return worst
+
+
 def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]) -> Outcome | None:
     """None if the case uses none of the opcodes that were asked for."""
-    outcome, started = Outcome(named[0], "pass"), time.perf_counter()
+    (name, path), used, started = named, (), time.perf_counter()
     try:
-        case = load_case(named[1])
+        case = load_case(path)
         verify(case.module)
-        outcome = replace(
-            outcome, opcodes=tuple(sorted({op.opcode for op in case.module.entry.walk()}))
-        )
-        if opcodes and opcodes.isdisjoint(outcome.opcodes):
+        used = tuple(sorted({op.opcode for op in case.module.entry.walk()}))
+        if opcodes and opcodes.isdisjoint(used):
             return None
-        results = execute(case.module, case.device_args)
-        for device, (result, expected) in enumerate(zip(results, case.expected, strict=True)):
-            arrays = [np.asarray(leaf) for leaf in flatten(result) if leaf is not None]
-            for n, pair in enumerate(zip(arrays, expected, strict=True)):
-                status, detail = compare(pair[0], pair[1], case.check)
-                if status != "pass" and outcome.status != "fail":
-                    outcome = replace(
-                        outcome,
-                        status=status,
-                        detail=f"out{n}{f' on device {device}' * (len(results) > 1)}: {detail}",
-                    )
-    except (InputError, ParseError, VerifyError, LimitError, UnsupportedError) as error:
-        outcome = replace(
-            outcome,
-            status="unsupported" if isinstance(error, UnsupportedError) else "invalid",
-            detail=str(error),
-        )
+        status, detail = _worst_difference(case, execute(case.module, case.device_args))
+    except UnsupportedError as error:
+        status, detail = "unsupported", str(error)
+    except (InputError, ParseError, VerifyError, LimitError) as error:
+        status, detail = "invalid", str(error)
     except Exception as error:
-        outcome = replace(
-            outcome,
-            status="fail",
-            detail=str(error) if isinstance(error, HloError) else repr(error),
-        )
-    return replace(outcome, seconds=time.perf_counter() - started)
+        status, detail = "fail", str(error) if isinstance(error, HloError) else repr(error)
+    return Outcome(name, status, detail, used, time.perf_counter() - started)
+
+
+def _within(in_force: Limits, work: _Work, named: tuple[str, Path]) -> Outcome | None:
+    with limits(**asdict(in_force)):
+        return work(named)
+
+
+def _in_workers(work: _Work, cases: list[tuple[str, Path]], jobs: int) -> Iterator[Outcome | None]:
+    """If a worker dies, the next case is run alone, to learn whether it was the cause."""
+    work, done, is_suspect = partial(_within, current_limits(), work), 0, False
+    while done < len(cases):
+        batch = cases[done : done + 1] if is_suspect else cases[done:]
+        pool = ProcessPoolExecutor(min(jobs, len(batch)), multiprocessing.get_context("spawn"))
+        try:
+            for outcome in pool.map(work, batch):
+                done += 1
+                yield outcome
+            is_suspect = False
+        except BrokenProcessPool:
+            if is_suspect:
+                done += 1
+                yield Outcome(batch[0][0], "fail", "the process that ran it died")
+            is_suspect = not is_suspect
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def run_cases(
@@ -115,21 +141,15 @@ def run_cases(
     strict: bool = False,
 ) -> Iterator[Outcome]:
     """With several `jobs`, the executor must be picklable. With `strict`, close is not enough."""
-    work = partial(run_case, execute, frozenset(opcodes))
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        outcomes = (
-            pool.map(work, cases.items(), chunksize=4)
-            if jobs > 1 and len(cases) > 8
-            else map(work, cases.items())
-        )
-        for outcome in filter(None, outcomes):
-            status = "fail" if strict and outcome.status == "close" else outcome.status
-            if status != "invalid" and matches(outcome.name, expected_failures):
-                status = "unexpected-pass" if status in ("pass", "close") else "expected-fail"
-            yield replace(outcome, status=status)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    work, named = partial(run_case, execute, frozenset(opcodes)), list(cases.items())
+    is_parallel = jobs > 1 and len(named) > _FEW_CASES
+    for outcome in filter(
+        None, _in_workers(work, named, jobs) if is_parallel else map(work, named)
+    ):
+        status = "fail" if strict and outcome.status == "close" else outcome.status
+        if status != "invalid" and matches(outcome.name, expected_failures):
+            status = "unexpected-pass" if status in ("pass", "close") else "expected-fail"
+        yield replace(outcome, status=status)
 
 
 def by_opcode(outcomes: Iterable[Outcome]) -> dict[str, Counter[str]]:

@@ -1,5 +1,6 @@
 """Moves a program's arguments and results between callers' arrays and device buffers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,36 +69,23 @@ class Signature:
     ) -> list[Span | None]:
         """One span for each of the plan's arguments, of which it overwrites some."""
         spans: list[Span | None] = []
+        shared = _sharing_memory([leaf for leaf in leaves if isinstance(leaf, _OnGpu)])
         for leaf, shape in zip(leaves, self._parameters, strict=True):
             if leaf is None:
                 spans.append(None)
                 continue
             if isinstance(leaf, _OnGpu):
-                array = (
-                    leaf.array.view(_gpu_dtype(shape))
-                    if leaf.array.dtype != _gpu_dtype(shape)
-                    else leaf.array
-                )
-                others = [x.array for x in leaves if isinstance(x, _OnGpu) and x is not leaf]
-                private = overwritten[len(spans)] and (
-                    not donate
-                    or any(
-                        x.data.mem is array.data.mem or x.data.ptr == array.data.ptr for x in others
-                    )
-                )
-                spans.append(self._adopt(device, array, shape, private))
+                private = overwritten[len(spans)] and (not donate or leaf in shared)
+                spans.append(self._adopt(device, leaf.array, shape, private))
             else:
-                padded = leaf if leaf.shape == shape.dims else np.zeros(shape.dims, leaf.dtype)
-                if padded is not leaf:
-                    padded[tuple(map(slice, leaf.shape))] = leaf
-                spans.append(_uploaded(device, padded.transpose(self._order(shape))))
-            spans += [
-                _uploaded(device, np.array(leaf.shape[axis], np.int32))
-                for axis in sorted(shape.dynamic)
-            ]
+                spans.append(_uploaded(device, _padded(leaf, shape).transpose(self._order(shape))))
+            for axis in sorted(shape.dynamic):
+                spans.append(_uploaded(device, np.array(leaf.shape[axis], np.int32)))
         return spans
 
     def _adopt(self, device: Device, array: Any, shape: Shape, private: bool) -> Span:
+        if array.dtype != _gpu_dtype(shape):
+            array = array.view(_gpu_dtype(shape))
         if array.shape == shape.dims:
             return device.adopt(array.transpose(self._order(shape)), private)
         span = device.allocate(shape.nbytes)
@@ -124,6 +112,21 @@ class Signature:
                 array[(*[slice(next(sizes)) for _ in dims], ...)] if self.is_padded else array
             )
         return self.result.nest(arrays)
+
+
+def _sharing_memory(arguments: Sequence[_OnGpu]) -> set[_OnGpu]:
+    """Those that may overlap another, and so cannot be donated."""
+    owners = Counter(id(x.array.data.mem) for x in arguments)
+    starts = Counter(x.array.data.ptr for x in arguments)
+    return {x for x in arguments if owners[id(x.array.data.mem)] + starts[x.array.data.ptr] > 2}
+
+
+def _padded(array: Any, shape: Shape) -> Any:
+    if array.shape == shape.dims:
+        return array
+    padded = np.zeros(shape.dims, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
 
 
 def _uploaded(device: Device, array: Any) -> Span:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,13 +49,20 @@ def connect(plan: Plan, cluster: Cluster) -> None:
                 cluster.communicators(group)
 
 
+class _Posted(NamedTuple):
+    channel: int
+    is_send: bool
+    span: Span
+    peer: int
+
+
 class Communication:
     """One device's part in a run."""
 
     def __init__(self, plan: Plan, shared: SharedState, number: int) -> None:
         self.plan, self.shared, self.cluster, self.number = plan, shared, shared.cluster, number
         self.device = self.cluster.devices[number]
-        self._posted: list[tuple[int, bool, Span, int]] = []
+        self._posted: list[_Posted] = []
         self._arriving: dict[Any, deque[list[Span]]] = defaultdict(deque)
 
     def get_ready(self) -> None:
@@ -75,12 +82,10 @@ class Communication:
     def run(self, thunk: Thunk, reads: list[Span], writes: list[Span]) -> None:
         if isinstance(thunk, Transfer):
             self._transfer(thunk, reads, writes)
+        elif isinstance(thunk, PeerCollective) and thunk.op.opcode == "all-reduce":
+            self._one_shot_all_reduce(thunk, reads, writes[0])
         elif isinstance(thunk, PeerCollective):
-            (
-                self._one_shot_all_reduce
-                if thunk.op.opcode == "all-reduce"
-                else self._one_shot_ragged
-            )(thunk, reads, writes[0])
+            self._one_shot_ragged(thunk, reads, writes[0])
         elif isinstance(thunk, Collective):
             with self.device.side_stream() if thunk.asynchronous else nullcontext():
                 self._collective(thunk, reads, writes[0])
@@ -148,44 +153,48 @@ class Communication:
                         f"{count} rows at {first}, between devices {self.number} "
                         f"and {other}, overrun {span.size // row}"
                     )
-                calls += [(call, span.part(first * row, count * row), peer)] * bool(count)
+                if count:
+                    calls.append((call, span.part(first * row, count * row), peer))
         with peers.group():
             for call, span, peer in calls:
                 call(span, peer)
 
     def _transfer(self, thunk: Transfer, reads: list[Span], writes: list[Span]) -> None:
-        """Sends and receives wait in buffers of their own, and go as one group at the next
-        `-done`.
-        """
-        op, channel = thunk.op, thunk.op.attr("channel_id") or 0
-        if op.opcode == "send":
-            for receiver in (receiver for sender, receiver in thunk.pairs if sender == self.number):
-                for span in reads:
-                    self._posted.append((channel, True, self.device.allocate(span.size), receiver))
-                    self.device.copy(self._posted[-1][2], span)
-        elif op.opcode == "recv":
-            spans = [
-                self.device.allocate(leaf.nbytes)
-                for leaf in op.shape.elements[0].leaves()
-                if leaf.is_array
-            ]
-            senders = [sender for sender, receiver in thunk.pairs if receiver == self.number]
-            self._posted += [
-                (channel, False, span, sender) for sender in senders[:1] for span in spans
-            ]
-            self._arriving[channel].append(spans if senders else [])
+        """Sends and receives wait in buffers of their own, until the next `-done`."""
+        channel = thunk.op.attr("channel_id") or 0
+        if thunk.op.opcode == "send":
+            self._post_sends(thunk, channel, reads)
+        elif thunk.op.opcode == "recv":
+            self._post_receives(thunk, channel)
         else:
-            peers, posted, self._posted = self._communicator(op), self._posted, []
-            with peers.group():
-                for _, sends, span, peer in sorted(posted, key=lambda call: call[0]):
-                    (peers.send if sends else peers.recv)(span, peer)
-            arrived = (
-                self._arriving[channel].popleft()
-                if op.opcode == "recv-done" and self._arriving[channel]
-                else []
-            )
+            self._exchange_posted(thunk.op)
+            is_awaited = thunk.op.opcode == "recv-done" and self._arriving[channel]
+            arrived = self._arriving[channel].popleft() if is_awaited else []
             for n, target in enumerate(writes):
-                self.device.copy(target, arrived[n]) if arrived else self.device.fill(target, 0)
+                if arrived:
+                    self.device.copy(target, arrived[n])
+                else:
+                    self.device.fill(target, 0)
+
+    def _post_sends(self, thunk: Transfer, channel: int, spans: list[Span]) -> None:
+        for receiver in (receiver for sender, receiver in thunk.pairs if sender == self.number):
+            for span in spans:
+                kept = self.device.allocate(span.size)
+                self.device.copy(kept, span)
+                self._posted.append(_Posted(channel, True, kept, receiver))
+
+    def _post_receives(self, thunk: Transfer, channel: int) -> None:
+        senders = [sender for sender, receiver in thunk.pairs if receiver == self.number]
+        leaves = thunk.op.shape.elements[0].leaves() if senders else []
+        spans = [self.device.allocate(leaf.nbytes) for leaf in leaves if leaf.is_array]
+        self._posted += [_Posted(channel, False, span, senders[0]) for span in spans]
+        self._arriving[channel].append(spans)
+
+    def _exchange_posted(self, op: Instruction) -> None:
+        peers, posted, self._posted = self._communicator(op), self._posted, []
+        with peers.group():
+            for call in sorted(posted, key=lambda call: call.channel):
+                (peers.send if call.is_send else peers.recv)(call.span, call.peer)
 
     def _launch(self, kernel: Kernel, buffers: Sequence[Span], rank: int, epoch: int) -> None:
         name = self.plan.peer_kernel_names[kernel]

@@ -55,10 +55,10 @@ def _library() -> Any:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
-        message = (
-            f"the gpu backend needs NVRTC, from cuda-bindings and nvidia-cuda-nvrtc-cu12: {error}"
-        )
-        raise UnsupportedError(message) from None
+        raise UnsupportedError(
+            f"the gpu backend needs NVRTC ({error}); on Linux or Windows, "
+            "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+        ) from None
     return nvrtc
 
 

@@ -30,7 +30,6 @@ from .replay import GraphCache
 from .runtime import Runner
 from .targets import TARGETS
 
-
 _SIMULATOR_BYTES_PER_BYTE = 5
 """Beside each byte it keeps whether that was written, and by whom."""
 

@@ -1,10 +1,11 @@
 """Shorthand for writing modules in tests."""
 
+import os
 import re
 
 import numpy as np
 
-from hlocheck import corpus, ir
+from hlocheck import corpus, ir, ref
 from hlocheck.corpus.runner import BUNDLED
 
 
@@ -21,3 +22,7 @@ def bundled(name):
 
 def normal(*dims, seed=0):
     return np.random.default_rng(seed).standard_normal(dims).astype(np.float32)
+
+
+def die_on_the_third(module, device_args):
+    return os._exit(1) if module.name == "case2" else ref.run_replicated(module, device_args)

@@ -1,8 +1,6 @@
 """Each limit refuses what is past it, names its option, and gives way when raised."""
 
 import gzip
-import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +11,7 @@ import scaling
 from support import hlo
 from test_files import hlocheck
 
-from hlocheck import gpu, ir, ref
+from hlocheck import corpus, gpu, ir, ref
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.cli import main
 from hlocheck.ir.limiting import NAMES, Limits, current_limits
@@ -125,12 +123,10 @@ def test_limits_reach_every_device_but_no_other_thread():
 
 
 def test_limits_reach_worker_processes():
-    words = "corpus", BUNDLED / "models", "-b", "ref", "-j", 2, "--max-array-bytes", 1, "--json"
-    cases = json.loads(hlocheck(*words)[1])["cases"]
-    assert {(case["status"], "--max-array-bytes" in case["detail"]) for case in cases} == {
-        ("invalid", True)
-    }
-    assert "HLOCHECK_MAX_ARRAY_BYTES" not in os.environ
+    cases = corpus.find_cases([BUNDLED / "models"])
+    with ir.limits(max_array_bytes=1):
+        outcomes = list(corpus.run_cases(cases, ref.run_replicated, jobs=2))
+    assert {(o.status, "--max-array-bytes" in o.detail) for o in outcomes} == {("invalid", True)}
 
 
 @pytest.mark.parametrize("command", ["verify", "run", "corpus", "fuzz"])

@@ -1,6 +1,7 @@
 """Running compiled programs: graphs, observers, threads and endurance."""
 
 import gc
+import mmap
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -125,3 +126,18 @@ def test_nothing_outlives_a_program(device):
     for _ in range(3):  # One weak table may hold the keys of the next.
         gc.collect()
     assert [thing() for thing in watched] == [None] * len(watched)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_endurance_benchmark_passes_a_short_run_and_sees_a_leak(device):
+    endurance = pytest.importorskip("endurance")
+    assert endurance.train(device, 40)
+    kept = []
+    assert not endurance.stays_flat(device, "leaks", 4, lambda _: kept.append(mapped(16 << 20)))
+
+
+def mapped(size):
+    """Unlike the allocator's, these pages cannot be ones that the process already has."""
+    memory = mmap.mmap(-1, size)
+    memory.write(bytes(size))
+    return memory

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from ...ir import ExecutionError
 from ...ir.types import ElementType
@@ -101,6 +102,9 @@ class CopyingCommunicator(Communicator):
             self._grouped = None
         self._complete(calls)
 
+    def _with_letters(self, peers: list[int]) -> list[int]:
+        return [peer for peer in peers if self._board.letters[peer, self.rank]]
+
     def _complete(self, calls: list[tuple[bool, Span, int]]) -> None:
         self.device.synchronize()
         letters, own = self._board.letters, self.members[self.rank]
@@ -108,7 +112,7 @@ class CopyingCommunicator(Communicator):
         for sends, span, peer in calls:
             (letters[self.rank, peer] if sends else expected[peer]).append(span)
         while peers := [peer for peer, spans in expected.items() if spans]:
-            arrived = lambda peers=peers: [peer for peer in peers if letters[peer, self.rank]]  # noqa: E731
+            arrived = partial(self._with_letters, peers)
             self._wait(
                 arrived, f"waits to receive from devices {[self.members[peer] for peer in peers]}"
             )

@@ -73,8 +73,7 @@ def cross_manual_boundary(run: Interpreter, op: Instruction, arrays: list[Array]
                 continue
             shards = run.rendezvous.exchange(run.device, range(first, first + partitions), op, x)
             results.append(np.zeros(shape.dims, x.dtype))
-            # Along a mesh axis that is not manual, devices hold the same thing; the first one
-            # counts.
+            # Along a mesh axis that is not manual, devices hold the same; the first counts.
             for partition in reversed(range(partitions)):
                 results[-1][_shard(sharding, partition, x.shape)] = shards[partition]
     except ValueError as error:
