@@ -58,7 +58,7 @@ def sorted_replica_group(patch):
 
 def wrong_offset_correction(patch):
     offsets = ragged.host_offsets
-    patch.setattr(ragged, "host_offsets", lambda b, dims, rows: offsets(b, dims, rows - 1))
+    patch.setattr(ragged, "host_offsets", lambda b, dims, rows: offsets(b, dims, max(1, rows - 1)))
 
 
 # The opcodes are narrowed to keep the search short, but none is ever the only one.
@@ -87,7 +87,7 @@ def test_a_planted_fault_is_found_shrunk_and_replayed(
         plant(patch)
         finding = next(f for n in range(400) for f in campaign.check_one(settings, n).findings)
         assert finding.failure == failure
-        assert finding.instructions <= 10
+        assert finding.instructions <= 12  # The least for a reduction of two arrays at once.
         replay = shlex.split(finding.replay)[1:]
         assert CliRunner().invoke(main, replay).exit_code == 1
     assert CliRunner().invoke(main, replay).exit_code in (0, 3)
