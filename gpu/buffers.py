@@ -34,6 +34,7 @@ class Liveness:
         )
         self._numbers = {buffer: n for n, buffer in enumerate(self.buffers)}
         self._live = [0] * (2 * len(self.order) + 1)
+        self._loop_needs: dict[Loop, int] = {}
         self._flow(thunks, self._set(results))
         self.times: dict[Buffer, int] = defaultdict(int)
         since, previous = {}, 0
@@ -48,16 +49,19 @@ class Liveness:
     def _set(self, buffers: Sequence[Buffer]) -> int:
         return sum(1 << number for number in {self._numbers[b] for b in buffers})
 
+    def _trip(self, loop: Loop, live: int) -> int:
+        needed = live | self._set(loop.reads) | self._flow(loop.body, live)
+        return self._flow(loop.condition, needed)
+
     def _flow(self, thunks: Sequence[Thunk], live: int) -> int:
         """Walk backwards from the buffers that are live at the end, to those live at the start."""
         for thunk in reversed(thunks):
             reads, writes = self._set(thunk.reads), self._set(thunk.writes)
             if isinstance(thunk, Loop):
-                # One trip finds what the next needs, so the second sees it live all the way round.
-                head = live
-                for _ in range(2):
-                    head = self._flow(thunk.condition, live | reads | self._flow(thunk.body, head))
-                before = after = head
+                if thunk not in self._loop_needs:
+                    self._loop_needs[thunk] = self._trip(thunk, 0)
+                # What one trip needs is live all the way round.
+                before = after = self._trip(thunk, live | self._loop_needs[thunk])
             elif isinstance(thunk, Branch):
                 before = reads
                 for branch in thunk.branches:

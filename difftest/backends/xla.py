@@ -148,6 +148,12 @@ class XlaBackend:
         results = self._call("run", **self.request(module, device_args))
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 
+    def milliseconds(self, module: Module, args: Sequence[Any], rounds: int, batch: int) -> float:
+        """The median time of one run on one device, by the host's clock over whole batches."""
+        request = self.request(module, [args])
+        del request["global_shapes"]
+        return self._call("milliseconds", **request, rounds=rounds, batch=batch)
+
     def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
         request = self.request(module, device_args)
         del request["device_args"], request["global_shapes"]

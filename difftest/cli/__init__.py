@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ..workers import keep_freed_memory
+from .bench import bench
 from .common import Status, print_error
 from .compile import compile_
 from .corpus import corpus
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[verify, run, diff, reduce, fuzz, report, corpus, compile_, doctor],
+    commands=[verify, run, diff, reduce, fuzz, report, corpus, compile_, bench, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="hlocheck")

@@ -62,7 +62,7 @@ def transfer_pairs(op: Instruction) -> Groups:
     )
     if not found:
         raise unsupported(op, "it has no _xla_send_recv_source_target_pairs")
-    numbers = [int(n) for n in re.findall(r"\d+", re.split(r"\}\s*\}|\{\s*\}", rest)[0])]
+    numbers = [int(n) for n in re.findall(r"\d{1,18}", re.split(r"\}\s*\}|\{\s*\}", rest)[0])]
     return tuple(zip(numbers[::2], numbers[1::2], strict=False))
 
 

@@ -166,4 +166,5 @@ def launch(
                     budget.require((budget.spent - spent_before) * (blocks - first) // first)
                 for _ in _run_blocks(state, kernel, range(first, min(blocks, first + step)), None):
                     pass
+    state.counters.distinct_global_bytes = sum(int(flags.sum()) for flags in state.touched.values())
     return state.counters

@@ -1,7 +1,7 @@
 """The state of some blocks that run together, with one array element per thread."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,10 @@ class Counters:
     global_bytes_written: int = 0
     global_sectors: int = 0
     """32-byte sectors touched, counted once per warp and instruction."""
+    global_bytes_used: int = 0
+    """The bytes of those sectors that the warp asked for."""
+    distinct_global_bytes: int = 0
+    """The bytes of each buffer that any thread read, plus those that any wrote."""
     shared_accesses: int = 0
     bank_conflicts: int = 0
     """Extra passes over shared memory that warps needed."""
@@ -43,6 +47,8 @@ class Launch:
     shared_bytes: int
     """Of dynamic shared memory, for each block."""
     budget: Budget
+    touched: dict[tuple[int, bool], Array] = field(default_factory=dict)
+    """When profiling, a flag for each byte that was read (True) or written, by region."""
 
 
 class PendingCopy(NamedTuple):
@@ -255,9 +261,15 @@ class Threads:
             counters.global_bytes_read += offsets.size * width * (kind == READ)
             counters.global_bytes_written += offsets.size * width * (kind != READ)
             if self.launch.profile:
-                counters.global_sectors += np.unique(
-                    (threads // WARP << GLOBAL_SHIFT) + offsets // 32
-                ).size
+                distinct = np.unique((threads // WARP << GLOBAL_SHIFT) + offsets)
+                counters.global_sectors += np.unique(distinct // 32).size
+                counters.global_bytes_used += distinct.size * width
+                key = region.base, kind == READ
+                if key not in self.launch.touched:
+                    self.launch.touched[key] = np.zeros(region.size, bool)
+                self.launch.touched[key][(offsets - region.start)[:, None] + np.arange(width)] = (
+                    True
+                )
         elif region.space == "shared" and self.launch.profile:
             # Wide accesses are served a half or a quarter of a warp at a time.
             unit, phases = max(width, 4), threads // (WARP * 4 // max(width, 4))

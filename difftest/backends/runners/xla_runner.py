@@ -3,7 +3,9 @@
 import functools
 import os
 import re
+import statistics
 import tempfile
+import time
 from typing import Any
 
 import jax
@@ -97,6 +99,29 @@ def run(
     ]
     outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
     return [[np.asarray(parts[n]) for parts in outputs] for n in range(len(devices))]
+
+
+def milliseconds(
+    hlo: str,
+    device_args: list[list[Any]],
+    grid: list[int],
+    options: dict[str, Any],
+    platform: str | None,
+    rounds: int,
+    batch: int,
+) -> float:
+    executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
+    placed = [jax.device_put(x, _devices(platform, 1)[0]) for x in device_args[0]]
+
+    def seconds() -> float:
+        start, outputs = time.perf_counter(), None
+        for _ in range(batch):
+            outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
+        jax.block_until_ready(outputs)
+        return time.perf_counter() - start
+
+    seconds()
+    return 1e3 * statistics.median(seconds() for _ in range(rounds)) / batch
 
 
 def changing_passes(

@@ -1,0 +1,1 @@
+"""Measures the GPU compiler: its plans anywhere, counters on the simulator, times on a GPU."""
