@@ -15,7 +15,7 @@ from ..ir import Instruction
 from ..ir.ops.elementwise import is_elementwise
 from .indexing import Index
 from .targets import SECTOR_BYTES, WARP, Target
-from .tiling import Region, Visit, footprint
+from .tiling import Region, Visit, footprint, lane_stride
 
 LAUNCH_SECONDS = 4e-6
 _ROUND_TRIP_SECONDS = 0.4e-6
@@ -105,15 +105,19 @@ class Work:
         points: float,
         order: Sequence[Index],
         shares: Mapping[Index, int] | None = None,
+        width: int = 1,
     ) -> None:
         """Count visits made at `points` points. A thread covers `shares` values of some axes,
-        and computes only once what does not vary along them."""
+        and computes only once what does not vary along them, or within a vector of `width`."""
         evaluations: dict[Index, float] = {}
         for op, position, _, trips in visits:
             if position not in evaluations:
                 varying = position.symbols()
                 shared = (n for axis, n in (shares or {}).items() if axis.text not in varying)
-                evaluations[position] = points / math.prod(shared)
+                is_per_vector = (
+                    order[0].text in varying and lane_stride(position, order[0], width) == 0
+                )
+                evaluations[position] = points / math.prod(shared) / (width if is_per_vector else 1)
             count = evaluations[position] * trips
             if op in self.region.inside:
                 self.instructions += count * instructions_for(op)

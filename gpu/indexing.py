@@ -83,7 +83,7 @@ class Index:
         )
 
     def substitute(self, values: Mapping["Index", "Index"]) -> "Index":
-        """Replace symbols, and simplify afresh. It must be known."""
+        """Replace symbols, and simplify afresh."""
         parts = [(Index(constant=self.constant), 1)]
         for atom, c in self.terms.items():
             if atom.dividend is None:
@@ -91,6 +91,9 @@ class Index:
                 parts.append((values.get(symbol, symbol), c))
                 continue
             dividend = atom.dividend.substitute(values)
+            if atom.operator == "?":
+                parts.append((Index.unknown(atom.text, atom.high, dividend), c))
+                continue
             is_quotient = atom.operator == "/"
             parts.append((dividend // atom.divisor if is_quotient else dividend % atom.divisor, c))
         return _recombined(weighted_sum(parts))

@@ -11,6 +11,7 @@ from .maps import Read, Symbols, maps, window_source
 
 FULL_PRECISION = "{highest,highest}"
 """The `operand_precision` of the dots that the compiler makes for ops that promise more."""
+TF32_ALGORITHM = "dot_tf32_tf32_f32"
 _LEAST_FOR_TF32 = 1 << 27
 """Multiply-adds. Fewer take about as long as a launch, so rounding them would buy nothing."""
 
@@ -152,7 +153,7 @@ def may_use_tf32(op: Instruction, setting: bool | None) -> bool:
         return False
     algorithm = op.attr("algorithm") or "unset"
     if algorithm != "unset":
-        return algorithm == "dot_tf32_tf32_f32"
+        return algorithm == TF32_ALGORITHM
     if "highest" in str(op.attr("operand_precision")).lower():
         return False
     return setting or math.prod(contraction_of(op).sizes) >= _LEAST_FOR_TF32

@@ -203,6 +203,26 @@ def stride_along(position: Index, along: Index) -> int:
     return position.evaluate({along.text: 1}) - position.evaluate({})
 
 
+@lru_cache(4096)
+def lane_stride(position: Index, along: Index, run: int) -> int | None:
+    """For aligned runs along an axis: 0 if a position stays put within each, 1 if it makes an
+    aligned run too, and otherwise None."""
+    if run == 1 or along.text not in position.symbols():
+        return int(along.text in position.symbols())
+    if (along.high + 1) % run:
+        return None
+    lane = axis("lane", run)
+    moved = position.substitute({along: axis("run", (along.high + 1) // run) * run + lane})
+    if lane.text not in moved.symbols():
+        return 0
+    first = moved - lane
+    return 1 if first.is_multiple_of(run) and lane.text not in first.symbols() else None
+
+
+def moves_in_runs(position: Index, along: Index, run: int) -> bool:
+    return lane_stride(position, along, run) is not None
+
+
 class Tile(NamedTuple):
     """The least box of evenly spaced elements that holds all that a block reads of an array.
     Its offsets are expressions of which block it is. Padding can take it past the edges."""

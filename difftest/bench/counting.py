@@ -8,14 +8,17 @@ from ...gpu.targets import SECTOR_BYTES
 from ..inputs import make_inputs
 
 _SUMMED = (
-    "global_bytes_used global_sectors shared_accesses bank_conflicts "
-    "memory_bytes requested_bytes modelled_memory_bytes modelled_requested_bytes"
+    "global_bytes_used global_sectors block_bytes_used block_sectors shared_accesses "
+    "bank_conflicts memory_bytes requested_bytes modelled_memory_bytes modelled_requested_bytes"
 ).split()
 
 
 def _with_efficiency(row: dict[str, Any]) -> dict[str, Any]:
-    touched = row["global_sectors"] * SECTOR_BYTES
-    return row | {"sector_efficiency": row["global_bytes_used"] / touched if touched else 1.0}
+    def share(scope: str) -> float:
+        touched = row[f"{scope}_sectors"] * SECTOR_BYTES
+        return row[f"{scope}_bytes_used"] / touched if touched else 1.0
+
+    return row | {"sector_efficiency": share("global"), "block_sector_efficiency": share("block")}
 
 
 def count(module: ir.Module, options: dict[str, Any]) -> dict[str, Any]:

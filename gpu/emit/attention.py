@@ -20,7 +20,7 @@ from .code import within
 from .elements import Elements
 from .kernel import Kernel
 from .matmul import Side, emit_epilogue
-from .pipeline import Stager, declare_sums, deposit, factor_tile, multiply, pipeline
+from .pipeline import Stager, declare_sums, deposit, factor_cell, factor_tile, multiply, pipeline
 from .reduction import Accumulator
 from .scalars import ctype, literal
 
@@ -187,11 +187,7 @@ class _Emitter:
                     pair = scores[2 * fragment : 2 * fragment + 2]
                     weights = [self._weight(own, score) for score in pair]
                     places = [self.member * 2 + fragment * 8 + lane for lane in range(2)]
-                    cells = [
-                        f"({element}*){tile}.chunk({self.rows[own]}, {p // engine.chunk})"
-                        f" + ({p % engine.chunk})"
-                        for p in places
-                    ]
+                    cells = [factor_cell(tile, engine, self.rows[own], place) for place in places]
                     if engine.chunk > 1:
                         code.line(f"store_pair<{element}>({cells[0]}, {weights[0]}, {weights[1]});")
                     else:
@@ -220,7 +216,7 @@ class _Emitter:
                 for op, array in arrays.items():
                     self.code.line(f"{array}[{self.rows[own]}] = {frame.bound[op]};")
                 values = self._values(own)
-                outputs = {op: [at.substitute(values)] for op, at in chain.row_outputs.items()}
+                outputs = [(op, [at.substitute(values)]) for op, at in chain.row_outputs.items()]
                 frame.compute_and_store(self.scheme.region, outputs)
         return arrays
 

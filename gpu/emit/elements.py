@@ -1,6 +1,6 @@
 """Emits the code that computes one element of any instruction in a fusion."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import Computation, Instruction, UnsupportedError
@@ -106,12 +106,12 @@ class Elements:
             self.kernel.store_lanes(number, positions, values)
 
     def compute_and_store(
-        self, region: Region, outputs: Mapping[Instruction, Sequence[Index]]
+        self, region: Region, runs: Sequence[tuple[Instruction, Sequence[Index]]]
     ) -> None:
         """Every load comes before any store, so that the kernel can work in place."""
-        values = {op: [self.at_position(op, p) for p in outputs[op]] for op in outputs}
-        for op, positions in outputs.items():
-            self.store(region, op, positions, values[op])
+        values = [[self.at_position(op, p) for p in positions] for op, positions in runs]
+        for (op, positions), lanes in zip(runs, values, strict=True):
+            self.store(region, op, positions, lanes)
 
     def store_epilogue(
         self, fusion: Computation, hero: Instruction, values: Sequence[str], position: Index

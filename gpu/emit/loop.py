@@ -1,22 +1,41 @@
 """One thread per element, or per vector of elements."""
 
 from ...ir import Computation, Instruction
-from ..indexing import delinearize, linearize
+from ..indexing import Index, delinearize, linearize
 from ..maps import clamped_starts
 from ..options import Options
 from ..schemes.loop import LoopScheme
+from .code import within
 from .elements import Elements
 from .kernel import Kernel, Step, block_size
 
 
 def emit_loop(e: Elements, scheme: LoopScheme) -> Kernel:
-    kernel, region, threads = e.kernel, scheme.region, scheme.work.threads
+    kernel, code, region = e.kernel, e.code, scheme.region
+    blocks, threads, repeats = scheme.work.blocks, scheme.work.threads, scheme.repeats
     width = kernel.vector_width = scheme.width
-    blocks, item = kernel.each(kernel.outputs[0].size // width, threads)
-    e.compute_and_store(
-        region, {op: [item * width + n for n in range(width)] for op in region.outputs}
-    )
-    return kernel.finish("loop", blocks, threads, stores_once=True)
+    count = kernel.outputs[0].size // width
+
+    def compute(items: list[Index]) -> None:
+        runs = [[item * width + lane for lane in range(width)] for item in items]
+        e.compute_and_store(region, [(op, run) for op in region.outputs for run in runs])
+
+    if repeats == 1:
+        compute([kernel.each(count, threads)[1]])
+        return kernel.finish("loop", blocks, threads, stores_once=True)
+    block, thread = code.index("blockIdx.x", 0, blocks - 1), kernel.thread_in_block(threads)
+    span = threads * repeats
+    if full := count // span:
+        with code.when(within(block, full)):
+            first = code.narrowed(block, full) * span + thread
+            compute([first + n * threads for n in range(repeats)])
+    if full < blocks:
+        with (
+            code.when(f"{block} == {full}"),
+            code.loop(count, thread + full * span, threads) as item,
+        ):
+            compute([item])
+    return kernel.finish("interleaved_loop", blocks, threads, stores_once=True)
 
 
 def emit_update_slice(fusion: Computation, hero: Instruction, _: Options) -> list[Step]:

@@ -19,6 +19,12 @@ def factor_tile(chunks: int, is_transposed: bool, offset: Index | int) -> str:
     return f"FactorTile<{chunks}, {int(is_transposed)}>{{dynamic_shared + ({offset})}}"
 
 
+def factor_cell(tile: str, engine: Engine, row: Index, along: Index) -> str:
+    """A pointer to one element of a tile."""
+    chunk = f"{tile}.chunk({row}, {along // engine.chunk})"
+    return f"({ctype(engine.stored)}*){chunk} + ({along % engine.chunk})"
+
+
 @dataclass
 class Stager:
     """One factor's tiles, which lie one after another from `offset` on."""
@@ -49,13 +55,13 @@ class Stager:
         )
 
     def _lane(self, outer: Index, depth: Index, lane: int) -> tuple[dict[Index, Index], Guards]:
-        """The axes' values at one lane of a chunk, and when that factor is not padding."""
+        """The axes' values at one lane of a run, and when that factor is not padding."""
         factor = self.factor
         axes, first = (factor.outer, factor.depth), [outer, depth]
         own, along = first.copy(), 0 if factor.is_transposed else 1
         own[along] += lane
         values = {**self.batch, **dict(zip(axes, own, strict=True))}
-        is_whole = (axes[along].high + 1) % factor.engine.chunk == 0
+        is_whole = (axes[along].high + 1) % factor.run == 0
         edges = zip(first if is_whole else own, (axis.high + 1 for axis in axes), strict=True)
         return values, (*edges, *((i.substitute(values), size) for i, size in factor.read.guards))
 
@@ -68,22 +74,24 @@ class Stager:
         pointer = self.e.kernel.input(x.attr("number"), address)
         self.e.code.line(f"copy_async({target}, {pointer} + ({valid} ? {address} : 0), {valid});")
 
-    def _compute(self, chunk: str, outer: Index, depth: Index) -> None:
+    def _compute(self, vector: str, outer: Index, depth: Index) -> None:
         e, read, engine = self.e, self.factor.read, self.factor.engine
-        lanes = [self._lane(outer, depth, lane) for lane in range(engine.chunk)]
+        lanes = [self._lane(outer, depth, lane) for lane in range(self.factor.run)]
         common = [guard for guard in lanes[0][1] if all(guard in guards for _, guards in lanes)]
-        e.kernel.vector_width = 1 if self.is_gathered else engine.chunk
+        e.kernel.vector_width = 1 if self.is_gathered else self.factor.run
         with e.code.when(holds(common)):
             factors = []
             for values, guards in lanes:
                 index = tuple(i.substitute(values) for i in read.index)
                 own = tuple(guard for guard in guards if guard not in common)
                 factors.append(factor(e, Read(read.operand, index, own), engine.stored))
-            e.code.line(f"{chunk} = {{{{{', '.join(factors)}}}}};")
+            e.code.line(f"{vector} = {{{{{', '.join(factors)}}}}};")
 
     def fetch(self, number: Index, stage: Index, condition: str = "") -> list[tuple[str, str]]:
         """Start to bring a tile in. Returns the guarded statements that finish the job."""
-        code, engine, count = self.e.code, self.factor.engine, self.rows * self.chunks
+        code, engine, run = self.e.code, self.factor.engine, self.factor.run
+        runs = self.chunks * engine.chunk // run
+        count = self.rows * runs
         element, thread = ctype(engine.stored), self.e.kernel.thread_in_block(self.threads)
         corner = (number * self.outer, Index())
         if self.first_outer is not None:
@@ -91,21 +99,21 @@ class Stager:
         deposits = []
         for n in range(ceil_div(count, self.threads)):
             item = thread + n * self.threads
-            row, chunk = item // self.chunks, item % self.chunks
+            row, along = item // runs, item % runs * run
             if self.is_gathered:
-                row, chunk = item % self.rows, item // self.rows
-            place = (row, chunk * engine.chunk)[:: -1 if self.factor.is_transposed else 1]
+                row, along = item % self.rows, item // self.rows * run
+            place = (row, along)[:: -1 if self.factor.is_transposed else 1]
             outer, depth = corner[0] + place[0], corner[1] + place[1]
-            target = f"{self.tile(stage)}.chunk({row}, {chunk})"
+            target = factor_cell(self.tile(stage), engine, row, along)
             active = " && ".join(filter(None, (condition, within(item, count))))
             if self.is_async:
                 with code.when(active):
                     self._copy(target, outer, depth)
                 continue
-            value = code.variable(f"Vector<{element}, {engine.chunk}>")
+            value = code.variable(f"Vector<{element}, {run}>")
             with code.when(active):
                 self._compute(value, outer, depth)
-            deposits.append((active, f"store_vector(({element}*){target}, {value});"))
+            deposits.append((active, f"store_vector({target}, {value});"))
         return deposits
 
 

@@ -73,7 +73,7 @@ class _Emitter:
             frame: Elements, outputs: Mapping[Instruction, Index], values: Mapping[Index, Index]
         ) -> None:
             frame.compute_and_store(
-                scheme.region, {op: [at.substitute(values)] for op, at in outputs.items()}
+                scheme.region, [(op, [at.substitute(values)]) for op, at in outputs.items()]
             )
 
         with self._each_cell(0, scheme.source, _itemsize(next(iter(arrays)))) as (place, values):

@@ -1,14 +1,18 @@
-"""Splits a long reduction with few results in two, so that the first half fills the GPU."""
+"""Splits a long reduction or a deep dot with few results in two, so that it fills the GPU."""
 
 import math
 
 from ...ir import Builder, Instruction, Module
+from ...ir.builder import scalar_computation
+from ...ir.ops.linalg import dot_axes
 from ...ir.rewrite import rewrite_module
+from ...ir.types import PRED
 from ..cost import LAUNCH_SECONDS
 from ..lower.expanders import pad_axis
 from ..lower.monoids import identity, monoid_opcodes
 from ..maps import reduced_length, reduces_minor_axis
 from ..options import Options
+from ..products import FULL_PRECISION, TF32_ALGORITHM, contraction_of, may_use_tf32
 from ..targets import WARP, Target
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
@@ -16,6 +20,7 @@ _BLOCK_SHARE = 2
 """One block can draw about this many times a multiprocessor's share of the bandwidth."""
 _WORTH_LAUNCHES = 3
 """A split adds a launch, and may keep a softmax or a norm from being one kernel."""
+_DOT_TILE, _SHALLOWEST_DOT, _FEWEST_DOT_PARTS = 64, 1024, 4
 
 
 def _part_length(op: Instruction, target: Target) -> int:
@@ -31,8 +36,48 @@ def _part_length(op: Instruction, target: Target) -> int:
     return 1 << max(shortest, length * blocks // wanted).bit_length() - 1
 
 
+def _dot_parts(op: Instruction, extent: int, options: Options) -> int:
+    """How many parts to make of a contracting dimension of this extent."""
+    if part := options.split_length:
+        return extent // part if extent % part == 0 else 1
+    batches, rows, columns, depth = contraction_of(op).sizes
+    tiles = batches * math.ceil(rows / _DOT_TILE) * math.ceil(columns / _DOT_TILE)
+    most = min(2 * options.machine.multiprocessors // tiles, depth // _SHALLOWEST_DOT)
+    return next(
+        (parts for parts in range(most, _FEWEST_DOT_PARTS - 1, -1) if extent % parts == 0), 1
+    )
+
+
+def _split_dot(b: Builder, op: Instruction, options: Options) -> Instruction | None:
+    """The parts become a new first batch dimension, over which the sums are then added."""
+    axes, element = [dot_axes(op, side) for side in range(2)], contraction_of(op).accumulator
+    extents = [op.operands[0].shape.dims[axis] for axis in axes[0][2]]
+    if not extents or element is PRED or not op.shape.size:
+        return None
+    chosen = extents.index(max(extents))
+    if (parts := _dot_parts(op, extents[chosen], options)) < 2:
+        return None
+    operands, numbers = [], {}
+    for name, x, (batch, _, inner) in zip(("lhs", "rhs"), op.operands, axes, strict=True):
+        axis, dims = inner[chosen], x.shape.dims
+        operands.append(b.reshape(x, [*dims[:axis], parts, dims[axis] // parts, *dims[axis + 1 :]]))
+        numbers[f"{name}_batch_dims"] = [axis, *(n + (n > axis) for n in batch)]
+        numbers[f"{name}_contracting_dims"] = [n + (n >= axis) for n in inner]
+    precision = (
+        {"algorithm": TF32_ALGORITHM}
+        if may_use_tf32(op, options.tf32)
+        else {"operand_precision": FULL_PRECISION}
+    )
+    partial = b.op("dot", *operands, result_type=element, **numbers, **precision)
+    add = scalar_computation("add", element)
+    total = b.op("reduce", partial, b.constant(0, element), dimensions=[0], to_apply=add)
+    return b.convert(total, op.shape.type)
+
+
 def split_reductions(module: Module, options: Options) -> Module:
     def rewrite(b: Builder, op: Instruction) -> Instruction | None:
+        if op.opcode == "dot":
+            return _split_dot(b, op, options)
         opcodes = (
             op.opcode == "reduce"
             and op.operands[0].shape.size

@@ -75,7 +75,7 @@ def itemsizes(region: Region, least: int) -> list[int]:
 
 
 def vector_width(region: Region, options: Options, length: int, points: int, code: int) -> int:
-    """Elements per access along a run of `length`. The widest large array moves 16 bytes."""
+    """Elements per access, dividing `length`. The widest large array moves 16 bytes."""
     width = VECTOR_BYTES // max(itemsizes(region, points)) if points >= _ENOUGH_FOR_VECTORS else 1
     width = options.vector_width or width
     while width > 1 and (length % width or width * code > _MOST_UNROLLED_CODE):

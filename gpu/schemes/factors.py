@@ -11,7 +11,7 @@ from ..maps import Read
 from ..options import Options
 from ..products import contraction_of, may_use_tf32
 from ..targets import VECTOR_BYTES, WARP
-from ..tiling import Region, Tracer, Visit, axis
+from ..tiling import Region, Tracer, Visit, lane_stride, moves_in_runs
 
 _ONLY_MOVES = frozenset("reshape transpose slice broadcast reverse".split())
 
@@ -85,6 +85,8 @@ class Factor:
     visits: list[Visit]
     along_depth: bool
     """Whether it is contiguous along its depth, rather than along its other side."""
+    run: int
+    """How many neighbours along a chunk one thread stages."""
     source: Visit | None
     """The input from which it can be copied as it is, a chunk at a time."""
 
@@ -112,16 +114,6 @@ def _is_transposed(engine: Engine, along_depth: bool) -> bool:
     return not along_depth and engine.is_tensor and engine.itemsize == 2
 
 
-def _moves_in_chunks(position: Index, read: Read, along: Index, chunk: int) -> bool:
-    if (along.high + 1) % chunk or not position.is_known:
-        return False
-    lane = axis("lane", chunk)
-    split = {along: axis("chunk", (along.high + 1) // chunk) * chunk + lane}
-    first = position.substitute(split) - lane
-    varying = (first, *(index.substitute(split) for index, _ in read.guards))
-    return first.is_multiple_of(chunk) and all(lane.text not in i.symbols() for i in varying)
-
-
 def factor_of(
     region: Region,
     read: Read,
@@ -138,10 +130,22 @@ def factor_of(
 
     along_depth = outer == ZERO or (moved(depth) <= moved(outer) and depth != ZERO)
     along = outer if _is_transposed(engine, along_depth) else depth
+    run, is_gathered = engine.chunk, not along_depth and along is depth
+    widest = max((visit.op.shape.type.dtype.itemsize for visit in loads), default=1)
+
+    def suits(run: int) -> bool:
+        is_aligned = all(moves_in_runs(visit.position, along, run) for visit in loads)
+        return is_aligned and run * widest <= VECTOR_BYTES
+
+    while run > 1 and not is_gathered and not suits(run):
+        run //= 2
     is_copy = (
         len(loads) == 1
         and loads[0].op.shape.type is engine.stored
         and all(v.op.opcode in _ONLY_MOVES for v in visits if v is not loads[0])
-        and _moves_in_chunks(loads[0].position, read, along, engine.chunk)
+        and lane_stride(loads[0].position, along, engine.chunk) == 1
+        and all(lane_stride(index, along, engine.chunk) == 0 for index, _ in read.guards)
     )
-    return Factor(read, outer, depth, engine, visits, along_depth, loads[0] if is_copy else None)
+    return Factor(
+        read, outer, depth, engine, visits, along_depth, run, loads[0] if is_copy else None
+    )

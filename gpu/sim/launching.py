@@ -83,6 +83,7 @@ def _run_blocks(
     threads = Threads(state, blocks, clock)
     yield from Execution(threads, kernel, threads.alive).run()
     state.budget.spend(threads.work)
+    threads.count_fetched()
     try:
         threads.synchronize()
     except SanitizerError as error:

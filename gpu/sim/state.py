@@ -26,6 +26,9 @@ class Counters:
     """32-byte sectors touched, counted once per warp and instruction."""
     global_bytes_used: int = 0
     """The bytes of those sectors that the warp asked for."""
+    block_sectors: int = 0
+    block_bytes_used: int = 0
+    """The same two counted once per block, as its L1 cache would fetch them."""
     distinct_global_bytes: int = 0
     """The bytes of each buffer that any thread read, plus those that any wrote."""
     shared_accesses: int = 0
@@ -81,6 +84,8 @@ class Threads:
         self.regions = dict(launch.regions)
         self.addresses: dict[str, int] = {}
         self.log: list[Access] = []
+        self.fetched: dict[tuple[int, bool], list[Array]] = {}
+        """When profiling, the bytes that each block read (True) or wrote, by region."""
         self.warp_barriers: Array | None = None
         """How many each thread has passed since its block's last barrier, if any has."""
         self.copies: list[PendingCopy] = []
@@ -264,12 +269,9 @@ class Threads:
                 distinct = np.unique((threads // WARP << GLOBAL_SHIFT) + offsets)
                 counters.global_sectors += np.unique(distinct // 32).size
                 counters.global_bytes_used += distinct.size * width
-                key = region.base, kind == READ
-                if key not in self.launch.touched:
-                    self.launch.touched[key] = np.zeros(region.size, bool)
-                self.launch.touched[key][(offsets - region.start)[:, None] + np.arange(width)] = (
-                    True
-                )
+                starts = np.unique((threads // self.block_size << GLOBAL_SHIFT) + offsets)
+                every = (starts[:, None] + np.arange(width)).ravel()
+                self.fetched.setdefault((region.base, kind == READ), []).append(every)
         elif region.space == "shared" and self.launch.profile:
             # Wide accesses are served a half or a quarter of a warp at a time.
             unit, phases = max(width, 4), threads // (WARP * 4 // max(width, 4))
@@ -281,6 +283,16 @@ class Threads:
             passes = demand.reshape(-1, banks).max(1)
             counters.shared_accesses += int(np.count_nonzero(passes))
             counters.bank_conflicts += int(passes.sum()) - int(np.count_nonzero(passes))
+
+    def count_fetched(self) -> None:
+        """Once these blocks have ended."""
+        counters, touched = self.launch.counters, self.launch.touched
+        for key, parts in self.fetched.items():
+            distinct, region = np.unique(np.concatenate(parts)), self.launch.regions[key[0]]
+            counters.block_bytes_used += distinct.size
+            counters.block_sectors += np.unique(distinct // 32).size
+            flags = touched.setdefault(key, np.zeros(region.size, bool))
+            flags[distinct % (1 << GLOBAL_SHIFT) - region.start] = True
 
     def synchronize(self) -> None:
         """Every thread has reached a barrier or the end."""
