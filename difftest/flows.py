@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -46,6 +47,7 @@ class Flows:
         self.sources: dict[Use, tuple[Source, ...]] = defaultdict(tuple)
         self.constants: set[Instruction] = set()
         """What a compiler might fold."""
+        self._starts: dict[Instruction, list[int]] = {}
         self._call(module.entry, [self._fresh(p) for p in module.entry.parameters])
 
     def producers(self, op: Instruction, position: int | None = None) -> list[Instruction]:
@@ -62,6 +64,12 @@ class Flows:
     def _fresh(op: Instruction) -> _Leaves:
         return [(Source(op, n),) for n in range(len(op.shape.leaves()))]
 
+    def _offsets(self, op: Instruction) -> list[int]:
+        """Where each element of a tuple starts among its leaves."""
+        if op not in self._starts:
+            self._starts[op] = [0, *accumulate(len(x.leaves()) for x in op.shape.elements)]
+        return self._starts[op]
+
     def _call(self, computation: Computation, arguments: Sequence[_Leaves]) -> _Leaves:
         values = dict(zip(computation.parameters, arguments, strict=True))
         for op in computation.instructions:
@@ -73,9 +81,8 @@ class Flows:
         if op.opcode == "tuple":
             return [leaf for x in operands for leaf in x]
         if op.opcode == "get-tuple-element":
-            before = op.operands[0].shape.elements[: op.attr("index")]
-            first = sum(len(shape.leaves()) for shape in before)
-            return operands[0][first : first + len(op.shape.leaves())]
+            first, end = self._offsets(op.operands[0])[op.attr("index") : op.attr("index") + 2]
+            return operands[0][first:end]
         if op.opcode in ("call", "fusion", "map"):
             return self._call(op.called[0], operands)
         if op.opcode == "while":

@@ -1,12 +1,11 @@
 """Makes up arguments for a module that comes without any."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+import itertools
+from typing import Any
 
 import numpy as np
 
-from ..ir import Builder, Computation, ExecutionError, Instruction, Module, Shape
+from ..ir import Builder, ExecutionError, Instruction, LimitError, Module, Shape
 from ..ir.devices import depends_on_devices, implied_devices
 from ..ir.rewrite import rewrite_module
 from ..ir.sharding import has_manual_region
@@ -15,6 +14,7 @@ from ..ir.values import flatten
 from ..ref.numerics import Array, convert, make_complex
 from ..ref.running import check_runnable
 from .bounds import Interval, Profile, UndecidableError, result_bounds
+from .roles import Role, role_of
 from .verdict import tight_share
 
 STYLES = ("normal", "unit", "large", "whole", "sparse")
@@ -22,49 +22,8 @@ STYLES = ("normal", "unit", "large", "whole", "sparse")
 exact.
 """
 
-_KEEPS_VALUES = frozenset(
-    """convert reshape bitcast copy transpose broadcast
-    slice concatenate select tuple get-tuple-element""".split()
-)
 _GOOD_ENOUGH = 0.9
-
-
-class _IndexUse(NamedTuple):
-    limit: int
-    distinct: bool = False
-    ascending: bool = False
-
-
-def _index_uses(computation: Computation, value: Instruction) -> Iterator[_IndexUse]:
-    """Where a value ends up as an index, unchanged."""
-    stack, seen = [value], set()
-    while stack:
-        x = stack.pop()
-        for user in computation.users[x]:
-            position, dims = (
-                user.operands.index(x),
-                user.operands[0].shape.leaves()[0].dims if user.operands[0].shape.leaves() else (),
-            )
-            if user.opcode in _KEEPS_VALUES and user not in seen:
-                seen.add(user)
-                stack.append(user)
-            elif user.opcode in ("call", "fusion"):
-                yield from _index_uses(user.called[0], user.called[0].parameters[position])
-            elif user.opcode in ("gather", "scatter") and position == len(user.operands) // 2:
-                axes = (
-                    user.attr("start_index_map") or user.attr("scatter_dims_to_operand_dims") or ()
-                )
-                yield _IndexUse(
-                    min((dims[int(a)] for a in axes), default=1),
-                    user.attr("unique_indices"),
-                    user.attr("indices_are_sorted"),
-                )
-            elif (
-                user.opcode.startswith("dynamic-")
-                and "slice" in user.opcode
-                and position > ("update" in user.opcode)
-            ):
-                yield _IndexUse(max(dims, default=1))
+_NO_ROLE = Role()
 
 
 def _floats(generator: np.random.Generator, dims: tuple[int, ...], style: str) -> Array:
@@ -83,57 +42,59 @@ def _floats(generator: np.random.Generator, dims: tuple[int, ...], style: str) -
     )
 
 
-def _array(
-    generator: np.random.Generator, shape: Shape, style: str, use: _IndexUse | None = None
-) -> Any:
+def _well_conditioned(matrices: Array) -> Array:
+    """Hermitian, with a diagonal that outweighs the rest of its row."""
+    rest = (matrices + matrices.swapaxes(-1, -2).conj()) / 2
+    size = np.abs(rest).sum(-1).max(initial=0)
+    return rest / (2 * size or 1) + np.eye(matrices.shape[-1])
+
+
+def _inexact(generator: np.random.Generator, shape: Shape, style: str, role: Role) -> Array:
+    element, dims = shape.type, shape.dims
+    values = np.asarray(_floats(generator, dims, style))
+    if element.is_complex:
+        values = make_complex(values, _floats(generator, dims, style))
+    if role.solved and len(dims) > 1 and dims[-1] == dims[-2]:
+        values = _well_conditioned(values)
+    elif element.is_float and (role.positive or element.name.endswith("fnu")):
+        values = np.abs(values) + (values == 0)
+    with np.errstate(all="ignore"):
+        return convert(values, element)
+
+
+def _array(generator: np.random.Generator, shape: Shape, style: str, role: Role = _NO_ROLE) -> Any:
     element, dims = shape.type, shape.dims
     if not shape.is_array:
         return None
     if element is PRED:
         return np.asarray(generator.random(dims) < 0.5)
-    if element.is_complex:
-        return convert(
-            make_complex(_floats(generator, dims, style), _floats(generator, dims, style)), element
-        )
-    if element.is_float:
-        values = np.asarray(_floats(generator, dims, style))
-        with np.errstate(all="ignore"):
-            return convert(
-                np.abs(values) + (values == 0) if element.name.endswith("fnu") else values, element
-            )
-    # Small, so that one that counts a loop's trips lets it end.
-    limit = max(1, min(use.limit if use else 8, element.limits[1] + 1))
-    values = generator.choice(
-        limit, shape.size, replace=not (use and use.distinct and shape.size <= limit)
-    )
-    return (
-        (np.sort(values) if use and use.ascending else values).reshape(dims).astype(element.dtype)
-    )
+    if not element.is_integer:
+        return _inexact(generator, shape, style, role)
+    if role.counts_up and shape.is_scalar:
+        return np.zeros((), element.dtype)
+    # Small, so that one that counts a loop's trips lets it end; and not 0, so that it has some.
+    limit = max(1, min(8 if role.limit is None else role.limit, element.limits[1] + 1))
+    least = int(shape.is_scalar and role.limit is None and limit > 1)
+    repeats = not (role.distinct and shape.size <= limit)
+    values = least + generator.choice(limit - least, shape.size, replace=repeats)
+    return (np.sort(values) if role.ascending else values).reshape(dims).astype(element.dtype)
 
 
 def _arguments(module: Module, seed: int, style: str, devices: int) -> list[tuple[Any, ...]]:
-    entry, generator, device_args = module.entry, np.random.default_rng(seed), []
-    uses = [
-        min(_index_uses(entry, p), key=lambda use: (not use.distinct, use.limit), default=None)
-        for p in entry.parameters
-    ]
-    for _ in range(devices):
-        args = []
-        for parameter, use in zip(entry.parameters, uses, strict=True):
-            # Devices must agree on the whole numbers that steer control flow.
-            shared = np.random.default_rng([seed, len(args)])
-            steers = [
-                leaf.is_scalar and not (leaf.type.is_float or leaf.type.is_complex)
-                for leaf in parameter.shape.leaves()
-            ]
-            pairs = zip(parameter.shape.leaves(), steers, strict=True)
-            args.append(
-                parameter.shape.nest(
-                    _array(shared if same else generator, leaf, style, use) for leaf, same in pairs
-                )
+    generator = np.random.default_rng(seed)
+
+    def argument(number: int, parameter: Instruction) -> Any:
+        # Devices must agree on the whole numbers that steer control flow.
+        shared, leaves = np.random.default_rng([seed, number]), []
+        for n, leaf in enumerate(parameter.shape.leaves()):
+            steers = leaf.is_scalar and not (leaf.type.is_float or leaf.type.is_complex)
+            leaves.append(
+                _array(shared if steers else generator, leaf, style, role_of(module, parameter, n))
             )
-        device_args.append(tuple(args))
-    return device_args
+        return parameter.shape.nest(leaves)
+
+    parameters = list(enumerate(module.entry.parameters))
+    return [tuple(itertools.starmap(argument, parameters)) for _ in range(devices)]
 
 
 def default_devices(module: Module) -> int:
@@ -146,14 +107,17 @@ def default_devices(module: Module) -> int:
 
 
 def _usefulness(module: Module, device_args: Any, profile: Profile) -> float:
-    with suppress(UndecidableError, ExecutionError):
+    try:
         bounds = result_bounds(module, device_args, profile)
-        nans = [
-            leaf.must_be_nan.mean() if isinstance(leaf, Interval) and leaf.low.size else 0
-            for leaf in flatten(tuple(bounds))
-        ]
-        return tight_share(bounds) - float(np.mean(nans or 0))
-    return -1
+    except LimitError:
+        raise
+    except (UndecidableError, ExecutionError):
+        return -1
+    nans = [
+        leaf.must_be_nan.mean() if isinstance(leaf, Interval) and leaf.low.size else 0
+        for leaf in flatten(tuple(bounds))
+    ]
+    return tight_share(bounds) - float(np.mean(nans or 0))
 
 
 def make_inputs(
@@ -164,6 +128,7 @@ def make_inputs(
     """
     check_runnable(module)
     count, scores = devices or default_devices(module), {}
+    check_runnable(module, count)
     for style in STYLES if profile else ():
         device_args = _arguments(module, seed, style, count)
         scores[style] = _usefulness(module, device_args, profile or Profile())

@@ -177,12 +177,13 @@ def combined(
 
 
 def _complex_extreme(opcode: str, fold: Fold, terms: Sequence[Interval]) -> Interval:
-    """Exact but for the signs of zeros, between which either may win."""
+    """HLO leaves open which wins of those that tie in their real parts."""
     element, value = terms[0].type, fold(opcode, [x.low for x in terms])
+    other = fold(opcode, [x.low.conj() for x in terms]).conj()
     doubtful = _counter(fold, terms)(lambda x: (x.low != x.high) | x.nan) > 0
     nan = np.zeros(value.shape, bool)
     real, imag = (
-        rounded(element.component, part, part, nan, outward=False)
-        for part in (value.real, value.imag)
+        rounded(element.component, np.minimum(*ends), np.maximum(*ends), nan, outward=False)
+        for ends in ((value.real, other.real), (value.imag, other.imag))
     )
     return where(doubtful, unknown(element), join(real, imag, element))

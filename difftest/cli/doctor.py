@@ -17,6 +17,18 @@ def _installed(package: str) -> str | None:
         return None
 
 
+def _about(backend: str) -> str:
+    """Other compilers are optional, so they do not change the exit status."""
+    from ... import ir
+    from ..checking import check
+
+    try:
+        verdict = check(ir.parse(_TRIAL), backend=backend, repeat=1)
+    except ir.HloError as error:
+        return f"missing: {error}"
+    return f"works, on {verdict.device}" if verdict else f"{verdict.verdict}: {verdict.message}"
+
+
 @click.command()
 @json_option
 def doctor(as_json: bool) -> Status:
@@ -24,6 +36,7 @@ def doctor(as_json: bool) -> Status:
     from ... import ir
     from ...gpu import nvrtc
     from ...gpu.devices import cuda, nccl
+    from ..backends import backend_names
     from ..checking import check
 
     gpus, reason = cuda.probe()
@@ -47,6 +60,9 @@ def doctor(as_json: bool) -> Status:
     facts |= {
         v.backend: f"works, on {v.device}" if v else f"{v.verdict}: {v.message}" for v in verdicts
     }
+    for name in backend_names():
+        if name not in facts:
+            facts[name] = _about(name)
     if as_json:
         print_json(facts)
     else:

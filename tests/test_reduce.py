@@ -1,0 +1,146 @@
+"""`hlocheck reduce` and the scripts that it writes."""
+
+import json
+import random
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reduction
+from click.testing import CliRunner
+from support import bundled, hlo, normal
+from test_backends import faulty_jaxlib
+
+from hlocheck import corpus, difftest, ir
+from hlocheck.difftest import backends
+from hlocheck.difftest.cli import main
+from hlocheck.difftest.reducing import reduce_failure
+from hlocheck.difftest.reproducer import standalone_script
+from hlocheck.difftest.runs import Run
+from hlocheck.difftest.shrink import shrink
+from hlocheck.ir.rewrite import rewrite_module
+
+
+def opcodes(module):
+    return [op.opcode for op in module.entry.walk() if op.opcode not in ("parameter", "constant")]
+
+
+def hlocheck(*words):
+    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    return result.exit_code, result.stdout, result.stderr
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """A backend `faulty`, which runs each instruction through a rewrite."""
+
+    def register(rewrite):
+        class Faulty(backends.ReferenceBackend):
+            def run(self, module, device_args):
+                return super().run(rewrite_module(module, rewrite), device_args)
+
+        monkeypatch.setitem(backends._BUILT_IN, "faulty", Faulty)
+
+    return register
+
+
+def reduced(case):
+    verdict = difftest.check_replicated(case.module, case.device_args, "faulty", repeat=20)
+    assert verdict.verdict == "fail"
+    return reduce_failure(Run(case.module, case.device_args), "faulty", verdict)
+
+
+def test_a_fault_in_a_loop_of_a_model_comes_out_as_one_instruction(register):
+    register(lambda b, op: b.op("negate", b.adopt(op)) if op.opcode == "tanh" else None)
+    run = reduced(bundled("models/lstm_scan"))
+    assert opcodes(run.module) == ["tanh"] and run.module.entry.root.shape.size == 1
+
+
+def test_a_flaky_fault_is_reduced_too(register):
+    source = random.Random(0)
+    register(
+        lambda b, op: (
+            b.op("negate", b.adopt(op))
+            if op.opcode == "exponential" and source.random() < 0.3
+            else None
+        )
+    )
+    assert opcodes(reduced(bundled("models/causal_attention")).module) == ["exponential"]
+
+
+def test_it_keeps_to_the_same_crash(register):
+    def crash(_, op):
+        if op.opcode in ("negate", "abs"):
+            raise RuntimeError(f"cannot lower {op.opcode} at %{op.name}")
+
+    register(crash)
+    module = hlo("x = f32[8] parameter(0)\nr = negate(tanh(abs(x)))")
+    assert opcodes(reduced(corpus.Case(module, [[normal(8)]])).module) == ["abs"]
+
+
+def test_collectives_go_down_to_two_devices(register):
+    register(lambda b, op: op.operands[0] if op.opcode == "all-reduce" else None)
+    run = reduced(bundled("collectives/pmap_normalize_8"))
+    assert (len(run.device_args), opcodes(run.module)) == (2, ["add", "all-reduce"])
+
+
+def test_a_loop_that_is_needed_loses_what_it_carries():
+    def has_a_tanh_in_a_loop(run):
+        loops = [op for op in run.module.entry.walk() if op.opcode == "while"]
+        return any(op.opcode == "tanh" for loop in loops for op in loop.attr("body").walk())
+
+    case = bundled("models/lstm_scan")
+    run = shrink(Run(case.module, case.device_args), has_a_tanh_in_a_loop)
+    assert has_a_tanh_in_a_loop(run) and run.operations <= 14, str(run.module)
+
+
+@faulty_jaxlib
+def test_a_buried_fault_of_xla_gives_a_script_that_needs_only_jax(tmp_path):
+    case = reduction.buried(bundled("reports/update_with_shifted_slice_of_itself"), size=60)
+    corpus.save_case(tmp_path / "m.hlo", case)
+    words = "--inputs", tmp_path / "m.npz", "--backend", "xla", "--out", tmp_path / "out", "--json"
+    status, text, _ = hlocheck("reduce", tmp_path / "m.hlo", *words)
+    found = json.loads(text)
+    assert status == 0 and found["instructions"] <= 10 < found["original_instructions"]
+    assert hlocheck(*shlex.split(found["replay"])[1:])[0] == 1
+    blocked = "import runpy, sys; sys.modules['hlocheck'] = None; runpy.run_path(sys.argv[1])"
+    script = subprocess.run([sys.executable, "-c", blocked, found["script"]], capture_output=True)
+    assert script.returncode == 1 and b"WRONG" in script.stderr
+
+
+@pytest.mark.parametrize("backend", ["ref", "xla"])
+def test_a_script_says_right_of_a_right_backend_and_runs_nothing_from_the_module(tmp_path, backend):
+    evil = r"\"\"\"; open('pwned', 'w') #\n'''"
+    text = f'x = bf16[70] parameter(0)\nz = c64[] constant((1, -0))\nr = tuple(negate(x), z), frontend_attributes={{a="{evil}"}}'
+    x = np.append(normal(69), np.nan).astype(ir.element_type("bf16").dtype)
+    (tmp_path / "s.py").write_text(standalone_script(Run(hlo(text), [[x]]), backend))
+    script = subprocess.run([sys.executable, "s.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (script.stdout, script.returncode) == ("right\n", 0), script.stderr
+    assert not (tmp_path / "pwned").exists()
+
+
+def test_a_users_command_is_the_test(tmp_path):
+    corpus.save_case(tmp_path / "m.hlo", bundled("models/softmax"))
+    code = "import sys; text = open(sys.argv[1]).read(); sys.exit(3 if 'exponential' in text else 'divide' in text)"
+    command = shlex.join([sys.executable, "-S", "-c", code])
+    status, text, _ = hlocheck(
+        "reduce", tmp_path / "m.hlo", "--test", command, "--out", tmp_path, "--json"
+    )
+    assert status == 0 and opcodes(ir.load(json.loads(text)["file"])) == ["exponential"]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--backend", "ref"], "nothing to reduce"),
+        (["--test", shlex.join([sys.executable, "-c", "pass"])], "exits with 0"),
+        (["--test", "no-such-program"], "cannot run no-such-program"),
+        (["--test", "'unclosed"], "cannot read the command"),
+    ],
+)
+def test_with_no_failure_it_says_so(tmp_path, words, complaint):
+    (tmp_path / "m.hlo").write_text("x = f32[2] parameter(0)\ny = f32[2] negate(x)")
+    status, _, error = hlocheck("reduce", tmp_path / "m.hlo", *words, "--out", tmp_path)
+    assert status == 2 and complaint in error

@@ -1,0 +1,266 @@
+"""The tiers, the profiles and blame."""
+
+import itertools
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import sensitivity
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import bundled, hlo, normal
+
+from hlocheck import difftest, ir, ref
+from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
+from hlocheck.difftest.bounds import Profile, result_bounds
+from hlocheck.difftest.bounds.profile import IREE, XLA
+from hlocheck.difftest.compare import compare, tight_elements
+from hlocheck.difftest.inputs import make_inputs
+from hlocheck.ir.rewrite import rewrite_module
+from hlocheck.ref.numerics import convert
+
+F32 = np.float32
+
+
+def admits(text, args, value, profile=XLA):
+    (bound,) = result_bounds(hlo(text), [list(map(np.asarray, args))], profile)
+    return compare("r", bound, np.asarray(value)) is None
+
+
+@settings(max_examples=100)
+@given(difftest.modules(), st.sampled_from([XLA, IREE]))
+def test_looser_profiles_admit_the_reference(example, profile):
+    verdict = difftest.check(
+        example.module, *example.args, backend=ReferenceBackend(profile=profile)
+    )
+    assert verdict.verdict in ("pass", "inconclusive"), str(verdict)
+
+
+_EXACT = {
+    "add": Fraction.__add__,
+    "subtract": Fraction.__sub__,
+    "multiply": Fraction.__mul__,
+    "divide": Fraction.__truediv__,
+}
+
+
+@given(
+    st.sampled_from(["bf16", "f16", "f32", "f64"]),
+    st.lists(st.sampled_from(list(_EXACT)), min_size=1, max_size=4),
+    st.integers(0, 1000),
+)
+def test_excess_precision_admits_exact_arithmetic(name, opcodes, seed):
+    element, b = ir.element_type(name), ir.Builder()
+    args = list(
+        convert(np.random.default_rng(seed).uniform(0.5, 3, (len(opcodes) + 1, 8)), element)
+    )
+    x, exact = b.parameter(f"{name}[8]"), [Fraction(float(v)) for v in args[0]]
+    for opcode, operand in zip(opcodes, args[1:], strict=True):
+        x = b.op(opcode, x, b.parameter(x.shape))
+        exact = [_EXACT[opcode](a, Fraction(float(v))) for a, v in zip(exact, operand, strict=True)]
+    (bound,) = result_bounds(b.module(), [args], Profile(rounds_each_op=False))
+    assert compare("r", bound, convert(np.array(list(map(float, exact))), element)) is None
+
+
+@given(st.integers(0, 1000), st.randoms())
+def test_a_dot_in_any_order_with_or_without_fma_is_admitted(seed, source):
+    x, y = normal(2, 40, seed=seed) * np.exp2(normal(2, 40, seed=seed + 1) * 4)
+    text = "x = f32[40] parameter(0)\ny = f32[40] parameter(1)\nr = dot(x, y), lhs_contracting_dims={0}, rhs_contracting_dims={0}"
+    plain = fused = F32(0)
+    for n in source.sample(range(40), 40):
+        plain, fused = plain + x[n] * y[n], F32(float(fused) + float(x[n]) * float(y[n]))
+    exact = F32(sum(Fraction(float(a)) * Fraction(float(b)) for a, b in zip(x, y, strict=True)))
+    assert all(admits(text, [x, y], value, Profile()) for value in (plain, fused, exact))
+
+
+X = "x = f32[] parameter(0)\n"
+SORT = """k = s32[3] parameter(0)\nv = s32[3] iota(), iota_dimension=0
+    s = sort(k, v), dimensions={0}, STABLE to_apply={ a = s32[] parameter(0)\nb = s32[] parameter(1)
+    c = s32[] parameter(2)\nd = s32[] parameter(3)\nr = compare(a, b), direction=LT }
+    r = get-tuple-element(s), index=1"""
+SUM = "x = f32[2] parameter(0)\nr = reduce(x, f32[] constant(INIT)), dimensions={0}, to_apply={add f32}"
+
+
+@pytest.mark.parametrize(
+    ("text", "argument", "value"),
+    [
+        (X + "r = multiply(x, f32[] constant(1e30))", F32(1e-40), F32(0)),
+        (X + "r = subtract(add(x, f32[] constant(1e8)), f32[] constant(1e8))", F32(1), F32(1)),
+        (X + "r = add(add(x, f32[] constant(1)), f32[] constant(1e-10))", F32(-1), F32(0)),
+        (X + "r = divide(x, f32[] constant(41))", F32(41), F32(41) * (1 / F32(41))),
+        (X + "r = log(exponential(x))", F32(200), F32(200)),
+        (SUM.replace("INIT", "1"), F32([2, 3]), F32(7)),
+        (SORT.replace("STABLE", ""), np.int32([7, 7, 9]), np.int32([1, 0, 2])),
+    ],
+)
+def test_what_xla_may_do_and_gpu_may_not(text, argument, value):
+    assert admits(text, [argument], value)
+    assert not admits(text, [argument], value, Profile())
+
+
+@pytest.mark.parametrize(
+    ("text", "argument", "value"),
+    [
+        (X + "r = add(x, f32[] constant(1))", F32(-1), F32(1e-7)),
+        (X + "r = divide(x, f32[] constant(4))", F32(4), F32(1.0000001)),
+        (X + "r = f32[] convert(f8e5m2[] convert(x))", F32(1.1), F32(1.1)),
+        (SUM.replace("INIT", "0"), F32([2, 3]), F32(5.000001)),
+        (SORT.replace("STABLE", ""), np.int32([7, 7, 9]), np.int32([2, 1, 0])),
+        (SORT.replace("STABLE", "is_stable=true,"), np.int32([7, 7, 9]), np.int32([1, 0, 2])),
+    ],
+)
+def test_what_not_even_xla_may_do(text, argument, value):
+    assert not admits(text, [argument], value)
+
+
+@pytest.mark.parametrize("name", ["softmax_f16", "int4_weight_matmul", "mlp_grad"])
+def test_no_element_that_is_held_tightly_could_be_off_by_a_tenth(name):
+    case = bundled(f"models/{name}")
+    bounds, values = result_bounds(case.module, case.device_args, XLA), case.expected[0]
+    for bound, value in zip(ir.values.flatten(bounds[0]), values, strict=True):
+        tight = tight_elements(bound, value) & (np.abs(value.astype(float)) > 1e-4)
+        assert tight.any()
+        for factor in (0.9, 1.1):
+            off = value.astype(float) * factor
+            assert ((off < bound.low) | (off > bound.high))[tight].all()
+
+
+def test_planted_faults_are_caught_and_blamed():
+    names = "causal_attention transformer_block_bf16 lstm_scan cg_solver cond_switch".split()
+    inner = ReferenceBackend(profile=XLA)
+    for case, (victim, *how) in sensitivity.faults(12, names=names):
+        planted = sensitivity.Planted(inner, victim, *how)
+        verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
+        assert (verdict.verdict, verdict.culprit) == ("fail", victim.name), str(verdict)
+
+
+def deep(layers=30):
+    b = ir.Builder()
+    x = weights = b.parameter("f32[24,24]")
+    for n in range(layers):
+        product = b.op("dot", x, weights, lhs_contracting_dims=[1], rhs_contracting_dims=[0])
+        x = b.op("tanh", product, name=f"layer{n}")
+    return b.module(), normal(24, 24) / 4
+
+
+@dataclass
+class Opaque(ReferenceBackend):
+    """Works in f64, as no copy of it does; and may be wrong where its victim is not returned."""
+
+    victim: str = ""
+
+    def run(self, module, device_args):
+        root = module.entry.root
+        if len(root.operands) > 8:
+            return super().run(module, device_args)
+
+        def damage(b, op):
+            return (
+                b.op("multiply", b.adopt(op), b.full(1.01, op.shape))
+                if op.name == self.victim
+                else None
+            )
+
+        result = ref.run(rewrite_module(module, damage), *device_args[0], f64=True)
+        return [root.shape.nest(x.astype(F32) for x in ir.values.flatten(result))]
+
+
+def test_a_deep_module_on_an_opaque_backend_is_judged_statistically():
+    right = difftest.check(*deep(), backend=Opaque())
+    assert (right.verdict, right.tier) == ("pass", "statistical") and right.tight_fraction > 0.9
+    wrong = difftest.check(*deep(), backend=Opaque(victim="layer20"))
+    assert (wrong.verdict, wrong.tier, wrong.culprit) == ("fail", "statistical", "layer20")
+
+
+def test_a_fault_of_fusion_is_blamed_on_its_kernel_and_its_pass(device):
+    class WrongWhenFused(GpuBackend):
+        def run_observed(self, module, device_args, observe):
+            is_wrong = len(module.entry.root.operands) == 1 and "fusion" not in self.options.get(
+                "disable", ()
+            )
+
+            def tampered(op, operands, result):
+                observe(op, operands, result + is_wrong)
+
+            (result,) = super().run_observed(module, device_args, observe and tampered)
+            return [result + 1 if is_wrong else result]
+
+    module = hlo("x = f32[8] parameter(0)\ny = multiply(x, x)\nz = negate(y)")
+    verdict = difftest.check(module, normal(8), backend=WrongWhenFused({"device": device}))
+    assert (verdict.culprit, verdict.passes) == ("z", ("fusion",))
+    assert "the first wrong kernel computes %y, %z" in verdict.message
+
+
+def test_blame_gives_the_source_line_the_trip_and_the_pattern():
+    case = bundled("optimized/softmax")
+    victim = next(op for op in case.module.entry.walk() if op.opcode == "exponential")
+    planted = sensitivity.Planted(ReferenceBackend(), victim, "dropped tail")
+    verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
+    assert verdict.source == "model.py:347 (jit(softmax)/exp)"
+    assert "all at index 15 of dimension 0 and the last 5 of dimension 1" in str(verdict)
+    case = bundled("models/lstm_scan")
+    victim = next(op for op in case.module.entry.walk() if op.opcode == "tanh")
+    planted = sensitivity.Planted(ReferenceBackend(), victim, "one element")
+    verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
+    assert "on trip 0 of %while" in verdict.message
+
+
+def test_repeats_catch_an_intermittent_fault():
+    class Flaky(ReferenceBackend):
+        def __init__(self):
+            super().__init__()
+            self.count = itertools.count(1)
+
+        def run(self, module, device_args):
+            (result,) = super().run(module, device_args)
+            return [-result if next(self.count) == 5 else result]
+
+    module = hlo("x = f32[8] parameter(0)\ny = abs(x)")
+    assert difftest.check(module, normal(8), backend=Flaky())
+    verdict = difftest.check(module, normal(8), backend=Flaky(), repeat=9)
+    assert (verdict.verdict, verdict.runs) == ("fail", 5) and "intermittent" in str(verdict)
+
+
+def test_tolerances_replace_the_tiers():
+    module, x = deep(3)
+    assert difftest.check(module, x, backend=Opaque(victim="layer1"), rtol=0.1, atol=0.1)
+    verdict = difftest.check(module, x, backend=Opaque(), rtol=0)
+    assert (verdict.verdict, verdict.tier) == ("fail", "tolerance")
+    with pytest.raises(ir.InputError, match="rtol must be"):
+        difftest.check(module, x, rtol=float("nan"))
+
+
+BEFORE = "x = f32[9] parameter(0)\nk = f32[9] broadcast(f32[] constant(3)), dimensions={}\ny = divide(x, k)\nz = tanh(y)"
+
+
+def test_two_modules_are_held_to_each_other():
+    after = BEFORE.replace("constant(3)", "constant(0.33333334)").replace("divide", "multiply")
+    assert difftest.assert_matches(after.replace("k", "q"), against=BEFORE, backend="ref")
+    with pytest.raises(AssertionError, match="the first wrong instruction is %y"):
+        difftest.assert_matches(
+            BEFORE.replace("divide(x, k)", "divide(k, x)"), against=BEFORE, backend="ref"
+        )
+    with pytest.raises(ir.InputError, match="should agree"):
+        difftest.assert_matches(BEFORE + "\nw = f16[9] convert(z)", against=BEFORE, backend="ref")
+
+
+def test_an_optimised_dump_matches_its_original():
+    before, after = (
+        bundled("models/transformer_block_f32"),
+        bundled("optimized/transformer_block_f32"),
+    )
+    verdict = difftest.assert_matches(after.module, against=before.module, backend="ref")
+    assert verdict.tight_fraction > 0.9
+
+
+def test_made_up_inputs_suit_their_uses():
+    text = """a = f32[6,6] parameter(0)\nv = f32[50] parameter(1)\ni = s32[] parameter(2)\nn = s32[] parameter(3)
+        w = while(tuple(i, n)), condition={ p = (s32[], s32[]) parameter(0)\ni = get-tuple-element(p), index=0
+        n = get-tuple-element(p), index=1\nc = compare(i, n), direction=NE }, body={ p = (s32[], s32[]) parameter(0)
+        i = get-tuple-element(p), index=0\nn = get-tuple-element(p), index=1\nr = tuple(add(i, s32[] constant(1)), n) }
+        l = cholesky(a), lower=true\nr = tuple(l, sqrt(add(v, v)), w)"""
+    for seed in range(5):
+        (args,) = make_inputs(hlo(text), seed)
+        factor, roots, (trips, _) = ref.run(hlo(text), *args)
+        assert np.linalg.cond(factor) < 10 and np.isfinite(roots).all() and 0 < trips < 8
