@@ -52,7 +52,8 @@ def buried(case, size=300, seed=0):
     ]
     results = []
     for leaf in b.leaves(b.inline(case.module.entry, arguments)):
-        results.append(b.op("add", b.convert(leaf, F32), b.broadcast(corner, leaf.shape.dims)))
+        shifted = b.op("add", b.convert(leaf, F32), b.broadcast(corner, leaf.shape.dims))
+        results += [leaf, shifted]
     while len(b.instructions) < size:
         pool.append(filler(b, pool, source))
     unused = [x for x in pool if not any(x in op.operands for op in b.instructions)]

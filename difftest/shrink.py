@@ -2,14 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from ..ir import HloError, limits, verify
+from ..ref.interpreter import Interpreter
+from ..ref.running import on_devices
 from .edits import DETAILS, STRUCTURE, Attempt, Draft, around
 from .runs import Run
 from .surgery import without_calls
 
-_LOOP_SECONDS = 2
-"""An edit may leave a loop that never ends."""
+
+def _loop_limits(run: Run) -> dict[str, float]:
+    """An edit may leave a loop that never ends, so allow little more than the run needs."""
+    has_loop = any(op.opcode == "while" for op in run.module.entry.walk())
+    for trips in (128, 8192) if has_loop else ():
+        with suppress(HloError), limits(max_loop_trips=trips):
+            on_devices(run.module, run.device_args, Interpreter)
+            return {"max_loop_trips": trips}
+    return {}
 
 
 def shrink(
@@ -36,7 +46,7 @@ def shrink(
                 continue
         return None
 
-    with limits(max_loop_seconds=_LOOP_SECONDS):
+    with limits(**_loop_limits(run)):
         if culprit:
             flat = Run(without_calls(run.module), run.device_args, run.options)
             run = first_success(around(Draft(flat), culprit)) or run

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from support import bundled, hlo, normal
 from test_backends import faulty_jaxlib
 
-from hlocheck import corpus, difftest, ir
+from hlocheck import corpus, difftest, ir, ref
 from hlocheck.difftest import backends
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.reducing import reduce_failure
@@ -46,6 +46,10 @@ def register(monkeypatch):
     return register
 
 
+def off_by_one(b, op):
+    return b.op("add", b.adopt(op), b.full(1, op.shape))
+
+
 def reduced(case):
     verdict = difftest.check_replicated(case.module, case.device_args, "faulty", repeat=20)
     assert verdict.verdict == "fail"
@@ -53,7 +57,7 @@ def reduced(case):
 
 
 def test_a_fault_in_a_loop_of_a_model_comes_out_as_one_instruction(register):
-    register(lambda b, op: b.op("negate", b.adopt(op)) if op.opcode == "tanh" else None)
+    register(lambda b, op: off_by_one(b, op) if op.opcode == "tanh" else None)
     run = reduced(bundled("models/lstm_scan"))
     assert opcodes(run.module) == ["tanh"] and run.module.entry.root.shape.size == 1
 
@@ -62,9 +66,7 @@ def test_a_flaky_fault_is_reduced_too(register):
     source = random.Random(0)
     register(
         lambda b, op: (
-            b.op("negate", b.adopt(op))
-            if op.opcode == "exponential" and source.random() < 0.3
-            else None
+            off_by_one(b, op) if op.opcode == "exponential" and source.random() < 0.3 else None
         )
     )
     assert opcodes(reduced(bundled("models/causal_attention")).module) == ["exponential"]
@@ -88,6 +90,7 @@ def test_collectives_go_down_to_two_devices(register):
 
 def test_a_loop_that_is_needed_loses_what_it_carries():
     def has_a_tanh_in_a_loop(run):
+        ref.run(run.module, *run.device_args[0])
         loops = [op for op in run.module.entry.walk() if op.opcode == "while"]
         return any(op.opcode == "tanh" for loop in loops for op in loop.attr("body").walk())
 

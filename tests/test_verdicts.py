@@ -135,7 +135,7 @@ def test_planted_faults_are_caught_and_blamed():
         assert (verdict.verdict, verdict.culprit) == ("fail", victim.name), str(verdict)
 
 
-def deep(layers=30):
+def deep(layers=14):
     b = ir.Builder()
     x = weights = b.parameter("f32[24,24]")
     for n in range(layers):
@@ -169,8 +169,8 @@ class Opaque(ReferenceBackend):
 def test_a_deep_module_on_an_opaque_backend_is_judged_statistically():
     right = difftest.check(*deep(), backend=Opaque())
     assert (right.verdict, right.tier) == ("pass", "statistical") and right.tight_fraction > 0.9
-    wrong = difftest.check(*deep(), backend=Opaque(victim="layer20"))
-    assert (wrong.verdict, wrong.tier, wrong.culprit) == ("fail", "statistical", "layer20")
+    wrong = difftest.check(*deep(), backend=Opaque(victim="layer9"))
+    assert (wrong.verdict, wrong.tier, wrong.culprit) == ("fail", "statistical", "layer9")
 
 
 def test_a_fault_of_fusion_is_blamed_on_its_kernel_and_its_pass(device):

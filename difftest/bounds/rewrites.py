@@ -77,7 +77,10 @@ def _trades_factors(flows: Flows, op: Instruction, neighbours: list[Instruction]
         or any(x.opcode in ("exponential", "power") for x in flows.producers(op, 1))
     ):
         return True
-    return _scales(flows, op) and any(x.opcode in _LINEAR or _scales(flows, x) for x in neighbours)
+    by_constant = any(flows.may_be_constant(op, n) for n in range(len(op.operands)))
+    return _scales(flows, op) and any(
+        _scales(flows, x) or (by_constant and x.opcode in _LINEAR) for x in neighbours
+    )
 
 
 def _by_reciprocal(divisor: Interval, result: Interval) -> Interval:
