@@ -10,7 +10,10 @@ from pathlib import Path
 import coverage_table
 import pytest
 
+from hlocheck.difftest.cli import main
+
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 MAY_IMPORT = {
     "ir": set(),
     "ref": {"ir"},
@@ -53,11 +56,38 @@ def test_every_opcode_has_its_five_homes():
     assert coverage_table.DOC.read_text(encoding="utf-8") == coverage_table.document()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text(encoding="utf-8")]
+)
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     assert "assert" in "".join(blocks)
     exec("\n".join(blocks), {})
+
+
+def _anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_in_the_docs_lead_somewhere(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", text):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists() and (not anchor or anchor in _anchors(path)), f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_in_the_docs_use_real_options(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for name, rest in re.findall(
+        r"(?:^|[`/])hlocheck ([a-z]+)\b([^`\n]*)", text.partition("\n\n")[2], re.M
+    ):
+        if name in main.commands:
+            known = {flag for param in main.commands[name].params for flag in param.opts}
+            unquoted = re.sub(r"'.*?'|\".*?\"", "", rest)
+            assert set(re.findall(r" (--[\w-]+)", unquoted)) <= {*known, "--help"}, rest
 
 
 def test_the_wheel_holds_everything_and_fuzzes(tmp_path):
