@@ -126,6 +126,15 @@ def test_a_fault_of_the_harness_is_counted_and_does_not_stop_the_rest(settings):
     assert "ZeroDivisionError" in kept.read_text()
 
 
+def test_a_failure_whose_reduction_breaks_is_kept_whole(settings, monkeypatch):
+    def reduce_failure(run, backend, verdict, seconds, policy):
+        return 1 // 0 if seconds else run
+
+    monkeypatch.setattr("hlocheck.difftest.findings.reduce_failure", reduce_failure)
+    report = run_campaign(replace(settings, prepare=faults.complaints), 16, None)
+    assert report.findings and not report.state.errors
+
+
 def test_a_worker_that_cannot_start_ends_the_campaign(settings):
     with pytest.raises(ir.ExecutionError, match="a worker cannot start"):
         run_campaign(replace(settings, prepare=sys.exit), 5, None, 1)

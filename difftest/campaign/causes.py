@@ -52,6 +52,10 @@ class Cause:
     def explains(self, signature: Signature) -> bool:
         return any(example.signature.explains(signature) for example in self.examples)
 
+    def has_sort(self, signature: Signature) -> bool:
+        """Whether it has all the oddities of one of the examples."""
+        return any(example.signature.traits <= signature.traits for example in self.examples)
+
     def wants_reduced(self, signature: Signature) -> bool:
         """Whether a repeat is worth a reduction, in case it is another fault in the same ops.
 
@@ -59,9 +63,10 @@ class Cause:
         """
         if signature.complaint:
             return False
-        is_new_sort = not any(e.signature.traits <= signature.traits for e in self.examples)
         doublings = self.count.bit_length()
-        return len(self.examples) < (1 + 2 * doublings if is_new_sort else doublings // 2)
+        return len(self.examples) < (
+            doublings // 2 if self.has_sort(signature) else 1 + 2 * doublings
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {

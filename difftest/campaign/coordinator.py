@@ -206,14 +206,14 @@ class _Coordinator:
 
     # Triage
 
-    def triaging(self, suspect: Suspect, again: bool = False) -> Task:
+    def triaging(self, suspect: Suspect, again: bool = False, reduces: bool = True) -> Task:
         self.in_triage.add(suspect.number)
         settings, started = self.settings, time.monotonic()
         seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
         known = [c for c in self.report().known if c.finding.failure == suspect.failure]
         return Task(
             triage,
-            (suspect, settings.backend, known, seconds),
+            (suspect, settings.backend, known, seconds if reduces else 0),
             seconds + self.long_patience,
             partial(self.triaged, suspect, started),
             partial(self.triage_failed, suspect, again),
@@ -224,10 +224,12 @@ class _Coordinator:
             self.note_error(suspect.number, error, suspect)
             self.settle(suspect)
             return
-        if isinstance(error, WorkerLostError) and not self.settings.is_foreign:
+        was_lost = isinstance(error, WorkerLostError)
+        if was_lost and not self.settings.is_foreign:
             options = {**suspect.run.options, **self.isolation}
             suspect = replace(suspect, run=replace(suspect.run, options=options))
-        self.retries.append(self.triaging(suspect, again=True))
+        # If some variant of it breaks hlocheck, the failure is still worth having as it is.
+        self.retries.append(self.triaging(suspect, again=True, reduces=was_lost))
 
     def triaged(self, suspect: Suspect, started: float, ruling: Ruling) -> None:
         state = self.state

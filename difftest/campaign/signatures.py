@@ -24,7 +24,7 @@ _VARYING = [
     (re.compile(rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>"), "SHAPE"),
     (re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE), "TYPE"),
     (re.compile(r"%[\w.-]+( \([\w-]+\))?|\b[a-z][\w-]*(\.\d+)+"), "%"),
-    (re.compile(r"(/[\w.+-]+)+/"), ""),
+    (re.compile(r"[\w.+-]*(/[\w.+-]+)+/|^JaxRuntimeError: (INTERNAL: )?"), ""),
     (re.compile(r"-?\b(0x[0-9a-f]+|\d+(\.\d+)?)\b"), "N"),
     (re.compile(r"\b(N|SHAPE)(, ?\1\b)+"), r"\1"),
 ]
@@ -39,7 +39,9 @@ def complaint_in(failure: str, message: str) -> str:
     text = next(filter(None, lines), "")
     for pattern, replacement in _VARYING:
         text = pattern.sub(replacement, text)
-    return text.strip()[:_LONGEST_COMPLAINT]
+    # XLA's verifier says the same of every pass that breaks a module.
+    after = re.search(r"Failed after ([\w-]+)", message)
+    return (f"after {after[1]}: " if after else "") + text.strip()[:_LONGEST_COMPLAINT]
 
 
 def _working(computation: Computation) -> Iterator[Instruction]:

@@ -1,9 +1,9 @@
 """A worker's study of one failure: is it a known fault, does it happen again, how small is it?"""
 
 import contextlib
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
@@ -18,7 +18,7 @@ from ..workers import heartbeat
 from .causes import Cause
 from .signatures import Signature, essential_ops, is_known_at_compile_time, kind_of, working_type
 
-_MOST_EXCERPTS = 8
+_MOST_EXCERPTS = 6
 _MOST_RERUNS = 8
 _MAY_BE_THE_MACHINE = ("crash", "hang", "unsupported")
 """A busy or short machine can cause these once. It cannot cause a wrong result."""
@@ -59,26 +59,37 @@ def _cone(root: Instruction, opcodes: Collection[str]) -> frozenset[Instruction]
     return frozenset(inside)
 
 
-def _excerpts(suspect: Suspect, causes: Sequence[Cause]) -> Iterator[Run]:
-    """The parts of a module that look like known faults, each on its actual inputs."""
-    run, module = suspect.run, without_calls(suspect.run.module)
-    cones: dict[frozenset[Instruction], Instruction] = {}
-    for example in (e for cause in causes for e in cause.examples):
-        opcodes = {*example.finding.opcodes}
-        for op in (op for op in module.entry.instructions if op.opcode in opcodes):
-            cone = _cone(op, opcodes)
-            if example.signature.opcodes <= {x.opcode for x in cone}:
-                cones[cone] = op
-    values = entry_values(module, run.device_args) if cones else []
-    for cone in sorted(cones, key=lambda cone: cones[cone].name != suspect.verdict.culprit):
-        b, copies, inputs = Builder(module.entry.name), {}, []
-        for op in (op for op in module.entry.instructions if op in cone):
-            for x in dict.fromkeys(x for x in op.operands if x not in copies):
-                copies[x] = b.parameter(x.shape, x.name)
-                inputs.append(x)
-            copies[op] = b.copy(op, [copies[x] for x in op.operands])
-        args = [tuple(own[x] for x in inputs) for own in values]
-        yield replace(run, module=with_entry(module, b.build()), device_args=args)
+def _excerpt(
+    run: Run, cone: Collection[Instruction], values: Sequence[Mapping[Instruction, Any]]
+) -> Run:
+    """These instructions alone, on their actual inputs."""
+    entry = run.module.entry
+    b, copies, inputs = Builder(entry.name), {}, []
+    for op in (op for op in entry.instructions if op in cone):
+        for x in dict.fromkeys(x for x in op.operands if x not in copies):
+            copies[x] = b.parameter(x.shape, x.name)
+            inputs.append(x)
+        copies[op] = b.copy(op, [copies[x] for x in op.operands])
+    args = [tuple(own[x] for x in inputs) for own in values]
+    return replace(run, module=with_entry(run.module, b.build()), device_args=args)
+
+
+def _likely_excerpts(suspect: Suspect, backend: str, known: Sequence[Cause]) -> list[Run]:
+    """The parts of a module that look like known faults, the likeliest first."""
+    run = replace(suspect.run, module=without_calls(suspect.run.module))
+    ops, cones = run.module.entry.instructions, {}
+    for opcodes in dict.fromkeys(frozenset(e.finding.opcodes) for c in known for e in c.examples):
+        cones.update(dict.fromkeys(_cone(op, opcodes) for op in ops if op.opcode in opcodes))
+    blamed = [cone for cone in cones if any(op.name == suspect.verdict.culprit for op in cone)]
+    values = entry_values(run.module, run.device_args) if cones else []
+    ranked = []
+    for cone in blamed or cones:
+        excerpt = _excerpt(run, cone, values)
+        signature = replace(suspect, run=excerpt).signature(backend)
+        if causes := [cause for cause in known if cause.explains(signature)]:
+            rank = max((cause.has_sort(signature), cause.count) for cause in causes)
+            ranked.append((rank, -len(cone), len(ranked), excerpt))
+    return [excerpt for *_, excerpt in sorted(ranked, reverse=True)[:_MOST_EXCERPTS]]
 
 
 def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
@@ -92,10 +103,8 @@ def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
 
 def _failing_excerpt(suspect: Suspect, backend: str, known: Sequence[Cause]) -> Suspect | None:
     """This takes a run or two, where a reduction takes hundreds."""
-    whole = suspect.signature(backend)
-    likely = sorted((c for c in known if c.explains(whole)), key=lambda cause: -cause.count)
     try:
-        for run in itertools.islice(_excerpts(suspect, likely), _MOST_EXCERPTS):
+        for run in _likely_excerpts(suspect, backend, known):
             if excerpt := _again(suspect, run, backend):
                 return excerpt
     except HloError:
@@ -134,10 +143,11 @@ def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: floa
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
             return Ruling()
     evidence = investigate(suspect.run, backend, suspect.verdict, seconds)
-    small = Run(evidence.case.module, evidence.case.device_args, evidence.finding.options)
+    case = evidence.case
+    small = replace(suspect, run=Run(case.module, case.device_args, evidence.finding.options))
     finding = replace(
         evidence.finding,
-        also_fails_as=_other_failing_types(replace(suspect, run=small), backend),
+        also_fails_as=_other_failing_types(small, backend) if seconds else [],
         flaky=evidence.finding.flaky or reruns > 0,
     )
     return Ruling(evidence=replace(evidence, finding=finding))
