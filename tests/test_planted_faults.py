@@ -58,7 +58,7 @@ def sorted_replica_group(patch):
 
 def wrong_offset_correction(patch):
     offsets = ragged.host_offsets
-    patch.setattr(ragged, "host_offsets", lambda b, dims, rows: offsets(b, dims, max(1, rows - 1)))
+    patch.setattr(ragged, "host_offsets", lambda b, dims, rows: offsets(b, dims, rows - 1))
 
 
 # The opcodes are narrowed to keep the search short, but none is ever the only one.
