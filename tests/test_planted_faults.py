@@ -98,6 +98,6 @@ def test_every_fault_of_the_benchmark_can_still_be_planted():
     faults = runpy.run_path(str(script))["load_faults"]()
     assert len({fault.name for fault in faults}) == len(faults) >= 40
     for fault in faults:
-        text = fault.planted_in(Path(gpu.__file__).parent)
+        text = fault.planted_in((Path(gpu.__file__).parent / fault.file).read_text("utf-8"))
         if fault.file.endswith(".py"):
             compile(text, fault.file, "exec")

@@ -13,10 +13,9 @@ class Fault(NamedTuple):
     right: str
     wrong: str
 
-    def planted_in(self, gpu: Path) -> str:
-        """The faulty text of its file."""
+    def planted_in(self, text: str) -> str:
         pattern = r"\s*".join(map(re.escape, self.right.split()))
-        text, count = re.subn(pattern, lambda _: self.wrong, (gpu / self.file).read_text("utf-8"))
+        text, count = re.subn(pattern, lambda _: self.wrong, text)
         if count != 1:
             raise LookupError(f"{self.name}: gpu/{self.file} has {self.right!r} {count} times")
         return text

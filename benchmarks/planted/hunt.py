@@ -2,104 +2,110 @@
 
     python benchmarks/planted/hunt.py [--seed S] [--limit SECONDS] [PART OF A NAME...]
 
-Each fault is planted in a copy of the sources. A failure counts only if the sound compiler does
-not fail on the same module, inputs and options.
+One campaign serves for all. It starts with every fault planted in a copy of the sources. A failure
+is traced to one fault by bisection; that fault is taken out, and the same modules are run again.
+So a fault's time is that of the campaign up to the first module that fails with it alone, and
+passes without it.
 """
 
 import argparse
-import json
+import itertools
 import os
-import shlex
+import pickle
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import probe
 from faults import Fault, load_faults
 
-SOURCES = Path(__file__).resolve().parents[2]
-DEVICES = (1, 1, 1, 4)
+from hlocheck.difftest.runs import Run
+
+HERE = Path(__file__).resolve().parent
+SOURCES = HERE.parents[1]
 
 
-def _search(seed: int, limit: float, folder: Path) -> dict[str, object]:
-    """Runs in a process that imports the faulty copy."""
-    from hlocheck import gpu
-    from hlocheck.difftest.campaign import Report, Settings, run_campaign
-    from hlocheck.difftest.workers import keep_freed_memory
+class Copy:
+    """The sources, with some faults planted."""
 
-    assert Path(gpu.__file__).is_relative_to(folder), "the faulty copy was not imported"
-    keep_freed_memory()
-    outcome: dict[str, object] = {"failure": None}
-    replayed: set[str] = set()
+    def __init__(self, folder: Path, faults: Sequence[Fault]) -> None:
+        self.folder, self.gpu = folder, folder / "hlocheck/gpu"
+        for part in ("ir", "ref", "gpu", "corpus", "difftest"):
+            skipped = shutil.ignore_patterns("cases", "__pycache__")
+            shutil.copytree(SOURCES / part, folder / "hlocheck" / part, ignore=skipped)
+        self.sound = {f.file: (self.gpu / f.file).read_text("utf-8") for f in faults}
+        self.times = itertools.count(1)
 
-    def is_planted(replay: str) -> bool:
-        command = [sys.executable, "-m", "hlocheck.difftest.cli", *shlex.split(replay)[1:]]
-        sound = {**os.environ, "PYTHONPATH": str(folder / "sound")}
-        return subprocess.run(command, env=sound, capture_output=True).returncode in (0, 3)
-
-    def watch(report: Report) -> None:
-        outcome.update(seconds=time.process_time(), modules=report.modules)
-        for finding in report.findings:
-            if finding.replay not in replayed and is_planted(finding.replay):
-                outcome.update(failure=finding.failure)
-            replayed.add(finding.replay)
-        if outcome["failure"] or time.process_time() > limit:
-            raise KeyboardInterrupt
-
-    settings = Settings(
-        seed=seed,
-        devices=DEVICES,
-        options={"device": "simulator"},
-        folder=folder / "findings",
-        shrink_seconds=0,
-    )
-    run_campaign(settings, None, None, jobs=0, progress=watch)
-    return outcome
-
-
-def _hunt(fault: Fault, seed: int, limit: float) -> dict:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch).resolve()
-        for copy in ("sound", "faulty"):
-            for part in ("ir", "ref", "gpu", "corpus", "difftest"):
-                skipped = shutil.ignore_patterns("cases", "__pycache__")
-                shutil.copytree(SOURCES / part, folder / copy / "hlocheck" / part, ignore=skipped)
-        gpu = folder / "faulty/hlocheck/gpu"
-        (gpu / fault.file).write_text(fault.planted_in(gpu), "utf-8")
+    def call(self, planted: Sequence[Fault], function: Callable[..., Any], *args: Any) -> Any:
+        for name, text in self.sound.items():
+            for fault in (fault for fault in planted if fault.file == name):
+                text = fault.planted_in(text)
+            if text != (self.gpu / name).read_text("utf-8"):
+                (self.gpu / name).write_text(text, "utf-8")
+                # Python's bytecode cache goes by whole seconds.
+                os.utime(self.gpu / name, (0, next(self.times)))
+        path = os.pathsep.join(map(str, (self.folder, HERE)))
         output = subprocess.check_output(
-            [sys.executable, __file__, f"--seed={seed}", f"--limit={limit}", f"--inside={folder}"],
-            env={**os.environ, "PYTHONPATH": str(folder / "faulty"), "OPENBLAS_NUM_THREADS": "1"},
+            [sys.executable, "-Wignore", "-c", f"import probe; probe.serve({str(self.folder)!r})"],
+            input=pickle.dumps((function, args)),
+            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
         )
-    return json.loads(output)
+        return pickle.loads(output)
+
+    def culprit(self, suspects: Sequence[Fault], run: Run) -> tuple[Fault, str] | None:
+        """A fault that is enough to make this run fail, and how it then fails."""
+        failure = None
+        while len(suspects) > 1:
+            first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            failure = self.call(first, probe.failure, run)
+            suspects = first if failure else second
+        failure = failure or self.call(suspects, probe.failure, run)
+        return (suspects[0], failure) if failure else None
+
+
+def hunt(faults: list[Fault], seed: int, limit: float, folder: Path) -> list[float]:
+    copy, hidden, progress, times = Copy(folder, faults), list(faults), probe.Progress(seed), []
+    print("| Area | Fault | Shows as | Module | CPU seconds |\n|---|---|---|---|---|")
+    while hidden:
+        progress, trial, seconds = copy.call(hidden, probe.search, progress, limit)
+        if trial is None:
+            break
+        if failure := probe.failure(trial.run):
+            print(f"module {trial.number} is a real {failure}: {trial.verdict}", file=sys.stderr)
+        if failure or not (found := copy.culprit(hidden, trial.run)):
+            progress.excused.add(trial.number)
+            continue
+        fault, failure = found
+        hidden.remove(fault)
+        times.append(seconds)
+        row = [fault.area, fault.name, failure, f"{trial.number:,}", f"{seconds:.0f}"]
+        print(f"| {' | '.join(row)} |", flush=True)
+    for fault in hidden:
+        print(f"| {fault.area} | {fault.name} | not found in {progress.modules:,} modules | | |")
+    return times + [float("inf")] * len(hidden)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only faults whose name or area has one of these")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--limit", type=float, default=300, help="CPU seconds for each fault")
-    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--limit", type=float, default=300, help="CPU seconds of the campaign")
     args = parser.parse_args()
-    if args.inside:
-        print(json.dumps(_search(args.seed, args.limit, args.inside)))
-        return
-    times = []
-    print("| Area | Fault | Shows as | Modules | CPU seconds |\n|---|---|---|---|---|")
-    for fault in load_faults():
-        if args.names and not any(name in f"{fault.area} {fault.name}" for name in args.names):
-            continue
-        found = _hunt(fault, args.seed, args.limit)
-        times.append(found["seconds"] if found["failure"] else float("inf"))
-        shown = found["failure"] or "**not found**"
-        row = [fault.area, fault.name, shown, f"{found['modules']:,}", f"{found['seconds']:.0f}"]
-        print(f"| {' | '.join(row)} |", flush=True)
-    in_time = sum(seconds <= args.limit for seconds in times)
+    faults = [
+        f for f in load_faults() if any(n in f"{f.area} {f.name}" for n in args.names or [""])
+    ]
+    if not faults:
+        parser.error("no fault has such a name")
+    with tempfile.TemporaryDirectory() as folder:
+        times = hunt(faults, args.seed, args.limit, Path(folder).resolve())
     print(
-        f"\n{in_time} of {len(times)} found within {args.limit:.0f} CPU seconds each; "
-        f"the median is {statistics.median(times):.0f}"
+        f"\n{sum(seconds <= args.limit for seconds in times)} of {len(times)} found within "
+        f"{args.limit:.0f} CPU seconds each; the median is {statistics.median(times):.0f}"
     )
 
 
