@@ -99,7 +99,7 @@ def _can_stand_alone(op: Instruction) -> bool:
 
 def around(draft: Draft, name: str) -> Iterator[Attempt]:
     """The named instruction, with more and more of what it is computed from."""
-    for root in (op for op in draft.work if op.name == name and _can_stand_alone(op)):
+    for root in (op for op in draft.entry.instructions if op.name == name and _can_stand_alone(op)):
         kept, edge = {root}, {root}
         for depth in range(9):
             if depth in (0, 1, 2, 4, 8):

@@ -83,6 +83,12 @@ class Worker:
             else:
                 os.killpg(process.pid, signal.SIGKILL)
 
+    def _variables(self) -> dict[str, str]:
+        # Another interpreter must not import this one's packages.
+        foreign = ("PYTHONPATH", "PYTHONHOME") if self.python != sys.executable else ()
+        dropped = ("PYTHONSAFEPATH", *foreign)
+        return {k: v for k, v in os.environ.items() if k not in dropped} | self.environment
+
     def _start(self) -> None:
         self.stop()
         self._log, self._calls = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
@@ -92,7 +98,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, "PYTHONSAFEPATH": "", **self.environment},
+                env=self._variables(),
                 start_new_session=True,
             )
             self._exchange(None, _START_SECONDS)

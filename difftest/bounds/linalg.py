@@ -21,6 +21,7 @@ from .interval import (
     not_a_number,
     of,
     unit_roundoff,
+    unknown_value,
     unless,
     where,
     working_type,
@@ -135,6 +136,8 @@ def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value
 @bounds("scaled-dot")
 def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
     accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands)))
+    if accumulator.is_integer:
+        return run.exact(op, *operands) if are_exact(*operands) else unknown_value(op.shape)
     wide = [converted(run, of(x), accumulator) for x in operands]
     x, y = (
         compute(run, "multiply", v, scale.map(partial(linalg.block_scales, dims=v.shape)))
