@@ -5,9 +5,10 @@ built, so a reshape of contiguous data costs nothing and neighbouring lanes diff
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 INT_MAX = (1 << 31) - 1
 LONGEST_TEXT = 400
@@ -32,10 +33,30 @@ class Atom:
         return hash(self.text)
 
 
+_Result = TypeVar("_Result")
+_REMEMBERED = 1 << 14
+
+
+def _remembered(function: Callable[["Index", Any], _Result]) -> Callable[["Index", Any], _Result]:
+    """Simplifying is most of the planner's time, and it meets the same indices again and again."""
+    results: dict[Hashable, _Result] = {}
+
+    @wraps(function)
+    def recall(index: "Index", argument: Any) -> _Result:
+        key = index.signature, argument
+        if (result := results.get(key)) is None:
+            if len(results) >= _REMEMBERED:
+                results.clear()
+            result = results[key] = function(index, argument)
+        return result
+
+    return recall
+
+
 class Index:
     """`constant + Σ coefficient × atom`. `text` is its C++, which is 64-bit only if it must be."""
 
-    __slots__ = ("constant", "high", "low", "terms", "text", "wide")
+    __slots__ = ("_signature", "constant", "high", "low", "terms", "text", "wide")
 
     def __init__(self, terms: dict[Atom, int] | None = None, constant: int = 0) -> None:
         self.terms = {
@@ -56,6 +77,18 @@ class Index:
         if constant or not parts:
             parts.append(f"{constant}{suffix}")
         self.text = " + ".join(parts)
+        self._signature = ""
+
+    @property
+    def signature(self) -> str:
+        """Its text, with the ranges that the text leaves out."""
+        if not self._signature:
+            atoms = (
+                f"{a.low}:{a.high}({a.dividend.signature if a.dividend else ''})"
+                for a in self.terms
+            )
+            self._signature = " ".join([self.text, *atoms])
+        return self._signature
 
     @staticmethod
     def symbol(name: str, low: int, high: int) -> "Index":
@@ -173,6 +206,7 @@ class Index:
             else Index({Atom(text, low, high, operator, self, divisor): 1})
         )
 
+    @_remembered
     def __floordiv__(self, divisor: int) -> "Index":
         if divisor == 1:
             return self
@@ -188,6 +222,7 @@ class Index:
             )
         return whole + rest._atom("/", divisor, 0, rest.high // divisor)
 
+    @_remembered
     def __mod__(self, divisor: int) -> "Index":
         rest = self.split(divisor)[1]
         if rest.high < divisor:
@@ -248,6 +283,11 @@ def delinearize(position: Index, dims: Sequence[int]) -> Indices:
     """The position must be in range when it is evaluated, so the leading index needs no
     remainder.
     """
+    return _delinearized(position, tuple(dims))
+
+
+@_remembered
+def _delinearized(position: Index, dims: tuple[int, ...]) -> Indices:
     total = math.prod(dims)
     return tuple(
         ZERO

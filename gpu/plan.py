@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from .sequence import Sequencer
 from .thunks import Collective, Copy, CustomLaunch, Launch, PeerCollective, Transfer, listing, walk
 from .tiling import Region
 
-_KERNELS_PER_UNIT = 24
-"""NVRTC has a fixed cost per program, but separate programs compile in parallel."""
+_UNIT_CHARACTERS = 100_000
+"""Of source. NVRTC has a fixed cost per program, but separate programs compile in parallel."""
 
 
 _COLLECTIVE_REWRITES = ("ragged-by-host", "ragged-to-dense", "combine-all-reduces")
@@ -108,9 +109,11 @@ class Plan:
                     self.peer_kernel_names[kernel] = name
             elif isinstance(thunk, CustomLaunch):
                 units[thunk.source] = [thunk.source]
-        names = list(sources)
-        for first in range(0, len(names), _KERNELS_PER_UNIT):
-            chosen = names[first : first + _KERNELS_PER_UNIT]
+        ends = accumulate(map(len, sources.values()))
+        for _, group in groupby(
+            zip(sources, ends, strict=True), lambda pair: pair[1] // _UNIT_CHARACTERS
+        ):
+            chosen = [name for name, _ in group]
             units[program_source([sources[name] for name in chosen])] = chosen
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             mapper: Any = pool.map if len(units) > 1 else map

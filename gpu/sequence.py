@@ -15,7 +15,7 @@ from .buffers import aligned
 from .custom_calls import CUSTOM_KERNELS
 from .emit.choose import Chooser, emit_fusion, updated_in_place
 from .emit.elements import unsupported
-from .emit.kernel import Kernel
+from .emit.kernel import Kernel, Step
 from .emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
 from .lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from .options import Options, Topology
@@ -23,6 +23,7 @@ from .passes.cleanup import is_collective
 from .passes.trip_counts import counted_trips
 from .schedule import schedule
 from .schemes.base import Scheme
+from .structure import computation_key
 from .thunks import (
     Await,
     Branch,
@@ -68,6 +69,7 @@ class Sequencer:
     ) -> None:
         self.options, self.topology, self.choose = options, topology, choose
         self.schemes: dict[Launch, tuple[Scheme, ...]] = {}
+        self._emitted: dict[Hashable, list[Step]] = {}
         self.constants: dict[Buffer, bytes | None] = {}
         self.symmetric_bytes = 0
         self._areas: dict[Hashable, PeerArea] = {}
@@ -204,8 +206,10 @@ class Sequencer:
         starts = [inputs[x.attr("number")] for x in updated_in_place(fusion.root)]
         for start, output in zip(starts, outputs, strict=False):
             self._add(Copy(op, [start], [output]))
+        if (key := computation_key(fusion)) not in self._emitted:
+            self._emitted[key] = emit_fusion(fusion, self.options, self.choose)
         launches: list[Launch] = []
-        for n, step in enumerate(emit_fusion(fusion, self.options, self.choose)):
+        for n, step in enumerate(self._emitted[key]):
             numbers = [number for number, _ in step.kernel.buffers]
             reads = [inputs[k] for k in numbers if k < len(inputs)] + outputs * bool(starts or n)
             overwritable = _overwritable(step.kernel, inputs + outputs)

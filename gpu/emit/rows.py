@@ -7,7 +7,7 @@ from itertools import groupby
 from ...ir import Instruction
 from ..indexing import Index
 from ..lower.reduction import reduced_elements
-from ..schemes.rows import UNROLL, RowScheme, Sweep
+from ..schemes.rows import RowScheme, Sweep
 from ..targets import VECTOR_BYTES, WARP
 from ..tiling import axis
 from .code import within
@@ -89,7 +89,7 @@ class _Emitter:
 
     @contextmanager
     def _loop(self, sweep: Sweep, count: int) -> Iterator[Index]:
-        unroll = UNROLL if self.layout.steps(sweep.length) >= 2 * UNROLL else 1
+        unroll = self.layout.unroll(sweep.length)
         with (
             self.code.when(self.is_live),
             self.code.loop(count, self.part, self.layout.parts, unroll) as vector,

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,8 +11,9 @@ from ..cost import LAUNCH_SECONDS
 from ..options import Options
 from ..schemes import schemes_for
 from ..schemes.attention import AttentionScheme
-from ..schemes.base import HEROES
+from ..schemes.base import HEROES, Scheme
 from ..schemes.matmul import MatmulScheme
+from ..structure import graph_key
 from ..tiling import Region, UnfitError
 from .graph import Graph, Node
 from .log import FusionLog
@@ -57,6 +58,7 @@ class Merger:
         self.graph, self.options, self.log = graph, options, log
         self._queue: list[tuple[float, int, _Move, _Outcome | None]] = []
         self._count = itertools.count()
+        self._priced: dict[Hashable, tuple[Scheme, float] | str] = {}
         for node in graph.nodes:
             if node.regions:
                 with suppress(UnfitError):
@@ -66,9 +68,21 @@ class Merger:
         if is_view(node.region):
             node.seconds = 0
         else:
-            node.scheme = schemes_for(node.region, self.options)[0]
-            node.seconds = node.scheme.work.seconds(self.options.machine)
+            node.scheme, node.seconds = self._fastest(node.region)
         return node
+
+    def _fastest(self, region: Region) -> tuple[Scheme, float]:
+        """The scheme may be that of an earlier region with the same structure."""
+        key = graph_key(region.inputs, region.members, region.outputs)
+        if key not in self._priced or self.log.explains:  # A refusal names its region's ops.
+            try:
+                scheme = schemes_for(region, self.options)[0]
+                self._priced[key] = scheme, scheme.work.seconds(self.options.machine)
+            except UnfitError as error:
+                self._priced[key] = str(error)
+        if isinstance(known := self._priced[key], str):
+            raise UnfitError(known)
+        return known
 
     def _kernel(self, rank: int, sources: Sequence[Node], outputs: Sequence[Instruction]) -> Node:
         region = self.graph.region_of((node.region for node in sources), outputs)

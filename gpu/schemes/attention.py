@@ -76,7 +76,7 @@ class AttentionScheme(Scheme):
     def __str__(self) -> str:
         return (
             f"{self.name.replace('_', ' ')}, {self.block_queries} queries by {self.block_keys} "
-            f"keys, {len(self.chain.sweeps)} sweeps"
+            f"keys, sweeps: {len(self.chain.sweeps)}"
         )
 
 

@@ -25,7 +25,6 @@ _WORTH_TUNING = 1 << 18
 """Elements. Below this, the order of a sum depends on its shape alone."""
 _MOST_HELD_CODE = 3000
 _MOST_HELD_REGISTERS = 168
-UNROLL = 4
 
 
 @dataclass(eq=False)
@@ -69,6 +68,10 @@ class RowLayout:
 
     def width_along(self, length: int) -> int:
         return 1 if self.is_column else math.gcd(self.width, length)
+
+    def unroll(self, length: int) -> int:
+        """How many of a sweep's loads are in flight at once. Narrow ones need more."""
+        return min(8 if self.width == 1 else 4, max(1, self.steps(length) // 4 * 2))
 
     def steps(self, length: int) -> int:
         return ceil_div(length // self.width_along(length), self.parts)
@@ -263,7 +266,9 @@ def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> Row
             for v in visits
             if v.op not in rows.region.inside and v.op.shape.size >= points > rows.rows
         }
-        round_trips += bool(loaded) * (1 if is_held else ceil_div(steps, UNROLL))
+        round_trips += bool(loaded) * (
+            1 if is_held else ceil_div(steps, layout.unroll(sweep.length))
+        )
         work.reread_bytes += sum(points * x.shape.type.dtype.itemsize for x in loaded & read_before)
         read_before |= loaded
     work.round_trips = max(work.round_trips, round_trips)
