@@ -149,6 +149,8 @@ def _product(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
 
 def may_use_tf32(op: Instruction, setting: bool | None) -> bool:
     """Whether a product's f32 factors may be rounded to TF32, given the option `tf32`."""
+    if op.opcode not in ("dot", "convolution"):
+        return False
     if setting is False or any(x.shape.type is not F32 for x in (op, *op.operands)):
         return False
     algorithm = op.attr("algorithm") or "unset"

@@ -15,7 +15,9 @@ def draw_options(source: random.Random, devices: int) -> dict[str, Any]:
     for name, choices in CHOICES.items():
         if source.random() < (0.6 * (devices > 1) if name in _REPLICATED else share):
             options[name] = source.choice(choices)
-    if disabled := [name for name in OPTIONAL_PASSES if source.random() < share / 4]:
+    # Without fusion a module has many times the kernels to compile.
+    odds = {name: share / (12 if name == "fusion" else 4) for name in OPTIONAL_PASSES}
+    if disabled := [name for name in odds if source.random() < odds[name]]:
         options["disable"] = ",".join(disabled)
     if source.random() < share / 3:
         options["deterministic"] = True

@@ -61,6 +61,8 @@ def _with_reductions(region: Region, heroes: list[Instruction], options: Options
 
 def schemes_for(region: Region, options: Options) -> list[Scheme]:
     """Every scheme that the options allow, fastest first. Raises `UnfitError` if there is none."""
+    if not all(map(size_of, region.outputs)):
+        raise UnfitError("an empty array needs no kernel")
     heroes = cooperative(region, options)
     products = [op for op in heroes if op.opcode in ("dot", "convolution")]
     for op in heroes:
