@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import ExecutionError, Instruction, Module
+from ..ir import Builder, ExecutionError, Instruction, Module
 from ..ir.ops import RULES
 from ..ir.values import flatten
 from ..ref.interpreter import Interpreter
@@ -20,6 +20,7 @@ from ..ref.running import on_devices
 from .backends.base import DeviceArgs
 from .bounds import Interval, Observer, Profile, UndecidableError
 from .bounds.interval import join, of, rounded, spacing, unless
+from .bounds.reduction import can_round
 
 RUNS = 8
 DEVIATIONS = 8
@@ -28,6 +29,13 @@ APPEAL_GAIN = 3
 """Before a result fails, runs with this much more noise look for choices that rounding can flip."""
 
 _MOST_ELEMENTS = 1 << 26
+
+
+def _commuted(op: Instruction) -> Instruction:
+    reducer, b = op.attr("to_apply"), Builder("commuted")
+    given, count = [b.parameter(p.shape) for p in reducer.parameters], len(op.operands) // 2
+    commuted = b.build(b.inline(reducer, given[count:] + given[:count]))
+    return replace(op, attributes={**op.attributes, "to_apply": commuted})
 
 
 @dataclass
@@ -45,6 +53,9 @@ class _Noisy(Interpreter):
         return np.random.default_rng(self.number)
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        if op.opcode in ("reduce", "reduce-window") and not can_round(op.attr("to_apply")):
+            # Such as an argmax. Every other run breaks its ties the other way.
+            return super().apply(_commuted(op) if self.number % 2 else op, operands)
         value = super().apply(op, operands)
         if RULES[op.opcode].family in ("control", "movement", "dynamic"):
             return value

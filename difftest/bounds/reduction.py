@@ -35,6 +35,13 @@ _NEVER_ROUNDS = frozenset(
 )
 
 
+def can_round(reducer: Computation) -> bool:
+    return any(
+        (op.shape.type.is_float or op.shape.type.is_complex) and op.opcode not in _NEVER_ROUNDS
+        for op in reducer.walk()
+    )
+
+
 def _about(orders: Sequence[Interval], length: int) -> Interval:
     """What some orders of a reducer that rounds give, with room for the others."""
     seen = reduce(hull, orders)
@@ -78,10 +85,7 @@ def any_order(
 
     forwards = np.arange(length)
     result, samples = fold(rows, forwards, from_left=False), [of(x.sample) for x in rows]
-    rounds = any(
-        (op.shape.type.is_float or op.shape.type.is_complex) and op.opcode not in _NEVER_ROUNDS
-        for op in reducer.walk()
-    )
+    rounds = can_round(reducer)
     doubtful = np.asarray(rounds & (valid.sum(-1) + bool(inits) > 2))
     trials = [
         fold(samples, forwards, length <= 16),
@@ -128,9 +132,9 @@ def _unless_init_matters(
     op: Instruction,
     operands: Sequence[Interval],
     results: Sequence[Value],
-    any_of: Callable[[Array], Array],
+    all_of: Callable[[Array], Array],
 ) -> Any:
-    """HLO promises a result only for an init value that changes no element that it meets."""
+    """It does not matter how often an init value is applied if one of the elements absorbs it."""
     if run.profile.repeats_init:
         samples, count = [x.sample for x in operands], len(results)
         merged = vectorize(run.plain, op.attr("to_apply"))(*samples[count:], *samples[:count])
@@ -138,7 +142,8 @@ def _unless_init_matters(
             (native(old) != native(new)) & ~(np.isnan(native(old)) & np.isnan(native(new)))
             for old, new in zip(samples, merged, strict=False)
         ]
-        doubtful = any_of(np.asarray(reduce(np.logical_or, changed)))
+        is_changed = np.asarray(reduce(np.logical_or, changed))
+        doubtful = all_of(is_changed) & is_changed.any()
         results = [unless(doubtful, of(x)) for x in results] if doubtful.any() else results
     return op.shape.nest(simplest(x) if isinstance(x, Interval) else x for x in results)
 
@@ -162,7 +167,7 @@ def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
     else:
         rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
         results = any_order(run, op.attr("to_apply"), inits, rows, np.ones(rows[0].shape, bool))
-    return _unless_init_matters(run, op, arrays + inits, results, lambda mask: mask.any(axes))
+    return _unless_init_matters(run, op, arrays + inits, results, lambda mask: mask.all(axes))
 
 
 def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array:
@@ -182,9 +187,8 @@ def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
     def fold(opcode: str, terms: Sequence[Array]) -> Array:
         return pool(opcode, terms[0], terms[1], window)
 
-    def any_of(mask: Array) -> Array:
-        """Where any element is changed, the padding may be too."""
-        return np.asarray(mask.any())
+    def all_of(mask: Array) -> Array:
+        return pool("and", mask, np.array(True), window)
 
     if monoids_of(op.attr("to_apply")):
         results = _by_monoids(run, op, fold, arrays, inits)
@@ -194,7 +198,7 @@ def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
             x.map(lambda plane: np.append(plane, np.zeros(1, plane.dtype))[members]) for x in arrays
         ]
         results = any_order(run, op.attr("to_apply"), inits, rows, members >= 0)
-    return _unless_init_matters(run, op, arrays + inits, results, any_of)
+    return _unless_init_matters(run, op, arrays + inits, results, all_of)
 
 
 @bounds("select-and-scatter")
