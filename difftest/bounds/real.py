@@ -148,6 +148,12 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
         inexact = inexact | (operands[0].low > 0)
         operands = (*operands[:-1], widened(last, ulps * spacing(last.magnitude, wide) * inexact))
     low, high, nan = _unary(opcode, *operands) if len(operands) == 1 else _binary(opcode, *operands)
+    if opcode == "cbrt" and profile.flushes_subnormals:
+        # The C library's takes a subnormal apart, which goes wrong where arithmetic flushes it.
+        size = operands[0].magnitude
+        low, high, nan = _anything(
+            (low, high, nan), (size > 0) & (size < wide.finfo.smallest_normal)
+        )
     if outward and opcode not in ("maximum", "minimum"):
         low, high = _short_of_infinity(opcode, operands, low, high)
     if opcode in TRANSCENDENTAL:
