@@ -63,6 +63,13 @@ def heartbeat() -> None:
         _send(_this_process.replies, ("alive", None))
 
 
+def abandon(reason: str) -> None:
+    """In a worker, ends the process, which is of no more use. Elsewhere it does nothing."""
+    if _this_process.replies:
+        print(reason, file=sys.stderr, flush=True)
+        os._exit(1)
+
+
 def _prepare(prepare: Callable[[], object] | None) -> None:
     _this_process.prepare = prepare
     if prepare:
@@ -167,7 +174,9 @@ class _Process:
     def _exchange(self, request: bytes | None, patience: float) -> tuple[str, Any]:
         assert self.child.stdin and self.child.stdout
         expired = threading.Event()
-        timer = threading.Timer(patience, lambda: (expired.set(), self.kill()))
+        timer = threading.Timer(
+            min(patience, threading.TIMEOUT_MAX), lambda: (expired.set(), self.kill())
+        )
         timer.daemon = True
         timer.start()
         try:

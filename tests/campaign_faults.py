@@ -86,6 +86,18 @@ def abort():
     _upon("subtract", lambda _: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def lasting_error():
+    spoiled = []
+
+    def change(module):
+        spoiled.extend(op for op in module.entry.walk() if op.opcode == "subtract")
+        if spoiled:
+            raise ExecutionError("an illegal memory access was encountered")
+        return module
+
+    _plant(change)
+
+
 def hang():
     _upon("subtract", lambda _: time.sleep(600))
 

@@ -109,7 +109,10 @@ def test_a_failure_that_happens_once_is_kept_but_only_a_wrong_result_is_a_findin
     assert len(list(settings.folder.glob("campaigns/*/unconfirmed/*.module"))) == 1 - entries
 
 
-@pytest.mark.parametrize(("plant", "failure"), [(faults.abort, "crash"), (faults.hang, "hang")])
+@pytest.mark.parametrize(
+    ("plant", "failure"),
+    [(faults.abort, "crash"), (faults.lasting_error, "crash"), (faults.hang, "hang")],
+)
 def test_a_lost_worker_is_replaced_and_its_module_is_the_finding(settings, plant, failure):
     settings = replace(settings, prepare=plant, ops=("subtract",), shrink_seconds=0)
     report = run_campaign(replace(settings, timeout=1 if failure == "hang" else 60), 1, None, 1)
@@ -210,11 +213,12 @@ def test_the_same_command_goes_on_after_a_signal(settings, how):
 
 
 def test_resume_extends_a_finished_campaign_with_its_own_settings(settings):
-    run_campaign(settings, 4, None)
+    run_campaign(replace(settings, mute=("crash*",)), 4, None)
     status, report = hlocheck(
         "fuzz", "--resume", "-n", 9, "-j1", "--out", settings.folder, "--json"
     )
     assert (status, report["modules"], report["backend"], report["resumed"]) == (0, 9, "ref", True)
+    assert open_campaign(settings.folder).state.handling["mute"] == ["crash*"]
     status, text = hlocheck("fuzz", "--resume", "--seed", 5, "--out", settings.folder)
     assert (status, "other seed" in text) == (2, True)
 

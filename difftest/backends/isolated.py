@@ -50,3 +50,6 @@ class IsolatedBackend:
             error = ProcessLostError(lost.message)
             error.check = lost.failure
             raise error from None
+        except ExecutionError:
+            _worker.stop()  # After some errors, CUDA fails every later call of the process.
+            raise

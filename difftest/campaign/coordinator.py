@@ -293,9 +293,9 @@ def run_campaign(
     settings.validate()
     journal = Journal(settings)
     with journal.locked(), _deferred_signals() as stopping:
-        earlier = journal.load()
-        state = earlier if earlier and (resume or not earlier.finished) else None
-        state = state or State(settings.identity())
+        earlier = journal.load(even_finished=resume)
+        state = earlier or State(settings.identity())
+        state.handling = settings.handling()
         state.most_modules, state.most_seconds, state.finished = examples, seconds, False
         workers = [Worker(settings.prepare) for _ in range(jobs)] if isinstance(jobs, int) else jobs
         if not workers and settings.prepare:

@@ -50,7 +50,7 @@ def latest_state(folder: Path) -> State:
 def unfinished_seed(settings: Settings) -> int | None:
     """The seed of a campaign that has all these settings but that one, and was cut short."""
     for path in state_files(settings.folder):
-        journal = Journal(settings.with_identity({"seed": _seed_in(path.parent.name)}))
+        journal = Journal(settings.updated({"seed": _seed_in(path.parent.name)}))
         if journal.path == path.parent and not load_state(path).finished:
             with contextlib.suppress(InputError), journal.locked():
                 return _seed_in(path.parent.name)
@@ -85,11 +85,13 @@ class Journal:
         finally:
             lock.release()
 
-    def load(self) -> State | None:
-        """The last state saved, with the failures that were saved after it."""
+    def load(self, even_finished: bool) -> State | None:
+        """The state to go on from, with the failures that were saved after it."""
         if not (self.path / "state.json").exists():
             return None
         state = load_state(self.path / "state.json")
+        if state.finished and not even_finished:
+            return None
         for path in sorted(self.path.glob("pending/[0-9]*.json")):
             stored = read_json(path, FORMAT_VERSION)
             if not state.is_checked(number := int(path.stem)):

@@ -36,7 +36,12 @@ class Settings(trials.Settings):
         own = {f.name: getattr(self, f.name) for f in fields(trials.Settings)}
         return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
 
-    def with_identity(self, identity: Mapping[str, Any]) -> "Settings":
+    def handling(self) -> dict[str, Any]:
+        """The fields that say what to do with a failure. They may change along the way."""
+        names = ("shrink_seconds", "timeout", "mute", "refusals")
+        return {name: getattr(self, name) for name in names}
+
+    def updated(self, stored: Mapping[str, Any]) -> "Settings":
         return replace(
-            self, **{k: tuple(v) if isinstance(v, list) else v for k, v in identity.items()}
+            self, **{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         )

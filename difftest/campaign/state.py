@@ -19,6 +19,7 @@ _MOST_SAMPLES = 512
 @dataclass
 class State:
     settings: dict[str, Any]
+    handling: dict[str, Any] = field(default_factory=dict)
     device: str = ""
     most_modules: int | None = None
     most_seconds: float | None = None

@@ -103,11 +103,10 @@ class Report:
 
 def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
     """The folder's latest campaign, which may be running. It changes nothing."""
-    catalogue = Catalogue(folder, mutes)
-    if state_files(folder):
-        state = latest_state(folder)
-    elif catalogue.names:
-        state = State({}, finished=True, counts=Counter(catalogue.names))
-    else:
-        raise InputError(f"there is no campaign and no finding in {folder}")
+    state = latest_state(folder) if state_files(folder) else State({}, finished=True)
+    catalogue = Catalogue(folder, [*mutes, *state.handling.get("mute", ())])
+    if not state.settings:
+        state.counts.update(catalogue.names)
+        if not state.counts:
+            raise InputError(f"there is no campaign and no finding in {folder}")
     return Report(state, catalogue.causes(state.counts), interrupted=not state.finished)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...ir import parse
 from ..backends import get_backend
-from ..findings import Finding, failure_of, record
+from ..findings import Finding, failure_of, record, verdict_of
 from ..generate.guidance import Feature, Guidance
+from ..runs import Run
 from ..trials import numbered_run, run_trials
-from ..workers import heartbeat
+from ..workers import abandon, heartbeat
 from .settings import Settings
 from .signatures import complaint_in
 from .triage import Suspect
@@ -30,6 +32,12 @@ class Checked:
     """Those that are not to be findings."""
 
 
+def _still_runs(settings: Settings) -> bool:
+    """After some errors, CUDA fails every later call of the process."""
+    trivial = Run(parse("x = f32[] constant(1)\ny = negate(x)"), [[]], settings.options)
+    return verdict_of(trivial, settings.backend).failure != "crash"
+
+
 def check_batch(
     settings: Settings, numbers: Sequence[int], guidance: Guidance, seconds: float
 ) -> Checked:
@@ -39,6 +47,9 @@ def check_batch(
         heartbeat()
         checked.lessons[trial.number] = Lesson(trial.verdict.verdict, trial.features)
         failure = failure_of(trial.verdict)
+        is_guarded = settings.is_foreign or settings.options.get("isolated")
+        if failure == "crash" and not is_guarded and not _still_runs(settings):
+            abandon("the backend runs nothing since it crashed")
         if failure and settings.is_finding(failure):
             checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict))
         elif failure:

@@ -1,6 +1,7 @@
 """`hlocheck fuzz`."""
 
 import contextlib
+import os
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,9 +25,18 @@ if TYPE_CHECKING:
 
 _DEFAULT_EXAMPLES = 200
 
+
+def _mutes(_: click.Context, __: click.Parameter, mutes: tuple[str, ...]) -> tuple[str, ...]:
+    for mute in mutes:
+        if not mute or (mute.endswith(("/", ".hlo", ".json")) and not os.path.exists(mute)):
+            raise click.BadParameter(f"there is no finding or folder {mute!r}")
+    return mutes
+
+
 mute_option = click.option(
     "--mute",
     multiple=True,
+    callback=_mutes,
     metavar="GLOB|PATH",
     help="Count but do not report a cause: by its title, by a finding, or by a folder of them.",
 )
@@ -94,7 +104,8 @@ def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float 
                 f"the campaign in {settings.folder} has other {name.replace('_', '-')} settings; "
                 "leave the option out, or leave --resume out to start another"
             )
-    return settings.with_identity(state.settings), (state.most_modules, state.most_seconds)
+    kept = {name: value for name, value in state.handling.items() if not _given(name)}
+    return settings.updated(state.settings | kept), (state.most_modules, state.most_seconds)
 
 
 @click.command()
@@ -196,7 +207,7 @@ def fuzz(
     from ... import ir
     from ..campaign import Settings, run_campaign
     from ..campaign.cluster import ray_workers
-    from ..campaign.journal import unfinished_seed
+    from ..campaign.journal import Journal, unfinished_seed
     from ..campaign.tasks import device_name
 
     settings = Settings(seed=seed or 0, mutate=tuple(str(ir.load(f)) for f in mutate), **chosen)
@@ -207,7 +218,7 @@ def fuzz(
     elif seed is None:
         seed = unfinished_seed(settings)
         seed = secrets.randbelow(1 << 32) if seed is None else seed
-        settings = settings.with_identity({"seed": seed})
+        settings = settings.updated({"seed": seed})
     examples = examples or (None if seconds else _DEFAULT_EXAMPLES)
     settings.validate()
     with contextlib.ExitStack() as stack:
@@ -218,6 +229,8 @@ def fuzz(
         else:
             workers, place = jobs, device_name(settings)
         click.echo(f"fuzzing {settings.backend} ({place}) with --seed {settings.seed}", err=True)
+        if earlier := Journal(settings).load(even_finished=resume):
+            click.echo(f"going on after {earlier.verdicts.total():,} modules", err=True)
         update = stack.enter_context(progress(examples or seconds))
         report = run_campaign(
             settings,
