@@ -24,5 +24,5 @@ def normal(*dims, seed=0):
     return np.random.default_rng(seed).standard_normal(dims).astype(np.float32)
 
 
-def die_on_the_third(module, device_args):
-    return os._exit(1) if module.name == "case2" else ref.run_replicated(module, device_args)
+def die_on_the_first(module, device_args):
+    return os._exit(1) if module.name == "case0" else ref.run_replicated(module, device_args)

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import make_corpus
 import numpy as np
 import pytest
-from support import bundled, die_on_the_third
+from support import bundled, die_on_the_first
 
 from hlocheck import corpus, ir
 from hlocheck.corpus import runner
@@ -97,5 +97,5 @@ def test_a_case_that_kills_its_worker_fails_alone(tmp_path):
     for n in range(9):
         module = ir.parse(f"HloModule case{n}\nx = s32[] constant({n})")
         corpus.save_case(tmp_path / f"{n}.hlo", corpus.Case(module, [()], [[np.int32(n)]]))
-    outcomes = corpus.run_cases(corpus.find_cases([tmp_path]), die_on_the_third, jobs=2)
-    assert [outcome.status for outcome in outcomes] == ["pass"] * 2 + ["fail"] + ["pass"] * 6
+    outcomes = corpus.run_cases(corpus.find_cases([tmp_path]), die_on_the_first, jobs=2)
+    assert [outcome.status for outcome in outcomes] == ["fail"] + ["pass"] * 8
