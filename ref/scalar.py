@@ -1,6 +1,7 @@
 """Applies scalar computations (reducers, comparators, maps) to whole arrays at once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,20 @@ _STRUCTURE = frozenset("parameter constant tuple get-tuple-element call fusion m
 MONOIDS = frozenset("add multiply maximum minimum and or xor".split())
 
 
+def _is_recast(op: Instruction) -> bool:
+    """XLA's optimiser writes a scalar's bitcast-convert as a bitcast."""
+    return op.opcode == "bitcast" and op.shape.type.bits == op.operands[0].shape.type.bits >= 8
+
+
 def is_lanewise(computation: Computation) -> bool:
     """Whether it means the same when its scalars are replaced by arrays."""
     return all(
-        (is_elementwise(op) or op.opcode in _IDENTITIES or op.opcode in _STRUCTURE)
+        (
+            is_elementwise(op)
+            or op.opcode in _IDENTITIES
+            or op.opcode in _STRUCTURE
+            or _is_recast(op)
+        )
         and all(leaf.is_scalar for leaf in op.shape.leaves())
         for op in computation.walk()
     )
@@ -39,6 +50,8 @@ def lane_values(
             values[op] = lane_values(apply, op.called[0], operands)[op.called[0].root]
         elif op.opcode in _IDENTITIES:
             values[op] = operands[0]
+        elif op.opcode == "bitcast":
+            values[op] = apply(replace(op, opcode="bitcast-convert"), operands)
         elif op.opcode != "parameter":
             values[op] = apply(op, operands)
     return values

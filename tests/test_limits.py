@@ -129,7 +129,9 @@ def test_limits_reach_worker_processes():
     assert {(o.status, "--max-array-bytes" in o.detail) for o in outcomes} == {("invalid", True)}
 
 
-@pytest.mark.parametrize("command", ["verify", "run", "corpus", "fuzz"])
+@pytest.mark.parametrize(
+    "command", ["verify", "run", "diff", "reduce", "corpus", "compile", "fuzz"]
+)
 def test_commands_have_an_option_for_each_limit(command):
     found = main.get_command(click.Context(main), command)
     assert set(NAMES) <= {option.name for option in found.params}

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import hlo
+from support import bundled, hlo
 
 from hlocheck import ref
 from hlocheck.ref.in_place import updated_elements
+from hlocheck.ref.scalar import is_lanewise
 
 UPDATE = "s32[20] dynamic-update-slice({}, one, i)"
 CALLED = "to_apply={{ a = s32[20] parameter(0)\nb = s32[1] parameter(1)\nj = s32[] parameter(2)\nc = s32[20] {} }}"
@@ -53,3 +54,11 @@ def test_a_long_running_total_keeps_its_elements_order(padding, kept):
     x[[3, 700, 1400]] = 5, 6, 7
     expected = [0] * 3 + [5] * 1497 if kept == "first" else [7] * 1401 + [0] * 99
     assert ref.run(module, x).tolist() == expected
+
+
+def test_a_comparator_that_xla_has_optimised_runs_on_whole_arrays():
+    sorts = [
+        op for op in bundled("optimized/sort_argsort").module.entry.walk() if op.opcode == "sort"
+    ]
+    assert any(op.opcode == "bitcast" for sort in sorts for op in sort.attr("to_apply").walk())
+    assert all(is_lanewise(sort.attr("to_apply")) for sort in sorts)
