@@ -41,7 +41,7 @@ def elided_constant_error(module: Module) -> InputError | None:
         if op.opcode == "constant" and op.attr("value") is None:
             return InputError(
                 f"constant %{op.name} was printed as {{...}} and has lost its values; dump the "
-                "module with large constants, or invent values with --fill-constants",
+                "module with --xla_dump_large_constants, or invent values with --fill-constants",
                 op.location,
             )
     return None
