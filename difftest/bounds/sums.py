@@ -69,7 +69,13 @@ def _sum(
     count = total(lambda x: x.magnitude != 0)
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
     steps = roundings(profile, np.maximum(count - 1, 0), accumulator)
-    error = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64)) * size
+    drift = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64))
+    # And no partial sum outgrows the terms of one sign, but by the error so far.
+    one_sign = np.maximum(
+        total(lambda x: np.maximum(finite(x.high), 0)),
+        total(lambda x: np.maximum(-finite(x.low), 0)),
+    )
+    error = drift * np.minimum(size, one_sign + drift * size)
     # If every term is on a grid so coarse that no partial sum outgrows the significand, none
     # rounds.
     largest = size[np.isfinite(size)].max(initial=0)
