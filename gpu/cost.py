@@ -30,7 +30,6 @@ _EXPOSED = 0.15
 _REGISTERS = 1 << 16
 _MOST_THREADS, _MOST_BLOCKS = 2048, 32
 """On one multiprocessor."""
-_SAMPLE = 4 * WARP
 
 _FREE = frozenset("constant reshape broadcast transpose reverse slice".split())
 _INSTRUCTIONS = {
@@ -63,9 +62,10 @@ def instructions_for(op: Instruction) -> int:
 
 
 @lru_cache(4096)
-def sector_bytes(position: Index, itemsize: int, order: tuple[Index, ...]) -> float:
-    """The bytes moved for each element, when neighbours run along `order`, the fastest first."""
-    points = min(_SAMPLE, math.prod(axis.high + 1 for axis in order))
+def sector_bytes(position: Index, itemsize: int, order: tuple[Index, ...], width: int = 1) -> float:
+    """The bytes that a warp moves for each element, when each of its threads takes `width`, and
+    they run along `order`, the fastest axis first."""
+    points = min(WARP * width, math.prod(axis.high + 1 for axis in order))
     rest, values = np.arange(points), {}
     for axis in order:
         rest, values[axis.text] = np.divmod(rest, axis.high + 1)
@@ -124,7 +124,7 @@ class Work:
                 continue
             self.loads[op, position] = None
             itemsize = op.shape.type.dtype.itemsize
-            moved = points * trips * sector_bytes(position, itemsize, tuple(order))
+            moved = points * trips * sector_bytes(position, itemsize, tuple(order), width)
             if op.shape.size * itemsize <= _L1_BYTES:
                 self.local_bytes += moved
             else:

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -19,7 +20,17 @@ from .options import Options, Topology
 from .passes import run_passes
 from .passes.cleanup import is_collective
 from .sequence import Sequencer
-from .thunks import Collective, Copy, CustomLaunch, Launch, PeerCollective, Transfer, listing, walk
+from .thunks import (
+    Collective,
+    Copy,
+    CustomLaunch,
+    Launch,
+    PeerCollective,
+    Thunk,
+    Transfer,
+    listing,
+    walk,
+)
 from .tiling import Region
 
 _UNIT_CHARACTERS = 100_000
@@ -86,13 +97,19 @@ class Plan:
             buffer.offset = self.constant_bytes
             self.constant_bytes += aligned(buffer.size)
         self.peer_kernel_names: dict[Kernel, str] = {}
-        self.binaries = self._compile(options.cache)
+        self.binaries = self._compile(list(walk(self.thunks)))
         """By kernel name, or by source for a user's kernel."""
+        # The assembler may spill a little to fit one more block in, which seldom pays.
+        spilling = [t for t in self.schemes if self._resources(t)[1]]
+        self.binaries |= self._compile(spilling, is_roomy=True)
 
-    def _compile(self, use_cache: bool) -> dict[str, nvrtc.Binary]:
+    def _resources(self, launch: Launch) -> tuple[int, int]:
+        return self.binaries[launch.name].resources[launch.name]
+
+    def _compile(self, thunks: Sequence[Thunk], is_roomy: bool = False) -> dict[str, nvrtc.Binary]:
         sources: dict[str, str] = {}
         units: dict[str, list[str]] = {}
-        for thunk in walk(self.thunks):
+        for thunk in thunks:
             if isinstance(thunk, Launch):
                 written = {buffer.storage for buffer in thunk.writes}
                 uses = Counter(buffer.storage for buffer in thunk.arguments)
@@ -100,7 +117,7 @@ class Plan:
                 aliased = frozenset(
                     n for (n, _), b in pairs if b.storage in written and uses[b.storage] > 1
                 )
-                thunk.name, source = thunk.kernel.source(aliased)
+                thunk.name, source = thunk.kernel.source(aliased, is_roomy)
                 sources[thunk.name] = source
             elif isinstance(thunk, PeerCollective):
                 for kernel in filter(None, (thunk.kernel, thunk.barrier)):
@@ -118,7 +135,9 @@ class Plan:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             mapper: Any = pool.map if len(units) > 1 else map
             binaries = list(
-                mapper(lambda source: nvrtc.compile_cuda(source, self.arch, use_cache), units)
+                mapper(
+                    lambda source: nvrtc.compile_cuda(source, self.arch, self.options.cache), units
+                )
             )
         return {
             key: binary
@@ -133,11 +152,12 @@ class Plan:
             for t in walk(self.thunks)
             if isinstance(t, Launch | CustomLaunch | Copy | Collective | PeerCollective | Transfer)
         ]
-        resources = {
-            name: r
-            for binary in set(self.binaries.values())
-            for name, r in binary.resources.items()
-        }
+        resources = {t.name: self._resources(t) for t in self.schemes}
+        for key, binary in self.binaries.items():
+            if key in self.peer_kernel_names.values():
+                resources[key] = binary.resources[key]
+            elif key == binary.source:  # A user's.
+                resources |= binary.resources
         return {
             "arch": self.arch,
             "launches": len(work),
@@ -168,7 +188,7 @@ class Plan:
         """Each launch, with what the cost model made of it. Some emitters have no model."""
         rows = []
         for launch, schemes in self.schemes.items():
-            registers, spills = self.binaries[launch.name].resources[launch.name]
+            registers, spills = self._resources(launch)
             fusion, works = launch.op.attr("calls"), [scheme.work for scheme in schemes]
             row = {
                 "kernel": launch.name,

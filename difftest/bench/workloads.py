@@ -20,7 +20,7 @@ Sizes = Mapping[int, int]
 _ROWS = {"even": {8192: 48, 4096: 1024}, "odd": {8192: 37, 4096: 1001}}
 _SQUARE = {"even": {8192: 512}, "odd": {8192: 509}}
 _BLOCK = {8: 1, 12: 2, 24: 4, 36: 6, 64: 32, 768: 64, 2304: 192, 3072: 256}
-_REDUCED: dict[str, dict[str, Sizes]] = {
+_REDUCED: dict[str, Mapping[str, Sizes]] = {
     "adam_64m_step": {"even": {1 << 26: 1 << 15}, "odd": {1 << 26: 30011}},
     "attention_bf16": {"even": {8: 1, 16: 2, 2048: 128}, "odd": {8: 1, 16: 3, 2048: 77}},
     "bias_gelu_bf16": _ROWS,

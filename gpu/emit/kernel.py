@@ -59,8 +59,11 @@ class Kernel:
     parts: frozenset[str] = frozenset()
     """The emitters of the kernels that it runs side by side."""
 
-    def source(self, aliased: frozenset[int] = frozenset()) -> tuple[str, str]:
-        """The code, after a name that hashes it. `aliased` buffers overlap another."""
+    def source(
+        self, aliased: frozenset[int] = frozenset(), is_roomy: bool = False
+    ) -> tuple[str, str]:
+        """The code, after a name that hashes it. `aliased` buffers overlap another. A roomy kernel
+        may take all the registers that one block can have."""
         buffers = [
             f"{element}* {'' if n in aliased else '__restrict__ '}b{n}"
             for n, element in self.buffers
@@ -73,8 +76,9 @@ class Kernel:
             buffers = ["void* const* table"]
         parameters = ", ".join([*buffers, *(f"int {name}" for name in self.integers)])
         rest = f"({parameters}) {{\n{prologue}{self.body}\n}}\n"
-        name = f"{self.emitter}_{hashlib.sha256(f'{self.threads}{rest}'.encode()).hexdigest()[:12]}"
-        return name, f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}{rest}'
+        bounds = f"{self.threads}{', 1' * is_roomy}"
+        name = f"{self.emitter}_{hashlib.sha256(f'{bounds}{rest}'.encode()).hexdigest()[:12]}"
+        return name, f'extern "C" __global__ void __launch_bounds__({bounds}) {name}{rest}'
 
 
 @dataclass(frozen=True)

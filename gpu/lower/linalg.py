@@ -11,7 +11,7 @@ from ..options import Options
 from ..products import FULL_PRECISION, contraction_of, product_type
 from .expanders import able_to_hold_zero, apply, compare, expands
 
-_LONG_VECTOR = 256
+_LONG_VECTOR = 32
 
 
 def _dot_numbers(op: Instruction) -> dict[str, Any]:

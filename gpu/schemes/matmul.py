@@ -1,6 +1,6 @@
 """Dots and convolutions in tiles, with a prologue for each factor and an epilogue for the sums."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...ir import Instruction
@@ -48,7 +48,7 @@ def epilogue_of(
     product: Contraction,
     axes: tuple[Index, Index, Index],
     outputs: list[Instruction],
-    stops: Mapping[Instruction, object],
+    stops: Collection[Instruction],
 ) -> Epilogue:
     """`axes` are the product's batch, row and column."""
     hero, position = product.op, product.output_position(*axes)
@@ -150,9 +150,7 @@ def matmul_schemes(region: Region, hero: Instruction, options: Options) -> Itera
         raise UnfitError("a product's epilogue cannot end in a variadic op")
     product, engine = contraction_of(hero), engine_for(hero, options)
     batch, row, column, depth = map(axis, ("batch", "row", "column", "depth"), product.sizes)
-    epilogue = epilogue_of(
-        region, product, (batch, row, column), list(region.outputs), {hero: None}
-    )
+    epilogue = epilogue_of(region, product, (batch, row, column), list(region.outputs), [hero])
     left, right = (
         factor_of(region, product.read(side, batch, outer, depth), outer, depth, engine, ())
         for side, outer in enumerate((row, column))

@@ -45,6 +45,10 @@ class Sweep:
         return [*((read.operand, read.position) for read in reads), *self.outputs.items()]
 
 
+_Kept = Mapping[Instruction, tuple[Index, list[Sweep]]]
+"""The inputs in shared memory, each with its position and the sweeps that read it."""
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """`parts` threads share a row. With `lanes` of 1 they are neighbours, and a vector runs along
@@ -85,8 +89,7 @@ class RowScheme(Scheme):
     layout: RowLayout
     cache: str
     """Where a row stays between sweeps: in `registers`, in `shared` memory, or `none`."""
-    kept: Mapping[Instruction, tuple[Index, list[Sweep]]]
-    """The inputs in shared memory, each with its position and the sweeps that read it."""
+    kept: _Kept
 
     @property
     def name(self) -> str:
@@ -159,7 +162,7 @@ class _Rows:
         inside = self.region.inside
         return [sum(instructions_for(v.op) if v.op in inside else 1 for v in t) for t in traces]
 
-    def rereads(self) -> dict[Instruction, tuple[Index, list[Sweep]]]:
+    def rereads(self) -> _Kept:
         """The inputs that several sweeps read in full, at one position each."""
         found: dict[tuple[Instruction, Index], list[Sweep]] = defaultdict(list)
         for sweep, visits in zip(self.sweeps, self.afresh, strict=True):
@@ -198,7 +201,7 @@ def _row_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
 
 def _column_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
     points, code = rows.rows * rows.length, max(rows.code(rows.afresh))
-    run = math.gcd(rows.rows, rows.main.operands[0].shape.dims[-1])
+    run = math.gcd(rows.rows, *rows.main.operands[0].shape.dims[-1:])
     width = min(4, vector_width(rows.region, options, run, points, code))
     itemsize = max(itemsizes(rows.region, points))
     lanes = min(WARP, max(2, _LINE_BYTES // (width * itemsize)))
@@ -214,9 +217,8 @@ def _column_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
         yield RowLayout(True, width, parts, lanes, parts * lanes)
 
 
-def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> RowScheme | None:
+def _resources(rows: _Rows, layout: RowLayout, cache: str, kept: _Kept) -> Work | None:
     """None if the row does not fit that cache."""
-    target, row = options.machine, rows.row
     work = Work(rows.region, ceil_div(rows.rows, layout.block_rows), layout.threads)
     leaves = [leaf for op in rows.reductions for leaf in op.shape.leaves()]
     if layout.parts * layout.lanes > WARP:
@@ -224,7 +226,6 @@ def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> Row
         work.shared_bytes = sum(32 + slots * (1 + leaf.type.dtype.itemsize) for leaf in leaves)
     if work.shared_bytes > STATIC_SHARED_BYTES:
         return None
-    kept = rows.rereads() if cache == "shared" else {}
     own_elements = layout.steps(rows.length) * layout.width
     if cache == "registers":
         work.registers += own_elements * (rows.held + 1)
@@ -241,9 +242,14 @@ def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> Row
         work.shared_bytes += (
             layout.threads * own_elements * sum(x.shape.type.dtype.itemsize for x in kept)
         )
-    if not work.resident_blocks(target):
-        return None
+    return work
 
+
+def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> RowScheme | None:
+    target, row, kept = options.machine, rows.row, rows.rereads() if cache == "shared" else {}
+    work = _resources(rows, layout, cache, kept)
+    if work is None or not work.resident_blocks(target):
+        return None
     round_trips, read_before = 0.0, set[Instruction]()
     for sweep, afresh, new in zip(rows.sweeps, rows.afresh, rows.new, strict=True):
         is_held = cache == "registers" and sweep.length == rows.length
@@ -253,7 +259,10 @@ def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> Row
         steps, points = layout.steps(sweep.length), rows.rows * sweep.length
         order = (row, sweep.column) if layout.is_column else (sweep.column, row)
         per_thread = min(sweep.length, steps * layout.width_along(sweep.length))
-        work.compute(visits, points, order, {row: layout.own_rows, sweep.column: per_thread})
+        # A thread that holds its row loads something even where it is past the end.
+        visited = work.blocks * work.threads * steps * layout.width if is_held else points
+        shares = {row: layout.own_rows, sweep.column: per_thread}
+        work.compute(visits, visited, order, shares, layout.width)
         for op, position in sweep.outputs.items():
             work.store(op, position, order)
         merges = work.blocks * work.threads * layout.own_rows * layout.parts.bit_length()

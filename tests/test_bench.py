@@ -1,0 +1,87 @@
+import json
+import math
+
+import models
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from test_cuda_device import machine  # noqa: F401 - a fixture
+
+from hlocheck import gpu
+from hlocheck.difftest.bench import timing
+from hlocheck.difftest.bench.workloads import bundled_names, load_workload
+from hlocheck.difftest.cli import main
+
+
+def bench(*words):
+    return CliRunner().invoke(main, ["bench", *map(str, words)])
+
+
+def test_no_plan_is_behind_xlas():
+    report = json.loads(bench("--no-simulate", "--json", "-O", "device=simulator").stdout)
+    rows = {row["name"]: row for row in report["workloads"] if row["xla"]}
+    assert len(rows) == 13
+    for name, row in rows.items():
+        assert row["launches"] <= row["xla"]["launches"], name
+        assert row["bytes_accessed"] <= row["xla"]["bytes_accessed"], name
+        assert row["temp_bytes"] <= 1.5 * row["xla"]["temp_bytes"] + 1024, name
+        assert row["spill_bytes"] == 0, name
+    assert rows["attention_bf16"]["temp_bytes"] == 0
+    assert report["bytes_over_xla"] <= 0.65
+    assert report["time_over_xla"] is None
+
+
+@pytest.mark.parametrize("name", bundled_names())
+def test_every_workload_can_be_made_small(name):
+    workload = load_workload(name)
+    sizes = [
+        sum(p.shape.nbytes for p in workload.resized(sizes).entry.parameters)
+        for sizes in workload.reduced.values()
+    ]
+    assert len(sizes) == 2
+    assert max(sizes) < 2 << 20
+
+
+def test_a_users_module_is_counted_at_smaller_sizes(tmp_path):
+    (tmp_path / "m.hlo").write_text(str(models.softmax(4096, 4096 + 32)))
+    output = bench(
+        tmp_path / "m.hlo", "--resize", "4096=8,4128=64", "-O", "device=simulator"
+    ).stdout
+    assert "100.0%" in output
+    assert "No time was measured" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nothing"], "neither a file nor a bundled workload"),
+        (["softmax_f32", "--resize", "8192"], "OLD=NEW"),
+        (["transpose_f32", "--xla-plans", __file__], "does not hold XLA:GPU's plans"),
+    ],
+)
+def test_bad_input_is_named(words, message):
+    result = bench(*words)
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+def test_errors_are_relative_and_nothing_hides_behind_a_nan():
+    x = np.float32([3, 4, np.nan])
+    assert timing.relative_error((x + np.float32([0.5, 0, 0]),), (x,)) == pytest.approx(0.1)
+    assert timing.relative_error(np.float32([3, np.nan, np.nan]), x) == math.inf
+
+
+def test_on_a_gpu_results_are_checked_and_then_timed(machine, monkeypatch, tmp_path):  # noqa: F811
+    device, _ = machine(1)
+    monkeypatch.setattr(gpu, "get_device", lambda _: device)
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_BATCH", 2)
+    (tmp_path / "m.hlo").write_text(str(models.softmax(4, 40)))
+    (row,) = json.loads(bench(tmp_path / "m.hlo", "--json").stdout)["workloads"]
+    # The stand-in's events are always half a millisecond apart, and XLA finds no GPU.
+    assert row["milliseconds"] == dict.fromkeys(["hlocheck", "unfused", "copy"], 0.25)
+    assert list(row["skipped"]) == ["xla"]
+    monkeypatch.setattr(timing.ref, "run", lambda _, x: x)
+    result = bench(tmp_path / "m.hlo")
+    assert result.exit_code == 1
+    assert "WRONG" in result.stdout
