@@ -119,8 +119,10 @@ def _words(values: NDArray[Any], element: ElementType) -> list[str]:
     if element.is_complex:
         parts = _words(values.view(element.component.dtype), element.component)
         return [f"({re}, {im})" for re, im in zip(parts[::2], parts[1::2], strict=True)]
+    # XLA rounds anything above 2^-127 up, so f32's shortest spelling of it would not do.
+    needs_all_digits = element is F64 or element.name == "f8e8m0fnu"
     with np.errstate(invalid="ignore"):
-        wide = values.astype((F64 if element is F64 else F32).dtype)
+        wide = values.astype((F64 if needs_all_digits else F32).dtype)
     # XLA reads -0 as the integer, and so loses its sign.
     words = [word if word == "-0.0" else word.removesuffix(".0") for word in map(str, wide)]
     for i in np.flatnonzero(np.isnan(wide)):

@@ -5,6 +5,7 @@ import pytest
 from support import bundled, hlo
 
 from hlocheck import corpus, ir, ref
+from hlocheck.ir.types import TYPES
 
 X = "x = f32[2,3] parameter(0)\n"
 
@@ -163,3 +164,14 @@ def test_jax_formats(tmp_path, form):
             )
     module = ir.from_jax(lambda x: x + table, x) if form == "function" else ir.load(tmp_path / "m")
     np.testing.assert_array_equal(ref.run(module, x), x + table)
+
+
+@pytest.mark.parametrize("name", [t.name for t in TYPES.values() if t.is_float and t.bits <= 8])
+def test_xla_and_the_parser_read_back_every_printed_narrow_float(name):
+    xla, element, b = pytest.importorskip("jaxlib._hlo"), ir.element_type(name), ir.Builder()
+    values = np.arange(1 << element.bits, dtype=np.uint8).view(element.dtype)
+    values = values[~np.isnan(values.astype(np.float32))]
+    text, options = str(b.module(b.constant(values))), xla.HloPrintOptions()
+    options.print_large_constants = True
+    for printed in (text, xla.hlo_module_from_text(text).to_string(options)):
+        assert ir.parse(printed).entry.root.attr("value").tobytes() == values.tobytes()
