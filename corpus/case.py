@@ -168,7 +168,7 @@ def save_arrays(path: Path, case: Case) -> None:
         arrays[f"{prefix}_types"] = np.array([leaf.dtype.name for leaf in leaves], str)
         for n, leaf in enumerate(leaves):
             arrays[f"{prefix}{n}"] = (
-                leaf if leaf.dtype.isbuiltin == 1 else leaf.view(f"u{leaf.itemsize}")
+                leaf if leaf.dtype.type.__module__ == "numpy" else leaf.view(f"u{leaf.itemsize}")
             )
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)

@@ -27,7 +27,7 @@ def is_on_gpu(value: Any) -> bool:
 def _gpu_dtype(shape: Shape) -> np.dtype[Any]:
     """On a GPU, the types that NumPy lacks are unsigned integers holding their bits."""
     dtype = shape.type.dtype
-    return dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
+    return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"u{dtype.itemsize}")
 
 
 class _OnGpu:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from hlocheck import difftest, ir, ref
+from hlocheck.corpus.case import Case, save_arrays
 from hlocheck.difftest import trials
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.generate.draft import GENERATORS, MOTIFS
@@ -352,3 +354,13 @@ def test_a_mutant_of_a_replicated_module_keeps_its_devices():
 def test_a_module_with_nothing_to_vary_is_refused():
     with pytest.raises(ir.InputError, match="no instruction that can be varied"):
         Settings(mutate=("x = f32[] parameter(0)",)).validate()
+
+
+def test_a_trial_that_came_from_a_worker_can_be_saved_and_run(tmp_path):
+    """Pickling leaves dtypes that NumPy no longer calls built in."""
+    run = numbered_run(Settings(ops=("negate",), types=("c128",), seed=1), 0)
+    run = pickle.loads(pickle.dumps(run))
+    assert run.device_args[0]
+    save_arrays(tmp_path / "args.npz", Case(run.module, run.device_args))
+    assert np.load(tmp_path / "args.npz")["arg0"].dtype == np.complex128
+    assert difftest.check_replicated(run.module, run.device_args, device="simulator")

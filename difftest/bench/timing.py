@@ -60,7 +60,9 @@ def _on_device(device: gpu.Device, value: Any, shape: ir.Shape) -> Any:
         )
     stored, span = value.transpose(shape.major_to_minor), device.allocate(value.nbytes)
     device.write(span, stored)
-    dtype = value.dtype if value.dtype.isbuiltin == 1 else np.dtype(f"u{value.itemsize}")
+    dtype = (
+        value.dtype if value.dtype.type.__module__ == "numpy" else np.dtype(f"u{value.itemsize}")
+    )
     return device.export_array(span, dtype, stored.shape).transpose(
         np.argsort(shape.major_to_minor).tolist()
     )
