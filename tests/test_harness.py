@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -60,6 +61,17 @@ def test_a_sum_in_any_order_and_the_exact_sum_are_admitted(terms, source):
         np.float32(sum(map(Fraction, terms))),
     ):
         assert compare("sum", bound, np.asarray(total)) is None
+
+
+@pytest.mark.parametrize("name", ["bf16", "f16"])
+def test_a_narrow_sum_that_rounds_every_step_is_admitted_in_every_order(name):
+    dtype = ir.element_type(name).dtype
+    x = (normal(2000, 5) * np.exp2(normal(2000, 5, seed=1))).astype(dtype)
+    text = f"x = {name}[2000,5] parameter(0)\nr = reduce(x, {name}[] constant(0)), dimensions={{1}}, to_apply={{add {name}}}"
+    (bound,) = result_bounds(hlo(text), [[x]], Profile(sums_narrow_floats_in_f32=False))
+    for a, b, c, d, e in itertools.permutations(x.T):
+        assert compare("sum", bound, a + b + c + d + e) is None
+        assert compare("sum", bound, (a + b) + (c + d) + e) is None
 
 
 _BINARY = "add subtract multiply divide maximum minimum power atan2 remainder".split()

@@ -15,6 +15,7 @@ from .interval import (
     join,
     not_a_number,
     rounded,
+    spacing,
     unit_roundoff,
     unknown,
     unless,
@@ -70,12 +71,15 @@ def _sum(
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
     steps = roundings(profile, np.maximum(count - 1, 0), accumulator)
     drift = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64))
-    # And no partial sum outgrows the terms of one sign, but by the error so far.
+    # No partial sum outgrows the terms of one sign, but by the error so far. Each is off by half
+    # its ULP at most, and the last one's rounding comes below.
     one_sign = np.maximum(
         total(lambda x: np.maximum(finite(x.high), 0)),
         total(lambda x: np.maximum(-finite(x.low), 0)),
     )
-    error = drift * np.minimum(size, one_sign + drift * size)
+    inner_steps = np.maximum(steps - (accumulator is element and not profile.typical), 0)
+    by_ulps = inner_steps * spacing(one_sign + drift * size, accumulator) / 2
+    error = np.minimum(drift * size, by_ulps + 2 * count * unit_roundoff(F64) * size)
     # If every term is on a grid so coarse that no partial sum outgrows the significand, none
     # rounds.
     largest = size[np.isfinite(size)].max(initial=0)
