@@ -9,25 +9,31 @@ passes without it.
 """
 
 import argparse
+import importlib
 import itertools
+import multiprocessing
 import os
-import pickle
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import probe
 from faults import Fault, load_faults
 
-from hlocheck.difftest.runs import Run
+SOURCES = Path(__file__).resolve().parents[2]
+_SLOW_IMPORTS = ("numpy", "numpy.random", "ml_dtypes", "cuda.bindings.nvrtc")
+"""Imported once, before any fork."""
 
-HERE = Path(__file__).resolve().parent
-SOURCES = HERE.parents[1]
+
+def _probe(folder: Path, function: str, args: Sequence[Any]) -> Any:
+    sys.path.insert(0, str(folder))
+    gpu = importlib.import_module("hlocheck.gpu")
+    assert str(gpu.__file__).startswith(str(folder)), "the faulty copy was not imported"
+    return getattr(importlib.import_module("probe"), function)(*args)
 
 
 class Copy:
@@ -41,7 +47,7 @@ class Copy:
         self.sound = {f.file: (self.gpu / f.file).read_text("utf-8") for f in faults}
         self.times = itertools.count(1)
 
-    def call(self, planted: Sequence[Fault], function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, planted: Sequence[Fault], function: str, *args: Any) -> Any:
         for name, text in self.sound.items():
             for fault in (fault for fault in planted if fault.file == name):
                 text = fault.planted_in(text)
@@ -49,44 +55,41 @@ class Copy:
                 (self.gpu / name).write_text(text, "utf-8")
                 # Python's bytecode cache goes by whole seconds.
                 os.utime(self.gpu / name, (0, next(self.times)))
-        path = os.pathsep.join(map(str, (self.folder, HERE)))
-        output = subprocess.check_output(
-            [sys.executable, "-Wignore", "-c", f"import probe; probe.serve({str(self.folder)!r})"],
-            input=pickle.dumps((function, args)),
-            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-        )
-        return pickle.loads(output)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            return child.submit(_probe, self.folder, function, args).result()
 
-    def culprit(self, suspects: Sequence[Fault], run: Run) -> tuple[Fault, str] | None:
+    def culprit(self, suspects: Sequence[Fault], run: bytes) -> tuple[Fault, str] | None:
         """A fault that is enough to make this run fail, and how it then fails."""
         failure = None
         while len(suspects) > 1:
             first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            failure = self.call(first, probe.failure, run)
+            failure = self.call(first, "failure", run)
             suspects = first if failure else second
-        failure = failure or self.call(suspects, probe.failure, run)
+        failure = failure or self.call(suspects, "failure", run)
         return (suspects[0], failure) if failure else None
 
 
 def hunt(faults: list[Fault], seed: int, limit: float, folder: Path) -> list[float]:
-    copy, hidden, progress, times = Copy(folder, faults), list(faults), probe.Progress(seed), []
+    copy, hidden, progress, times = Copy(folder, faults), list(faults), None, []
+    excused: set[int] = set()
     print("| Area | Fault | Shows as | Module | CPU seconds |\n|---|---|---|---|---|")
     while hidden:
-        progress, trial, seconds = copy.call(hidden, probe.search, progress, limit)
-        if trial is None:
+        progress, number, seconds, run = copy.call(hidden, "search", progress, seed, limit, excused)
+        if run is None:
+            for fault in hidden:
+                print(f"| {fault.area} | {fault.name} | not found | {number:,} | {seconds:.0f} |")
             break
-        if failure := probe.failure(trial.run):
-            print(f"module {trial.number} is a real {failure}: {trial.verdict}", file=sys.stderr)
-        if failure or not (found := copy.culprit(hidden, trial.run)):
-            progress.excused.add(trial.number)
+        if failure := copy.call([], "failure", run):
+            print(f"module {number} fails with no fault planted: {failure}", file=sys.stderr)
+        if failure or not (found := copy.culprit(hidden, run)):
+            excused.add(number)
             continue
         fault, failure = found
         hidden.remove(fault)
         times.append(seconds)
-        row = [fault.area, fault.name, failure, f"{trial.number:,}", f"{seconds:.0f}"]
-        print(f"| {' | '.join(row)} |", flush=True)
-    for fault in hidden:
-        print(f"| {fault.area} | {fault.name} | not found in {progress.modules:,} modules | | |")
+        print(
+            f"| {fault.area} | {fault.name} | {failure} | {number:,} | {seconds:.0f} |", flush=True
+        )
     return times + [float("inf")] * len(hidden)
 
 
@@ -101,6 +104,9 @@ def main() -> None:
     ]
     if not faults:
         parser.error("no fault has such a name")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    for name in _SLOW_IMPORTS:
+        importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder:
         times = hunt(faults, args.seed, args.limit, Path(folder).resolve())
     print(

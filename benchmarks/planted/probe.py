@@ -1,16 +1,14 @@
 """What hunt.py runs in a process that imports a faulty copy of the sources."""
 
 import pickle
-import sys
 import time
 from dataclasses import dataclass, field
 
-from hlocheck import gpu
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.checking import quick_check
 from hlocheck.difftest.generate.guidance import Guidance
-from hlocheck.difftest.runs import Run
-from hlocheck.difftest.trials import PACK, Settings, Trial, run_trials
+from hlocheck.difftest.trials import PACK, Settings, run_trials
+from hlocheck.difftest.verdict import judge
 from hlocheck.difftest.workers import keep_freed_memory
 
 DEVICES = (1, 1, 1, 4)
@@ -23,37 +21,36 @@ _FAULTY = ("fail", "unsupported")
 class Progress:
     """A campaign, up to the last pack in which nothing failed."""
 
-    seed: int
     modules: int = 0
     seconds: float = 0.0
     guidance: Guidance = field(default_factory=Guidance)
-    excused: set[int] = field(default_factory=set)
-    """Modules that fail, but for no one planted fault."""
 
 
-def search(progress: Progress, limit: float) -> tuple[Progress, Trial | None, float]:
-    """Goes on until a module fails. Also gives the seconds from the start to that failure."""
-    settings = Settings(seed=progress.seed, devices=DEVICES, options={"device": "simulator"})
+def search(
+    stored: bytes | None, seed: int, limit: float, excused: set[int]
+) -> tuple[bytes, int, float, bytes | None]:
+    """Goes on until a module fails. Gives the progress, that module's number, the seconds from the
+    start, and its run. The caller does not import hlocheck, so its objects stay pickled."""
+    keep_freed_memory()
+    progress = pickle.loads(stored) if stored else Progress()
+    settings = Settings(seed=seed, devices=DEVICES, options={"device": "simulator"})
     while progress.seconds < limit:
         started, numbers = time.process_time(), range(progress.modules, progress.modules + _STRIDE)
         trials = list(run_trials(settings, numbers, progress.guidance))
         seconds = progress.seconds + time.process_time() - started
         for trial in trials:
-            if trial.verdict.verdict in _FAULTY and trial.number not in progress.excused:
-                return progress, trial, seconds
+            if trial.verdict.verdict in _FAULTY and trial.number not in excused:
+                return pickle.dumps(progress), trial.number, seconds, pickle.dumps(trial.run)
         for trial in trials:
             progress.guidance.learn(trial.features, trial.verdict.verdict)
         progress.modules, progress.seconds = numbers.stop, seconds
-    return progress, None, progress.seconds
+    return pickle.dumps(progress), progress.modules, progress.seconds, None
 
 
-def failure(run: Run) -> str | None:
-    verdict = quick_check(run.module, run.device_args, get_backend("gpu", **run.options))
+def failure(stored: bytes) -> str | None:
+    run = pickle.loads(stored)
+    backend = get_backend("gpu", **run.options)
+    verdict, _ = judge(run.module, run.device_args, backend)
+    if verdict.verdict == "inconclusive":
+        verdict = quick_check(run.module, run.device_args, backend)
     return verdict.failure or verdict.verdict if verdict.verdict in _FAULTY else None
-
-
-def serve(folder: str) -> None:
-    assert gpu.__file__.startswith(folder), "the faulty copy was not imported"
-    keep_freed_memory()
-    function, args = pickle.load(sys.stdin.buffer)
-    pickle.dump(function(*args), sys.stdout.buffer)
