@@ -19,6 +19,7 @@ class Example:
     def of(finding: Finding, module: Module | None = None) -> "Example":
         said = finding.message.partition("\n")[2]  # The first line is the verdict's heading.
         module = module or load(finding.file)
+        passes = None if finding.flaky else finding.passes
         return Example(
             finding,
             Signature.of(
@@ -26,7 +27,7 @@ class Example:
                 finding.backend,
                 finding.failure,
                 said,
-                finding.passes,
+                passes,
                 finding.also_fails_as,
             ),
         )
@@ -52,9 +53,14 @@ class Cause:
     def explains(self, signature: Signature) -> bool:
         return any(example.signature.explains(signature) for example in self.examples)
 
+    def may_recognise(self, backend: str, failure: str) -> bool:
+        return any(
+            (e.finding.backend, e.finding.failure) == (backend, failure) for e in self.examples
+        )
+
     def has_sort(self, signature: Signature) -> bool:
         """Whether it has all the oddities of one of the examples."""
-        return any(example.signature.traits <= signature.traits for example in self.examples)
+        return any(example.signature.oddities <= signature.oddities for example in self.examples)
 
     def wants_reduced(self, signature: Signature) -> bool:
         """Whether a repeat is worth a reduction, in case it is another fault in the same ops.
@@ -81,7 +87,7 @@ class Cause:
 def _generality(example: Example) -> tuple[Any, ...]:
     finding, signature = example.finding, example.signature
     found_at = finding.origin["seconds"] if finding.origin else -1
-    return 0 if signature.complaint else len(signature.opcodes), found_at, finding.name
+    return signature.generality, found_at, finding.name
 
 
 def grouped(examples: Iterable[Example], mutes: Sequence[str] = ()) -> list[Cause]:

@@ -210,7 +210,9 @@ class _Coordinator:
         self.in_triage.add(suspect.number)
         settings, started = self.settings, time.monotonic()
         seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
-        known = [c for c in self.report().known if c.finding.failure == suspect.failure]
+        known = [
+            c for c in self.report().known if c.may_recognise(settings.backend, suspect.failure)
+        ]
         return Task(
             triage,
             (suspect, settings.backend, known, seconds if reduces else 0),

@@ -1,6 +1,7 @@
 """What tells one fault from another."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ _REPAIRS = frozenset("broadcast reshape copy convert iota".split())
 _SELF_DESCRIBING = ("crash", "unsupported")
 _DEATH = re.compile(
     r"^[\w -]+ died \(.*?\):?|^the process (was killed|exited) .*"
-    r"|^(Fatal Python error|Stack \(|Extension modules|  File ).*"
+    r"|^(Fatal Python error|Stack \(|Extension modules|  File ).*|<no source information>.*"
 )
 """Says that a process ended, but nothing of why."""
 _VARYING = [
@@ -25,10 +26,14 @@ _VARYING = [
     (re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE), "TYPE"),
     (re.compile(r"%[\w.-]+( \([\w-]+\))?|\b[a-z][\w-]*(\.\d+)+"), "%"),
     (re.compile(r"[\w.+-]*(/[\w.+-]+)+/|^JaxRuntimeError: (INTERNAL: )?"), ""),
+    (re.compile(r"\b(EQ|NE|LT|LE|GT|GE)\b"), "DIRECTION"),
+    (re.compile(r"loc\(.*?\): |(?<=operation )'[\w.]+' |(?<=marked illegal):.*"), ""),
     (re.compile(r"-?\b(0x[0-9a-f]+|\d+(\.\d+)?)\b"), "N"),
     (re.compile(r"\b(N|SHAPE)(, ?\1\b)+"), r"\1"),
 ]
 _LONGEST_COMPLAINT = 160
+_FIRST_WRONG = re.compile(r"the first wrong instruction is %(\S+)")
+_LARGE = 128
 
 
 def complaint_in(failure: str, message: str) -> str:
@@ -56,7 +61,7 @@ def _working(computation: Computation) -> Iterator[Instruction]:
 
 def essential_ops(module: Module) -> list[Instruction]:
     ops = list(_working(module.entry))
-    return [op for op in ops if op.opcode not in _REPAIRS] or ops
+    return [op for op in ops if op.opcode not in _REPAIRS] or ops or [module.entry.root]
 
 
 def is_known_at_compile_time(op: Instruction) -> bool:
@@ -75,37 +80,43 @@ def kind_of(element: ElementType) -> str:
     return "integer" if element.is_integer else element.kind
 
 
-def _traits(op: Instruction) -> Iterator[str]:
-    """Whatever is out of the ordinary about an op."""
-    for n, x in enumerate((op, *op.operands[:3])):
-        for leaf in x.shape.leaves():
-            if leaf.is_array and leaf.type.bits < 32:
-                yield f"narrow {leaf.type.kind} {n}"
-            if leaf.type.kind == "unsigned":
-                yield f"unsigned {n}"
-            if not leaf.size:
-                yield "empty"
-            if leaf.size > 128:
-                yield "large"
-            if leaf.is_dynamic:
-                yield "dynamic"
-        if n and is_known_at_compile_time(x):
-            yield f"constant {n}"
-    if len(set(op.operands)) < len(op.operands):
-        yield "repeated operand"
-    window = op.attr("window")
-    edges = [(w.low, w.high) for w in window] + [p[:2] for p in op.attr("padding")]
-    flags = {
+def _oddities(op: Instruction) -> Iterator[str]:
+    """The reducer tries to take these away, so one that is left is part of the fault."""
+    leaves = [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
+    window, padding = op.attr("window"), op.attr("padding")
+    edges = [(w.low, w.high) for w in window] + [dim[:2] for dim in padding]
+    present = {
+        "odd type": any(
+            leaf.type is not PRED and (leaf.type.bits < 32 or leaf.type.kind == "unsigned")
+            for leaf in leaves
+        ),
+        "empty": any(not leaf.size for leaf in leaves),
+        "large": any(leaf.size > _LARGE for leaf in leaves),
+        "dynamic": any(leaf.is_dynamic for leaf in leaves),
+        "constant": any(x.shape.dims and is_known_at_compile_time(x) for x in op.operands),
         "cropped": any(min(edge) < 0 for edge in edges),
-        "padded": any(max(edge) > 0 for edge in edges),
-        "dilated": any(w.base_dilation > 1 for w in window)
-        or any(p[2] for p in op.attr("padding")),
-        "window dilated": any(w.window_dilation > 1 for w in window),
+        "dilated": any(w.base_dilation * w.window_dilation > 1 for w in window)
+        or any(dim[2] for dim in padding),
         "reversed": any(w.reversed for w in window),
         "grouped": op.attr("feature_group_count") * op.attr("batch_group_count") > 1,
-        "batched": any(value for name, value in op.attributes.items() if "batch" in name),
     }
-    yield from (name for name, present in flags.items() if present)
+    return (name for name, is_present in present.items() if is_present)
+
+
+def _culprit(module: Module, message: str) -> Instruction | None:
+    """The first op that is wrong on its actual inputs, unless it only holds others."""
+    blamed = _FIRST_WRONG.match(message)
+    for op in module.entry.instructions:
+        if blamed and op.name == blamed[1]:
+            return op if op.opcode == "constant" or RULES[op.opcode].family != "control" else None
+    return None
+
+
+def _leading_to(culprit: Instruction) -> list[Instruction]:
+    found = [culprit]
+    for op in found:
+        found += [x for x in dict.fromkeys(op.operands) if x not in found]
+    return found
 
 
 @dataclass(frozen=True)
@@ -113,11 +124,13 @@ class Signature:
     backend: str
     failure: str
     complaint: str
-    opcodes: frozenset[str] = frozenset()
-    kinds: frozenset[str] = frozenset()
-    traits: frozenset[str] = frozenset()
-    passes: frozenset[str] = frozenset()
-    """Empty if no pass is to blame, or if none has been tried."""
+    death: str
+    """How the process ended, if it did."""
+    opcodes: Counter[str]
+    kinds: frozenset[str]
+    oddities: frozenset[str]
+    passes: frozenset[str] | None
+    """None if they have not been tried."""
 
     @staticmethod
     def of(
@@ -125,33 +138,70 @@ class Signature:
         backend: str,
         failure: str,
         message: str,
-        passes: Iterable[str] = (),
+        passes: Iterable[str] | None = None,
         also_fails_as: Iterable[str] = (),
     ) -> "Signature":
         ops = essential_ops(module)
+        if culprit := _culprit(module, message):
+            ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
+        death = _DEATH.match(message) if failure == "crash" else None
         return Signature(
             backend,
             failure,
             complaint_in(failure, message),
-            frozenset(op.opcode for op in ops),
+            death[0].removesuffix(":") if death else "",
+            Counter(op.opcode for op in ops),
             frozenset(map(kind_of, types)),
-            frozenset(f"{op.opcode}: {trait}" for op in ops for trait in _traits(op)),
-            frozenset(passes),
+            frozenset(oddity for op in ops for oddity in _oddities(op)),
+            None if passes is None else frozenset(passes),
         )
 
     @property
     def title(self) -> str:
         return f"{self.failure}: {self.complaint or ' '.join(sorted(self.opcodes))}"
 
+    @property
+    def generality(self) -> tuple[int, int]:
+        """Less is more general."""
+        return (0, 0) if self.complaint else (self.opcodes.total(), len(self.oddities))
+
+    def _keeps_to(self, family: str) -> bool:
+        return all(RULES[opcode].family == family for opcode in self.opcodes)
+
+    @property
+    def _symptom(self) -> str:
+        """An index out of range gives a wrong value or a dead process, as luck has it."""
+        may_be_an_index = self.failure in ("wrong result", "bounds") or "SEGV" in self.death
+        if may_be_an_index and self._keeps_to("indexing"):
+            return "bad index"
+        return self.death or self.failure
+
+    def _has_ops_of(self, other: "Signature") -> bool:
+        # No one elementwise op kills a process: that takes the code which they share.
+        is_shared = self.death and _REPAIRS.isdisjoint(self.opcodes | other.opcodes)
+        if is_shared and self._keeps_to("elementwise") and other._keeps_to("elementwise"):
+            return True
+        return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
+
+    def _has_other_passes(self, other: "Signature") -> bool:
+        if self.passes is None or other.passes is None or self.passes == other.passes:
+            return False
+        if self.passes and other.passes:
+            return self.passes.isdisjoint(other.passes)
+        # Two passes may each make the same mistake, so that neither is blamed.
+        return self.oddities != other.oddities
+
     def explains(self, other: "Signature") -> bool:
         """Whether the other, which may have more to it, is taken for the same fault."""
-        if (self.backend, self.failure) != (other.backend, other.failure):
+        if self.backend != other.backend:
             return False
         if self.complaint or other.complaint:
-            return self.complaint == other.complaint
-        if self.passes and other.passes and self.passes.isdisjoint(other.passes):
-            return False
-        if not self.opcodes:
-            return not other.opcodes
-        return self.opcodes <= other.opcodes and not self.kinds.isdisjoint(other.kinds)
+            return (self.failure, self.complaint) == (other.failure, other.complaint)
+        return (
+            self._symptom == other._symptom
+            and other._has_ops_of(self)
+            and not self.kinds.isdisjoint(other.kinds)
+            and not (self.oddities and self.oddities.isdisjoint(other.oddities))
+            and not self._has_other_passes(other)
+        )

@@ -1,0 +1,78 @@
+"""Which findings are one fault. The pairs follow real findings of XLA and IREE."""
+
+import itertools
+
+import pytest
+
+from hlocheck import ir
+from hlocheck.difftest.campaign.causes import Example, grouped
+from hlocheck.difftest.findings import Finding
+
+SEGV, FPE = "the process died (SIGSEGV)", "the process died (SIGFPE)"
+BAD_SHAPE = "JaxRuntimeError: INTERNAL: Expected shape {}, actual shape is {}:\n\nFailed after {}"
+
+
+def found(text, failure="wrong result", said="", **facts):
+    module = ir.parse(text.replace("; ", "\n"))
+    finding = Finding(failure, [], 0, None, f"heading\n{said}", f"{hash(text + said)}.hlo", "")
+    return Example.of(Finding(**{**vars(finding), **facts}), module)
+
+
+def unary(opcode, element="f32", *rest, **facts):
+    return found(f"x = {element}[2] parameter(0); y = {opcode}(x)", *rest, **facts)
+
+
+def sliced(index, times=1, *rest, **facts):
+    text = f"x0 = f32[4] parameter(0); i = {index}[] parameter(1)"
+    for n in range(times):
+        text += f"; x{n + 1} = dynamic-slice(x{n}, i), dynamic_slice_sizes={{2}}"
+    return found(text, *rest, **facts)
+
+
+def crashed(said):
+    return unary("negate", "f32", "crash", said)
+
+
+ONE_FAULT = {
+    "more ops": [unary("sign"), found("x = f32[2] parameter(0); y = abs(x); z = sign(y)")],
+    "other types": [unary("abs", also_fails_as=["s32"]), unary("abs", "s8")],
+    "one general finding joins two": [
+        found("x = f32[2] parameter(0); y = abs(x); z = sign(y)"),
+        found("x = f32[2] parameter(0); y = tanh(x); z = sign(y)"),
+        unary("sign"),
+    ],
+    "ops after the culprit": [
+        found(
+            f"c = f32[] constant(1); y = {opcode}(c)",
+            said="the first wrong instruction is %c = f32[] constant",
+        )
+        for opcode in ("abs", "tanh")
+    ],
+    "a bad index": [sliced("s32"), sliced("u8", 1, "crash", SEGV)],
+    "shared code": [unary(opcode, "c64", "crash", SEGV) for opcode in ("sine", "tanh")],
+    "shapes in a message": [
+        crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),
+        crashed(BAD_SHAPE.format("s2[]", "f32[1,1,4]", "simplification")),
+    ],
+    "paths and directions in a message": [
+        crashed("the process died (SIGABRT): xla/hlo/evaluator.cc:170] unhandled: .GE.C64"),
+        crashed("the process died (SIGABRT): external/xla+/evaluator.cc:98] unhandled: .LT.C128"),
+    ],
+}
+TWO_FAULTS = {
+    "ops": [unary("sign"), unary("abs")],
+    "kinds of number": [unary("sign"), unary("sign", "s32")],
+    "passes": [unary("sign", passes=["algsimp"]), unary("sign", "f64", passes=["fusion"])],
+    "an odd type, and a chain": [sliced("u8"), sliced("s32", 2, passes=["algsimp"])],
+    "signals": [unary("abs", "f32", "crash", SEGV), unary("abs", "f32", "crash", FPE)],
+    "backends": [unary("sign", backend="xla"), unary("sign", "f64", backend="iree")],
+    "the passes that broke a module": [
+        crashed(BAD_SHAPE.format("u4[1]", "u4[2]", name)) for name in ("simplification", "expander")
+    ],
+}
+
+
+@pytest.mark.parametrize("name", [*ONE_FAULT, *TWO_FAULTS])
+def test_grouping_in_any_order(name):
+    for examples in itertools.permutations((ONE_FAULT | TWO_FAULTS)[name]):
+        assert len(grouped(examples)) == (1 if name in ONE_FAULT else 2)
