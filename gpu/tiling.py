@@ -238,7 +238,7 @@ class Tile(NamedTuple):
 
 def tile_of(position: Index, dims: Sequence[int], block: Mapping[Index, int]) -> Tile:
     """`block` gives a block's extent along some axes. It covers the whole of the others."""
-    tiled = {a: n for a, n in block.items() if n <= a.high and position.is_known}
+    tiled = {a: n for a, n in block.items() if n <= a.high}
     numbers = {a: axis(f"{a}_tile", -(-(a.high + 1) // n)) for a, n in tiled.items()}
     if tiled:
         position = position.substitute(

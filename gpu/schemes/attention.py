@@ -26,6 +26,7 @@ from .matmul import Epilogue, epilogue_of
 WARP_QUERIES = 16
 _OTHER_REGISTERS = 72
 _MOST_CODE = 6000
+_WIDEST_HEAD = 512
 
 
 @dataclass(eq=False)
@@ -114,6 +115,8 @@ class _Finder:
             axis("query", outers[self.side]),
             axis("value", outers[1 - self.side]),
         )
+        if max(contraction_of(self.first).sizes[3], outers[1 - self.side]) > _WIDEST_HEAD:
+            raise UnfitError("its heads are too wide for a block")
         self.rows: dict[Instruction, Index] = {}
         self.score_position: Index | None = None
 

@@ -66,7 +66,8 @@ struct mma_tf32 : mma_truncated {
 // Adds the product of `a`, from `row` on, and `b`, from `column` on, to a warp's sums.
 template <class Mma, int Steps, class Sum, int M, int N, class A, class B>
 inline void multiply_tiles(Sum (&sums)[M][N][4], A a, u32 row, B b, u32 column) {
-#pragma unroll
+  // Two steps let loads overlap with products. More would only take longer to compile.
+#pragma unroll 2
   for (int step = 0; step < Steps; ++step) {
     uint4 left[M];
 #pragma unroll
