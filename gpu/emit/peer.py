@@ -7,8 +7,9 @@ are this device's rank and the launch's number.
 from ...ir import Computation, Shape
 from ...ir.types import U32, element_type
 from ..indexing import Index
+from ..targets import VECTOR_BYTES
 from .elements import Elements
-from .kernel import VECTOR_BYTES, Kernel, KernelBuilder, block_size
+from .kernel import Kernel, KernelBuilder, block_size
 from .scalars import ctype
 
 MAX_BLOCKS = 16
