@@ -90,6 +90,7 @@ SUM = "x = f32[2] parameter(0)\nr = reduce(x, f32[] constant(INIT)), dimensions=
         (X + "r = add(add(x, f32[] constant(1)), f32[] constant(1e-10))", F32(-1), F32(0)),
         (X + "r = divide(x, f32[] constant(41))", F32(41), F32(41) * (1 / F32(41))),
         (X + "r = log(exponential(x))", F32(200), F32(200)),
+        ("x = s32[] parameter(0)\nr = divide(x, x)", np.int32(0), np.int32(1)),
         (SUM.replace("INIT", "1"), F32([2, 3]), F32(7)),
         (SORT.replace("STABLE", ""), np.int32([7, 7, 9]), np.int32([1, 0, 2])),
     ],
@@ -112,6 +113,14 @@ def test_what_xla_may_do_and_gpu_may_not(text, argument, value):
 )
 def test_what_not_even_xla_may_do(text, argument, value):
     assert not admits(text, [argument], value)
+
+
+def test_iree_need_not_saturate():
+    text = X + "r = s32[] convert(x)"
+    assert admits(text, [F32(3e9)], np.int32(-5), IREE) and not admits(
+        text, [F32(3e9)], np.int32(-5)
+    )
+    assert not admits(text, [F32(3)], np.int32(-5), IREE)
 
 
 @pytest.mark.parametrize("name", ["softmax_f16", "int4_weight_matmul", "mlp_grad"])

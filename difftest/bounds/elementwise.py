@@ -61,6 +61,12 @@ def _integer_op(opcode: str, operands: Sequence[Interval]) -> Interval:
     return unless(~_all_points(operands), result)
 
 
+def _is_open_division(run: Observer, x: Interval, y: Interval) -> Array:
+    if run.profile.defines_integer_overflow:  # But x / x may have become 1.
+        return (x.low == 0) & (y.low == 0) & run.profile.rewrites_algebra
+    return (y.low == 0) | ((x.low == x.type.limits[0]) & (y.low == -1))
+
+
 def _complex_op(run: Observer, opcode: str, operands: Sequence[Interval]) -> Interval:
     element = operands[0].type
     if opcode in ("real", "imag"):
@@ -85,7 +91,7 @@ def _is_exact(run: Observer, opcode: str, element: ElementType) -> bool:
             opcode in ("add", "subtract") and not run.outward
         )
     if not element.is_float:
-        return opcode != "power"
+        return opcode not in ("power", "divide", "remainder")
     no_nan = element.bits < 8 and opcode in ("divide", "sqrt", "remainder")
     return not (
         no_nan
@@ -101,7 +107,9 @@ def compute(run: Observer, opcode: str, *operands: Interval) -> Interval:
     if element.is_complex:
         return _complex_op(run, opcode, operands)
     if not element.is_float:
-        return _integer_op(opcode, operands)
+        result = _integer_op(opcode, operands)
+        is_division = opcode in ("divide", "remainder")
+        return unless(_is_open_division(run, *operands), result) if is_division else result
     if opcode in ("real", "imag"):
         return (
             operands[0] if opcode == "real" else of(convert(np.zeros(operands[0].shape), element))
@@ -214,6 +222,9 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
             settled, exact, unless((np.isnan(ends[0]) | np.isnan(ends[1])) & ~x.nan, result)
         )
     result = Interval(target, exact.low, native(convert(x.high, target)), exact.nan)
+    if source.is_float and not run.profile.defines_integer_overflow:
+        least, greatest = map(float, target.limits)
+        return unless(x.nan | (np.trunc(x.low) < least) | (x.high >= greatest + 1), result)
     if source.is_float:
         return where(x.nan, hull(result, of(np.zeros((), target.dtype))), result)
     fits = (
@@ -227,7 +238,8 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
 @bounds("convert")
 def _convert(run: Observer, op: Instruction, x: Value) -> Value:
     target = op.shape.type
-    if are_exact(x) and not run.outward and not (target.is_float and target.bits < 8):
+    is_determined = run.profile.defines_integer_overflow and not run.outward
+    if are_exact(x) and is_determined and not (target.is_float and target.bits < 8):
         return computed(run.exact(op, x))
     return converted(run, of(x), target)
 

@@ -41,6 +41,8 @@ class Profile:
     """A reduction may apply its init value any number of times, or not at all."""
     sorts_stably: bool = True
     """Even where the module does not ask for it."""
+    defines_integer_overflow: bool = True
+    """It has XLA's values for x / 0, MIN / -1, and a float that no integer of the type holds."""
     draws_xla_bits: bool = True
     """rng-bit-generator lays its bits out as XLA's expander does, which HLO does not promise."""
     tf32: Callable[[Instruction], bool] | None = None
@@ -101,6 +103,7 @@ XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True)
 IREE = replace(
     XLA,
     ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
+    defines_integer_overflow=False,
     draws_xla_bits=False,
     narrow_dots=frozenset(["f16", "bf16"]),
     composed=frozenset(["logistic", "rsqrt", "power"]),

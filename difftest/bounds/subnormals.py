@@ -10,7 +10,7 @@ from .interval import Interval, join, of
 
 FLUSHING = (ELEMENTWISE - {"bitcast-convert", "copy", "real", "imag", "complex"}) | frozenset(
     """dot convolution ragged-dot scaled-dot reduce reduce-window select-and-scatter scatter fft
-    cholesky triangular-solve all-reduce all-reduce-start reduce-scatter""".split()
+    sort cholesky triangular-solve all-reduce all-reduce-start reduce-scatter""".split()
 )
 
 _SMALLEST_NORMAL = {
