@@ -14,7 +14,7 @@ class Policy:
     atol: float | None = None
     """With either, floats are held to atol + rtol × |reference| in place of the tiers."""
     repeat: int | None = None
-    """Runs of the backend. By default one, or for a second if it says that they are cheap."""
+    """Runs of the backend. By default one, or many if it says that they are cheap."""
     thorough: bool = True
     """Otherwise the intervals have the last word unless they say too little, as in a campaign."""
 

@@ -25,8 +25,8 @@ from .verdict import (
     tight_share,
 )
 
-CHEAP_RUNS = 200
-_CHEAP_SECONDS = 1.0
+_CHEAP_RUNS = 300
+_CHEAP_SECONDS = 3
 
 
 class Hearing:
@@ -93,7 +93,7 @@ class Hearing:
                     self.results = results
             if run == 1 and not policy.repeat:
                 deadline = time.monotonic() + _CHEAP_SECONDS
-            is_last = run >= (policy.repeat or (CHEAP_RUNS if is_cheap else 1))
+            is_last = run >= (policy.repeat or (_CHEAP_RUNS if is_cheap else 1))
             if verdict.failure or is_last or time.monotonic() > deadline:
                 return replace(verdict, runs=run)
         raise AssertionError

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from ...ir import ExecutionError, InputError, Module, UnsupportedError, parse
@@ -25,6 +26,12 @@ _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
 
 _descriptions: dict[tuple[Worker, str | None], str] = {}
+
+
+@lru_cache(2)
+def _portable_text(module: Module) -> str:
+    check_runnable(module)
+    return str(portable(module))
 
 
 class XlaBackend:
@@ -50,7 +57,7 @@ class XlaBackend:
             )
         self.python, self.platform, self.flags = interpreter(python), platform, str(flags)
         self.disable, self.timeout = split_names(disable), checked_timeout(timeout)
-        self.xla_options = xla_options
+        self.xla_options, self._converted = xla_options, ""
 
     def environment(self, devices: int = 1) -> dict[str, str]:
         count = max(8, 1 << (devices - 1).bit_length())
@@ -106,8 +113,7 @@ class XlaBackend:
 
     def request(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
         """The arguments of the runner's `run`."""
-        check_runnable(module)
-        count = len(device_args)
+        hlo, count = _portable_text(module), len(device_args)
         is_global = (
             count == 1
             and module.num_partitions > 1
@@ -120,7 +126,7 @@ class XlaBackend:
         is_partitioned = grid[1] > 1 and not is_global
         results = array_leaves(module.entry.root.shape)
         return {
-            "hlo": str(portable(module)),
+            "hlo": hlo,
             "device_args": [
                 flat_arguments(checked_arguments(module, args)) for args in device_args
             ],
@@ -132,7 +138,9 @@ class XlaBackend:
 
     def _call(self, function: str, **arguments: Any) -> Any:
         devices = arguments["grid"][0] * arguments["grid"][1]
-        self.to_stablehlo(arguments["hlo"], devices)
+        if arguments["hlo"] is not self._converted:
+            self.to_stablehlo(arguments["hlo"], devices)
+            self._converted = arguments["hlo"]
         try:
             return self._worker(devices).call(function, self.timeout, **arguments)
         except HangError:
