@@ -16,11 +16,19 @@ from hlocheck.difftest.campaign import Settings, run_campaign
 
 
 def rate(jobs, modules, backend):
-    """Modules a second, start-up included, and the share of a core that the coordinator took."""
+    """Modules a second once a worker is up, and the share of a core that the coordinator took."""
+    ready = []
+
+    def watch(report):
+        if report.state.device and not ready:
+            ready.append(report.seconds)
+
     with tempfile.TemporaryDirectory() as folder:
         cpu = time.process_time()
-        report = run_campaign(Settings(backend, seed=1, folder=Path(folder)), modules, None, jobs)
-    return report.modules / report.seconds, (time.process_time() - cpu) / report.seconds
+        settings = Settings(backend, seed=1, folder=Path(folder))
+        report = run_campaign(settings, modules, None, jobs, watch)
+    share = (time.process_time() - cpu) / report.seconds
+    return report.modules / (report.seconds - ready[0]), share
 
 
 def scaling(options):

@@ -49,6 +49,9 @@ ONE_FAULT = {
         for opcode in ("abs", "tanh")
     ],
     "a bad index": [sliced("s32"), sliced("u8", 1, "crash", SEGV)],
+    "a pass named for the op": [
+        unary("abs", element, passes=["abs_expander"]) for element in ("f32", "s32")
+    ],
     "shared code": [unary(opcode, "c64", "crash", SEGV) for opcode in ("sine", "tanh")],
     "shapes in a message": [
         crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),

@@ -92,6 +92,22 @@ case(
     "r = cosine(A)",
     check="ulp:4",
 )
+case(
+    "log_plus_one_of_a_tiny_f64",
+    "1e-20",
+    "A = f64[] constant(1e-20)",
+    "r = log-plus-one(A)",
+    check="ulp:4",
+)
+case(
+    "gather_with_batching_dimensions",
+    "{{7}}",
+    "A = f32[1,1] constant({{7}})",
+    "I = s32[1,1] constant({{0}})",
+    "r = gather(A, I), slice_sizes={1,1}, offset_dims={0}, collapsed_slice_dims={}, "
+    "start_index_map={0}, operand_batching_dims={1}, start_indices_batching_dims={1}, "
+    "index_vector_dim=0",
+)
 case("is_finite_of_f8e8m0fnu", "true", "a = f8e8m0fnu[] constant(2)", "r = is-finite(a)")
 case(
     "complex_maximum_with_equal_real_parts",

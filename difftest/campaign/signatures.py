@@ -32,7 +32,7 @@ _VARYING = [
     (re.compile(r"\b(N|SHAPE)(, ?\1\b)+"), r"\1"),
 ]
 _LONGEST_COMPLAINT = 160
-_FIRST_WRONG = re.compile(r"the first wrong instruction is %(\S+)")
+_FIRST_WRONG = re.compile(r"the first wrong instruction\b.*? is (%.*)")
 _LARGE = 128
 
 
@@ -106,8 +106,8 @@ def _oddities(op: Instruction) -> Iterator[str]:
 def _culprit(module: Module, message: str) -> Instruction | None:
     """The first op that is wrong on its actual inputs, unless it only holds others."""
     blamed = _FIRST_WRONG.match(message)
-    for op in module.entry.instructions:
-        if blamed and op.name == blamed[1]:
+    for op in module.entry.walk():
+        if blamed and blamed[1].startswith(repr(op)):
             return op if op.opcode == "constant" or RULES[op.opcode].family != "control" else None
     return None
 
@@ -192,15 +192,26 @@ class Signature:
         # Two passes may each make the same mistake, so that neither is blamed.
         return self.oddities != other.oddities
 
+    def _shares_a_narrow_pass(self, other: "Signature") -> bool:
+        """A simplifier may have many faults, but a pass with one job seldom has two."""
+        passes = (self.passes or frozenset()) & (other.passes or frozenset())
+        words = {word for name in passes for word in re.split("[-_]", name)}
+        if words & self.opcodes.keys() & other.opcodes.keys():
+            return True
+        is_alike = (self.oddities & other.oddities) - {"constant", "odd type"}
+        families = {RULES[opcode].family for opcode in self.opcodes | other.opcodes}
+        return bool(passes and is_alike) and len(families) == 1 and "elementwise" not in families
+
     def explains(self, other: "Signature") -> bool:
         """Whether the other, which may have more to it, is taken for the same fault."""
         if self.backend != other.backend:
             return False
         if self.complaint or other.complaint:
             return (self.failure, self.complaint) == (other.failure, other.complaint)
-        return (
-            self._symptom == other._symptom
-            and other._has_ops_of(self)
+        if self._symptom != other._symptom:
+            return False
+        return self._shares_a_narrow_pass(other) or (
+            other._has_ops_of(self)
             and not self.kinds.isdisjoint(other.kinds)
             and not (self.oddities and self.oddities.isdisjoint(other.oddities))
             and not self._has_other_passes(other)
