@@ -115,6 +115,13 @@ def test_what_not_even_xla_may_do(text, argument, value):
     assert not admits(text, [argument], value)
 
 
+def test_iree_may_sum_a_dot_into_its_bias():
+    text = """x = f32[8] parameter(0)\nb = f32[] parameter(1)
+        d = dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}\nr = add(d, b)"""
+    args = [np.ones(8, F32), F32(2**24)]
+    assert admits(text, args, F32(2**24), IREE) and not admits(text, args, F32(2**24))
+
+
 def test_iree_need_not_saturate():
     text = X + "r = s32[] convert(x)"
     assert admits(text, [F32(3e9)], np.int32(-5), IREE) and not admits(

@@ -17,7 +17,7 @@ from ...ref.scalar import is_lanewise, lane_values
 from ..flows import flows_of
 from .interval import Interval, Value, of, simplest
 from .profile import Profile
-from .rewrites import REWRITTEN, with_rewrites
+from .rewrites import REWRITTEN, summed_into, with_rewrites
 from .subnormals import FLUSHING, flushed
 
 Rule = Callable[..., Any]
@@ -50,6 +50,8 @@ class Observer(Interpreter):
         result = BOUNDS[op.opcode](self, op, *operands)
         if self.profile.rewrites_algebra and op.opcode in REWRITTEN and op.shape.type.is_float:
             result = with_rewrites(flows_of(self.module), op, common_extent(op, operands), result)
+        if self.profile.sums_into_addend and op.opcode == "add" and op.shape.type.is_float:
+            result = summed_into(flows_of(self.module), op, common_extent(op, operands), result)
         result = flushed(result) if flushes else result
         return simplest(result) if isinstance(result, Interval) else result
 

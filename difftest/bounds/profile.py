@@ -37,6 +37,8 @@ class Profile:
     """Arithmetic on bf16, f32 and f64 may read or write a subnormal as zero."""
     rewrites_algebra: bool = False
     """Neighbouring ops may be regrouped as if they were exact. `rewrites.py` has the rules."""
+    sums_into_addend: bool = False
+    """What is added to a dot or a convolution may be where its sum starts."""
     repeats_init: bool = False
     """A reduction may apply its init value any number of times, or not at all."""
     sorts_stably: bool = True
@@ -104,6 +106,7 @@ IREE = replace(
     XLA,
     ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
     defines_integer_overflow=False,
+    sums_into_addend=True,
     draws_xla_bits=False,
     narrow_dots=frozenset(["f16", "bf16"]),
     composed=frozenset(["logistic", "rsqrt", "power"]),

@@ -5,6 +5,7 @@ rounding errors and overflows of its own, so the ops that could take part in one
 op with no such neighbour gets none.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -122,3 +123,22 @@ def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], resu
     if op.opcode == "exponential" and any(_merges_exponents(flows, y) for y in flows.consumers(op)):
         x = widened(x, np.fmin(given[0].magnitude, x.type.finfo.maxexp) * _ulp(x))
     return _by_reciprocal(given[1], x) if op.opcode == "divide" and _scales(flows, op) else x
+
+
+def _terms(op: Instruction) -> int:
+    if op.opcode == "dot":
+        return math.prod(op.operands[0].shape.dims[n] for n in op.attr("lhs_contracting_dims"))
+    if op.opcode == "convolution":
+        dims = op.operands[1].shape.dims
+        return math.prod(
+            n for axis, n in enumerate(dims) if axis != op.attr("dim_labels").kernel[1]
+        )
+    return 0
+
+
+def summed_into(flows: Flows, op: Instruction, operands: Sequence[Value], result: Value) -> Value:
+    """An add whose operand is a sum of products, each of which may be added to the other one."""
+    if not (terms := max(map(_terms, flows.producers(op)), default=0)):
+        return result
+    size = of(operands[0]).magnitude + of(operands[1]).magnitude
+    return widened(of(result), terms * spacing(size, op.shape.type) * (size != 0))
