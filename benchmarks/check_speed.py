@@ -2,19 +2,24 @@
 
     OPENBLAS_NUM_THREADS=1 python benchmarks/check_speed.py [MODULES] [SEED]
 
-Both sides are in CPU seconds of this process, with all its threads. Modules that XLA refuses or
-gets wrong are left out of both.
+Both sides are in CPU seconds of this process, with all its threads. Modules that XLA does not
+pass are left out of both.
 """
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from statistics import mean
+from unittest import mock
 
+from hlocheck.difftest import trials
 from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
-from hlocheck.difftest.checking import quick_check
-from hlocheck.difftest.trials import BATCH, Settings, numbered_run, run_trials
+from hlocheck.difftest.runs import Run
+from hlocheck.difftest.trials import Settings
+from hlocheck.difftest.verdict import judge
 from hlocheck.difftest.workers import keep_freed_memory
 
 
@@ -24,39 +29,40 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
-def main(count: int = 320, seed: int = 0) -> None:
-    keep_freed_memory()
-    settings, xla = Settings(seed=seed, options={"device": "simulator"}), XlaBackend()
-    totals = dict.fromkeys(["hlocheck", "hlocheck, one module to a compile", "XLA:CPU"], 0.0)
-    modules = instructions = 0
+def _check(settings: Settings, numbers: list[int]) -> None:
+    for trial in trials.run_trials(settings, numbers):
+        assert trial.verdict.verdict in ("pass", "inconclusive"), trial.verdict
 
-    def check(*batches: list[int]) -> None:
-        for numbers in batches:
-            for trial in run_trials(settings, numbers):
-                assert trial.verdict.verdict in ("pass", "inconclusive"), trial.verdict
 
-    for first in range(0, count + BATCH, BATCH):
-        runs = {n: numbered_run(settings, n) for n in range(first, first + BATCH)}
+def _batch(settings: Settings, first: int) -> tuple[list[Run], dict[str, float]]:
+    xla, seconds = XlaBackend(), {"XLA:CPU": 0.0}
+    with mock.patch.multiple(trials, SCOUTS=0, OTHER_INPUTS={"gpu": 0}):
+        runs = {n: trials.numbered_run(settings, n) for n in range(first, first + trials.BATCH)}
         # In a worker, since XLA aborts on some.
-        runs = {n: r for n, r in runs.items() if quick_check(r.module, r.device_args, xla)}
-        seconds = [
-            _cpu_seconds(partial(check, list(runs))),
-            _cpu_seconds(partial(check, *([n] for n in runs))),
-            0.0,
-        ]
-        for run in runs.values():
-            request = xla.request(run.module, run.device_args)
-            xla_runner.to_stablehlo(
-                request["hlo"]
-            )  # The conversion is kept, and is not XLA's time.
-            seconds[-1] += _cpu_seconds(partial(xla_runner.run, **request))
-        if first:  # The first batch warms both up.
-            modules += len(runs)
-            instructions += sum(run.instructions for run in runs.values())
-            totals = {name: totals[name] + s for name, s in zip(totals, seconds, strict=True)}
-    print(f"{modules} modules of {instructions / modules:.0f} instructions on average")
+        runs = {n: r for n, r in runs.items() if judge(r.module, r.device_args, xla)[0]}
+        check = partial(_check, settings, list(runs))
+        seconds["the check"] = _cpu_seconds(check)
+        with mock.patch.object(trials, "PACK", 1):
+            seconds["the check, without packs"] = _cpu_seconds(check)
+    seconds["the check, with scouts and further inputs"] = _cpu_seconds(check)
+    for run in runs.values():
+        request = xla.request(run.module, run.device_args)
+        xla_runner.to_stablehlo(request["hlo"])  # The conversion is kept, and is not XLA's time.
+        seconds["XLA:CPU"] += _cpu_seconds(partial(xla_runner.run, **request))
+    return list(runs.values()), seconds
+
+
+def main(count: int = 160, seed: int = 0) -> None:
+    keep_freed_memory()
+    settings, runs, totals = Settings(seed=seed, options={"device": "simulator"}), [], Counter()
+    _batch(settings, count)  # Warms both up.
+    for first in range(0, count, trials.BATCH):
+        timed, seconds = _batch(settings, first)
+        runs += timed
+        totals.update(seconds)
+    print(f"{len(runs)} modules of {mean(run.instructions for run in runs):.0f} instructions")
     for name, total in totals.items():
-        print(f"{name}: {1000 * total / modules:.0f} ms a module, {total / totals['XLA:CPU']:.2f}×")
+        print(f"{name}: {1000 * total / len(runs):.0f} ms each, {total / totals['XLA:CPU']:.2f}×")
 
 
 if __name__ == "__main__":

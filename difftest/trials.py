@@ -22,8 +22,8 @@ from .runs import Run
 from .scouting import looks_miscompiled
 from .verdict import Verdict, judge, run_backend
 
-PACK = 4
-"""Modules in one compile."""
+PACK = 8
+"""The most modules in one compile."""
 BATCH = 16
 """Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
 SCOUTS = 5
@@ -32,9 +32,8 @@ _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
 _SWAMPED_SHARE = 0.05
 _NO_FAULT = ("pass", "inconclusive")
-_MOST_SPOILERS = 0.15
-"""With a larger share of modules refused or failing, too many packs would be compiled in vain."""
-_OTHER_INPUTS = {"gpu": 1, "ref": 0}
+_SPOILERS_PER_PACK = 0.45
+OTHER_INPUTS = {"gpu": 1, "ref": 0}
 _OTHER_NATIVE_INPUTS = 2
 """Further sets of inputs for each module. A run on the simulator costs more than a native one."""
 _AIMED_SHARE = 0.25
@@ -142,10 +141,10 @@ def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candi
     if original:  # Its loops are known to end only on the inputs that it comes with.
         made, others = mutant(source, original, scope, guidance), 0
     else:
-        made = (scouts and _scouted(source, scope, options)) or steered(
-            source, scope, guidance, levers
-        )
-        others = _OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
+        scouting = random.Random(source.getrandbits(64))
+        scout = _scouted(scouting, scope, options) if scouts else None
+        made = scout or steered(source, scope, guidance, levers)
+        others = OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
     variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
     features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
     features |= {("options", f"{name}={options[name]}") for name in drawn if name in CHOICES}
@@ -204,22 +203,29 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
     return trials
 
 
+def _pack_size(backend: str, guidance: Guidance) -> int:
+    """A module that is refused or fails may spoil its pack, so where many do, packs shrink."""
+    spoilers = guidance.refusals + guidance.failures
+    size = int(_SPOILERS_PER_PACK * guidance.modules / spoilers) if spoilers else PACK
+    return 1 if backend == "ref" else max(1, min(size, PACK))
+
+
 def run_trials(
     settings: Settings, numbers: Sequence[int], guidance: Guidance | None = None
 ) -> Iterator[Trial]:
     """One trial for each number, in any order, each as soon as it is judged."""
     guidance = guidance or Guidance()
-    spoilers = guidance.refusals + guidance.failures
-    packs = settings.backend != "ref" and spoilers <= _MOST_SPOILERS * guidance.modules
+    size = _pack_size(settings.backend, guidance)
     for _, group in itertools.groupby(numbers, lambda number: _pack_number(settings, number)):
         waiting = []
         for number in group:
             candidate = draw_candidate(settings, number, guidance)
-            if packs and can_be_packed(candidate.runs[0]):
+            if size > 1 and can_be_packed(candidate.runs[0]):
                 waiting.append(candidate)
             else:
                 yield _alone(settings.backend, candidate)
-        if len(waiting) > 1:
-            yield from _together(settings.backend, waiting)
-        elif waiting:
-            yield _alone(settings.backend, waiting[0])
+        for first in range(0, len(waiting), size):
+            if len(members := waiting[first : first + size]) > 1:
+                yield from _together(settings.backend, members)
+            else:
+                yield _alone(settings.backend, members[0])
