@@ -51,8 +51,8 @@ def without_carried(module: Module, loop: Instruction, index: int) -> Module:
         return b.build(narrowed(b, root) if root.shape.is_tuple else root)
 
     def build(b: Builder, op: Instruction) -> Instruction:
-        callees = {name: adapted(op.attr(name)) for name in ("condition", "body")}
-        smaller = b.op("while", narrowed(b, op.operands[0]), **callees)
+        condition, body = adapted(op.attr("condition")), adapted(op.attr("body"))
+        smaller = b.op("while", narrowed(b, op.operands[0]), condition=condition, body=body)
         return restored(b, smaller, b.element(op.operands[0], index))
 
     def without_repacking(b: Builder, op: Instruction) -> Instruction | None:

@@ -130,9 +130,10 @@ class Hearing:
             bounds = self.expected.noisy.bounds()
             if bounds and mismatches_in(bounds, results):
                 bounds = self.expected.noisy.bounds(on_appeal=True)
-            if bounds and not (mismatches := mismatches_in(bounds, results)):
+            mismatches = mismatches_in(bounds, results) if bounds else ()
+            if bounds and not mismatches:
                 shares["statistical"] = tight_share(bounds, results)
-            elif bounds and not is_settled:
+            if mismatches and not is_settled:
                 return failed("statistical", mismatches)
         tier = max(shares, key=lambda name: min(shares[name], WELL_HELD))
         if shares[tier] < ENOUGH_TIGHT:

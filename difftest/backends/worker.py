@@ -116,6 +116,7 @@ class Worker:
         timer = threading.Timer(timeout, lambda: (expired.set(), self._kill(process)))
         timer.daemon = True
         timer.start()
+        reply: dict[str, Any]
         try:
             if request:
                 self._log.seek(0)

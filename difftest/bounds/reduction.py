@@ -167,7 +167,9 @@ def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
     else:
         rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
         results = any_order(run, op.attr("to_apply"), inits, rows, np.ones(rows[0].shape, bool))
-    return _unless_init_matters(run, op, arrays + inits, results, lambda mask: mask.all(axes))
+    return _unless_init_matters(
+        run, op, arrays + inits, results, lambda mask: np.asarray(mask.all(axes))
+    )
 
 
 def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array:

@@ -15,7 +15,7 @@ def describe() -> str:
 
 @functools.lru_cache(4)
 def _compile(stablehlo: str, flags: tuple[str, ...]) -> Any:
-    binary = iree.compiler.compile_str(
+    binary: Any = iree.compiler.compile_str(
         stablehlo,
         input_type="stablehlo",
         target_backends=["llvm-cpu"],

@@ -6,10 +6,10 @@ import re
 import statistics
 import tempfile
 import time
+from importlib.metadata import version
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
@@ -19,7 +19,7 @@ jax.config.update("jax_enable_x64", True)
 
 def describe(platform: str | None) -> str:
     kind = jax.devices(platform)[0].device_kind
-    return f"jaxlib {jaxlib.__version__}, {'CPU' if kind == 'cpu' else kind}"
+    return f"jaxlib {version('jaxlib')}, {'CPU' if kind == 'cpu' else kind}"
 
 
 @functools.lru_cache(4)
