@@ -108,6 +108,44 @@ case(
     "start_index_map={0}, operand_batching_dims={1}, start_indices_batching_dims={1}, "
     "index_vector_dim=0",
 )
+case(
+    "integer_power_with_large_exponent",
+    "0",
+    "A = s32[] constant(2)",
+    f"B = s32[] constant({2**30})",
+    "r = power(A, B)",
+)
+case(
+    "interior_pad_with_negative_edge",
+    "{{0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {0, 0, 0}, {2, 0, 0}}",
+    "A = s32[1,2] constant({{1, 2}})",
+    "zero = s32[] constant(0)",
+    "first = pad(A, zero), padding=1_0x0_0",
+    "r = pad(first, zero), padding=3_0_2x-2_2_1",
+)
+case(
+    "scaled_dot_with_batches",
+    "{{{{210}}}}",
+    "A = f32[1,1,1,1] constant({{{{2}}}})",
+    "B = f32[1,1,1,1] constant({{{{3}}}})",
+    "S = f32[1,1,1,1] constant({{{{5}}}})",
+    "T = f32[1,1,1,1] constant({{{{7}}}})",
+    "r = f32[1,1,1,1] scaled-dot(A, B, S, T), lhs_batch_dims={0,1}, lhs_contracting_dims={2}, "
+    "rhs_batch_dims={0,1}, rhs_contracting_dims={2}",
+)
+case(
+    "loop_ends_when_its_counter_wraps",
+    f"({2**31 - 1}, {{8, 8}})",
+    f"first = s32[] constant({2 - 2**31})",
+    "X = f32[2] constant({1, 1})",
+    "r = while((s32[], f32[2]) tuple(first, X)), condition={",
+    "  state = (s32[], f32[2]) parameter(0)\n i = get-tuple-element(state), index=0",
+    f"  more = compare(i, s32[] constant({3 - 2**31})), direction=LT",
+    "}, body={",
+    "  state = (s32[], f32[2]) parameter(0)\n i = get-tuple-element(state), index=0",
+    "  x = get-tuple-element(state), index=1",
+    "  next = tuple(s32[] add(i, s32[] constant(-1)), f32[2] add(x, x)) }",
+)
 case("is_finite_of_f8e8m0fnu", "true", "a = f8e8m0fnu[] constant(2)", "r = is-finite(a)")
 case(
     "complex_maximum_with_equal_real_parts",
