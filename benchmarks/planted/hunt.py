@@ -82,6 +82,7 @@ def hunt(faults: list[Fault], seed: int, limit: float, folder: Path) -> list[flo
         if failure := copy.call([], "failure", run):
             print(f"module {number} fails with no fault planted: {failure}", file=sys.stderr)
         if failure or not (found := copy.culprit(hidden, run)):
+            print(f"module {number} is left out: no one fault explains it", file=sys.stderr)
             excused.add(number)
             continue
         fault, failure = found

@@ -51,6 +51,8 @@ def failure(stored: bytes) -> str | None:
     run = pickle.loads(stored)
     backend = get_backend("gpu", **run.options)
     verdict, _ = judge(run.module, run.device_args, backend)
+    if verdict:  # A campaign runs each program twice, and the first run may spoil the second.
+        verdict, _ = judge(run.module, run.device_args, backend)
     if verdict.verdict == "inconclusive":
         verdict = quick_check(run.module, run.device_args, backend)
     return verdict.failure or verdict.verdict if verdict.verdict in _FAULTY else None

@@ -21,7 +21,7 @@ def _mode(d: Draft, opcode: str) -> tuple[dict[str, Any], int, int]:
     if d.chance(
         0.9
         if swarm.partitions == 1 and opcode not in HAS_GLOBAL_IDS
-        else 0.3
+        else 0.25
         if swarm.replicas > 1
         else 0.05
     ):
@@ -30,7 +30,7 @@ def _mode(d: Draft, opcode: str) -> tuple[dict[str, Any], int, int]:
     channel = {"channel_id": swarm.channels}
     if opcode not in HAS_GLOBAL_IDS:
         return channel, swarm.partitions, 1
-    if d.chance(0.6):
+    if d.chance(0.45):
         return {**channel, "use_global_device_ids": True}, swarm.devices, 1
     return channel, swarm.replicas, swarm.partitions
 
@@ -39,9 +39,9 @@ def _groups(d: Draft, opcode: str, uneven: bool = False) -> tuple[dict[str, Any]
     """The attributes of some replica groups, and the devices in the first."""
     attributes, count, span = _mode(d, opcode)
     ids = d.shuffled(range(count)) if d.chance(0.7) else list(range(count))
-    size = d.random.choice(
-        [n for n in (*range(1, count + 1), count, count // 2) if n and (uneven or count % n == 0)]
-    )
+    sizes = [n for n in (*range(1, count + 1), count, count // 2) if n]
+    even = [n for n in sizes if count % n == 0]
+    size = d.random.choice([n for n in sizes if uneven and n not in even] or even)
     groups = tuple(tuple(ids[n : n + size]) for n in range(0, count, size))
     if size == count and "use_global_device_ids" not in attributes and d.chance(0.3):
         groups = ()
@@ -102,16 +102,16 @@ def _with_companions(d: Draft, x: Instruction) -> list[Instruction]:
 @_communicates
 def _all_reduce(d: Draft, opcode: str) -> None:
     x = d.operand(most=4096)
-    attributes, _ = _groups(d, "all-reduce", uneven=d.chance(0.2))
+    attributes, _ = _groups(d, "all-reduce", uneven=d.chance(0.35))
     attributes["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
     _add(d, opcode, _with_companions(d, x), **attributes)
-    if d.chance(0.2):  # A twin, which a compiler may combine with it.
+    if d.chance(0.35):  # A twin, which a compiler may combine with it.
         d.swarm.channels += 1
         channel = {"channel_id": d.swarm.channels} if "channel_id" in attributes else {}
         twin = attributes | channel
         if d.chance(0.25):  # And some that it must not.
             twin["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
-        elif d.chance(0.3):
+        elif d.chance(0.5):
             twin = {**_groups(d, "all-reduce")[0], "to_apply": twin["to_apply"]}
         _add(d, "all-reduce", [d.fresh(x.shape.with_dims(d.dims(most=64)))], **twin)
 

@@ -110,6 +110,8 @@ def _convert(d: Draft, _: str) -> None:
     x = d.operand()
     earlier = [y.shape.type for y in ancestors(x) if y.shape.type is not x.shape.type]
     target = d.random.choice(earlier) if earlier and d.chance(0.4) else _other_type(d)
+    if d.chance(0.3):  # By way of a type that may or may not lose something.
+        x = d.b.convert(x, _other_type(d))
     d.keep(d.b.op("convert", x, result_type=target))
 
 

@@ -50,7 +50,7 @@ def _course(d: Draft, element: ElementType) -> _Course:
             values.append(wrapped(_ADVANCES[advance](values[-1], stride)))
         trips = d.random.choice([0, 1, 1, 2, 2, 2, 3, 4, 6])
         limit = wrapped(values[trips] + d.random.choice([0, 0, 0, 1, -1, 2, -2]))
-        direction = d.random.choice(["LT", "LT", "LT", *_TESTS])
+        direction = d.random.choice(["LT", "LT", "LE", "GE", *_TESTS])
         going = [_TESTS[direction](value, limit) for value in values]
         is_exact = element.is_integer or max(map(abs, values)) < 1 << 24
         if is_exact and not all(going) and (going[0] or trips == 0):
@@ -67,7 +67,7 @@ def _condition(
         limit = b.constant(course.limit, counter.shape.type)
     else:
         limit = b.element(values, limit_at)
-    if d.chance(0.2):
+    if d.chance(0.35):
         going = b.compare(limit, _MIRRORED[course.direction], counter)
     else:
         going = b.compare(counter, course.direction, limit)
@@ -93,17 +93,20 @@ def _row_by_row(body: Draft, counter: Instruction, x: Instruction) -> Instructio
 def _next_values(
     body: Draft, counter: Instruction, carried: list[Instruction]
 ) -> list[Instruction]:
-    results = body.outcome([x.shape for x in carried])
+    results, moving = (
+        body.outcome([x.shape for x in carried]),
+        body.random.choice([0.15, 0.15, 0.7]),
+    )
     for n, x in enumerate(carried):
         habit = body.random.random()
-        if habit < 0.25:  # Values that stay or change places are where buffers go wrong.
+        if body.chance(moving):  # Values that stay or change places are where buffers go wrong.
             results[n] = body.random.choice([other for other in carried if other.shape == x.shape])
-        elif habit < 0.5:  # So that the result depends on every trip.
+        elif habit < 0.35:  # So that the result depends on every trip.
             term = body.random.choice(
                 [results[n], body.fitted(counter, x.shape), body.splat(x.shape)]
             )
             results[n] = body.b.op("add", x, term)
-        elif habit < 0.65 and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
+        elif habit < 0.55 and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
             results[n] = _row_by_row(body, counter, x)
     return results
 
@@ -116,6 +119,8 @@ def _while(d: Draft, opcode: str) -> None:
     course, arguments = _course(d, element), some_arguments(d, d.room(1024))
     if d.chance(0.3):
         arguments.append(d.like(Shape(element)))
+    if d.chance(0.3):  # Values of one shape can change places.
+        arguments.append(d.fresh(arguments[0].shape))
 
     def number(value: int) -> Instruction:
         return d.given([np.array(value, element.dtype)], constant_share=0.7)

@@ -90,7 +90,7 @@ def _reduce_window(d: Draft, opcode: str) -> None:
     window, axis = _window(d, x.shape.dims, dilate=True), d.random.randrange(x.shape.rank)
     if 0 < (size := x.shape.dims[axis]) <= _LONGEST_SCAN and d.chance(0.35):
         running = WindowDim(size, low=size - 1) if d.chance(0.6) else WindowDim(size, high=size - 1)
-        if d.chance(0.2):  # Nearly a scan.
+        if d.chance(0.35):  # Nearly a scan.
             name = d.random.choice(["size", "stride", "low", "high", "window_dilation"])
             running = running._replace(**{name: getattr(running, name) + 1})
         window = [running if n == axis else WindowDim(1) for n in range(x.shape.rank)]

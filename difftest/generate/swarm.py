@@ -193,7 +193,9 @@ def draw_swarm(
     favoured = [name for kind, name in levers if kind in ("opcodes", "motifs")]
     if favoured := [name for name in favoured if not scope.ops or name in scope.ops]:
         families.append(favoured)
-    partitions = source.choice([n for n in range(1, scope.devices + 1) if scope.devices % n == 0])
+    # A grid with both replicas and partitions is where the group modes differ.
+    divisors = [n for n in range(1, scope.devices + 1) if scope.devices % n == 0]
+    partitions = source.choice([*divisors, *divisors[1:-1]])
     habits = {name: n * source.choice([0, 1, 1, 3]) for name, n in _OPERAND_HABITS.items()}
     growth = _growth(source, scope)
     return Swarm(
