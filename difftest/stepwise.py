@@ -125,10 +125,11 @@ class _Restarting(Observer):
             return actual
         if self.profile.rewrites_algebra and may_be_bypassed(flows_of(self.module), op):
             return bound
-        if bound.type.bits < 32:
-            return _near(bound, actual)
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
-        return computed(actual) if is_stored else bound
+        if bound.type.is_complex:
+            return computed(actual) if is_stored else bound
+        # Even a dot may be a mere product, which is then fused with an add.
+        return _near(bound, actual) if is_stored or bound.type.bits < 32 else bound
 
 
 def _is_judged(op: Instruction) -> bool:

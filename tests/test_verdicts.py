@@ -280,3 +280,12 @@ def test_made_up_inputs_suit_their_uses():
         (args,) = make_inputs(hlo(text), seed)
         factor, roots, (trips, _) = ref.run(hlo(text), *args)
         assert np.linalg.cond(factor) < 10 and np.isfinite(roots).all() and 0 < trips < 8
+
+
+def test_a_tie_that_select_does_not_break_may_go_either_way_on_xla():
+    text = """x = f32[2] parameter(0)
+        r = select-and-scatter(x, f32[1] constant({5}), f32[] constant(0)), window={size=2}, scatter={add f32},
+        select={ a = f32[] parameter(0)\nb = f32[] parameter(1)\nr = compare(a, b), direction=ORDER }"""
+    ties, first, last = [F32([1, 1])], F32([5, 0]), F32([0, 5])
+    assert all(admits(text.replace("ORDER", "GT"), ties, value) for value in (first, last))
+    assert not admits(text.replace("ORDER", "GE"), ties, last)

@@ -161,8 +161,11 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
         # One of the steps may overflow where the result would only be subnormal.
         floor = float(wide.finfo.smallest_normal) * is_composed
 
+        by_way_of_f16 = 2.0**-10 * (outward and element.bits <= 8)
+
         def error(end: Array) -> Array:
-            return ulps * spacing(end, wide) + floor + _REFERENCE_ULPS * spacing(end, F64)
+            own = ulps * spacing(end, wide) + by_way_of_f16 * np.fmin(np.abs(end), largest)
+            return own + floor + _REFERENCE_ULPS * spacing(end, F64)
 
         # A result that only just overflows may be computed as finite. A true infinity may not.
         lowest = np.where(low < 2 * largest, np.minimum(low, largest) - error(low), low)

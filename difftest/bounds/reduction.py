@@ -218,7 +218,10 @@ def _select_and_scatter(run: Observer, op: Instruction, *operands: Value) -> Val
     chosen, rivals = flat[places[lands][:, None]], flat[members]
     wins = run.lanes(select, [chosen, rivals])[0].low & ~run.lanes(select, [rivals, chosen])[0].high
     ignored = (members < 0) | (members == places[lands][:, None])
-    settled = (rivals.is_point | (members < 0)).all(-1) | (wins | ignored).all(-1)
+    is_ordered = (rivals.is_point | (members < 0)).all(-1)
+    if not run.profile.sorts_stably:  # HLO breaks a tie only if the select keeps its first operand.
+        is_ordered &= run.lanes(select, [chosen, chosen])[0].low.all(-1)
+    settled = is_ordered | (wins | ignored).all(-1)
     doubtful = np.zeros(flat.low.size + 1, bool)
     doubtful[members[~settled]] = True
     return unless(doubtful[:-1], result).map(lambda plane: plane.reshape(x.shape))
