@@ -174,16 +174,21 @@ def test_no_failure_is_lost_wherever_the_disk_fills(settings, tmp_path, monkeypa
 
     monkeypatch.setattr(os, "replace", rename)
     settings = replace(settings, shrink_seconds=0)
-    expected, total = counts(run_campaign(settings, 8, None)), len(writes)
+    for size in range(8, 64, 4):  # The fewest modules among which a cause repeats.
+        writes.clear()
+        trial = replace(settings, folder=tmp_path / f"whole{size}")
+        expected, total = counts(run_campaign(trial, size, None)), len(writes)
+        if sum(expected.values()) > len(expected):
+            break
     assert sum(expected.values()) > len(expected) > 0
     for room[0] in range(total):
         writes.clear()
         attempt = replace(settings, folder=tmp_path / str(room[0]))
         with pytest.raises(ir.InputError, match="No space left"):
-            run_campaign(attempt, 8, None)
+            run_campaign(attempt, size, None)
         room[0] = float("inf")
-        report = run_campaign(attempt, 8, None)
-        assert (report.modules, counts(report)) == (8, expected)
+        report = run_campaign(attempt, size, None)
+        assert (report.modules, counts(report)) == (size, expected)
         assert len(list(attempt.folder.glob("*.json"))) == len(expected)
 
 

@@ -47,8 +47,12 @@ def test_the_compiler_on_generated_replicated_modules(device, example):
 
 
 def test_the_generator_reaches_every_opcode_that_it_lists():
-    modules = (numbered_example(0, n, Scope(1 + n % 2)).module for n in range(2500))
-    assert set(GENERATORS) <= {op.opcode for module in modules for op in module.entry.walk()}
+    unseen = set(GENERATORS)
+    for n in range(10_000):
+        if not unseen:
+            break
+        unseen -= {op.opcode for op in numbered_example(0, n, Scope(1 + n % 2)).module.entry.walk()}
+    assert not unseen
 
 
 @given(st.lists(st.floats(-(2.0**60), 2.0**60, width=32), min_size=1, max_size=30), st.randoms())
