@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pytest
@@ -136,7 +137,7 @@ def test_modules_do_not_depend_on_the_hash_seed():
 class Flawed(ReferenceBackend):
     """The reference, but for what `spoil` does to a module's first result."""
 
-    spoil: object = None
+    spoil: Any = None
     modules: list = field(default_factory=list)
 
     def run(self, module, device_args):
