@@ -119,7 +119,12 @@ def test_xla_reads_printed_modules_as_it_reads_the_originals():
         return xla.hlo_module_from_text(text).to_string(xla.HloPrintOptions.canonical())
 
     for path in corpus.find_cases().values():
-        assert canonical(str(ir.load(path))) == canonical(path.read_text()), path
+        try:
+            original = canonical(path.read_text())
+        except RuntimeError as error:  # Newer versions of XLA have dropped this opcode.
+            assert "Unknown opcode: domain" in str(error), path
+            continue
+        assert canonical(str(ir.load(path))) == original, path
 
 
 def test_a_fragment_takes_its_operands_as_parameters():
