@@ -12,7 +12,7 @@ from .runs import Run
 from .sources import describe, source_of
 from .surgery import prefix, without_calls
 from .tiers import Hearing
-from .verdict import Verdict
+from .verdict import ENOUGH_TIGHT, Verdict
 
 _ONLY_TOGETHER = (
     "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "
@@ -67,7 +67,7 @@ def _first_wrong_prefix(hearing: Hearing, verdict: Verdict) -> Instruction | Non
 def _only_rounding(hearing: Hearing) -> str:
     """Empty unless the result differs from the reference's, and each step of it is right."""
     steps, expected = hearing.steps, hearing.expected
-    if not steps or steps.culprit or not steps.first_difference or not hearing.shows(steps):
+    if not steps or steps.culprit or not steps.first_difference:
         return ""
     op = _original(expected.module, steps.first_difference)
     text = (
@@ -92,7 +92,8 @@ def with_culprit(hearing: Hearing, verdict: Verdict, search: bool) -> Verdict:
                 verdict, mismatches=steps.mismatches + (() if is_result else verdict.mismatches)
             )
             return _naming(verdict, module, op, text)
-        if verdict.tier == "tolerance" and (text := _only_rounding(hearing)):
+        is_vouched_for = steps and hearing.shows(steps) and steps.tight_fraction >= ENOUGH_TIGHT
+        if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(hearing)):
             return replace(verdict, message=text)
         if search and (kernels := hearing.kernels) and kernels.culprit:
             body = kernels.culprit.attr("calls")

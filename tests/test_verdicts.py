@@ -247,6 +247,15 @@ def test_tolerances_replace_the_tiers():
         difftest.check(module, x, rtol=float("nan"))
 
 
+def test_a_difference_that_fails_a_tolerance_is_called_rounding_only_if_it_is(device):
+    module = hlo("x = f32[999] parameter(0)\ny = add(x, x)\nz = erf(y)\nr = negate(z)")
+    verdict = difftest.check(module, normal(999), device=device, rtol=0)
+    assert verdict.failure and "only by rounding; that first arises at %z" in verdict.message
+    random = hlo("r = f32[9] rng(f32[] constant(0), f32[] constant(1)), distribution=rng_normal")
+    verdict = difftest.check(random, device=device, rtol=0)
+    assert verdict.failure and "rounding" not in verdict.message
+
+
 BEFORE = "x = f32[9] parameter(0)\nk = f32[9] broadcast(f32[] constant(3)), dimensions={}\ny = divide(x, k)\nz = tanh(y)"
 
 
