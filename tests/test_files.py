@@ -46,10 +46,10 @@ FORMS = {
     "fence": lambda t: f"```\n{t}```".encode(),
     "open fence": lambda t: f"````mlir\n{t}".encode(),
     "bug report": lambda t: REPORT.format(t).encode(),
-    "gzip": lambda t: gzip.compress(t.encode()),
+    "gzip": lambda t: gzip.compress(t.encode(), mtime=0),
     "bzip2": lambda t: bz2.compress(t.encode()),
     "xz": lambda t: lzma.compress(t.encode()),
-    "all at once": lambda t: gzip.compress(REPORT.format(spaced(t, "\u00a0")).replace("\n", "\r\n").encode("utf-16")),
+    "all at once": lambda t: gzip.compress(REPORT.format(spaced(t, "\u00a0")).replace("\n", "\r\n").encode("utf-16"), mtime=0),
 }  # fmt: skip
 
 
@@ -119,12 +119,12 @@ def saved(save, *arrays, **named):
     ("data", "words"),
     [
         (b"", "1:1: expected a computation"),
-        (gzip.compress(CLEAN.encode())[:-20], "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot read"),
         (FIRST.encode().replace(b" = ", b"\xa0= "), "3:4: the file is not UTF-8"),
         (FIRST.encode().replace(b" = ", b" =\0"), "3:6: expected"),
         (b"\x7fELF\x02\x01\0\0\0", "1:1: expected"),
         (saved(np.savez, np.ones(2)), "an .npz file, not a module"),
-        (gzip.compress(tarfile.TarInfo("dump").tobuf()), "unpack it"),
+        (gzip.compress(tarfile.TarInfo("dump").tobuf(), mtime=0), "unpack it"),
         (b"```\n```", "expected a computation"),
     ],
     ids=range(8),

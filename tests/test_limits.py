@@ -67,7 +67,7 @@ def test_a_limit_refuses_and_can_be_raised(monkeypatch, backend, option, text, l
 @pytest.mark.parametrize(
     ("option", "backend", "text"),
     [
-        ("--max-file-bytes", "ref", gzip.compress(bytes(1 << 20)) * 300),
+        ("--max-file-bytes", "ref", gzip.compress(bytes(1 << 20), mtime=0) * 300),
         ("--max-instructions", "gpu", calls(60, 2)),
         ("--max-instructions", "ref", "t0 = f32[] parameter(0)\n" + "".join(f"t{n + 1} = tuple(t{n}, t{n})\n" for n in range(60))),
         ("--max-nesting", "ref", "t0 = f32[] parameter(0)\n" + "".join(f"t{n + 1} = tuple(t{n})\n" for n in range(3000))),
