@@ -1,7 +1,10 @@
 """Other compilers as backends."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
+import os
+import signal
 import sys
 import venv
 
@@ -99,6 +102,19 @@ def test_a_hang_is_an_error_and_the_next_run_works():
     with pytest.raises(HangError, match=r"within 0\.5 s"):
         get_backend("xla", timeout=0.5).run(hlo(endless), [[np.int32(1)]])
     assert backend.run(hlo(endless), [[np.int32(-1)]]) == [-1]
+
+
+def test_a_death_between_two_calls_does_not_shift_the_answers():
+    worker = Worker("os", sys.executable, {})
+    try:
+        first = worker.call("getpid", 60)
+        os.kill(first, signal.SIGABRT)
+        with contextlib.suppress(ir.ExecutionError):  # It may not be known yet.
+            worker.call("getcwd", 60)
+        assert worker.call("fspath", 60, path="one") == "one"
+        assert worker.call("fspath", 60, path="two") == "two"
+    finally:
+        worker.stop()
 
 
 def test_a_crash_is_an_error_and_the_worker_goes_on():

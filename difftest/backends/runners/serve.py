@@ -6,6 +6,7 @@ Importing a compiler takes a second, and compilers abort often under a fuzzer. S
 
 import importlib
 import json
+import mmap
 import os
 import select
 import signal
@@ -14,19 +15,21 @@ from types import ModuleType
 from typing import IO
 
 
-def _serve(runner: ModuleType, replies: IO[bytes]) -> None:
+def _serve(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) -> None:
     wire = importlib.import_module("wire")
     while True:
         try:
             name, arguments = wire.receive(sys.stdin.buffer)
         except EOFError:
             return
+        is_working[0] = True
         try:
             reply = {"result": getattr(runner, name)(**arguments)}
         except NotImplementedError as error:
             reply = {"refused": str(error)}
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
+        is_working[0] = False
         wire.send(replies, reply)
 
 
@@ -35,14 +38,14 @@ def _say(replies: IO[bytes], **message: object) -> None:
     replies.flush()
 
 
-def _supervise(runner: ModuleType, replies: IO[bytes]) -> None:
+def _supervise(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
         watched, held = os.pipe()
         if not (child := os.fork()):
-            _serve(runner, replies)
+            _serve(runner, replies, is_working)
             os._exit(0)
         os.close(held)
         # Asking for no event leaves only hang-ups: of the child, or of hlocheck itself.
@@ -52,7 +55,15 @@ def _supervise(runner: ModuleType, replies: IO[bytes]) -> None:
         if any(descriptor != watched for descriptor, _ in hang_ups.poll()):
             os.killpg(0, signal.SIGKILL)
         os.close(watched)
-        _say(replies, died=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if not is_working[0]:
+            # A spoilt heap can kill it at any time. Now no answer is due, or a message is cut
+            # short, and the next child's answers would be taken for those of other calls.
+            if status < 0:
+                signal.raise_signal(-status)
+            os._exit(status)
+        is_working[0] = False
+        _say(replies, died=status)
 
 
 def main() -> None:
@@ -65,7 +76,7 @@ def main() -> None:
         _say(replies, refused=str(error))
         return
     _say(replies, result=None)
-    (_supervise if sys.platform == "linux" else _serve)(runner, replies)
+    (_supervise if sys.platform == "linux" else _serve)(runner, replies, mmap.mmap(-1, 1))
 
 
 if __name__ == "__main__":
