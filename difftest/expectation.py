@@ -62,7 +62,8 @@ class Expectation:
         try:
             return result_bounds(self.module, self.device_args, self.profile)
         except UndecidableError as error:
-            if isinstance(error, BrokenPromiseError) or not self.policy.thorough:
+            is_final = isinstance(error, BrokenPromiseError) or shape.is_dynamic
+            if is_final or not self.policy.thorough:
                 raise
             self.doubt = str(error)
             return [unknown_value(shape)] * len(self.device_args)

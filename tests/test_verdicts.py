@@ -122,6 +122,47 @@ def test_iree_may_sum_a_dot_into_its_bias():
     assert admits(text, args, F32(2**24), IREE) and not admits(text, args, F32(2**24))
 
 
+DYNAMIC = """
+  x = s32[3] constant({1, 2, 3})
+  n = s32[] parameter(0)
+  m = s32[] parameter(1)
+  d = s32[<=3] set-dimension-size(x, n), dimensions={0}
+  %s"""
+
+
+def test_an_init_value_may_fill_the_padding_of_a_dynamic_array():
+    text = (
+        DYNAMIC
+        % "r = s32[] reduce(d, m), dimensions={0}, to_apply={ a = s32[] parameter(0)\nb = s32[] parameter(1)\nc = add(a, b) }"
+    )
+    assert admits(text, np.int32([0, 5]), np.int32(20))
+    assert not admits(text, np.int32([0, 5]), np.int32(20), difftest.Profile())
+    assert not admits(text, np.int32([0, 0]), np.int32(20))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "r = s32[3] set-dimension-size(d, m), dimensions={0}",
+        """p = (s32[3], s32[]) custom-call(d), custom_call_target="PadToStatic"
+        r = s32[3] get-tuple-element(p), index=0""",
+    ],
+)
+def test_only_the_padding_of_a_dynamic_array_is_left_open(ending):
+    text, sizes = DYNAMIC % ending, np.int32([2, 3])
+    assert admits(text, sizes, np.int32([1, 2, 3]))
+    assert not admits(text, sizes, np.int32([1, 2, 3]), difftest.Profile())
+    assert not admits(text, sizes, np.int32([1, 0, 0]))
+
+
+def test_dynamic_sizes_that_disagree_are_not_held_against_xla():
+    module = hlo(DYNAMIC % "e = s32[<=3] set-dimension-size(x, m), dimensions={0}\nr = add(d, e)")
+    backend = ReferenceBackend(profile=XLA)
+    assert difftest.check(module, *np.int32([2, 2]), backend=backend).verdict == "pass"
+    verdict = difftest.check(module, *np.int32([2, 1]), backend=backend)
+    assert verdict.verdict == "inconclusive" and "disagree" in verdict.message
+
+
 def test_iree_need_not_saturate():
     text = X + "r = s32[] convert(x)"
     assert admits(text, [F32(3e9)], np.int32(-5), IREE) and not admits(

@@ -61,6 +61,8 @@ def _synchronous(b: Builder, start: Instruction, shape: Shape) -> Instruction:
 def _respelled(b: Builder, op: Instruction) -> Instruction:
     if op.opcode in _HOST_TRANSFERS:
         raise _refusal(op, "it would wait for a transfer")
+    if op.attr("custom_call_target") == "PadToStatic" and not op.operands[0].shape.is_dynamic:
+        raise _refusal(op, "XLA pads only an array of dynamic size")
     if op.opcode == "fusion":
         return b.inline(op.called[0], op.operands)
     if op.opcode in ("copy", "domain", "add-dependency"):

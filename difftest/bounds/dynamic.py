@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from ...ir import Instruction
-from .interval import UndecidableError, Value, of
+from .interval import UndecidableError, Value, of, unless
 from .observer import Observer, are_exact, bounds
 
 
@@ -16,4 +18,14 @@ def _get_dimension_size(run: Observer, op: Instruction, x: Value) -> Value:
 def _resize(run: Observer, op: Instruction, x: Value, *sizes: Value) -> Any:
     if not are_exact(*sizes):
         raise UndecidableError(f"the size of %{op.name} depends on rounding")
-    return run.moved(op, [x, *sizes], 1)
+    result = run.moved(op, [x, *sizes], 1)
+    return with_open_padding(run, result, x.shape) if op.opcode == "set-dimension-size" else result
+
+
+def with_open_padding(run: Observer, grown: Value, dims: tuple[int, ...]) -> Value:
+    """Lets what lies beyond the former `dims` be anything, unless the backend defines it."""
+    if run.profile.defines_dynamic_padding:
+        return grown
+    is_padding = np.ones(grown.shape, bool)
+    is_padding[tuple(map(slice, dims))] = False
+    return unless(is_padding, of(grown)) if is_padding.any() else grown

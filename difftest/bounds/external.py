@@ -9,6 +9,7 @@ from ...ir.sharding import TO_GLOBAL, TO_LOCAL
 from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.dynamic import resized
+from .dynamic import with_open_padding
 from .interval import of, simplest, unknown_value
 from .observer import BOUNDS, Observer, are_exact, bounds
 from .sorting import top_k
@@ -28,7 +29,8 @@ def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
     if target in ("SliceToDynamic", "PadToStatic") and are_exact(*operands[1:]):
         x = of(operands[0])
         shaped, *sizes = flatten(run.exact(op, x.sample, *operands[1:]))
-        return op.shape.nest([simplest(x.map(partial(resized, dims=shaped.shape))), *sizes])
+        padded = simplest(x.map(partial(resized, dims=shaped.shape)))
+        return op.shape.nest([with_open_padding(run, padded, x.shape), *sizes])
     result = run.exact(
         op,
         *(

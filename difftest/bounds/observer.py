@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Computation, Instruction
+from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.registry import registrar
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
@@ -15,7 +16,7 @@ from ...ref.numerics import Array, native, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
 from ..flows import flows_of
-from .interval import Interval, Value, of, simplest
+from .interval import Interval, UndecidableError, Value, of, simplest
 from .profile import Profile
 from .rewrites import REWRITTEN, summed_into, with_rewrites
 from .subnormals import FLUSHING, flushed
@@ -24,12 +25,22 @@ Rule = Callable[..., Any]
 """Takes the observer, the instruction and its operands' values."""
 
 BOUNDS: dict[str, Rule] = {}
+_SAME_EXTENT = ELEMENTWISE | {"map", "sort", "reduce", "reduce-window"}
 
 bounds = registrar(BOUNDS)
 
 
 def are_exact(*values: Any) -> bool:
     return not any(isinstance(leaf, Interval) for leaf in flatten(values))
+
+
+def _require_equal_sizes(op: Instruction, operands: Sequence[Any]) -> None:
+    """Of the dynamic operands that have the same bounds."""
+    sizes: dict[tuple[tuple[int, ...], int], int] = {}
+    for x, value in zip(op.operands, operands, strict=True):
+        for axis in x.shape.dynamic:
+            if sizes.setdefault((x.shape.dims, axis), value.shape[axis]) != value.shape[axis]:
+                raise UndecidableError(f"the dynamic sizes of %{op.name}'s operands disagree")
 
 
 @dataclass
@@ -45,6 +56,8 @@ class Observer(Interpreter):
         return not self.profile.rounds_each_op
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        if not self.profile.defines_dynamic_padding and op.opcode in _SAME_EXTENT:
+            _require_equal_sizes(op, operands)
         flushes = self.profile.flushes_subnormals and op.opcode in FLUSHING
         operands = flushed(tuple(operands)) if flushes else operands
         result = BOUNDS[op.opcode](self, op, *operands)

@@ -53,6 +53,8 @@ class Profile:
     """A dot's sum may be truncated at each step, which errs twice as much as rounding."""
     typical: bool = False
     """Not sound: n roundings in f32 or wider add up as √n. For the statistical tier alone."""
+    defines_dynamic_padding: bool = True
+    """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
         return self.ulps.get(f"{opcode} {element}", self.ulps[opcode])
@@ -93,6 +95,7 @@ XLA = Profile(
     rewrites_algebra=True,
     repeats_init=True,
     sorts_stably=False,
+    defines_dynamic_padding=False,
 )
 
 

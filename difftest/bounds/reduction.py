@@ -127,6 +127,14 @@ def _by_monoids(
     return results
 
 
+def _differ(old: Sequence[Array], new: Sequence[Array]) -> Array:
+    changed = [
+        (native(a) != native(b)) & ~(np.isnan(native(a)) & np.isnan(native(b)))
+        for a, b in zip(old, new, strict=True)
+    ]
+    return np.asarray(reduce(np.logical_or, changed))
+
+
 def _unless_init_matters(
     run: Observer,
     op: Instruction,
@@ -137,13 +145,13 @@ def _unless_init_matters(
     """It does not matter how often an init value is applied if one of the elements absorbs it."""
     if run.profile.repeats_init:
         samples, count = [x.sample for x in operands], len(results)
-        merged = vectorize(run.plain, op.attr("to_apply"))(*samples[count:], *samples[:count])
-        changed = [
-            (native(old) != native(new)) & ~(np.isnan(native(old)) & np.isnan(native(new)))
-            for old, new in zip(samples, merged, strict=False)
-        ]
-        is_changed = np.asarray(reduce(np.logical_or, changed))
+        arrays, inits = samples[:count], samples[count:]
+        combine = vectorize(run.plain, op.attr("to_apply"))
+        is_changed = _differ(arrays, combine(*inits, *arrays))
         doubtful = all_of(is_changed) & is_changed.any()
+        if op.operands[0].shape.is_dynamic:  # Its padding may be filled with the init value.
+            is_all_padding = all_of(np.zeros_like(is_changed))
+            doubtful = doubtful | is_all_padding & _differ(inits, combine(*inits, *inits))
         results = [unless(doubtful, of(x)) for x in results] if doubtful.any() else results
     return op.shape.nest(simplest(x) if isinstance(x, Interval) else x for x in results)
 
@@ -152,17 +160,15 @@ def _unless_init_matters(
 def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
     count, axes = len(operands) // 2, op.attr("dimensions")
     arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
-    if arrays[0].low.size == 0:
-        dims = [size for axis, size in enumerate(arrays[0].shape) if axis not in axes]
-        return op.shape.nest(
-            simplest(x.map(lambda plane: np.broadcast_to(plane, dims))) for x in inits
-        )
 
     def fold(opcode: str, terms: Sequence[Array]) -> Array:
         total = UFUNCS[opcode].reduce(terms[0], axes, terms[0].dtype, initial=None)
         return np.asarray(UFUNCS[opcode](terms[1], total))
 
-    if monoids_of(op.attr("to_apply")):
+    if arrays[0].low.size == 0:
+        dims = [size for axis, size in enumerate(arrays[0].shape) if axis not in axes]
+        results = [x.map(lambda plane: np.broadcast_to(plane, dims)) for x in inits]
+    elif monoids_of(op.attr("to_apply")):
         results = _by_monoids(run, op, fold, arrays, inits)
     else:
         rows = [x.map(lambda plane: as_rows(plane, axes)) for x in arrays]
