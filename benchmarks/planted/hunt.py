@@ -69,12 +69,14 @@ class Copy:
         return (suspects[0], failure) if failure else None
 
 
-def hunt(faults: list[Fault], seed: int, limit: float, folder: Path) -> list[float]:
+def hunt(faults: list[Fault], settings: dict[str, Any], limit: float, folder: Path) -> list[float]:
     copy, hidden, progress, times = Copy(folder, faults), list(faults), None, []
     excused: set[int] = set()
     print("| Area | Fault | Shows as | Module | CPU seconds |\n|---|---|---|---|---|")
     while hidden:
-        progress, number, seconds, run = copy.call(hidden, "search", progress, seed, limit, excused)
+        progress, number, seconds, run = copy.call(
+            hidden, "search", progress, settings, limit, excused
+        )
         if run is None:
             for fault in hidden:
                 print(f"| {fault.area} | {fault.name} | not found | {number:,} | {seconds:.0f} |")
@@ -99,6 +101,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only faults whose name or area has one of these")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--limit", type=float, default=300, help="CPU seconds of the campaign")
+    for name in ("--ops", "--types"):  # To see whether a fault that was missed can show at all.
+        parser.add_argument(name, type=lambda text: tuple(text.split(",")), default=())
     args = parser.parse_args()
     faults = [
         f for f in load_faults() if any(n in f"{f.area} {f.name}" for n in args.names or [""])
@@ -109,7 +113,8 @@ def main() -> None:
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder:
-        times = hunt(faults, args.seed, args.limit, Path(folder).resolve())
+        settings = {"seed": args.seed, "ops": args.ops, "types": args.types}
+        times = hunt(faults, settings, args.limit, Path(folder).resolve())
     print(
         f"\n{sum(seconds <= args.limit for seconds in times)} of {len(times)} found within "
         f"{args.limit:.0f} CPU seconds each; the median is {statistics.median(times):.0f}"

@@ -3,6 +3,7 @@
 import pickle
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.checking import quick_check
@@ -27,13 +28,13 @@ class Progress:
 
 
 def search(
-    stored: bytes | None, seed: int, limit: float, excused: set[int]
+    stored: bytes | None, chosen: dict[str, Any], limit: float, excused: set[int]
 ) -> tuple[bytes, int, float, bytes | None]:
     """Goes on until a module fails. Gives the progress, that module's number, the seconds from the
     start, and its run. The caller does not import hlocheck, so its objects stay pickled."""
     keep_freed_memory()
     progress = pickle.loads(stored) if stored else Progress()
-    settings = Settings(seed=seed, devices=DEVICES, options={"device": "simulator"})
+    settings = Settings(**chosen, devices=DEVICES, options={"device": "simulator"})
     while progress.seconds < limit:
         started, numbers = time.process_time(), range(progress.modules, progress.modules + _STRIDE)
         trials = list(run_trials(settings, numbers, progress.guidance))

@@ -127,8 +127,19 @@ def _integers(
 
 def draw_array(source: random.Random, shape: Shape, special: bool) -> Array:
     """`special` lets in NaNs, infinities, signed zeros, ties and the ends of the type's range."""
+    styles = _SPECIAL_STYLES if special and source.random() < 0.7 else _PLAIN_STYLES
+    return _in_style(source, shape, source.choice(styles))
+
+
+def draw_edges(source: random.Random, shape: Shape) -> Array:
+    """Special values and rounding ties, and little else."""
+    special, ties = (_in_style(source, shape, style) for style in ("all special", "ties"))
+    special.reshape(-1)[::3] = ties.reshape(-1)[::3]
+    return special
+
+
+def _in_style(source: random.Random, shape: Shape, style: str) -> Array:
     generator, element, dims = np.random.default_rng(source.getrandbits(64)), shape.type, shape.dims
-    style = source.choice(_SPECIAL_STYLES if special and source.random() < 0.7 else _PLAIN_STYLES)
     with np.errstate(all="ignore"):
         if element is PRED:
             return np.asarray(generator.random(dims) < source.choice([0.1, 0.5, 0.5, 0.9]))

@@ -8,20 +8,21 @@ from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS
 from ...ir.types import PRED, S32
 from .draft import Draft, generates
-from .relatives import partner
+from .relatives import computed, partner
 
 DEEPEST = 2
 
 
 def some_arguments(d: Draft, most: int = 2048) -> list[Instruction]:
     first = d.operand(most=most)
-    return [
+    arguments = [
         first,
         *(
             partner(d, first) if d.chance(0.6) else d.source(Shape(d.element(), d.dims(most=most)))
             for _ in range(d.random.randint(0, 2))
         ),
     ]
+    return [computed(d, x) for x in arguments] if d.chance(0.5) else arguments
 
 
 def _nested(d: Draft, values: Sequence[Instruction]) -> Instruction:
@@ -107,7 +108,7 @@ def _conditional(d: Draft, opcode: str) -> None:
     element = PRED if count == 2 and d.chance(0.7) else S32
     selector = d.indices(Shape(element), count - 1) if agreed else d.like(Shape(element))
     arguments = [
-        _nested(d, some_arguments(d)) if d.chance(0.5) else d.operand(most=2048)
+        _nested(d, some_arguments(d)) if d.chance(0.4) else d.random.choice(some_arguments(d))
         for _ in range(count)
     ]
     arguments = arguments[:1] * count if d.chance(0.3) else arguments

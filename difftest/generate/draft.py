@@ -12,7 +12,7 @@ from ...ir.builder import without_dead_code
 from ...ir.registry import registrar
 from ...ir.types import TYPES, ElementType, element_type
 from ...ref.numerics import Array
-from .arrays import draw_array, draw_indices, draw_notable
+from .arrays import draw_array, draw_edges, draw_indices, draw_notable
 from .features import features_of
 from .swarm import ANY, MOST_ELEMENTS, Swarm
 
@@ -33,6 +33,7 @@ _LARGE_SIZES = (1025, 4096, 4097, 8192, 8193, 16385, 32768, 32769, 65537, 1 << 2
 _FALLBACKS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
 _FIRST_STEP, _OVERRUN = 48, 16
 """Instructions by which a step may exceed the budget."""
+_EDGE_VALUES = 64
 _ATTEMPTS = 8
 _CHOOSY_ATTEMPTS = 2
 
@@ -181,6 +182,11 @@ class Draft:
         swarm.sizes.append(self.random.choice([n for n in sizes if n <= most] or [1]))
         return swarm.sizes[-1]
 
+    def long_size(self, most: int) -> int:
+        """At or just past a size where compilers change their method, if the limit allows one."""
+        most = min(most, self.swarm.scope.max_elements)
+        return self.random.choice([n for n in _THRESHOLDS if n <= most] or [most])
+
     def room(self, usual: int = MOST_ELEMENTS) -> int:
         """A limit on elements, raised in the modules that are about large arrays."""
         return min(usual * self.swarm.growth, self.swarm.scope.max_elements)
@@ -231,6 +237,12 @@ class Draft:
         copies = 1 if is_constant else self.swarm.devices
         values = [draw_array(self.random, shape, self.swarm.special_values) for _ in range(copies)]
         return self.given(values, is_constant, partial(draw_array, shape=shape, special=True))
+
+    def edge_values(self, element: ElementType) -> Instruction:
+        """A vector of the values at which arithmetic is likeliest to go wrong."""
+        size = min(_EDGE_VALUES, self.swarm.scope.max_elements)
+        draw = partial(draw_edges, shape=Shape(element, (size,)))
+        return self.given([draw(self.random)], redraw=draw)
 
     def splat(self, shape: Shape) -> Instruction:
         """One value everywhere, of the sort that rewrites have a special case for."""

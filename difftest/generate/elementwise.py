@@ -99,25 +99,30 @@ def _clamp(d: Draft, _: str) -> None:
     d.keep(d.b.op("clamp", low, x, high))
 
 
-def _other_type(d: Draft) -> ElementType:
-    if d.chance(0.3):
-        return d.element()
-    return d.any_element(_STANDARD_TYPES if d.chance(0.7) else ARRAY_TYPES)
+def _other_type(d: Draft, near: ElementType) -> ElementType:
+    """Often of the same sort, since only then may a conversion lose nothing."""
+    names = _STANDARD_TYPES if d.chance(0.7) else ARRAY_TYPES
+    alike = [n for n in names if TYPES[n].is_integer == near.is_integer and n != "pred"]
+    return d.element() if d.chance(0.2) else d.any_element(alike if d.chance(0.5) else names)
 
 
 @generates("convert")
-def _convert(d: Draft, _: str) -> None:
-    x = d.operand()
-    earlier = [y.shape.type for y in ancestors(x) if y.shape.type is not x.shape.type]
-    target = d.random.choice(earlier) if earlier and d.chance(0.4) else _other_type(d)
-    if d.chance(0.3):  # By way of a type that may or may not lose something.
-        x = d.b.convert(x, _other_type(d))
-    d.keep(d.b.op("convert", x, result_type=target))
+def _convert(d: Draft, opcode: str) -> None:
+    # There are many pairs of types, and one more conversion in a kernel costs next to nothing.
+    is_table = d.chance(0.3)
+    x = d.edge_values(d.any_element(_STANDARD_TYPES)) if is_table else d.operand()
+    own = x.shape.type
+    earlier = [y.shape.type for y in ancestors(x) if y.shape.type is not own]
+    for _ in range(d.random.randint(2, 5) if is_table else 1):
+        target = d.random.choice(earlier) if earlier and d.chance(0.4) else _other_type(d, own)
+        # By way of a type that may or may not lose something.
+        midway = d.b.convert(x, _other_type(d, own)) if d.chance(0.4) else x
+        d.keep(d.b.op(opcode, midway, result_type=target))
 
 
 @produces("convert")
 def _conversion(d: Draft, _: str, shape: Shape) -> Instruction:
-    return d.b.convert(d.source(shape.with_type(_other_type(d))), shape.type)
+    return d.b.convert(d.source(shape.with_type(_other_type(d, shape.type))), shape.type)
 
 
 @generates("bitcast-convert")

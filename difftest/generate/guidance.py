@@ -10,15 +10,14 @@ from .features import Feature
 
 _FIRED = "strategies"
 """The kind of feature that the backend reports: the passes and emitters that it used."""
-_LEVERS = ("opcodes", "motifs", "options")
-"""The kinds that the generator can ask for outright."""
+_LEVERS = {"opcodes": 1, "motifs": 1, "types": 1, "options": 2}
+"""The kinds that the generator can ask for outright, and how many of each at a time."""
 _BLAMABLE = ("opcodes", "types", "opcode_types", "attributes", "shapes", "group_modes")
 _ENOUGH_BLAME = 1.5
 _ENOUGH_FAILURES = 4
 _FAILING_SHARE = 0.35
 """Above the campaign's own share of failures."""
 _RARE_SHARE = 0.002
-_LEVERS_PULLED = 3
 
 
 def _rows(counts: Mapping[Feature, float]) -> list[list[Any]]:
@@ -44,7 +43,7 @@ class Guidance:
     fired_with: defaultdict[str, Counter[Feature]] = field(
         default_factory=lambda: defaultdict(Counter)
     )
-    """For each pass or emitter, the opcodes, motifs and options of the modules that it ran on."""
+    """For each pass or emitter, the levers among the features of the modules that it ran on."""
 
     def learn(self, features: Iterable[Feature], verdict: str) -> None:
         features = sorted(features)
@@ -108,7 +107,12 @@ class Guidance:
         def association(lever: Feature) -> float:
             return together[lever] ** 2 / (self.seen[lever] + 1)
 
-        return sorted(sorted(together), key=association, reverse=True)[:_LEVERS_PULLED]
+        ranked = sorted(sorted(together), key=association, reverse=True)
+        return [
+            lever
+            for wanted, count in _LEVERS.items()
+            for lever in [lever for lever in ranked if lever[0] == wanted][:count]
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {

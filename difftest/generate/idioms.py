@@ -1,13 +1,16 @@
 """Motifs that array libraries emit for one line of a user's program."""
 
-from ...ir import Builder, Shape
+from ...ir import Builder, Shape, WindowDim
 from ...ir.builder import scalar_computation
 from ...ir.types import S32
 from .draft import Draft, motif
 from .indexing import index_type
+from .reducers import init_for, monoid_for
 from .relatives import partner
 from .swarm import INTEGER, NUMBER, REAL
 from .terms import Term
+
+_LONGEST_SEQUENCE = 1025
 
 
 def _rows(d: Draft, count: int) -> Term:
@@ -37,19 +40,33 @@ def _by_rows(d: Draft, name: str) -> None:
             )
         )
         return
+    opcode, element = d.random.choice(["add", "add", "maximum", "minimum"]), table.shape.type
     d.keep(
         d.b.op(
             "scatter",
-            table.lifted(0) if d.chance(0.5) else table.op,
+            d.b.broadcast(init_for(d, opcode, element), table.dims) if d.chance(0.5) else table.op,
             rows.op,
             table.another([rows.dims[0], *table.dims[1:]]).op,
             update_window_dims=rest,
             inserted_window_dims=[0],
             scatter_dims_to_operand_dims=[0],
             index_vector_dim=1,
-            to_apply=scalar_computation("add", table.shape.type),
+            to_apply=scalar_computation(opcode, element),
         )
     )
+
+
+@motif("running-total")
+def _running_total(d: Draft, _: str) -> None:
+    """A cumulative sum, maximum or the like, of a sequence that is long enough to split up."""
+    length = d.long_size(_LONGEST_SEQUENCE)
+    dims = d.shuffled([length, *d.dims(d.random.randint(0, 1), max(1, d.room(1024) // length))])
+    x = d.like(Shape(d.element(REAL), tuple(dims)))
+    running = WindowDim(length, **{d.random.choice(["low", "low", "high"]): length - 1})
+    window = [running if n == dims.index(length) else WindowDim(1) for n in range(len(dims))]
+    opcode = monoid_for(d, x.shape.type)
+    init, combine = init_for(d, opcode, x.shape.type), scalar_computation(opcode, x.shape.type)
+    d.keep(d.b.op("reduce-window", x, init, window=window, to_apply=combine))
 
 
 @motif("floor-divide modulo")

@@ -1,5 +1,6 @@
 """The step for `while`. Its counter is run here first, so every loop ends within a few trips."""
 
+import itertools
 import operator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.types import ElementType
 from .control import DEEPEST, some_arguments
 from .draft import Draft, generates
+from .relatives import computed
 
 _MOST_TRIPS = 7
 _COUNTER_TYPES = "s32 s32 s32 s32 s32 s64 u32 s8 u8 s16 u64 f32".split()
@@ -97,6 +99,7 @@ def _next_values(
         body.outcome([x.shape for x in carried]),
         body.random.choice([0.15, 0.15, 0.7]),
     )
+    alike = [n for n, x in enumerate(carried) if x.shape == carried[0].shape]
     for n, x in enumerate(carried):
         habit = body.random.random()
         if body.chance(moving):  # Values that stay or change places are where buffers go wrong.
@@ -108,6 +111,9 @@ def _next_values(
             results[n] = body.b.op("add", x, term)
         elif habit < 0.55 and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
             results[n] = _row_by_row(body, counter, x)
+    if len(alike) > 1 and body.chance(0.25):  # A history: each takes the last value of the next.
+        for n, following in itertools.pairwise(alike):
+            results[n] = carried[following]
     return results
 
 
@@ -126,27 +132,33 @@ def _while(d: Draft, opcode: str) -> None:
         return d.given([np.array(value, element.dtype)], constant_share=0.7)
 
     limits = [number(course.limit)] if d.chance(0.25) else []
-    initial = [number(course.start), *limits, *arguments]
+    # Like a model's weights: every trip reads them, and nothing does afterwards.
+    weights = [computed(d, d.fresh(arguments[0].shape))] if d.chance(0.4) else []
+    initial = [number(course.start), *limits, *weights, *arguments]
     order = d.shuffled(range(len(initial))) if d.chance(0.5) else list(range(len(initial)))
     state = d.b.op("tuple", *[initial[n] for n in order])
 
     body = d.inner("body")
     current = body.b.leaves(body.b.parameter(state.shape))
     counter, *rest = (current[order.index(n)] for n in range(len(order)))
-    fixed, carried = rest[: len(limits)], rest[len(limits) :]
+    fixed, carried = rest[: -len(arguments)], rest[-len(arguments) :]
     body.counter = counter if element.is_integer else None
     body.keep(counter, *carried)
+    if weights:
+        body.keep(body.b.op("add", carried[0], fixed[-1]))
     stepping = [counter, body.b.constant(course.stride, element)]
     stepping = d.shuffled(stepping) if course.advance != "subtract" and d.chance(0.3) else stepping
     advanced = body.b.op(course.advance, *stepping)
     following = [advanced, *fixed, *_next_values(body, counter, carried)]
-    d.keep_some(
-        d.b.op(
-            opcode,
-            state,
-            condition=_condition(
-                d, state.shape, course, order.index(0), order.index(1) if limits else None
-            ),
-            body=body.finish(body.b.op("tuple", *[following[n] for n in order])),
-        )
+    loop = d.b.op(
+        opcode,
+        state,
+        condition=_condition(
+            d, state.shape, course, order.index(0), order.index(1) if limits else None
+        ),
+        body=body.finish(body.b.op("tuple", *[following[n] for n in order])),
     )
+    if weights:
+        d.keep(*[d.b.element(loop, order.index(n)) for n in range(len(fixed) + 1, len(order))])
+    else:
+        d.keep_some(loop)

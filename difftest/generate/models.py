@@ -106,6 +106,7 @@ def _dense(d: Draft, name: str) -> None:
 def _attention(d: Draft, _: str) -> None:
     batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
     queries, keys, width = (_tile_size(d) for _ in range(3))
+    keys = d.long_size(129) if d.chance(0.4) else keys
     q = Term(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank

@@ -23,6 +23,14 @@ def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
     return d.b.op(opcode, *[x, d.splat(x.shape)][:: -1 if d.chance(0.25) else 1])
 
 
+def computed(d: Draft, x: Instruction) -> Instruction:
+    """`x`, or one op on it if it is given outright: only what is computed has memory to reuse."""
+    opcodes = list(filter(d.allows, ["add", "subtract", "negate", "not"]))
+    if x.opcode not in ("parameter", "constant") or not opcodes:
+        return x
+    return applied(d, d.random.choice(opcodes), x) or x
+
+
 def _ancestor(d: Draft, x: Instruction) -> Instruction | None:
     alike = [other for other in ancestors(x) if other.shape == x.shape]
     return d.random.choice(alike) if alike else None

@@ -71,7 +71,7 @@ FAMILIES = (
     Family(2, REAL, "reduce reduce-window select-and-scatter"),
     Family(3, ANY, "dot convolution"),
     Family(1.5, REAL, "sort topk"),
-    Family(3, ANY, "while conditional"),
+    Family(4, ANY, "while conditional"),
     Family(0.8, ANY, "copy bitcast constant parameter"),
     Family(1, ANY, "call fusion map scan tuple get-tuple-element opt-barrier"),
     Family(
@@ -86,7 +86,7 @@ FAMILIES = (
     Family(0.4, NUMBER, "rng rng-bit-generator custom-call"),
 )
 _COLLECTIVES = [opcode for opcode, rule in RULES.items() if rule.family == "collective"]
-_MOTIF_WEIGHT = 6
+_MOTIF_WEIGHT = 8
 
 
 class Scope(NamedTuple):
@@ -192,17 +192,20 @@ def draw_swarm(
     families, kinds = _families(source, scope, guidance, motifs)
     favoured = [name for kind, name in levers if kind in ("opcodes", "motifs")]
     if favoured := [name for name in favoured if not scope.ops or name in scope.ops]:
-        families.append(favoured)
+        families += [favoured] * len(families)
     # A grid with both replicas and partitions is where the group modes differ.
     divisors = [n for n in range(1, scope.devices + 1) if scope.devices % n == 0]
     partitions = source.choice([*divisors, *divisors[1:-1]])
     habits = {name: n * source.choice([0, 1, 1, 3]) for name, n in _OPERAND_HABITS.items()}
-    growth = _growth(source, scope)
+    growth, types = _growth(source, scope), _types(source, scope, guidance, kinds)
+    for name in (name for kind, name in levers if kind == "types"):
+        if name in (scope.types or ARRAY_TYPES) and source.random() < 0.5:
+            types = [TYPES[name]]
     return Swarm(
         scope,
         guidance,
         families,
-        _types(source, scope, guidance, kinds),
+        types,
         habits | {"fresh": habits["fresh"] or 1},
         is_chain=source.random() < 0.6,
         special_values=source.random() < 0.45,

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...ir import ExecutionError
 from ...ir.types import ElementType
+from ...ir.values import flatten
 from .. import sim
 from ..custom_calls import Extent
 from ..nvrtc import Binary
@@ -19,6 +21,7 @@ from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .nccl import can_reduce
 from .recording import ADDRESSES, Recording
+from .side_stream import SideStream
 from .work import current_budget
 
 _parsed: WeakKeyDictionary[Binary, sim.PtxModule] = WeakKeyDictionary()
@@ -75,6 +78,7 @@ class Simulator(Device):
         self.clock = sim.Clock((0, -1))
         self._home: tuple[Cluster, int] | None = None
         self._clusters: dict[int, Cluster] = {}
+        self.side = SideStream()
 
     def allocate(self, size: int, symmetric: bool = False) -> Span:
         if self.memory_limit is not None and size > self.memory_limit:
@@ -85,15 +89,18 @@ class Simulator(Device):
 
     @_as_execution_errors
     def write(self, span: Span, data: NDArray[Any]) -> None:
+        self.side.access(span, writes=True)
         _pointer(span).write(data)
 
     @_as_execution_errors
     def read(self, span: Span) -> NDArray[Any]:
+        self.side.access(span, writes=False)
         return _pointer(span).read()
 
     @_as_execution_errors
     def copy(self, target: Span, source: Span) -> None:
         for span in (source, target):
+            self.side.access(span, writes=span is target)
             if history := span.memory.history:
                 history.record(
                     self.clock,
@@ -124,6 +131,8 @@ class Simulator(Device):
     ) -> dict[str, float]:
         if binary not in _parsed:
             _parsed[binary] = sim.parse_ptx(binary.ptx)
+        for span in (a for a in flatten(tuple(arguments)) if isinstance(a, Span)):
+            self.side.access(span, writes=span.writable)
         values = list(map(_kernel_argument, arguments))
         peers: dict[str, Any] = {}
         if self._home:
@@ -145,6 +154,12 @@ class Simulator(Device):
             **peers,
         )
         return dataclasses.asdict(counters) if measure else {}
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        return self.side.current()
+
+    def join_side_stream(self) -> None:
+        self.side.join()
 
     def address(self, span: Span) -> Hashable:
         return ADDRESSES.of(span.memory), span.offset
@@ -189,6 +204,12 @@ class SimulatedNccl(CopyingCommunicator):
         with self._together(source, "reduce_scatter", element, opcode) as sources:
             parts = [other.part(self.rank * target.size, target.size) for other in sources]
             self.device.write(target, self._reduced(parts, element, opcode))
+
+    def send(self, span: Span, peer: int) -> None:
+        """The receiver does the copying, so this rank's stream would not know of it."""
+        assert isinstance(self.device, Simulator)
+        self.device.side.access(span, writes=False)
+        super().send(span, peer)
 
     def all_gather(self, source: Span, target: Span) -> None:
         """No rank can finish before all have started, so this orders their earlier work."""
