@@ -1,6 +1,7 @@
 """The ways to make a run smaller. Each stage offers attempts, the boldest first."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -32,7 +33,10 @@ Attempt = Callable[[], Run]
 
 _PINNED_OPTIONS = frozenset(["isolated", "timeout", "python", "platform", "device", "cache"])
 """These say what is being tested, and where."""
+RESPELT = {"gather": "dynamic-slice"}
+"""What an edit may put in place of an op, to the same effect."""
 _LATEST_TRIP = 16
+_LARGEST_FOLDED = 64
 
 
 class Draft:
@@ -215,6 +219,29 @@ def _simpler_reducers(draft: Draft) -> Iterator[Attempt]:
     yield from itertools.starmap(attempt, itertools.product(range(count), opcodes))
 
 
+def _as_dynamic_slice(b: Builder, gather: Instruction, operands: list[Instruction]) -> Instruction:
+    x, indices = operands
+    flat, axes = b.reshape(indices, [indices.shape.size]), list(gather.attr("start_index_map"))
+    starts = [
+        b.reshape(b.slice(flat, 0, axes.index(axis), axes.index(axis) + 1), [])
+        if axis in axes
+        else b.constant(0, indices.shape.type)
+        for axis in range(x.shape.rank)
+    ]
+    taken = b.op("dynamic-slice", x, *starts, dynamic_slice_sizes=gather.attr("slice_sizes"))
+    return b.reshape(taken, gather.shape.dims)
+
+
+def _simpler_ops(draft: Draft) -> Iterator[Attempt]:
+    """Do what a compiler is likely to do first, so that one fault comes out in one spelling."""
+    for op in (op for op in draft.work if op.shape.is_array and not op.shape.is_dynamic):
+        is_known = bool(op.operands) and all(x.opcode == "constant" for x in op.operands)
+        if is_known and op is not draft.entry.root and op.shape.size <= _LARGEST_FOLDED:
+            yield draft.replacing(op, lambda b, _, op=op: b.constant(draft.values[0][op]))
+        if op.opcode == "gather" and op.shape.size == math.prod(op.attr("slice_sizes")) > 0:
+            yield draft.replacing(op, lambda b, xs, op=op: _as_dynamic_slice(b, op, xs))
+
+
 def _plainer(draft: Draft) -> Iterator[Attempt]:
     """Take away oddities, so that any which is left is part of the fault."""
     run, module = draft.run, draft.module
@@ -310,4 +337,11 @@ def _simpler_values(draft: Draft) -> Iterator[Attempt]:
 
 
 STRUCTURE = (_simpler_setup, _fewer_results, _earlier_ends, _cuts, _bypasses, _inside_loops)
-DETAILS = (_fewer_options, _simpler_reducers, _smaller_shapes, _plainer, _simpler_values)
+DETAILS = (
+    _fewer_options,
+    _simpler_reducers,
+    _smaller_shapes,
+    _simpler_ops,
+    _plainer,
+    _simpler_values,
+)

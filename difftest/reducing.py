@@ -12,6 +12,7 @@ from ..corpus.case import Case, save_case
 from ..ir import InputError
 from ..ir.values import flatten
 from .backends import ReferenceBackend, get_backend
+from .edits import RESPELT
 from .expectation import Expectation
 from .policy import QUICK, Policy
 from .runs import Run
@@ -42,7 +43,7 @@ class _SameFailure:
         # Without this, a module that has two faults may end up showing the other.
         named = (op.opcode for op in run.module.entry.walk() if op.name == verdict.culprit)
         opcode = next(named, None) if verdict.message.startswith("the first wrong instr") else None
-        self.opcode = None if opcode in _CONTAINERS else opcode
+        self.opcodes = {opcode, RESPELT.get(opcode)} if opcode and opcode not in _CONTAINERS else ()
         executor = get_backend(backend, **run.options)
         is_cheap = getattr(executor, "is_cheap_to_repeat", False)
         tries = 0 if verdict.failure == "hang" else 8 if is_cheap else _TRIES_FOR_FLAKINESS
@@ -51,7 +52,7 @@ class _SameFailure:
             self.policy = replace(self.policy, repeat=repeat)
 
     def __call__(self, run: Run) -> bool:
-        if self.opcode and all(op.opcode != self.opcode for op in run.module.entry.walk()):
+        if self.opcodes and all(op.opcode not in self.opcodes for op in run.module.entry.walk()):
             return False
         executor = get_backend(self.backend, **run.options)
         hearing = Hearing(

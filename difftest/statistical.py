@@ -21,6 +21,7 @@ from .backends.base import DeviceArgs
 from .bounds import Interval, Observer, Profile, UndecidableError
 from .bounds.interval import join, of, rounded, spacing, unless
 from .bounds.reduction import can_round
+from .bounds.sums import monoids_of
 
 RUNS = 8
 DEVIATIONS = 8
@@ -53,11 +54,12 @@ class _Noisy(Interpreter):
         return np.random.default_rng(self.number)
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
-        if op.opcode in ("reduce", "reduce-window") and not can_round(op.attr("to_apply")):
+        reducer = op.attr("to_apply") if op.opcode in ("reduce", "reduce-window") else None
+        if reducer and not can_round(reducer) and not monoids_of(reducer):
             # Such as an argmax. Every other run breaks its ties the other way.
             return super().apply(_commuted(op) if self.number % 2 else op, operands)
         value = super().apply(op, operands)
-        if RULES[op.opcode].family in ("control", "movement", "dynamic"):
+        if RULES[op.opcode].family in ("control", "movement"):
             return value
         allowed = flatten(self._observer.apply(op, operands))
         return op.shape.nest(

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..gpu.options import CHOICES
-from ..ir import parse
+from ..ir import LimitError, limits, parse
 from .backends import Backend, get_backend
 from .checking import quick_check
 from .generate.features import Feature, features_of
@@ -33,6 +33,8 @@ _MOST_SCOUT_ELEMENTS = 512
 _SWAMPED_SHARE = 0.05
 _NO_FAULT = ("pass", "inconclusive")
 _SPOILERS_PER_PACK = 0.45
+_MOST_TRIPS = 1024
+"""No generated loop comes near this, so one that gets there has hung."""
 OTHER_INPUTS = {"gpu": 1, "ref": 0}
 _OTHER_NATIVE_INPUTS = 2
 """Further sets of inputs for each module. A run on the simulator costs more than a native one."""
@@ -203,6 +205,20 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
     return trials
 
 
+def _checked(settings: Settings, candidates: Sequence[Candidate]) -> list[Trial]:
+    """A module that is too much work to simulate is inconclusive, and spoils no other."""
+    name = settings.backend
+    try:
+        with limits() if settings.mutate else limits(max_loop_trips=_MOST_TRIPS):
+            return _together(name, candidates) if candidates[1:] else [_alone(name, candidates[0])]
+    except LimitError as error:
+        if candidates[1:]:
+            return [trial for member in candidates for trial in _checked(settings, [member])]
+        backend = get_backend(name, **candidates[0].runs[0].options)
+        verdict = Verdict("inconclusive", backend.name, backend.device, message=str(error))
+        return [candidates[0].trial(verdict, backend)]
+
+
 def _pack_size(backend: str, guidance: Guidance) -> int:
     """A module that is refused or fails may spoil its pack, so where many do, packs shrink."""
     spoilers = guidance.refusals + guidance.failures
@@ -223,9 +239,6 @@ def run_trials(
             if size > 1 and can_be_packed(candidate.runs[0]):
                 waiting.append(candidate)
             else:
-                yield _alone(settings.backend, candidate)
+                yield from _checked(settings, [candidate])
         for first in range(0, len(waiting), size):
-            if len(members := waiting[first : first + size]) > 1:
-                yield from _together(settings.backend, members)
-            else:
-                yield _alone(settings.backend, members[0])
+            yield from _checked(settings, waiting[first : first + size])

@@ -158,6 +158,29 @@ def on_two_ranks(action):
     return cluster.run(work, 60, lambda: None)
 
 
+@pytest.mark.parametrize(
+    ("access", "words"),
+    [
+        (lambda device, _, target: device.read(target), "reads .* be writing"),
+        (lambda device, source, _: device.fill(source, 9), "writes .* be reading"),
+    ],
+)
+def test_the_side_stream_must_be_joined_before_its_buffers_are_touched(access, words):
+    def swap(peers, source, target, joins):
+        with peers.device.side_stream(), peers.group():
+            peers.send(source, 1 - peers.rank)
+            peers.recv(target, 1 - peers.rank)
+        peers.device.read(source)
+        if joins:
+            peers.device.join_side_stream()
+        access(peers.device, source, target)
+        peers.device.join_side_stream()
+
+    assert on_two_ranks(partial(swap, joins=True)) == [1, 0]
+    with pytest.raises(ir.ExecutionError, match=f"race: the main stream {words}"):
+        on_two_ranks(partial(swap, joins=False))
+
+
 def test_the_simulated_communicator_keeps_nccls_rules():
     def swap(peers, source, target):
         peers.send(source, 1 - peers.rank)

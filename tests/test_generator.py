@@ -286,6 +286,19 @@ def test_a_fault_of_the_pack_alone_is_not_lost(backend):
     assert (failed.verdict.failure, failed.run.module.name) == ("wrong result", "pack")
 
 
+def test_a_module_that_is_too_much_work_is_inconclusive_and_spoils_no_other(backend):
+    heavy = str(numbered_run(WHOLE_NUMBERS, 3).module)
+
+    def refuse(module, args, result):
+        if module.name == "pack" or str(module) == heavy:
+            raise ir.LimitError("too much work")
+        return result
+
+    backend.spoil = refuse
+    done = run_trials(WHOLE_NUMBERS, range(trials.PACK))
+    assert {t.number: t.verdict.verdict for t in done if not t.verdict} == {3: "inconclusive"}
+
+
 def test_a_failure_on_other_inputs_comes_with_them(backend):
     def is_extreme(args):
         return any((np.asarray(x) == -(1 << 31)).any() for x in flatten(tuple(args)))

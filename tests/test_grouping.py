@@ -53,6 +53,17 @@ ONE_FAULT = {
         unary("abs", element, passes=["abs_expander"]) for element in ("f32", "s32")
     ],
     "shared code": [unary(opcode, "c64", "crash", SEGV) for opcode in ("sine", "tanh")],
+    "shared code, behind a move": [
+        unary("sine", "c64", "crash", SEGV),
+        found(
+            "x = c64[2] parameter(0); y = reverse(x), dimensions={0}; z = cosh(y)", "crash", SEGV
+        ),
+    ],
+    "a spoilt heap": [
+        crashed(SEGV),
+        crashed("the process died (SIGABRT): malloc(): corrupted top size"),
+        crashed("the process died (SIGABRT): free(): invalid pointer"),
+    ],
     "shapes in a message": [
         crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),
         crashed(BAD_SHAPE.format("s2[]", "f32[1,1,4]", "simplification")),
@@ -68,6 +79,10 @@ TWO_FAULTS = {
     "passes": [unary("sign", passes=["algsimp"]), unary("sign", "f64", passes=["fusion"])],
     "an odd type, and a chain": [sliced("u8"), sliced("s32", 2, passes=["algsimp"])],
     "signals": [unary("abs", "f32", "crash", SEGV), unary("abs", "f32", "crash", FPE)],
+    "a spoilt heap in other ops": [
+        crashed("the process died (SIGABRT): malloc(): corrupted top size"),
+        sliced("s32", 1, "crash", "the process died (SIGABRT): malloc(): corrupted top size"),
+    ],
     "backends": [unary("sign", backend="xla"), unary("sign", "f64", backend="iree")],
     "the passes that broke a module": [
         crashed(BAD_SHAPE.format("u4[1]", "u4[2]", name)) for name in ("simplification", "expander")

@@ -88,6 +88,22 @@ def test_collectives_go_down_to_two_devices(register):
     assert (len(run.device_args), opcodes(run.module)) == (2, ["add", "all-reduce"])
 
 
+def test_one_fault_comes_out_in_one_spelling(register):
+    def reads_constant_starts_as_zero(b, op):
+        if op.opcode in ("gather", "dynamic-slice") and op.operands[1].opcode != "parameter":
+            return b.copy(op, [op.operands[0], b.full(0, op.operands[1].shape)])
+        return None
+
+    register(reads_constant_starts_as_zero)
+    module = hlo("""x = f32[8] parameter(0)
+        a = s32[1] constant({5})
+        b = s32[1] constant({2})
+        i = subtract(a, b)
+        r = gather(x, i), slice_sizes={2}, offset_dims={0}, collapsed_slice_dims={}, start_index_map={0}, index_vector_dim=0""")
+    run = reduced(corpus.Case(module, [[normal(8)]], None))
+    assert opcodes(run.module) == ["dynamic-slice"]
+
+
 def test_a_loop_that_is_needed_loses_what_it_carries():
     def has_a_tanh_in_a_loop(run):
         ref.run(run.module, *run.device_args[0])

@@ -155,6 +155,17 @@ def test_only_the_padding_of_a_dynamic_array_is_left_open(ending):
     assert not admits(text, sizes, np.int32([1, 0, 0]))
 
 
+def test_an_init_value_may_be_left_out_where_rounding_decides_whether_it_matters():
+    text = """x = bf16[3] parameter(0)
+        zero = bf16[] constant(0)
+        total = reduce(x, zero), dimensions={0}, to_apply={add bf16}
+        first = bf16[] constant(2)
+        r = reduce(total, first), dimensions={}, to_apply={minimum bf16}"""
+    x = np.array([256, 2, -256], ir.element_type("bf16").dtype)
+    assert admits(text, [x], x.dtype.type(3))
+    assert not admits(text, [x], x.dtype.type(3), difftest.Profile())
+
+
 def test_dynamic_sizes_that_disagree_are_not_held_against_xla():
     module = hlo(DYNAMIC % "e = s32[<=3] set-dimension-size(x, m), dimensions={0}\nr = add(d, e)")
     backend = ReferenceBackend(profile=XLA)

@@ -16,7 +16,7 @@ from ...ref.numerics import Array, native, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
 from ..flows import flows_of
-from .interval import Interval, UndecidableError, Value, of, simplest
+from .interval import BrokenPromiseError, Interval, Value, of, simplest
 from .profile import Profile
 from .rewrites import REWRITTEN, summed_into, with_rewrites
 from .subnormals import FLUSHING, flushed
@@ -40,7 +40,7 @@ def _require_equal_sizes(op: Instruction, operands: Sequence[Any]) -> None:
     for x, value in zip(op.operands, operands, strict=True):
         for axis in x.shape.dynamic:
             if sizes.setdefault((x.shape.dims, axis), value.shape[axis]) != value.shape[axis]:
-                raise UndecidableError(f"the dynamic sizes of %{op.name}'s operands disagree")
+                raise BrokenPromiseError(f"the dynamic sizes of %{op.name}'s operands disagree")
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Computation, Instruction, WindowDim
-from ...ref.numerics import Array, native
+from ...ref.numerics import Array, convert, native
 from ...ref.ops.reduction import UFUNCS, as_rows, fold_rows, pool, selected_places
 from ...ref.scalar import vectorize
 from ...ref.windows import output_size, taps
@@ -135,6 +135,12 @@ def _differ(old: Sequence[Array], new: Sequence[Array]) -> Array:
     return np.asarray(reduce(np.logical_or, changed))
 
 
+def _extremes(values: Sequence[Interval]) -> list[list[Array]]:
+    """Their low ends, and if any is uncertain, their high ends."""
+    ends = 1 if all(x.is_point.all() for x in values) else 2
+    return [[convert(x.planes[end], x.type) for x in values] for end in range(ends)]
+
+
 def _unless_init_matters(
     run: Observer,
     op: Instruction,
@@ -144,10 +150,11 @@ def _unless_init_matters(
 ) -> Any:
     """It does not matter how often an init value is applied if one of the elements absorbs it."""
     if run.profile.repeats_init:
-        samples, count = [x.sample for x in operands], len(results)
-        arrays, inits = samples[:count], samples[count:]
-        combine = vectorize(run.plain, op.attr("to_apply"))
-        is_changed = _differ(arrays, combine(*inits, *arrays))
+        count, combine = len(results), vectorize(run.plain, op.attr("to_apply"))
+        inits, is_changed = [x.sample for x in operands[count:]], np.array(False)
+        for arrays in _extremes(operands[:count]):
+            for firsts in _extremes(operands[count:]):
+                is_changed = np.asarray(is_changed | _differ(arrays, combine(*firsts, *arrays)))
         doubtful = all_of(is_changed) & is_changed.any()
         if op.operands[0].shape.is_dynamic:  # Its padding may be filled with the init value.
             is_all_padding = all_of(np.zeros_like(is_changed))

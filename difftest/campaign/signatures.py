@@ -21,24 +21,29 @@ _DEATH = re.compile(
     r"|^(Fatal Python error|Stack \(|Extension modules|  File ).*|<no source information>.*"
 )
 """Says that a process ended, but nothing of why."""
+_SPOILT_HEAP = re.compile(
+    r"\b(malloc\w*|free|realloc|munmap_chunk)\(\): |double free|corrupted (size|double)"
+)
+"""The allocator notices a stray write long afterwards, so its words say nothing of the cause."""
 _VARYING = [
     (re.compile(rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>"), "SHAPE"),
     (re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE), "TYPE"),
     (re.compile(r"%[\w.-]+( \([\w-]+\))?|\b[a-z][\w-]*(\.\d+)+"), "%"),
     (re.compile(r"[\w.+-]*(/[\w.+-]+)+/|^JaxRuntimeError: (INTERNAL: )?"), ""),
     (re.compile(r"\b(EQ|NE|LT|LE|GT|GE)\b"), "DIRECTION"),
-    (re.compile(r"loc\(.*?\): |(?<=operation )'[\w.]+' |(?<=marked illegal):.*"), ""),
+    (re.compile(r"\bloc\(.*?\): |(?<=operation )'[\w.]+' |(?<=marked illegal):.*"), ""),
     (re.compile(r"-?\b(0x[0-9a-f]+|\d+(\.\d+)?)\b"), "N"),
     (re.compile(r"\b(N|SHAPE)(, ?\1\b)+"), r"\1"),
 ]
 _LONGEST_COMPLAINT = 160
 _FIRST_WRONG = re.compile(r"the first wrong instruction\b.*? is (%.*)")
 _LARGE = 128
+_STRAY_ACCESS = "stray access"
 
 
 def complaint_in(failure: str, message: str) -> str:
     """What a crash or a refusal said, less the names, shapes and numbers of the one module."""
-    if failure not in _SELF_DESCRIBING:
+    if failure not in _SELF_DESCRIBING or _SPOILT_HEAP.search(message):
         return ""
     lines = (_DEATH.sub("", line).strip() for line in message.splitlines())
     text = next(filter(None, lines), "")
@@ -47,6 +52,13 @@ def complaint_in(failure: str, message: str) -> str:
     # XLA's verifier says the same of every pass that breaks a module.
     after = re.search(r"Failed after ([\w-]+)", message)
     return (f"after {after[1]}: " if after else "") + text.strip()[:_LONGEST_COMPLAINT]
+
+
+def _death_in(message: str) -> str:
+    if _SPOILT_HEAP.search(message) or re.search(r"SIGSEGV|SIGBUS|Segmentation", message):
+        return _STRAY_ACCESS
+    death = _DEATH.match(message)
+    return death[0].removesuffix(":") if death else ""
 
 
 def _working(computation: Computation) -> Iterator[Instruction]:
@@ -145,12 +157,11 @@ class Signature:
         if culprit := _culprit(module, message):
             ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
-        death = _DEATH.match(message) if failure == "crash" else None
         return Signature(
             backend,
             failure,
             complaint_in(failure, message),
-            death[0].removesuffix(":") if death else "",
+            _death_in(message) if failure == "crash" else "",
             Counter(op.opcode for op in ops),
             frozenset(map(kind_of, types)),
             frozenset(oddity for op in ops for oddity in _oddities(op)),
@@ -166,21 +177,22 @@ class Signature:
         """Less is more general."""
         return (0, 0) if self.complaint else (self.opcodes.total(), len(self.oddities))
 
-    def _keeps_to(self, family: str) -> bool:
-        return all(RULES[opcode].family == family for opcode in self.opcodes)
+    @property
+    def _families(self) -> set[str]:
+        return {RULES[opcode].family for opcode in self.opcodes}
 
     @property
     def _symptom(self) -> str:
         """An index out of range gives a wrong value or a dead process, as luck has it."""
-        may_be_an_index = self.failure in ("wrong result", "bounds") or "SEGV" in self.death
-        if may_be_an_index and self._keeps_to("indexing"):
+        may_be_an_index = self.failure in ("wrong result", "bounds") or self.death == _STRAY_ACCESS
+        if may_be_an_index and self._families == {"indexing"}:
             return "bad index"
         return self.death or self.failure
 
     def _has_ops_of(self, other: "Signature") -> bool:
         # No one elementwise op kills a process: that takes the code which they share.
         is_shared = self.death and _REPAIRS.isdisjoint(self.opcodes | other.opcodes)
-        if is_shared and self._keeps_to("elementwise") and other._keeps_to("elementwise"):
+        if is_shared and self._families - {"movement"} == other._families == {"elementwise"}:
             return True
         return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
 
@@ -199,7 +211,7 @@ class Signature:
         if words & self.opcodes.keys() & other.opcodes.keys():
             return True
         is_alike = (self.oddities & other.oddities) - {"constant", "odd type"}
-        families = {RULES[opcode].family for opcode in self.opcodes | other.opcodes}
+        families = self._families | other._families
         return bool(passes and is_alike) and len(families) == 1 and "elementwise" not in families
 
     def explains(self, other: "Signature") -> bool:

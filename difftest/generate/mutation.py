@@ -93,13 +93,13 @@ def _programs(computation: Computation) -> list[Computation]:
     return [computation, *(program for callee in inner for program in _programs(callee))]
 
 
+def _largest_array(module: Module) -> int:
+    return max(leaf.size for op in module.entry.walk() for leaf in op.shape.leaves())
+
+
 def _within(module: Module, limit: int, source: random.Random) -> Module:
     """With its largest sizes cut down. Raises VerifyError if they then do not fit together."""
-
-    def largest() -> int:
-        return max(leaf.size for op in module.entry.walk() for leaf in op.shape.leaves())
-
-    while largest() > limit:
+    while _largest_array(module) > limit:
         old = sizes_in(module)[0]
         module = resized(module, old, source.choice([n for n in (1, 4, 8, 17, 33) if n < old][-3:]))
     return module
@@ -196,6 +196,8 @@ def mutant(
             verify(part := with_filled_constants(part, source.getrandbits(32)))
             edited = _edited(d, part)
             verify(edited.module)
+            if _largest_array(edited.module) > scope.max_elements:
+                raise InputError(f"it needs more than {scope.max_elements:,} elements")
             ref.run_replicated(edited.module, edited.device_args, max_loop_trips=_MOST_TRIPS)
         except HloError as error:
             reason = error
