@@ -106,14 +106,18 @@ def _dense(d: Draft, name: str) -> None:
 def _attention(d: Draft, _: str) -> None:
     batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
     queries, keys, width = (_tile_size(d) for _ in range(3))
-    keys = d.long_size(129) if d.chance(0.4) else keys
+    if d.chance(0.6):  # In a model's proportions, with more keys than a tile holds.
+        batch, keys, width = batch[:1], d.long_size(129), d.random.choice([16, 24, 32])
+        queries = d.random.choice([1, 8, 16, 17, 24])
     q = Term(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank
     turned = k.of(d.b.transpose(k.op, [*range(rank - 2), rank - 1, rank - 2]))
     scores = (q @ turned) * (1 / math.sqrt(width or 1))
     if d.chance(0.5):
-        causal = scores.positions(S32, rank - 2).test("GE", scores.positions(S32, rank - 1))
+        latest = scores.positions(S32, rank - 2)
+        latest = latest + (keys - queries) if keys > queries and d.chance(0.7) else latest
+        causal = latest.test("GE", scores.positions(S32, rank - 1))
         scores = scores.where(causal, d.random.choice([-math.inf, -1e4]))
     scores = _widened(scores + scores.another() if d.chance(0.2) else scores)
     if d.chance(0.7):
