@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from support import hlo
+from support import hlo, normal
 
 from hlocheck import difftest, gpu, ref
 from hlocheck.difftest.bench.counting import count
@@ -79,6 +79,37 @@ def test_products_have_no_bank_conflicts(module, emitter, options):
 )  # fmt: skip
 def test_attention(module, emitter, options):
     assert one_kernel(module, emitter, **options)["bank_conflicts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("opcode", "emitter"), [("copy", "online_attention"), ("negate", "attention")]
+)
+def test_only_a_maximum_over_the_same_scores_is_found_online(opcode, emitter):
+    """Through reshapes, as jax.nn.dot_product_attention has them."""
+    module = hlo(f"""q = f32[32,16] parameter(0)\nk = f32[32,16] parameter(1)
+        s = dot(q, k), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}
+        tall = f32[32,1,32] reshape(s)\nwide = f32[1,32,32] reshape(s)
+        most = reduce(tall, f32[] constant(-inf)), dimensions={{2}}, to_apply={{maximum f32}}
+        shift = f32[1,32,32] broadcast(f32[32] reshape(most)), dimensions={{1}}
+        x = f32[1,32,32] {opcode}(wide)
+        e = exponential(f32[1,32,32] subtract(x, shift))
+        total = reduce(e, f32[] constant(0)), dimensions={{2}}, to_apply={{add f32}}
+        totals = f32[1,32,32] broadcast(total), dimensions={{0,1}}
+        p = divide(e, totals)
+        r = dot(p, k), lhs_contracting_dims={{2}}, rhs_contracting_dims={{0}}""")
+    one_kernel(module, emitter, attention="online", attention_tile=16)
+
+
+def test_a_scatter_of_one_element_to_a_row_fuses_with_its_reader(device):
+    module = hlo("""x = f32[2,5,3] parameter(0)\ni = s8[3,2,1] parameter(1)\nu = f32[3,2] parameter(2)
+        zeros = f32[2,5,3] broadcast(f32[] constant(0)), dimensions={}
+        s = scatter(zeros, i, u), update_window_dims={}, inserted_window_dims={1}, scatter_dims_to_operand_dims={1}, input_batching_dims={0,2}, scatter_indices_batching_dims={1,0}, index_vector_dim=2, to_apply={subtract f32}
+        r = add(x, s)""")
+    labels = np.int8([[0, 4], [5, -1], [2, 3]])[..., None]  # Two are out of range.
+    args = normal(2, 5, 3), labels, normal(3, 2)
+    program = gpu.compile(module, device)
+    assert program.summary()["launches"] == 1
+    np.testing.assert_array_equal(program.run(*args), ref.run(module, *args))
 
 
 def test_the_online_softmax_meets_infinities_as_the_plain_one_does(device):

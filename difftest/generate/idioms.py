@@ -56,6 +56,31 @@ def _by_rows(d: Draft, name: str) -> None:
     )
 
 
+@motif("put-along-axis")
+def _put_along_axis(d: Draft, _: str) -> None:
+    """One element into each row, as in the gradient of picking each row's label."""
+    x = Term(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
+    if not x.shape.size:
+        return
+    axis, element = x.some_axis(), x.shape.type
+    others = d.shuffled([n for n in range(x.shape.rank) if n != axis])
+    rows, is_gradient = [x.dims[n] for n in others], d.chance(0.7)
+    scattered = d.b.op(
+        "scatter",
+        d.splat(x.shape) if is_gradient else x.op,
+        d.indices(Shape(index_type(d), (*rows, 1)), x.dims[axis] - 1),
+        x.another(rows).op,
+        update_window_dims=[],
+        inserted_window_dims=[axis],
+        scatter_dims_to_operand_dims=[axis],
+        input_batching_dims=sorted(others),
+        scatter_indices_batching_dims=[others.index(n) for n in sorted(others)],
+        index_vector_dim=len(rows),
+        to_apply=scalar_computation(monoid_for(d, element), element),
+    )
+    d.keep((x + x.of(scattered)).op if is_gradient else scattered)
+
+
 @motif("running-total")
 def _running_total(d: Draft, _: str) -> None:
     """A cumulative sum, maximum or the like, of a sequence that is long enough to split up."""

@@ -1,5 +1,6 @@
-"""Scatter as a scatter of single elements."""
+"""Scatter as a scatter of single elements, or as a select."""
 
+import math
 from collections.abc import Sequence
 
 from ...ir import Builder, Computation, Instruction, Shape
@@ -52,6 +53,30 @@ def flat_scatter(
     return [b.reshape(leaf, x.shape.dims) for leaf, x in zip(b.leaves(result), arrays, strict=True)]
 
 
+def _is_one_hot(op: Instruction) -> bool:
+    """Whether it puts one element into each row of an array that would have to be filled first."""
+    x, *_, update = op.operands
+    rows = math.prod(x.shape.dims[axis] for axis in op.attr("input_batching_dims"))
+    is_simple = len(op.operands) == 3 and len(op.attr("to_apply").instructions) <= 3
+    return is_simple and x.opcode == "broadcast" and update.shape.size == rows
+
+
+def _one_hot(b: Builder, op: Instruction, places: Instruction, updates: Instruction) -> Instruction:
+    """As elementwise ops, which fuse with what reads them. The gradient of a loss is like this."""
+    x, dims = op.operands[0], op.shape.dims
+    pairs = zip(
+        op.attr("scatter_indices_batching_dims"), op.attr("input_batching_dims"), strict=True
+    )
+    axes = [axis for _, axis in sorted(pairs)]
+    places, updates = (
+        b.broadcast(b.reshape(y, [dims[axis] for axis in axes]), dims, axes)
+        for y in (places, updates)
+    )
+    own_place = b.reshape(b.iota(places.shape.type, [op.shape.size], 0), dims)
+    combined = b.op("map", x, updates, dimensions=range(len(dims)), to_apply=op.attr("to_apply"))
+    return b.op("select", b.compare(own_place, "EQ", places), combined, x)
+
+
 @expands("scatter")
 def _flatten_scatter(b: Builder, op: Instruction, options: Options) -> Instruction:
     count = len(op.operands) // 2
@@ -101,6 +126,8 @@ def _flatten_scatter(b: Builder, op: Instruction, options: Options) -> Instructi
     )
     unique = op.attr("unique_indices") or first.shape.size == 1
     rows = [b.transpose(update, order) for update in updates]
+    if _is_one_hot(op):
+        return _one_hot(b, op, places, rows[0])
     return b.one_or_tuple(
         flat_scatter(b, arrays, places, rows, op.attr("to_apply"), unique, options)
     )

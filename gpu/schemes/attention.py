@@ -81,21 +81,28 @@ class AttentionScheme(Scheme):
         )
 
 
-def _maximum_under(total: Instruction, rows: Mapping[Instruction, Index]) -> Instruction | None:
+def _beneath(op: Instruction, *opcodes: str) -> Instruction:
+    while op.opcode in opcodes:
+        op = op.operands[0]
+    return op
+
+
+def _maximum_under(
+    total: Instruction, rows: Mapping[Instruction, Index], key: Index
+) -> Instruction | None:
     """For a sum of `exp(x - max x)` in f32, the maximum."""
-    term = total.operands[0]
     if total.shape.type is not F32 or monoid_opcodes(total.attr("to_apply")) != ["add"]:
         return None
-    if term.opcode != "exponential" or term.operands[0].opcode != "subtract":
+    term = _beneath(total.operands[0], "reshape")
+    exponent = _beneath(term.operands[0], "reshape") if term.opcode == "exponential" else None
+    if exponent is None or exponent.opcode != "subtract":
         return None
-    x, shift = term.operands[0].operands
-    while shift.opcode in ("broadcast", "reshape"):
-        shift = shift.operands[0]
-    is_maximum = shift in rows and monoid_opcodes(shift.attr("to_apply")) == ["maximum"]
-    alike = is_maximum and shift.operands[0] is x and rows[shift] == rows[total]
-    return (
-        shift if alike and set(shift.attr("dimensions")) == set(total.attr("dimensions")) else None
-    )
+    x, shift = exponent.operands[0], _beneath(exponent.operands[1], "broadcast", "reshape")
+    if shift not in rows or monoid_opcodes(shift.attr("to_apply")) != ["maximum"]:
+        return None
+    positions = {reduced_reads(op, rows[op], key)[0].position for op in (shift, total)}
+    is_of_x = _beneath(shift.operands[0], "reshape") is _beneath(x, "reshape")
+    return shift if is_of_x and len(positions) == 1 else None
 
 
 class _Finder:
@@ -156,7 +163,9 @@ class _Finder:
             self.trace([init], has_scores=False)
         is_online = self.options.attention != "exact"
         maxima = {
-            op: m for op in self.reductions if is_online and (m := _maximum_under(op, self.rows))
+            op: m
+            for op in self.reductions
+            if is_online and (m := _maximum_under(op, self.rows, self.key))
         }
         levels = self.region.levels(set(self.reductions))
         sweeps = [KeySweep() for _ in range(max((levels[op] for op in self.reductions), default=0))]
