@@ -84,7 +84,8 @@ class Visit(NamedTuple):
     position: Index
     scope: int = 0
     """Tells apart the branches and loops that it may be in; 0 if there is none."""
-    trips: int = 1
+    trips: float = 1
+    """How often it is passed for each point: more in a loop, and less in a branch."""
 
 
 class _Free:
@@ -154,10 +155,17 @@ class Tracer:
         ]
         for n, read in enumerate(reads):
             repeats = free.trips if read.operand.shape.dims else 1
-            is_guarded = any(i.low < 0 or i.high >= size for i, size in read.guards)
-            inner = hash((len(self.seen), n)) if is_guarded or repeats > 1 else scope
-            visits.append(Visit(read.operand, _shortened(read.position), inner, trips * repeats))
+            share = math.prod(_share_inside(index, size) for index, size in read.guards)
+            inner = hash((len(self.seen), n)) if share < 1 or repeats > 1 else scope
+            times = trips * repeats * share
+            visits.append(Visit(read.operand, _shortened(read.position), inner, times))
         return visits
+
+
+def _share_inside(index: Index, size: int) -> float:
+    """Of the values in its range, those that pass a guard."""
+    inside = min(index.high, size - 1) - max(index.low, 0) + 1
+    return max(inside, 0) / (index.high - index.low + 1)
 
 
 def require_only_at(

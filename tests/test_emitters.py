@@ -124,6 +124,11 @@ def test_the_online_softmax_meets_infinities_as_the_plain_one_does(device):
     np.testing.assert_allclose(result, expected, rtol=1e-4)
 
 
+def test_the_model_counts_one_part_of_a_concatenate_for_each_element():
+    parts = "\n".join(f"x{n} = f32[32,16] parameter({n})" for n in range(3))
+    one_kernel(hlo(f"{parts}\nr = concatenate(x0, x1, x2), dimensions={{1}}"), "loop")
+
+
 def test_only_large_products_use_tf32_unasked():
     def emitters(size, **options):
         return gpu.compile(
