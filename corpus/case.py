@@ -14,7 +14,7 @@ from ..ir import InputError, Module, Shape, load
 from ..ir.devices import depends_on_devices, device_grid
 from ..ir.limiting import current_limits
 from ..ir.types import TYPES
-from ..ir.values import flatten
+from ..ir.values import array_leaves, flatten
 from .storage import Array, read_arrays, write_atomically
 
 FORMAT_VERSION = 1
@@ -113,7 +113,7 @@ class _Stored:
 
     def arguments(self, module: Module) -> list[tuple[Any, ...]]:
         shape = Shape.tuple_of(parameter.shape for parameter in module.entry.parameters)
-        shapes = _array_leaves(shape)
+        shapes = array_leaves(shape)
         keys = self._argument_keys(module, shapes)
         is_plain = "devices" not in self.arrays
         if is_plain and self._has_device_axis(keys, shapes) and depends_on_devices(module):
@@ -125,12 +125,8 @@ class _Stored:
         ]
 
     def results(self, module: Module) -> list[list[Array]]:
-        shapes = _array_leaves(module.entry.root.shape)
+        shapes = array_leaves(module.entry.root.shape)
         return self._by_device("out", self._numbered("out", shapes), shapes)
-
-
-def _array_leaves(shape: Shape) -> list[Shape]:
-    return [leaf for leaf in shape.leaves() if leaf.is_array]
 
 
 def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:

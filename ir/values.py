@@ -14,6 +14,10 @@ from .verifier import verify
 _MOST_DIMENSIONS = 64
 
 
+def array_leaves(shape: Shape) -> list[Shape]:
+    return [leaf for leaf in shape.leaves() if leaf.is_array]
+
+
 def flatten(value: Any) -> list[Any]:
     """The leaves of nested tuples."""
     if isinstance(value, tuple):

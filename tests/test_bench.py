@@ -7,10 +7,11 @@ import pytest
 from click.testing import CliRunner
 from test_cuda_device import machine  # noqa: F401 - a fixture
 
-from hlocheck import gpu
+from hlocheck import difftest, gpu
 from hlocheck.difftest.bench import timing
 from hlocheck.difftest.bench.workloads import bundled_names, load_workload
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.inputs import make_inputs
 
 
 def bench(*words):
@@ -40,6 +41,28 @@ def test_every_workload_can_be_made_small(name):
     ]
     assert len(sizes) == 2
     assert max(sizes) < 2 << 20
+
+
+def test_a_module_that_is_too_much_work_to_simulate_still_has_its_plan(tmp_path):
+    (tmp_path / "m.hlo").write_text(str(models.matmul("f32", 64, 64, 64)))
+    words = "--json", "--max-simulated-work", 1000, "-O", "device=simulator"
+    (row,) = json.loads(bench(tmp_path / "m.hlo", *words).stdout)["workloads"]
+    assert (row["launches"], row["simulated"]) == (1, {})
+
+
+def small(size):
+    return min(size, 2) if size <= 16 else 4 if size == 32 else 24 if size <= 256 else 37
+
+
+@pytest.mark.parametrize("family", ["attention", "layer_norm", "loss", "matmul"])
+def test_other_spellings_are_right_at_small_sizes(family, device):
+    pytest.importorskip("jax")
+    import spellings
+
+    for name in (name for name in spellings.WORKLOADS if name.startswith(family)):
+        module = spellings.lowered(name, small)
+        verdict = difftest.check(module, *make_inputs(module)[0], device=device)
+        assert verdict, f"{name}: {verdict}"
 
 
 def test_a_users_module_is_counted_at_smaller_sizes(tmp_path):

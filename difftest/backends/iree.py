@@ -6,11 +6,11 @@ from functools import cache
 from typing import Any
 
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
-from ...ir.values import checked_arguments
+from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import IREE
 from .base import DeviceArgs, HangError
-from .portable import array_leaves, flat_arguments, nested_result, portable
+from .portable import flat_arguments, nested_result, portable
 from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, shared_worker
 from .xla import XlaBackend
 

@@ -12,7 +12,7 @@ from ...ir.builder import without_dead_code
 from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.rewrite import rewrite_module
 from ...ir.types import element_type
-from ...ir.values import flatten
+from ...ir.values import array_leaves, flatten
 
 _HOST_TRANSFERS = frozenset(["infeed", "outfeed", "send", "recv"])
 _SCHEDULING = frozenset(["backend_config", "control-predecessors", "metadata", "constrain_layout"])
@@ -143,10 +143,6 @@ def portable(module: Module) -> Module:
             alias if entry.root.shape.is_tuple else alias._replace(output=()) for alias in aliases
         )
     return Module.of(entry, module.name, **attributes)
-
-
-def array_leaves(shape: Shape) -> list[Shape]:
-    return [leaf for leaf in shape.leaves() if leaf.is_array]
 
 
 def flat_arguments(args: Any) -> list[Any]:

@@ -9,11 +9,11 @@ from typing import Any
 from ...ir import ExecutionError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import depends_on_devices, device_grid
 from ...ir.sharding import has_manual_region
-from ...ir.values import checked_arguments
+from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import XLA, XLA_GPU, Profile
 from .base import DeviceArgs, HangError, split_names
-from .portable import array_leaves, flat_arguments, nested_result, portable
+from .portable import flat_arguments, nested_result, portable
 from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, shared_worker
 
 _REFUSAL = re.compile(

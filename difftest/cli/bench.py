@@ -1,6 +1,7 @@
 """`hlocheck bench`."""
 
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> dict[int,
 def _measure(
     workload: "Workload", device: "Device", options: dict[str, Any], simulates: bool
 ) -> dict[str, Any]:
-    from ... import gpu
+    from ... import gpu, ir
     from ...ir.devices import depends_on_devices
     from ..bench.counting import count
     from ..bench.timing import time_on_gpu
@@ -41,9 +42,10 @@ def _measure(
         return row
     if simulates:
         modules = {label: workload.resized(sizes) for label, sizes in workload.reduced.items()}
-        if not modules and row["bytes_accessed"] <= _SIMULATED_WHOLE:
-            modules = {"whole": workload.module}
         row["simulated"] = {label: count(module, options) for label, module in modules.items()}
+        if not modules and row["bytes_accessed"] <= _SIMULATED_WHOLE:
+            with suppress(ir.LimitError):  # Few bytes may yet be much work, as in attention.
+                row["simulated"] = {"whole": count(workload.module, options)}
     return row if device.is_simulated else row | time_on_gpu(program, options)
 
 
