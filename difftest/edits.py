@@ -147,6 +147,18 @@ def _one_trip(draft: Draft, loop: Instruction, trip: int) -> Run:
     return replace(draft.run, module=alone, device_args=[(state,) for state in states])
 
 
+def _first_step(draft: Draft, scan: Instruction) -> Run:
+    """The scan's computation alone, on what it is given first."""
+    (axis,), count = scan.attr("dimensions"), len(scan.operands) - scan.attr("num_carries")
+    at = (*[slice(None)] * axis, -1 if scan.attr("is_reverse") else 0, ...)
+    args = [
+        tuple(own[x][at] if n < count else own[x] for n, x in enumerate(scan.operands))
+        for own in draft.values
+    ]
+    alone = with_entry(draft.module, scan.attr("to_apply"))
+    return replace(draft.run, module=alone, device_args=args)
+
+
 def _bypasses(draft: Draft) -> Iterator[Attempt]:
     """Replace an op by an operand of its shape, a branch by one arm, or a loop by one trip."""
     for op in draft.work:
@@ -154,6 +166,8 @@ def _bypasses(draft: Draft) -> Iterator[Attempt]:
             yield draft.replacing(op, lambda b, xs, op=op: b.inline(op.attr("body"), xs))
             trips = (n for n in range(1, _LATEST_TRIP) if n & n - 1 == 0 or n < 4)
             yield from (partial(_one_trip, draft, op, trip) for trip in trips)
+        elif op.opcode == "scan" and op.operands[0].shape.size:
+            yield partial(_first_step, draft, op)
         elif op.opcode == "conditional":
             yield lambda op=op: _taken_branch(draft, op)
         elif op.opcode == "async-done" and op.operands[0].opcode == "async-start":

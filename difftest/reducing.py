@@ -22,7 +22,7 @@ from .verdict import Verdict
 
 _TRIES_FOR_FLAKINESS = 3
 _FIRST_TIERS = ("intervals", "tolerance")
-_CONTAINERS = ("while", "conditional", "call", "fusion", "async-done")
+_CONTAINERS = ("while", "scan", "conditional", "call", "fusion", "async-done")
 
 
 def signature(verdict: Verdict) -> tuple[str, str | None, str]:

@@ -1,5 +1,6 @@
 """Makes a module's arrays or its devices fewer, for shrinking."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..ir import Builder, Instruction, Module, Shape, VerifyError
@@ -37,7 +38,7 @@ def resized(module: Module, old: int, new: int) -> Module:
         if op.opcode == "constant":
             attributes["value"] = cropped(op.attr("value"), shape)
         elif op.opcode == "reshape" and shape.size != op.operands[0].shape.size:
-            shape = shape.with_dims([op.operands[0].shape.size]) if shape.rank == 1 else shape
+            shape = replace(shape, dims=(op.operands[0].shape.size,)) if shape.rank == 1 else shape
         elif op.opcode == "slice":
             limits = [
                 min(limit, size) for (_, limit, _), size in zip(op.attr("slice"), dims, strict=True)
@@ -49,7 +50,9 @@ def resized(module: Module, old: int, new: int) -> Module:
         for name in attributes.keys() & {"dynamic_slice_sizes", "slice_sizes"}:
             attributes[name] = tuple(map(min, attributes[name], dims))
         draft = Instruction(op.name, op.opcode, shape, op.operands, attributes)
-        return b.copy(draft, op.operands, infer_shape(draft))
+        inferred = infer_shape(draft)
+        marked = replace(inferred, dynamic=shape.dynamic) if shape.dynamic else inferred
+        return b.copy(draft, op.operands, marked)
 
     return rewrite_module(module, rewrite, without=ENTRY_ATTRIBUTES)
 

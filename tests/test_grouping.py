@@ -64,6 +64,27 @@ ONE_FAULT = {
         crashed("the process died (SIGABRT): malloc(): corrupted top size"),
         crashed("the process died (SIGABRT): free(): invalid pointer"),
     ],
+    "two ops of a rare type": [unary(opcode, "f8e3m4") for opcode in ("floor", "ceil")],
+    "a pass for each type": [
+        unary("floor", element, passes=[f"normalization-{element}"]) for element in ("f16", "bf16")
+    ],
+    "an op that is expanded": [
+        sliced("s32", 2, passes=["algsimp"]),
+        found(
+            "x = f32[4] parameter(0); i = s32[] parameter(1); j = s32[2] parameter(2); "
+            "y = dynamic-slice(x, i), dynamic_slice_sizes={3}; z = gather(y, j), offset_dims={}, "
+            "collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1, slice_sizes={1}",
+            passes=["gather_expander", "algsimp"],
+        ),
+    ],
+    "the starts of a slice and of an update": [
+        sliced("u8"),
+        found("x = f32[4] parameter(0); i = u8[] parameter(1); y = dynamic-update-slice(x, x, i)"),
+    ],
+    "two ways to a dynamic size": [
+        found(f"x = f32[4] parameter(0); n = s32[] parameter(1); d = f32[<=4] {sizing}; y = abs(d)")
+        for sizing in ("set-dimension-size(x, n), dimensions={0}", "dynamic-reshape(x, n)")
+    ],
     "shapes in a message": [
         crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),
         crashed(BAD_SHAPE.format("s2[]", "f32[1,1,4]", "simplification")),
@@ -83,6 +104,7 @@ TWO_FAULTS = {
         crashed("the process died (SIGABRT): malloc(): corrupted top size"),
         sliced("s32", 1, "crash", "the process died (SIGABRT): malloc(): corrupted top size"),
     ],
+    "two rare types": [unary("floor", "f8e3m4"), unary("ceil", "f8e5m2")],
     "backends": [unary("sign", backend="xla"), unary("sign", "f64", backend="iree")],
     "the passes that broke a module": [
         crashed(BAD_SHAPE.format("u4[1]", "u4[2]", name)) for name in ("simplification", "expander")

@@ -18,6 +18,7 @@ from hlocheck.difftest import backends
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.reducing import reduce_failure
 from hlocheck.difftest.reproducer import standalone_script
+from hlocheck.difftest.resize import resized
 from hlocheck.difftest.runs import Run
 from hlocheck.difftest.shrink import shrink
 from hlocheck.ir.rewrite import rewrite_module
@@ -102,6 +103,20 @@ def test_one_fault_comes_out_in_one_spelling(register):
         r = gather(x, i), slice_sizes={2}, offset_dims={0}, collapsed_slice_dims={}, start_index_map={0}, index_vector_dim=0""")
     run = reduced(corpus.Case(module, [[normal(8)]], None))
     assert opcodes(run.module) == ["dynamic-slice"]
+
+
+def test_a_fault_in_a_scan_comes_out_of_it(register):
+    register(lambda b, op: op.operands[0] if op.opcode == "negate" else None)
+    module = hlo("""x = f32[3,2] parameter(0)
+        r = f32[3,2] scan(x), dimensions={0}, num_carries=0, to_apply={ row = f32[2] parameter(0)\ny = negate(row) }""")
+    assert opcodes(reduced(corpus.Case(module, [[normal(3, 2)]], None)).module) == ["negate"]
+
+
+def test_a_smaller_array_keeps_its_dynamic_dimension():
+    module = hlo("""x = f32[6,5] parameter(0)\nn = s32[] parameter(1)
+        d = f32[<=6,5] set-dimension-size(x, n), dimensions={0}
+        r = f32[5,<=6] transpose(d), dimensions={1,0}""")
+    assert str(resized(module, 6, 2).entry.root.shape) == "f32[5,<=2]"
 
 
 def test_a_loop_that_is_needed_loses_what_it_carries():

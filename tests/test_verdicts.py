@@ -174,6 +174,28 @@ def test_dynamic_sizes_that_disagree_are_not_held_against_xla():
     assert verdict.verdict == "inconclusive" and "disagree" in verdict.message
 
 
+@pytest.mark.parametrize(
+    ("text", "args", "right", "wrong"),
+    [
+        ("x = f8e3m4[] parameter(0)\nr = sqrt(x)", [0.96875], 1, 1.0625),
+        (X + "y = f32[] parameter(1)\nr = maximum(x, y)", [0, -6e-39], -6e-39, -2e-38),
+        ("x = c64[] parameter(0)\nr = log-plus-one(x)", [-1 - 1.2e-38j], -np.inf, None),
+        (X + "y = f32[] parameter(1)\nr = power(exponential(x), y)", [0, np.inf], np.nan, None),
+    ],
+)
+def test_what_xla_does_on_purpose_at_the_edges_is_admitted(text, args, right, wrong):
+    typed = hlo(text).entry.root.shape.type.dtype.type
+    assert admits(text, list(map(typed, args)), typed(right))
+    assert wrong is None or not admits(text, list(map(typed, args)), typed(wrong))
+
+
+def test_a_size_that_belies_a_static_shape_is_not_held_against_xla():
+    backend, sizes = ReferenceBackend(profile=XLA), np.int32([2, 2])
+    for shape, verdict in (("s32[<=3]", "pass"), ("s32[3]", "inconclusive")):
+        ending = f"y = {shape} negate(d)\nr = get-dimension-size(y), dimensions={{0}}"
+        assert difftest.check(hlo(DYNAMIC % ending), *sizes, backend=backend).verdict == verdict
+
+
 def test_iree_need_not_saturate():
     text = X + "r = s32[] convert(x)"
     assert admits(text, [F32(3e9)], np.int32(-5), IREE) and not admits(

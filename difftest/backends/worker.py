@@ -47,9 +47,11 @@ def _last_words(log: str) -> str:
     lines = [
         line for line in log.splitlines() if line.strip() and not re.match(r"\s+@|\*\*\*", line)
     ]
-    fatal = [line for line in lines if re.match(r"F\d{4} |LLVM ERROR|.*Assertion", line)]
+    fatal = [
+        line for line in lines if re.match(r"F\d{4} |LLVM ERROR| +what\(\): |.*Assertion", line)
+    ]
     # A log line starts with the time and the thread, which would make each crash look new.
-    return re.sub(r"^F\d{4} [\d:.]+ +\d+ ", "", (fatal[:1] or lines[-1:] or [""])[0])[:2000]
+    return re.sub(r"^F\d{4} [\d:.]+ +\d+ ", "", (fatal[:1] or lines[-1:] or [""])[0]).strip()[:2000]
 
 
 class Worker:

@@ -148,7 +148,9 @@ class XlaBackend:
         except ExecutionError as error:
             if "compile option" in error.message or "While setting option" in error.message:
                 raise InputError(f"XLA refuses an option: {error}") from None
-            if _REFUSAL.search(error.message.splitlines()[0]):
+            first_line = error.message.splitlines()[0]
+            # An exception that nothing caught is a crash, whatever it says.
+            if _REFUSAL.search(first_line) and "what(): " not in first_line:
                 raise UnsupportedError(error.message[:2000]) from None
             raise
 

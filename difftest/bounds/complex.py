@@ -150,6 +150,8 @@ def complex_op(run: Observer, opcode: str, *operands: Interval) -> Interval:
     tame = _is_tame(np.abs(centre), element) & np.isfinite(radius)
     for x, (z, _) in zip(operands, discs, strict=True):
         tame = tame & x.is_finite & _is_tame(np.abs(z), element)
+    if opcode in _CLEARANCE:  # Next to a pole, what is squared is the distance from it.
+        tame = tame & _is_tame(_CLEARANCE[opcode](discs[0][0]), element)
     if opcode not in ("multiply", "abs", "sign", "divide"):
         radius = radius + float(element.finfo.smallest_normal)
     return unless(~tame, around(result, centre, radius, run.outward))

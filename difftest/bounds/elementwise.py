@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
-from ...ir.types import PRED, ElementType
+from ...ir.types import F16, PRED, ElementType
 from ...ref.numerics import Array, convert, native, total_order_key, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.ops.elementwise import TRANSCENDENTAL, arithmetic, is_total_order
@@ -24,9 +24,11 @@ from .interval import (
     not_a_number,
     of,
     rounded,
+    spacing,
     unknown,
     unless,
     where,
+    widened,
 )
 from .observer import Observer, are_exact, bounds
 from .real import real_op
@@ -117,6 +119,8 @@ def compute(run: Observer, opcode: str, *operands: Interval) -> Interval:
     result = real_op(run.profile, opcode, *operands)
     if opcode in ("maximum", "minimum"):  # Exact, but that either of +0 and -0 may win.
         return result
+    if run.profile.goes_through_f16(element) and not _is_exact(run, opcode, element):
+        return widened(result, spacing(result.magnitude, F16) * ~result.is_point)
     if _is_exact(run, opcode, element):
         return where(
             _all_points(operands),

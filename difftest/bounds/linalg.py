@@ -65,6 +65,7 @@ def _bilinear(
     element = op.shape.type
     is_narrow = element.name in run.profile.narrow_dots and element.is_float
     summed = element if is_narrow and element.bits < accumulator.bits else accumulator
+    summed = F16 if run.profile.goes_through_f16(element) else summed
     info, unit = summed.finfo, unit_roundoff(summed)
     x, y = converted(run, x, accumulator), converted(run, y, accumulator)
     (a, a_radius), (b, b_radius) = _ball(run, op, x), _ball(run, op, y)

@@ -4,23 +4,13 @@ from typing import Any
 
 from ...ir import Instruction
 from .elementwise import reinterpreted
-from .interval import BrokenPromiseError, Value, computed
+from .interval import Value, computed
 from .observer import Observer, bounds
 
 
-@bounds("constant broadcast reshape transpose reverse pad concatenate")
+@bounds("constant broadcast reshape transpose reverse slice pad concatenate")
 def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands)
-
-
-@bounds("slice")
-def _slice(run: Observer, op: Instruction, x: Value) -> Value:
-    result = run.moved(op, [x])
-    # To XLA a slice of one element is static.
-    is_missing = (1, 0) in zip(op.shape.dims, result.shape, strict=True)
-    if is_missing and not run.profile.defines_dynamic_padding:
-        raise BrokenPromiseError(f"%{op.name} takes an element that its dynamic operand lacks")
-    return result
 
 
 @bounds("iota")

@@ -19,7 +19,7 @@ from ..flows import flows_of
 from .interval import BrokenPromiseError, Interval, Value, of, simplest
 from .profile import Profile
 from .rewrites import REWRITTEN, summed_into, with_rewrites
-from .subnormals import FLUSHING, flushed
+from .subnormals import FLUSHING, flushed, with_ties_to_zero
 
 Rule = Callable[..., Any]
 """Takes the observer, the instruction and its operands' values."""
@@ -41,6 +41,16 @@ def _require_equal_sizes(op: Instruction, operands: Sequence[Any]) -> None:
         for axis in x.shape.dynamic:
             if sizes.setdefault((x.shape.dims, axis), value.shape[axis]) != value.shape[axis]:
                 raise BrokenPromiseError(f"the dynamic sizes of %{op.name}'s operands disagree")
+
+
+def _require_declared_sizes(op: Instruction, result: Any) -> None:
+    """XLA takes a dimension for static if it is declared so, or is a slice of one element."""
+    for axis, bound in enumerate(op.shape.dims):
+        is_dynamic = axis in op.shape.dynamic and not (op.opcode == "slice" and bound == 1)
+        if not is_dynamic and result.shape[axis] != bound:
+            raise BrokenPromiseError(
+                f"dimension {axis} of %{op.name} is static, but its size is {result.shape[axis]}"
+            )
 
 
 @dataclass
@@ -65,7 +75,9 @@ class Observer(Interpreter):
             result = with_rewrites(flows_of(self.module), op, common_extent(op, operands), result)
         if self.profile.sums_into_addend and op.opcode == "add" and op.shape.type.is_float:
             result = summed_into(flows_of(self.module), op, common_extent(op, operands), result)
-        result = flushed(result) if flushes else result
+        result = with_ties_to_zero(op, operands, flushed(result)) if flushes else result
+        if not self.profile.defines_dynamic_padding and any(x.shape.dynamic for x in op.operands):
+            _require_declared_sizes(op, result)
         return simplest(result) if isinstance(result, Interval) else result
 
     def exact(self, op: Instruction, *operands: Any) -> Any:

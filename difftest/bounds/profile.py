@@ -55,9 +55,15 @@ class Profile:
     """Not sound: n roundings in f32 or wider add up as √n. For the statistical tier alone."""
     defines_dynamic_padding: bool = True
     """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
+    computes_f8_in_f16: bool = False
+    """A float of 8 bits or fewer is worked out in f16, and so rounded twice."""
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
         return self.ulps.get(f"{opcode} {element}", self.ulps[opcode])
+
+    def goes_through_f16(self, element: ElementType) -> bool:
+        fits = element.is_float and element.bits <= 8 and element.name != "f8e8m0fnu"
+        return self.computes_f8_in_f16 and fits
 
     def strict(self) -> "Profile":
         """With every op rounded by itself, as written."""
@@ -96,6 +102,7 @@ XLA = Profile(
     repeats_init=True,
     sorts_stably=False,
     defines_dynamic_padding=False,
+    computes_f8_in_f16=True,
 )
 
 
@@ -110,6 +117,7 @@ IREE = replace(
     ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
     defines_integer_overflow=False,
     sums_into_addend=True,
+    computes_f8_in_f16=False,
     draws_xla_bits=False,
     narrow_dots=frozenset(["f16", "bf16"]),
     composed=frozenset(["logistic", "rsqrt", "power"]),

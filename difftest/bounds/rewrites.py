@@ -116,6 +116,8 @@ def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], resu
             x = where(given[position].low == 0, hull(x, _zero(x)), x)
     if any(y.opcode in ("power", "sqrt", "rsqrt") for y in flows.producers(op)):
         x = unless(given[0].nan & given[-1].nan, x)  # The root of a negative may never be taken.
+    if op.opcode == "power" and _merges_exponents(flows, op):  # It may multiply 0 by infinity.
+        x = unless(~given[0].is_finite | ~given[1].is_finite | (given[0].low <= 0), x)
     if _trades_factors(flows, op, neighbours):
         return _with_other_factors(op, given, _regrouped_product(op, x))
     if any(other.opcode in _POWERS for other in neighbours):

@@ -1,9 +1,11 @@
 """Flush-to-zero. Both outcomes are admitted, since a compiler that folds an op does not flush."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ...ir import Instruction
 from ...ir.ops.elementwise import ELEMENTWISE
 from ...ref.numerics import native, type_of
 from .interval import Interval, join, of
@@ -37,3 +39,25 @@ def flushed(value: Any) -> Any:
     low = np.where((x.low > 0) & (x.low < tiny), 0.0, x.low)
     high = np.where((x.high < 0) & (x.high > -tiny), -0.0, x.high)
     return Interval(element, low, high, x.nan)
+
+
+def _has_subnormals(x: Interval, tiny: float) -> bool:
+    return any(((np.abs(end) < tiny) & (end != 0)).any() for end in (x.low, x.high))
+
+
+def with_ties_to_zero(op: Instruction, operands: Sequence[Any], result: Any) -> Any:
+    """A maximum or a minimum that reads a subnormal as zero may yet hand it on unchanged."""
+    inside = [op, *(inner for callee in op.called for inner in callee.instructions)]
+    if not any(x.opcode in ("maximum", "minimum", "clamp") for x in inside):
+        return result
+
+    def loosened(value: Any) -> Any:
+        x = of(value)
+        tiny = _SMALLEST_NORMAL.get(x.type.name, 0) * x.type.is_float
+        alike = (y for y in map(of, operands) if y.type is x.type)
+        if not (tiny and any(_has_subnormals(y, tiny) for y in alike)):
+            return value
+        low = np.where(np.abs(x.low) < tiny, -tiny, x.low)
+        return Interval(x.type, low, np.where(np.abs(x.high) < tiny, tiny, x.high), x.nan)
+
+    return tuple(map(loosened, result)) if isinstance(result, tuple) else loosened(result)

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...ir import Computation, Instruction, Module
 from ...ir.ops import RULES
+from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, TYPES, ElementType
 
 _WIRING = frozenset(
@@ -14,6 +15,10 @@ _WIRING = frozenset(
 )
 _REPAIRS = frozenset("broadcast reshape copy convert iota".split())
 """These often stay in a reduced module only to give another op its operand."""
+_SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".split())
+"""And these to give it a dynamic one, or to show its size."""
+_EXPANDED = {"gather": "dynamic-slice", "scatter": "dynamic-update-slice"}
+_TYPE_NAME = re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE)
 
 _SELF_DESCRIBING = ("crash", "unsupported")
 _DEATH = re.compile(
@@ -27,7 +32,8 @@ _SPOILT_HEAP = re.compile(
 """The allocator notices a stray write long afterwards, so its words say nothing of the cause."""
 _VARYING = [
     (re.compile(rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>"), "SHAPE"),
-    (re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE), "TYPE"),
+    (_TYPE_NAME, "TYPE"),
+    (re.compile(r"\b(maximum|minimum)\b"), "EXTREME"),
     (re.compile(r"%[\w.-]+( \([\w-]+\))?|\b[a-z][\w-]*(\.\d+)+"), "%"),
     (re.compile(r"[\w.+-]*(/[\w.+-]+)+/|^JaxRuntimeError: (INTERNAL: )?"), ""),
     (re.compile(r"\b(EQ|NE|LT|LE|GT|GE)\b"), "DIRECTION"),
@@ -73,6 +79,7 @@ def _working(computation: Computation) -> Iterator[Instruction]:
 
 def essential_ops(module: Module) -> list[Instruction]:
     ops = list(_working(module.entry))
+    ops = [op for op in ops if op.opcode not in _SIZING] or ops
     return [op for op in ops if op.opcode not in _REPAIRS] or ops or [module.entry.root]
 
 
@@ -115,6 +122,22 @@ def _oddities(op: Instruction) -> Iterator[str]:
     return (name for name, is_present in present.items() if is_present)
 
 
+def _rare_arithmetic(ops: Sequence[Instruction]) -> tuple[str, bool] | None:
+    """For one op within a type of a byte or less: that type, and whether the op is folded."""
+    (op, *others), element = ops, working_type(ops[0])
+    is_rare = element is not PRED and element.bits < (16 if element.is_float else 8)
+    if others or not is_rare or op.opcode not in UNARY_KINDS | BINARY_KINDS:
+        return None
+    return element.name, all(map(is_known_at_compile_time, op.operands))
+
+
+def _stands_for(opcode: str, passes: Collection[str]) -> str:
+    """An op that goes wrong only once it is expanded, and then in another pass, stands for what
+    it is expanded to."""
+    is_expanded = len(passes) > 1 and f"{opcode}_expander" in passes
+    return _EXPANDED.get(opcode, opcode) if is_expanded else opcode
+
+
 def _culprit(module: Module, message: str) -> Instruction | None:
     """The first op that is wrong on its actual inputs, unless it only holds others."""
     blamed = _FIRST_WRONG.match(message)
@@ -143,6 +166,7 @@ class Signature:
     oddities: frozenset[str]
     passes: frozenset[str] | None
     """None if they have not been tried."""
+    rare_arithmetic: tuple[str, bool] | None = None
 
     @staticmethod
     def of(
@@ -157,15 +181,17 @@ class Signature:
         if culprit := _culprit(module, message):
             ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
+        blamed = None if passes is None else frozenset(_TYPE_NAME.sub("TYPE", p) for p in passes)
         return Signature(
             backend,
             failure,
             complaint_in(failure, message),
             _death_in(message) if failure == "crash" else "",
-            Counter(op.opcode for op in ops),
+            Counter(_stands_for(op.opcode, blamed or ()) for op in ops),
             frozenset(map(kind_of, types)),
             frozenset(oddity for op in ops for oddity in _oddities(op)),
-            None if passes is None else frozenset(passes),
+            blamed,
+            _rare_arithmetic(ops),
         )
 
     @property
@@ -193,6 +219,10 @@ class Signature:
         # No one elementwise op kills a process: that takes the code which they share.
         is_shared = self.death and _REPAIRS.isdisjoint(self.opcodes | other.opcodes)
         if is_shared and self._families - {"movement"} == other._families == {"elementwise"}:
+            return True
+        # Both turn their starts into an offset with the same code.
+        is_pair = self.opcodes + other.opcodes == Counter(_EXPANDED.values())
+        if is_pair and "odd type" in self.oddities & other.oddities:
             return True
         return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
 
@@ -222,6 +252,9 @@ class Signature:
             return (self.failure, self.complaint) == (other.failure, other.complaint)
         if self._symptom != other._symptom:
             return False
+        # Such types have no arithmetic of their own, so the fault is in the way there or back.
+        if self.rare_arithmetic and self.rare_arithmetic == other.rare_arithmetic:
+            return not self._has_other_passes(other)
         return self._shares_a_narrow_pass(other) or (
             other._has_ops_of(self)
             and not self.kinds.isdisjoint(other.kinds)
