@@ -181,6 +181,7 @@ class Signature:
         if culprit := _culprit(module, message):
             ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
+        types += [op.shape.type for op in ops if op.opcode == "bitcast-convert"]
         blamed = None if passes is None else frozenset(_TYPE_NAME.sub("TYPE", p) for p in passes)
         return Signature(
             backend,

@@ -87,7 +87,7 @@ def _running_total(d: Draft, _: str) -> None:
     length = d.long_size(_LONGEST_SEQUENCE)
     dims = d.shuffled([length, *d.dims(d.random.randint(0, 1), max(1, d.room(1024) // length))])
     x = d.like(Shape(d.element(REAL), tuple(dims)))
-    running = WindowDim(length, **{d.random.choice(["low", "low", "high"]): length - 1})
+    running = WindowDim(length)._replace(**{d.random.choice(["low", "low", "high"]): length - 1})
     window = [running if n == dims.index(length) else WindowDim(1) for n in range(len(dims))]
     opcode = monoid_for(d, x.shape.type)
     init, combine = init_for(d, opcode, x.shape.type), scalar_computation(opcode, x.shape.type)
