@@ -129,6 +129,14 @@ def test_the_model_counts_one_part_of_a_concatenate_for_each_element():
     one_kernel(hlo(f"{parts}\nr = concatenate(x0, x1, x2), dimensions={{1}}"), "loop")
 
 
+def test_a_factor_that_overflows_tf32_spoils_only_its_own_sums(device):
+    module, x, y = models.matmul("f32", 16, 16, 16), normal(16, 16), normal(16, 16, seed=1)
+    x[0, 4], y[4] = np.finfo(np.float32).min, 0
+    verdict = difftest.check(module, x, y, device=device, tf32=True)
+    assert verdict and verdict.tight_fraction > 0.8, str(verdict)
+    assert np.isfinite(gpu.compile(module, device, tf32=False).run(x, y)).all()
+
+
 def test_only_large_products_use_tf32_unasked():
     def emitters(size, **options):
         return gpu.compile(

@@ -29,6 +29,8 @@ from .interval import (
 from .observer import Observer, are_exact, bounds
 from .sums import roundings
 
+_TF32_OVERFLOW = (2 - 2.0**-11) * 2.0**127
+
 Contract = Callable[[Array, Array], Array]
 
 
@@ -50,8 +52,13 @@ def _ball(run: Observer, op: Instruction, x: Interval) -> tuple[Array, Array]:
     if _may_use_tf32(run, op, x):
         cut = (centre != convert(centre, F16)) | (radius > 0)
         radius = radius + cut * (2.0**-10 * (np.abs(centre) + radius) + 2.0**-136)
-        radius = np.where(np.abs(centre) + radius < float(F32.finfo.max), radius, 2.0**500)
     return centre, radius
+
+
+def _may_be_infinite(run: Observer, op: Instruction, x: Interval) -> Array:
+    """The largest f32 values round to infinity in TF32."""
+    overflows = _may_use_tf32(run, op, x) and x.magnitude >= _TF32_OVERFLOW
+    return ~x.is_finite | overflows
 
 
 def _bilinear(
@@ -97,10 +104,11 @@ def _bilinear(
             > 0
         )
 
-    if not (x.is_finite.all() and y.is_finite.all()):
+    x_is_wild, y_is_wild = (_may_be_infinite(run, op, factor) for factor in (x, y))
+    if x_is_wild.any() or y_is_wild.any():
         # Whether padding is multiplied by an infinite weight is up to the implementation.
-        padded = op.opcode == "convolution" and not y.is_finite.all()
-        total = unless(touches(~x.is_finite, ~y.is_finite) | padded, total)
+        padded = op.opcode == "convolution" and y_is_wild.any()
+        total = unless(touches(x_is_wild, y_is_wild) | padded, total)
         total = where(touches(x.must_be_nan, y.must_be_nan), not_a_number(accumulator), total)
     return converted(run, total, element)
 
