@@ -88,6 +88,12 @@ def test_excess_precision_is_only_rounding_unless_strict():
     assert difftest.check(module, x, backend="xla", strict=True, xla_allow_excess_precision=False)
 
 
+def test_s1_is_not_mistaken_for_pred():
+    module = hlo("x = s32[1] parameter(0)\ny = s1[1] convert(x)")
+    verdict = difftest.check(module, np.int32([1]), backend="xla")
+    assert verdict.verdict == "unsupported" and "%y" in verdict.message
+
+
 def test_what_xla_lacks_is_unsupported():
     verdict = check("collectives/ragged_all_to_all_4")
     assert verdict.verdict == "unsupported" and "ragged-all-to-all" in verdict.message

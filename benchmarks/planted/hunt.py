@@ -19,6 +19,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +71,16 @@ class Copy:
 
 
 def hunt(faults: list[Fault], settings: dict[str, Any], limit: float, folder: Path) -> list[float]:
-    copy, hidden, progress, times = Copy(folder, faults), list(faults), None, []
+    copy, hidden, times, has_died = Copy(folder, faults), list(faults), [], False
     excused: set[int] = set()
     print("| Area | Fault | Shows as | Module | CPU seconds |\n|---|---|---|---|---|")
     while hidden:
-        progress, number, seconds, run = copy.call(
-            hidden, "search", progress, settings, limit, excused
-        )
+        try:
+            args = folder / "progress", settings, limit, excused, has_died
+            (number, seconds, run), has_died = copy.call(hidden, "search", *args), False
+        except BrokenProcessPool:
+            has_died = True
+            continue
         if run is None:
             for fault in hidden:
                 print(f"| {fault.area} | {fault.name} | not found | {number:,} | {seconds:.0f} |")

@@ -3,6 +3,7 @@
 import pickle
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hlocheck.difftest.backends import get_backend
@@ -28,24 +29,28 @@ class Progress:
 
 
 def search(
-    stored: bytes | None, chosen: dict[str, Any], limit: float, excused: set[int]
-) -> tuple[bytes, int, float, bytes | None]:
-    """Goes on until a module fails. Gives the progress, that module's number, the seconds from the
-    start, and its run. The caller does not import hlocheck, so its objects stay pickled."""
+    saved: Path, chosen: dict[str, Any], limit: float, excused: set[int], skips_a_pack: bool
+) -> tuple[int, float, bytes | None]:
+    """Goes on from the saved progress until a module fails. Gives its number, the seconds from the
+    start, and its run. The caller does not import hlocheck, so that stays pickled."""
     keep_freed_memory()
-    progress = pickle.loads(stored) if stored else Progress()
+    progress = pickle.loads(saved.read_bytes()) if saved.exists() else Progress()
+    if skips_a_pack:
+        print(f"the pack from module {progress.modules} is left out: it killed the process")
+        progress.modules += _STRIDE
     settings = Settings(**chosen, devices=DEVICES, options={"device": "simulator"})
     while progress.seconds < limit:
+        saved.write_bytes(pickle.dumps(progress))
         started, numbers = time.process_time(), range(progress.modules, progress.modules + _STRIDE)
         trials = list(run_trials(settings, numbers, progress.guidance))
         seconds = progress.seconds + time.process_time() - started
         for trial in trials:
             if trial.verdict.verdict in _FAULTY and trial.number not in excused:
-                return pickle.dumps(progress), trial.number, seconds, pickle.dumps(trial.run)
+                return trial.number, seconds, pickle.dumps(trial.run)
         for trial in trials:
             progress.guidance.learn(trial.features, trial.verdict.verdict)
         progress.modules, progress.seconds = numbers.stop, seconds
-    return pickle.dumps(progress), progress.modules, progress.seconds, None
+    return progress.modules, progress.seconds, None
 
 
 def failure(stored: bytes) -> str | None:

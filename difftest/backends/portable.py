@@ -63,6 +63,8 @@ def _respelled(b: Builder, op: Instruction) -> Instruction:
         raise _refusal(op, "it would wait for a transfer")
     if op.attr("custom_call_target") == "PadToStatic" and not op.operands[0].shape.is_dynamic:
         raise _refusal(op, "XLA pads only an array of dynamic size")
+    if op.shape.type.name == "s1":
+        raise _refusal(op, "StableHLO would take s1 for pred")
     if op.opcode == "fusion":
         return b.inline(op.called[0], op.operands)
     if op.opcode in ("copy", "domain", "add-dependency"):

@@ -219,7 +219,9 @@ class Signature:
     def _has_ops_of(self, other: "Signature") -> bool:
         # No one elementwise op kills a process: that takes the code which they share.
         is_shared = self.death and _REPAIRS.isdisjoint(self.opcodes | other.opcodes)
-        if is_shared and self._families - {"movement"} == other._families == {"elementwise"}:
+        has_one = "elementwise" in self._families and self.opcodes.total() <= 2
+        is_alike = has_one or self._families == {"elementwise"}
+        if is_shared and is_alike and other._families == {"elementwise"}:
             return True
         # Both turn their starts into an offset with the same code.
         is_pair = self.opcodes + other.opcodes == Counter(_EXPANDED.values())
