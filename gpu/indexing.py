@@ -251,7 +251,10 @@ def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
 
 
 def _recombined(index: Index) -> Index:
-    """Undo `x / n × n + x % n`, and `x / n % m × n + x % n`."""
+    """Undo `x / n × n + x % n`, `x / n % m × n + x % n`, and `x % mn / n × n + x % n`.
+
+    NVRTC 12.9 has been seen to crash on the last.
+    """
     for atom, c in index.terms.items():
         if atom.operator != "%" or atom.dividend is None:
             continue
@@ -262,6 +265,12 @@ def _recombined(index: Index) -> Index:
                     whole = atom.dividend
                 elif other.operator == "%" and other.dividend == quotient:
                     whole = atom.dividend % (atom.divisor * other.divisor)
+                elif (
+                    (other.operator, other.divisor) == ("/", atom.divisor)
+                    and other.dividend
+                    and (other.dividend % atom.divisor).text == atom.text
+                ):
+                    whole = other.dividend
                 else:
                     continue
                 return _recombined(

@@ -180,3 +180,18 @@ def test_a_tile_of_the_result_propagates_to_the_operand(text, tile):
     points = (dict(zip(ranges, p, strict=True)) for p in itertools.product(*ranges.values()))
     reached = {np.unravel_index(position.evaluate(point), x.shape.dims) for point in points}
     assert reached == set(box)
+
+
+def test_a_remainder_that_was_split_is_put_together_again():
+    rest = Index.symbol("x", 0, 199) // 2 % 10
+    assert linearize([rest // 5, rest % 5], [2, 5]) == rest
+
+
+def test_putting_remainders_together_keeps_the_value():
+    values = np.arange(200)
+    for shift, outer, inner, own in itertools.product([0, 3], [4, 6, 10, 12], [2, 3, 4, 5], [0, 1]):
+        x = Index.symbol("x", 0, 199) // 2 + shift
+        joined = linearize([x % outer // inner, (x + own) % inner], [outer, inner])
+        plain = values // 2 + shift
+        expected = plain % outer // inner * inner + (plain + own) % inner
+        np.testing.assert_array_equal(joined.evaluate({"x": values}), expected)
