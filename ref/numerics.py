@@ -29,7 +29,10 @@ def native(x: Array) -> Array:
 
 def widest(x: Array) -> Array:
     """Floats as f64 and complex numbers as c128."""
-    return np.asarray(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64, copy=False)
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        return np.asarray(x).astype(
+            np.complex128 if x.dtype.kind == "c" else np.float64, copy=False
+        )
 
 
 def make_complex(real: Array, imag: Array) -> Array:
