@@ -119,14 +119,14 @@ def compute(run: Observer, opcode: str, *operands: Interval) -> Interval:
     result = real_op(run.profile, opcode, *operands)
     if opcode in ("maximum", "minimum"):  # Exact, but that either of +0 and -0 may win.
         return result
-    if run.profile.goes_through_f16(element) and not _is_exact(run, opcode, element):
-        return widened(result, spacing(result.magnitude, F16) * ~result.is_point)
     if _is_exact(run, opcode, element):
         return where(
             _all_points(operands),
             of(arithmetic(opcode, element, *(x.sample for x in operands))),
             result,
         )
+    if run.profile.goes_through_f16(element):
+        return widened(result, spacing(result.magnitude, F16) * ~result.is_point)
     return result
 
 

@@ -166,7 +166,7 @@ class Signature:
     oddities: frozenset[str]
     passes: frozenset[str] | None
     """None if they have not been tried."""
-    rare_arithmetic: tuple[str, bool] | None = None
+    rare_arithmetic: tuple[str, bool] | None
 
     @staticmethod
     def of(
