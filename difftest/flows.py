@@ -6,7 +6,10 @@ from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from ..ir import Computation, Instruction, Module
+from ..ref.numerics import Array, widest
 
 _MOVES_FIRST_OPERAND = frozenset(
     """broadcast reshape bitcast transpose reverse slice dynamic-slice gather copy convert
@@ -18,6 +21,16 @@ _MOVED_OPERANDS = {
     "dynamic-update-slice": slice(2),
     "select": slice(1, 3),
 }
+_IDENTITIES = {
+    "add": (0, (0, 1)),
+    "subtract": (0, (1,)),
+    "multiply": (1, (0, 1)),
+    "divide": (1, (1,)),
+    "power": (1, (1,)),
+    "maximum": (-np.inf, (0, 1)),
+    "minimum": (np.inf, (0, 1)),
+}
+"""The operand that leaves the other as it is, and where it may stand."""
 _MOST_SOURCES = 64
 """A long chain of selects or updates would otherwise take quadratic time."""
 
@@ -40,9 +53,13 @@ def _merged(*alternatives: tuple[Source, ...]) -> tuple[Source, ...]:
 
 
 class Flows:
-    """A loop is followed for one trip. Reducers and comparators are not entered."""
+    """A loop is followed for one trip. Reducers and comparators are not entered.
 
-    def __init__(self, module: Module) -> None:
+    If `simplified`, values also flow past the float ops that a simplifier may drop.
+    """
+
+    def __init__(self, module: Module, simplified: bool = False) -> None:
+        self.simplified = simplified
         self.uses: dict[Source, list[Use]] = defaultdict(list)
         self.sources: dict[Use, tuple[Source, ...]] = defaultdict(tuple)
         self.constants: set[Instruction] = set()
@@ -59,6 +76,11 @@ class Flows:
 
     def may_be_constant(self, op: Instruction, position: int) -> bool:
         return not self.constants.isdisjoint(self.producers(op, position))
+
+    def literals(self, op: Instruction, position: int) -> list[Array]:
+        """The values of the constants that may reach this operand."""
+        constants = (x for x in self.producers(op, position) if x.opcode == "constant")
+        return [widest(x.attr("value")) for x in constants if x.shape.is_array]
 
     @staticmethod
     def _fresh(op: Instruction) -> _Leaves:
@@ -104,13 +126,33 @@ class Flows:
             return list(map(_merged, *operands[moved]))
         if all(self.may_be_constant(op, n) for n in range(len(operands))):
             self.constants.add(op)
+        if self.simplified and (left := self._left_if_dropped(op)):
+            return [_merged(left, (Source(op),))]
         return self._fresh(op)
 
+    def _left_if_dropped(self, op: Instruction) -> tuple[Source, ...]:
+        """The sources that would take this op's place."""
+        if not (op.shape.is_array and op.shape.type.is_float):
+            return ()
+        if op.opcode == "negate":
+            inner = (x for x in self.producers(op) if x.opcode == "negate")
+            return _merged(*(self.sources[Use(x, 0)] for x in inner))
+        is_twice = op.opcode in ("maximum", "minimum") and op.operands[0] is op.operands[1]
+        is_real = op.opcode in ("abs", "real") and op.operands[0].shape.type.is_float
+        if is_twice or is_real:
+            return self.sources[Use(op, 0)]
+        identity, positions = _IDENTITIES.get(op.opcode, (None, ()))
+        for n in positions:
+            if any((value == identity).all() for value in self.literals(op, n)):
+                return self.sources[Use(op, 1 - n)]
+        return ()
 
-_known: WeakKeyDictionary[Module, Flows] = WeakKeyDictionary()
+
+_known: WeakKeyDictionary[Module, dict[bool, Flows]] = WeakKeyDictionary()
 
 
-def flows_of(module: Module) -> Flows:
-    if module not in _known:
-        _known[module] = Flows(module)
-    return _known[module]
+def flows_of(module: Module, simplified: bool = False) -> Flows:
+    known = _known.setdefault(module, {})
+    if simplified not in known:
+        known[simplified] = Flows(module, simplified)
+    return known[simplified]

@@ -33,7 +33,6 @@ from .bounds.interval import (
 from .bounds.observer import are_exact
 from .bounds.rewrites import may_be_bypassed
 from .compare import Mismatch, same_bits
-from .flows import flows_of
 from .surgery import returning, with_entry, without_calls
 from .verdict import ENOUGH_TIGHT, WELL_HELD, Verdict, mismatches_in, run_backend, tight_share
 
@@ -123,7 +122,7 @@ class _Restarting(Observer):
         """A backend that keeps excess precision may hand on something else than it returns."""
         if not (self.outward and isinstance(bound, Interval) and bound.is_inexact_type):
             return actual
-        if self.profile.rewrites_algebra and may_be_bypassed(flows_of(self.module), op):
+        if self.profile.rewrites_algebra and may_be_bypassed(self.flows, op):
             return bound
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
         if bound.type.is_complex:

@@ -189,6 +189,42 @@ def test_what_xla_does_on_purpose_at_the_edges_is_admitted(text, args, right, wr
     assert wrong is None or not admits(text, list(map(typed, args)), typed(wrong))
 
 
+@pytest.mark.parametrize(
+    ("base", "is_dropped"),
+    [
+        ("abs(e)", True),
+        ("negate(negate(e))", True),
+        ("maximum(e, e)", True),
+        ("multiply(f32[] constant(1), e)", True),
+        ("subtract(e, f32[] constant(0))", True),
+        ("floor(e)", False),
+        ("add(e, f32[] constant(1))", False),
+    ],
+)
+def test_ops_may_be_regrouped_across_one_that_a_simplifier_drops(base, is_dropped):
+    text = X + f"y = f32[] parameter(1)\ne = exponential(x)\nr = power({base}, y)"
+    assert admits(text, [F32(0), F32(np.inf)], F32(np.nan)) == is_dropped
+
+
+def test_what_is_added_to_a_scatter_may_be_added_first():
+    text = """x = f32[2] parameter(0)\ni = s32[1] parameter(1)\nu = f32[1] parameter(2)
+        y = f32[2] parameter(3)\ns = f32[2] scatter(x, i, u), update_window_dims={},
+          inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=1,
+          to_apply={add f32}
+        r = add(y, s)"""
+    args = [F32([1e10, 3]), np.int32([0]), F32([-1e10]), F32([1, 1])]
+    assert admits(text, args, F32([0, 4])) and not admits(text, args, F32([0, 4]), Profile())
+    assert not admits(text, args, F32([1e5, 4])) and not admits(text, args, F32([1, 4.00001]))
+    assert not admits(text.replace("add(y, s)", "subtract(y, s)"), args, F32([0, -2]))
+
+
+@pytest.mark.parametrize(("factor", "may_overflow"), [(0.25, True), (0.3, False)])
+def test_a_shared_power_of_two_may_be_taken_out_of_a_sum(factor, may_overflow):
+    text = X + f"c = f32[] constant({factor})\nr = add(multiply(x, c), multiply(x, c))"
+    assert admits(text, [F32(3e38)], F32(np.inf)) == may_overflow
+    assert not admits(text, [F32(1e37)], F32(np.inf))
+
+
 def test_a_size_that_belies_a_static_shape_is_not_held_against_xla():
     backend, sizes = ReferenceBackend(profile=XLA), np.int32([2, 2])
     for shape, verdict in (("s32[<=3]", "pass"), ("s32[3]", "inconclusive")):

@@ -24,6 +24,7 @@ from .interval import (
     where,
 )
 from .observer import Observer, are_exact, bounds
+from .rewrites import regrouped_sum, takes_in_an_addend
 from .sums import combined, monoids_of
 
 
@@ -130,7 +131,11 @@ def _scatter(run: Observer, op: Instruction, *operands: Value) -> Any:
             f"%{op.name} promises unique indices, but on these inputs they repeat"
         )
     arrays = [of(x).map(np.ravel) for x in operands[:count]]
-    results = scattered(
-        run, op.attr("to_apply"), arrays, places, [x.map(np.ravel)[order] for x in updates]
-    )
+    updates = [x.map(np.ravel)[order] for x in updates]
+    results = scattered(run, op.attr("to_apply"), arrays, places, updates)
+    if run.profile.rewrites_algebra and takes_in_an_addend(run.flows, op):
+        counts = np.bincount(places, minlength=arrays[0].low.size)
+        size = arrays[0].magnitude + np.bincount(places, updates[0].magnitude, counts.size)
+        results = [regrouped_sum(results[0], size, counts)]
+        run.most_updates[op] = max(run.most_updates.get(op, 0), int(counts.max(initial=0)))
     return op.shape.nest(simplest(x.map(lambda plane: plane.reshape(dims))) for x in results)

@@ -15,7 +15,7 @@ from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, native, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
-from ..flows import flows_of
+from ..flows import Flows, flows_of
 from .interval import BrokenPromiseError, Interval, Value, of, simplest
 from .profile import Profile
 from .rewrites import REWRITTEN, summed_into, with_rewrites
@@ -56,6 +56,12 @@ def _require_declared_sizes(op: Instruction, result: Any) -> None:
 @dataclass
 class Observer(Interpreter):
     profile: Profile = field(default_factory=Profile)
+    most_updates: dict[Instruction, int] = field(default_factory=dict, init=False)
+    """To one place, by each scatter that may take in an addend."""
+
+    @cached_property
+    def flows(self) -> Flows:
+        return flows_of(self.module, simplified=True)
 
     @cached_property
     def plain(self) -> Interpreter:
@@ -72,9 +78,10 @@ class Observer(Interpreter):
         operands = flushed(tuple(operands)) if flushes else operands
         result = BOUNDS[op.opcode](self, op, *operands)
         if self.profile.rewrites_algebra and op.opcode in REWRITTEN and op.shape.type.is_float:
-            result = with_rewrites(flows_of(self.module), op, common_extent(op, operands), result)
+            given = common_extent(op, operands)
+            result = with_rewrites(self.flows, op, given, result, self.most_updates)
         if self.profile.sums_into_addend and op.opcode == "add" and op.shape.type.is_float:
-            result = summed_into(flows_of(self.module), op, common_extent(op, operands), result)
+            result = summed_into(self.flows, op, common_extent(op, operands), result)
         result = with_ties_to_zero(op, operands, flushed(result)) if flushes else result
         if not self.profile.defines_dynamic_padding and any(x.shape.dynamic for x in op.operands):
             _require_declared_sizes(op, result)

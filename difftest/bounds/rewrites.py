@@ -6,7 +6,7 @@ op with no such neighbour gets none.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -34,11 +34,35 @@ def _ulp(x: Interval) -> Array:
     return spacing(x.magnitude, x.type)
 
 
-def _regrouped_sum(operands: Sequence[Interval], result: Interval) -> Interval:
-    """(x + a) + b as x + (a + b)."""
-    size = np.maximum(operands[0].magnitude, operands[1].magnitude)
-    overflows = np.isfinite(size) & (size > float(result.type.finfo.max) / 4)
-    return unless(overflows, widened(result, spacing(size, result.type) * (size != 0)))
+def regrouped_sum(result: Interval, size: Array, steps: Array | int = 1) -> Interval:
+    """(x + a) + b as x + (a + b), with so many more roundings of terms of this size."""
+    overflows = np.isfinite(size) & (size > float(result.type.finfo.max) / 4) & (steps > 0)
+    return unless(overflows, widened(result, steps * spacing(size, result.type) * (size != 0)))
+
+
+def takes_in_an_addend(flows: Flows, op: Instruction) -> bool:
+    """y + scatter(x, updates) as scatter(y + x, updates), where the scatter adds."""
+    if op.opcode != "scatter" or not op.shape.is_array or not op.shape.type.is_float:
+        return False
+    return op.called[0].root.opcode == "add" and any(x.opcode == "add" for x in flows.consumers(op))
+
+
+def _with_factor_taken_out(
+    flows: Flows, op: Instruction, size: Array, result: Interval
+) -> Interval:
+    """a c + b c as (a + b) c, where c is a power of two: exact, but that a + b may overflow."""
+
+    def factors(position: int) -> set[float]:
+        products = (x for x in flows.producers(op, position) if x.opcode == "multiply")
+        values = (c for x in products for n in range(2) for c in flows.literals(x, n) if c.size)
+        return {abs(c.flat[0]) for c in values if (c == c.flat[0]).all() and np.isrealobj(c)}
+
+    shared = [c for c in factors(0) & factors(1) if c < 1 and math.frexp(c)[0] == 0.5]
+    if not shared:
+        return result
+    return unless(
+        np.isfinite(size) & (size > min(shared) * float(result.type.finfo.max) / 2), result
+    )
 
 
 def _regrouped_product(op: Instruction, result: Interval) -> Interval:
@@ -99,17 +123,31 @@ def _is_in_a_sum_of_constants(flows: Flows, op: Instruction) -> bool:
 def may_be_bypassed(flows: Flows, op: Instruction) -> bool:
     """Whether a user may regroup a sum, and so never see this op's rounding errors."""
     merges = op.opcode in _LINEAR and any(x.opcode == "reduce" for x in flows.consumers(op))
-    return merges or _is_in_a_sum_of_constants(flows, op)
+    return merges or _is_in_a_sum_of_constants(flows, op) or takes_in_an_addend(flows, op)
 
 
-def with_rewrites(flows: Flows, op: Instruction, operands: Sequence[Value], result: Value) -> Value:
+def _rewritten_sum(
+    flows: Flows, op: Instruction, given: Sequence[Interval], result: Interval, steps: int
+) -> Interval:
+    size = np.maximum(given[0].magnitude, given[1].magnitude)
+    steps += _is_in_a_sum_of_constants(flows, op)
+    result = regrouped_sum(result, size, steps) if steps else result
+    return _with_factor_taken_out(flows, op, size, result) if op.opcode == "add" else result
+
+
+def with_rewrites(
+    flows: Flows,
+    op: Instruction,
+    operands: Sequence[Value],
+    result: Value,
+    most_updates: Mapping[Instruction, int],
+) -> Value:
     """The result of an op in `REWRITTEN` on real floats."""
-    if op.opcode in _SUMS:
-        if _is_in_a_sum_of_constants(flows, op):
-            return _regrouped_sum(list(map(of, operands)), of(result))
-        return result
-    neighbours = [*flows.producers(op), *flows.consumers(op)]
     x, given = of(result), list(map(of, operands))
+    if op.opcode in _SUMS:
+        scatters = flows.producers(op) if op.opcode == "add" else ()
+        return _rewritten_sum(flows, op, given, x, sum(most_updates.get(y, 0) for y in scatters))
+    neighbours = [*flows.producers(op), *flows.consumers(op)]
     for position in range(2) if op.opcode == "multiply" else ():
         if any(y.shape.type is PRED for y in flows.producers(op, position)):
             # Multiplying by a mask as selecting, which makes 0 of an infinity.
