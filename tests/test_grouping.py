@@ -29,6 +29,14 @@ def sliced(index, times=1, *rest, **facts):
     return found(text, *rest, **facts)
 
 
+def gathered(index, **facts):
+    text = (
+        f"x = f32[4] parameter(0); i = {index}[2] parameter(1); y = gather(x, i), offset_dims={{}}, "
+        "collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1, slice_sizes={1}"
+    )
+    return found(text, **facts)
+
+
 def crashed(said):
     return unary("negate", "f32", "crash", said)
 
@@ -77,6 +85,20 @@ ONE_FAULT = {
             passes=["gather_expander", "algsimp"],
         ),
     ],
+    "a scatter reads what it updates": [
+        sliced("s32", 2, passes=["algsimp"]),
+        found(
+            "x = f32[4] parameter(0); i = s32[] parameter(1); u = f32[] parameter(2); "
+            "y = dynamic-slice(x, i), dynamic_slice_sizes={3}; z = f32[3] scatter(y, i, u), "
+            "update_window_dims={}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, "
+            "index_vector_dim=0, to_apply={ a = f32[] parameter(0); b = f32[] parameter(1) }",
+            passes=["scatter_expander", "algsimp"],
+        ),
+    ],
+    "unsigned indices in one pass": [
+        sliced("u64", passes=["folding"]),
+        gathered("u64", passes=["folding"]),
+    ],
     "the starts of a slice and of an update": [
         sliced("u8"),
         found("x = f32[4] parameter(0); i = u8[] parameter(1); y = dynamic-update-slice(x, x, i)"),
@@ -99,6 +121,10 @@ TWO_FAULTS = {
     "kinds of number": [unary("sign"), unary("sign", "s32")],
     "passes": [unary("sign", passes=["algsimp"]), unary("sign", "f64", passes=["fusion"])],
     "an odd type, and a chain": [sliced("u8"), sliced("s32", 2, passes=["algsimp"])],
+    "signed and unsigned indices": [
+        sliced("u8", passes=["folding"]),
+        gathered("s8", passes=["folding"]),
+    ],
     "signals": [unary("abs", "f32", "crash", SEGV), unary("abs", "f32", "crash", FPE)],
     "a spoilt heap in other ops": [
         crashed("the process died (SIGABRT): malloc(): corrupted top size"),

@@ -17,7 +17,8 @@ _REPAIRS = frozenset("broadcast reshape copy convert iota".split())
 """These often stay in a reduced module only to give another op its operand."""
 _SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".split())
 """And these to give it a dynamic one, or to show its size."""
-_EXPANDED = {"gather": "dynamic-slice", "scatter": "dynamic-update-slice"}
+_SLICING = ("dynamic-slice", "dynamic-update-slice")
+_EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
 _TYPE_NAME = re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE)
 
 _SELF_DESCRIBING = ("crash", "unsupported")
@@ -99,6 +100,12 @@ def kind_of(element: ElementType) -> str:
     return "integer" if element.is_integer else element.kind
 
 
+def _indices(op: Instruction) -> Sequence[Instruction]:
+    if op.opcode in _SLICING:
+        return op.operands[1 + _SLICING.index(op.opcode) :]
+    return [op.operands[len(op.operands) // 2]] if op.opcode in _EXPANDED else []
+
+
 def _oddities(op: Instruction) -> Iterator[str]:
     """The reducer tries to take these away, so one that is left is part of the fault."""
     leaves = [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
@@ -109,6 +116,7 @@ def _oddities(op: Instruction) -> Iterator[str]:
             leaf.type is not PRED and (leaf.type.bits < 32 or leaf.type.kind == "unsigned")
             for leaf in leaves
         ),
+        "unsigned index": any(x.shape.type.kind == "unsigned" for x in _indices(op)),
         "empty": any(not leaf.size for leaf in leaves),
         "large": any(leaf.size > _LARGE for leaf in leaves),
         "dynamic": any(leaf.is_dynamic for leaf in leaves),
@@ -131,11 +139,11 @@ def _rare_arithmetic(ops: Sequence[Instruction]) -> tuple[str, bool] | None:
     return element.name, all(map(is_known_at_compile_time, op.operands))
 
 
-def _stands_for(opcode: str, passes: Collection[str]) -> str:
+def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
     """An op that goes wrong only once it is expanded, and then in another pass, stands for what
     it is expanded to."""
     is_expanded = len(passes) > 1 and f"{opcode}_expander" in passes
-    return _EXPANDED.get(opcode, opcode) if is_expanded else opcode
+    return _EXPANDED.get(opcode, [opcode]) if is_expanded else [opcode]
 
 
 def _culprit(module: Module, message: str) -> Instruction | None:
@@ -188,7 +196,7 @@ class Signature:
             failure,
             complaint_in(failure, message),
             _death_in(message) if failure == "crash" else "",
-            Counter(_stands_for(op.opcode, blamed or ()) for op in ops),
+            Counter(name for op in ops for name in _stands_for(op.opcode, blamed or ())),
             frozenset(map(kind_of, types)),
             frozenset(oddity for op in ops for oddity in _oddities(op)),
             blamed,
@@ -224,7 +232,7 @@ class Signature:
         if is_shared and is_alike and other._families == {"elementwise"}:
             return True
         # Both turn their starts into an offset with the same code.
-        is_pair = self.opcodes + other.opcodes == Counter(_EXPANDED.values())
+        is_pair = self.opcodes | other.opcodes == Counter(_SLICING)
         if is_pair and "odd type" in self.oddities & other.oddities:
             return True
         return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
