@@ -123,6 +123,16 @@ def test_a_death_between_two_calls_does_not_shift_the_answers():
         worker.stop()
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/oom_score_adj"), reason="needs Linux")
+def test_the_compiler_is_the_first_to_be_killed_when_memory_runs_out():
+    worker = Worker("os", sys.executable, {})
+    try:
+        with open(f"/proc/{worker.call('getpid', 60)}/oom_score_adj") as score:
+            assert int(score.read()) == 1000
+    finally:
+        worker.stop()
+
+
 def test_a_crash_is_an_error_and_the_worker_goes_on():
     worker = Worker("os", sys.executable, {})
     try:

@@ -4,6 +4,7 @@ Importing a compiler takes a second, and compilers abort often under a fuzzer. S
 `fork`, a child does the work, and this process reports its death and forks another.
 """
 
+import contextlib
 import importlib
 import json
 import mmap
@@ -11,6 +12,7 @@ import os
 import select
 import signal
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import IO
 
@@ -45,6 +47,9 @@ def _supervise(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) ->
     while True:
         watched, held = os.pipe()
         if not (child := os.fork()):
+            # A compiler may ask for all the memory there is. Then it is the one to be killed.
+            with contextlib.suppress(OSError):
+                Path("/proc/self/oom_score_adj").write_text("1000")
             _serve(runner, replies, is_working)
             os._exit(0)
         os.close(held)
