@@ -202,14 +202,18 @@ def _inside_loops(draft: Draft) -> Iterator[Attempt]:
 
         return edited(rewrite_module, edit, without_dead_code)
 
+    def filled(ops: list[Instruction]) -> Attempt:
+        def edit(b: Builder, new: Instruction) -> Instruction | None:
+            return b.full(1, new.shape) if b.origin in ops else None
+
+        return edited(rewrite_module, edit, without_dead_code)
+
     # Scalars are left alone, since they may be what ends a loop.
-    inner = [
-        op
-        for computation in module.entry.reachable[:-1]
-        for op in computation.instructions
-        if op.shape.dims and any(x.shape == op.shape for x in op.operands)
-    ]
-    yield from (bypassed(chunk, choice) for chunk in _halves(inner) for choice in (0, 1))
+    inner = [op for c in module.entry.reachable[:-1] for op in c.instructions if op.shape.dims]
+    passing = [op for op in inner if any(x.shape == op.shape for x in op.operands)]
+    yield from (bypassed(chunk, choice) for chunk in _halves(passing) for choice in (0, 1))
+    computed = [op for op in inner if any(x.opcode != "constant" for x in op.operands)]
+    yield from map(filled, _halves([op for op in computed if not op.shape.is_dynamic]))
 
 
 def _simpler_reducers(draft: Draft) -> Iterator[Attempt]:

@@ -130,6 +130,36 @@ def test_a_loop_that_is_needed_loses_what_it_carries():
     assert has_a_tanh_in_a_loop(run) and run.operations <= 14, str(run.module)
 
 
+def test_a_branch_that_is_needed_loses_the_ops_that_change_shapes():
+    def has_a_tanh_in_a_branch(run):
+        ref.run(run.module, *run.device_args[0])
+        choices = [op for op in run.module.entry.walk() if op.opcode == "conditional"]
+        return any(op.opcode == "tanh" for c in choices for arm in c.branches for op in arm.walk())
+
+    module = ir.parse("""HloModule m
+        arm {
+          x = f32[2,3] parameter(0)
+          t = f32[3,2] transpose(x), dimensions={1,0}
+          r = f32[6] reshape(t)
+          h = f32[6] tanh(r)
+          ROOT s = f32[4] slice(h), slice={[1:5]}
+        }
+        other {
+          x = f32[2,3] parameter(0)
+          r = f32[6] reshape(x)
+          ROOT s = f32[4] slice(r), slice={[0:4]}
+        }
+        ENTRY e {
+          p = pred[] parameter(0)
+          x = f32[2,3] parameter(1)
+          ROOT c = f32[4] conditional(p, x, x), true_computation=arm, false_computation=other
+        }""")
+    args = np.True_, np.ones((2, 3), np.float32)
+    run = shrink(Run(module, [args]), has_a_tanh_in_a_branch)
+    assert has_a_tanh_in_a_branch(run)
+    assert not {"transpose", "reshape"} & {op.opcode for op in run.module.entry.walk()}
+
+
 @faulty_jaxlib
 def test_a_buried_fault_of_xla_gives_a_script_that_needs_only_jax(tmp_path):
     case = reduction.buried(bundled("reports/update_with_shifted_slice_of_itself"), size=60)
