@@ -14,13 +14,13 @@ from functools import partial
 from statistics import mean
 from unittest import mock
 
-from hlocheck.difftest import trials
 from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
-from hlocheck.difftest.runs import Run
-from hlocheck.difftest.trials import Settings
-from hlocheck.difftest.verdict import judge
-from hlocheck.difftest.workers import keep_freed_memory
+from hlocheck.difftest.campaign import trials
+from hlocheck.difftest.campaign.trials import Settings
+from hlocheck.difftest.oracle.verdict import judge
+from hlocheck.difftest.process.workers import keep_freed_memory
+from hlocheck.difftest.transform.runs import Run
 
 
 def _cpu_seconds(work: Callable[[], object]) -> float:

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .asserting import assert_matches
+    from .api import assert_matches
     from .backends import Backend
     from .bounds import Profile
-    from .checking import check, check_replicated
     from .generate import Example, modules
-    from .verdict import Verdict
+    from .oracle.checking import check, check_replicated
+    from .oracle.verdict import Verdict
 
 __all__ = [
     "Backend",
@@ -23,14 +23,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "assert_matches": "asserting",
+    "assert_matches": "api",
     "Backend": "backends",
     "Profile": "bounds",
-    "check": "checking",
-    "check_replicated": "checking",
+    "check": "oracle.checking",
+    "check_replicated": "oracle.checking",
     "Example": "generate",
     "modules": "generate",
-    "Verdict": "verdict",
+    "Verdict": "oracle.verdict",
 }
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from .findings import Finding
+    from .findings.records import Finding
 
 _LISTS = {
     "backend": "Run cases on this backend.  [default: gpu; for a finding, its own]",
@@ -32,7 +32,7 @@ def _setting(config: pytest.Config, name: str) -> list[str]:
 
 
 def _options(config: pytest.Config) -> dict[str, Any]:
-    from .options import parse_options
+    from .backends.options import parse_options
 
     return parse_options(_setting(config, "option"))
 
@@ -72,7 +72,7 @@ class CaseFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         from ..corpus.runner import matches
         from ..ir import HloError
-        from .findings import is_finding, load_finding
+        from .findings.records import is_finding, load_finding
 
         try:
             finding = load_finding(self.path) if is_finding(self.path) else None
@@ -120,7 +120,7 @@ class CaseItem(pytest.Item):
 
     def _replay(self, finding: "Finding") -> tuple[str, str]:
         """A finding is held to its bounds again, which are tighter than its stored tolerance."""
-        from .findings import replay
+        from .findings.records import replay
 
         is_own = self.name == finding.backend
         options = (finding.options if is_own else {}) | _options(self.config)

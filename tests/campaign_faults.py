@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from hlocheck.difftest import trials
 from hlocheck.difftest.backends import ReferenceBackend
+from hlocheck.difftest.campaign import trials
 from hlocheck.ir import ExecutionError, UnsupportedError
 from hlocheck.ir.rewrite import rewrite_module
 

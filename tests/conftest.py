@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from hlocheck import gpu
-from hlocheck.difftest.workers import keep_freed_memory
+from hlocheck.difftest.process.workers import keep_freed_memory
 
 keep_freed_memory()
 settings.register_profile(

@@ -11,7 +11,7 @@ from hlocheck import difftest, gpu
 from hlocheck.difftest.bench import timing
 from hlocheck.difftest.bench.workloads import bundled_names, load_workload
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.inputs import make_inputs
+from hlocheck.difftest.inputs.arguments import make_inputs
 
 
 def bench(*words):

@@ -24,7 +24,7 @@ from hlocheck.difftest.campaign import Settings, open_campaign, run_campaign, tr
 from hlocheck.difftest.campaign.journal import Journal
 from hlocheck.difftest.campaign.state import EPOCH
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.workers import Worker, WorkerLostError
+from hlocheck.difftest.process.workers import Worker, WorkerLostError
 
 
 def hlocheck(*words):
@@ -133,7 +133,7 @@ def test_a_failure_whose_reduction_breaks_is_kept_whole(settings, monkeypatch):
     def reduce_failure(run, backend, verdict, seconds, policy):
         return 1 // 0 if seconds else run
 
-    monkeypatch.setattr("hlocheck.difftest.findings.reduce_failure", reduce_failure)
+    monkeypatch.setattr("hlocheck.difftest.findings.records.reduce_failure", reduce_failure)
     report = run_campaign(replace(settings, prepare=faults.complaints), 16, None)
     assert report.findings and not report.state.errors
 

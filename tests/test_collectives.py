@@ -8,7 +8,7 @@ from support import hlo, normal
 
 from hlocheck import gpu, ir, ref
 from hlocheck.difftest.backends import GpuBackend
-from hlocheck.difftest.partitioned import check_partitioned
+from hlocheck.difftest.oracle.partitioned import check_partitioned
 from hlocheck.gpu.devices.simulator import SimulatedNccl
 from hlocheck.gpu.options import Topology
 from hlocheck.gpu.passes.combine import combine_all_reduces

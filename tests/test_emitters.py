@@ -7,7 +7,7 @@ from support import hlo, normal
 
 from hlocheck import difftest, gpu, ref
 from hlocheck.difftest.bench.counting import count
-from hlocheck.difftest.inputs import make_inputs
+from hlocheck.difftest.inputs.arguments import make_inputs
 
 
 def one_kernel(module, emitter, **options):

@@ -6,7 +6,7 @@ import pytest
 
 from hlocheck import ir
 from hlocheck.difftest.campaign.causes import Example, grouped
-from hlocheck.difftest.findings import Finding
+from hlocheck.difftest.findings.records import Finding
 
 SEGV, FPE = "the process died (SIGSEGV)", "the process died (SIGFPE)"
 BAD_SHAPE = "JaxRuntimeError: INTERNAL: Expected shape {}, actual shape is {}:\n\nFailed after {}"

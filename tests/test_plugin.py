@@ -14,8 +14,8 @@ import pytest
 from hlocheck import ir
 from hlocheck.corpus import Case, save_case
 from hlocheck.difftest.backends import ReferenceBackend
-from hlocheck.difftest.findings import record, verdict_of
-from hlocheck.difftest.runs import Run
+from hlocheck.difftest.findings.records import record, verdict_of
+from hlocheck.difftest.transform.runs import Run
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 PLUGIN = PROJECT["entry-points"]["pytest11"]["hlocheck"]

@@ -16,11 +16,11 @@ from test_backends import faulty_jaxlib
 from hlocheck import corpus, difftest, ir, ref
 from hlocheck.difftest import backends
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.reducing import reduce_failure
-from hlocheck.difftest.reproducer import standalone_script
-from hlocheck.difftest.resize import resized
-from hlocheck.difftest.runs import Run
-from hlocheck.difftest.shrink import shrink
+from hlocheck.difftest.findings.reproducer import standalone_script
+from hlocheck.difftest.reducer.predicates import reduce_failure
+from hlocheck.difftest.reducer.search import shrink
+from hlocheck.difftest.transform.resize import resized
+from hlocheck.difftest.transform.runs import Run
 from hlocheck.ir.rewrite import rewrite_module
 
 

@@ -15,8 +15,8 @@ from hlocheck import difftest, ir, ref
 from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
 from hlocheck.difftest.bounds.profile import IREE, XLA
-from hlocheck.difftest.compare import compare, tight_elements
-from hlocheck.difftest.inputs import make_inputs
+from hlocheck.difftest.inputs.arguments import make_inputs
+from hlocheck.difftest.oracle.compare import compare, tight_elements
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ref.numerics import convert
 

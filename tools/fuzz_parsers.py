@@ -13,7 +13,7 @@ from collections import Counter
 from functools import cache
 
 from hlocheck import corpus, gpu, ir, ref
-from hlocheck.difftest.inputs import make_inputs
+from hlocheck.difftest.inputs.arguments import make_inputs
 from hlocheck.gpu import sim
 from hlocheck.gpu.devices.simulator import KernelFault
 from hlocheck.gpu.nvrtc import CompileError

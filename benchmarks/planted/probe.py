@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hlocheck.difftest.backends import get_backend
-from hlocheck.difftest.checking import quick_check
+from hlocheck.difftest.campaign.trials import PACK, Settings, run_trials
 from hlocheck.difftest.generate.guidance import Guidance
-from hlocheck.difftest.trials import PACK, Settings, run_trials
-from hlocheck.difftest.verdict import judge
-from hlocheck.difftest.workers import keep_freed_memory
+from hlocheck.difftest.oracle.checking import quick_check
+from hlocheck.difftest.oracle.verdict import judge
+from hlocheck.difftest.process.workers import keep_freed_memory
 
 DEVICES = (1, 1, 1, 4)
 _STRIDE = PACK * len(DEVICES) // DEVICES.count(1)

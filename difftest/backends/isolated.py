@@ -6,7 +6,7 @@ from typing import Any
 
 from ...ir import ExecutionError, Module
 from ..bounds import Profile
-from ..workers import Worker, WorkerLostError
+from ..process.workers import Worker, WorkerLostError
 from . import Backend, get_backend
 
 _worker = Worker()

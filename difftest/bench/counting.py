@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import gpu, ir
 from ...gpu.targets import SECTOR_BYTES
-from ..inputs import make_inputs
+from ..inputs.arguments import make_inputs
 
 _SUMMED = (
     "global_bytes_used global_sectors block_bytes_used block_sectors shared_accesses "

@@ -12,7 +12,7 @@ from ... import gpu, ir, ref
 from ...gpu.products import contraction_of
 from ...ir.values import flatten
 from ..backends.xla import XlaBackend
-from ..inputs import make_inputs
+from ..inputs.arguments import make_inputs
 
 _ROUNDS, _BATCH = 9, 10
 """A time is the median of so many rounds, each the mean of a batch that is queued at once."""

@@ -15,7 +15,7 @@ from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, native, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
-from ..flows import Flows, flows_of
+from ..transform.flows import Flows, flows_of
 from .interval import BrokenPromiseError, Interval, Value, of, simplest
 from .profile import Profile
 from .rewrites import REWRITTEN, summed_into, with_rewrites

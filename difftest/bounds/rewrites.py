@@ -13,7 +13,7 @@ import numpy as np
 from ...ir import Instruction
 from ...ir.types import PRED
 from ...ref.numerics import Array
-from ..flows import Flows
+from ..transform.flows import Flows
 from .interval import Interval, Value, hull, of, spacing, unless, where, widened
 
 _SUMS = frozenset(["add", "subtract"])

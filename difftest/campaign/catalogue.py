@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...corpus.case import write_atomically
 from ...ir import InputError
-from ..findings import (
+from ..findings.records import (
     FORMAT_VERSION,
     SUFFIXES,
     Evidence,

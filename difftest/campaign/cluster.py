@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError
-from ..workers import Worker, WorkerLostError
+from ..process.workers import Worker, WorkerLostError
 from .settings import Settings
 
 _POLL_SECONDS = 0.5

@@ -13,8 +13,8 @@ from functools import partial
 
 from ...ir import ExecutionError, HloError
 from ..generate.guidance import Guidance
+from ..process.workers import Worker, WorkerLostError
 from ..report import write_report
-from ..workers import Worker, WorkerLostError
 from .catalogue import Catalogue
 from .journal import Journal
 from .pool import Executor, Pool, Task

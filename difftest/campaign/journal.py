@@ -15,10 +15,10 @@ from filelock import FileLock, Timeout
 
 from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
 from ...ir import InputError, parse
-from ..compare import Mismatch
-from ..findings import read_json, write_json
-from ..runs import Run
-from ..verdict import Verdict
+from ..findings.records import read_json, write_json
+from ..oracle.compare import Mismatch
+from ..oracle.verdict import Verdict
+from ..transform.runs import Run
 from .settings import Settings
 from .state import State
 from .tasks import Lesson

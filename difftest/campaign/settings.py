@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from .. import trials
+from . import trials
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..generate.guidance import Feature, Guidance
-from ..trials import BATCH
 from .tasks import Lesson
+from .trials import BATCH
 
 EPOCH = 8 * BATCH
 """Modules are steered by all the epochs before the last, whichever workers ran them and when."""

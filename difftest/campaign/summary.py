@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import InputError
-from ..findings import Finding
+from ..findings.records import Finding
 from ..generate.guidance import Feature
 from .catalogue import Catalogue
 from .causes import Cause

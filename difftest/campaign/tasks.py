@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ...ir import parse
 from ..backends import get_backend
-from ..findings import Finding, failure_of, record, verdict_of
+from ..findings.records import Finding, failure_of, record, verdict_of
 from ..generate.guidance import Feature, Guidance
-from ..runs import Run
-from ..trials import numbered_run, run_trials
-from ..workers import abandon, heartbeat
+from ..process.workers import abandon, heartbeat
+from ..transform.runs import Run
 from .settings import Settings
 from .signatures import complaint_in
 from .triage import Suspect
+from .trials import numbered_run, run_trials
 
 
 class Lesson(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
 from ..backends import get_backend
-from ..checking import quick_check
-from ..findings import Evidence, failure_of, investigate, verdict_of
-from ..retyping import retyped
-from ..runs import Run
-from ..surgery import entry_values, with_entry, without_calls
-from ..verdict import Verdict
-from ..workers import heartbeat
+from ..findings.records import Evidence, failure_of, investigate, verdict_of
+from ..oracle.checking import quick_check
+from ..oracle.verdict import Verdict
+from ..process.workers import heartbeat
+from ..transform.retyping import retyped
+from ..transform.runs import Run
+from ..transform.surgery import entry_values, with_entry, without_calls
 from .causes import Cause
 from .signatures import Signature, essential_ops, is_known_at_compile_time, kind_of, working_type
 

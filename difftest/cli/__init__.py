@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..workers import keep_freed_memory
+from ..process.workers import keep_freed_memory
 from .bench import bench
 from .common import Status, print_error
 from .compile import compile_

@@ -25,7 +25,7 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 def _settings(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    from ..options import parse_options
+    from ..backends.options import parse_options
 
     return parse_options(pairs)
 
@@ -105,7 +105,7 @@ def policy_options(command: Callable[..., Any]) -> Callable[..., Any]:
     def with_policy(
         strict: bool, rtol: float | None, atol: float | None, repeat: int | None, **rest: Any
     ) -> Any:
-        from ..policy import Policy
+        from ..oracle.policy import Policy
 
         return command(policy=Policy(strict, rtol, atol, repeat), **rest)
 

@@ -53,9 +53,9 @@ def diff(
     """Compare a backend with the reference."""
     from ... import ir
     from ..backends import get_backend
-    from ..checking import check_with
-    from ..findings import record
-    from ..runs import Run
+    from ..findings.records import record
+    from ..oracle.checking import check_with
+    from ..transform.runs import Run
 
     executor, rows = get_backend(backend, **options), []
     for source in ir.find_modules(*files):

@@ -20,7 +20,7 @@ def _installed(package: str) -> str | None:
 def _about(backend: str) -> str:
     """Other compilers are optional, so they do not change the exit status."""
     from ... import ir
-    from ..checking import check
+    from ..oracle.checking import check
 
     try:
         verdict = check(ir.parse(_TRIAL), backend=backend, repeat=1)
@@ -37,7 +37,7 @@ def doctor(as_json: bool) -> Status:
     from ...gpu import nvrtc
     from ...gpu.devices import cuda, nccl
     from ..backends import backend_names
-    from ..checking import check
+    from ..oracle.checking import check
 
     gpus, reason = cuda.probe()
     facts: dict[str, object] = {"python": platform.python_version()}

@@ -18,7 +18,7 @@ def module_and_inputs(
     from ... import corpus, ir
     from ...ir.demands import require_small_arrays
     from ...ir.devices import device_grid
-    from ..inputs import make_inputs, with_filled_constants
+    from ..inputs.arguments import make_inputs, with_filled_constants
 
     module = ir.load(file) if isinstance(file, str) else file.load()
     ir.verify(module)

@@ -16,8 +16,8 @@ _COMMAND_SECONDS = 60
 def _by_command(run: Any, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
     from ...corpus.case import save_case
     from ...ir import InputError
-    from ..reducing import CommandTest, as_case
-    from ..shrink import shrink
+    from ..reducer.predicates import CommandTest, as_case
+    from ..reducer.search import shrink
 
     test = CommandTest(command, min(seconds, _COMMAND_SECONDS), repeat)
     if (status := test.failure(run)) is None:
@@ -32,8 +32,8 @@ def _by_backend(run: Any, backend: str, policy: Any, seconds: float, out: Path) 
     from ...corpus import load_case
     from ...ir import InputError
     from ..backends import get_backend
-    from ..checking import check_for_reducing
-    from ..findings import record
+    from ..findings.records import record
+    from ..oracle.checking import check_for_reducing
 
     executor = get_backend(backend, **run.options)
     verdict = check_for_reducing(run.module, run.device_args, executor, policy)
@@ -88,7 +88,7 @@ def reduce(
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
     from ..backends import get_backend
-    from ..runs import Run
+    from ..transform.runs import Run
 
     profile = None if command else get_backend(backend, **options).profile
     run = Run(*module_and_inputs(file, profile, **given), options)

@@ -10,9 +10,9 @@ from ...ir.builder import has_effect
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE
 from ...ir.values import flatten
-from ..inputs import default_devices, make_inputs, with_filled_constants
-from ..resize import resized, sizes_in
-from ..surgery import without_calls
+from ..inputs.arguments import default_devices, make_inputs, with_filled_constants
+from ..transform.resize import resized, sizes_in
+from ..transform.surgery import without_calls
 from .draft import MOTIFS, Draft
 from .elementwise import DIRECTIONS
 from .guidance import Guidance

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
-from ..findings import Finding, load_pictures
+from ..findings.records import Finding, load_pictures
 from .charts import coverage_table, duration, over_time, wrong_elements
 from .graph import MOST_NODES, graph
 from .markup import Content, tag

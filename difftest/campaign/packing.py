@@ -1,0 +1,56 @@
+"""Sets several modules side by side in one, so that they share a compiler's fixed cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...ir import Builder, Module, Shape
+from ..bounds import Profile
+from ..oracle.verdict import DeviceArgs
+from ..transform.runs import Run
+
+_MOST_BYTES = 4 << 20
+
+
+@dataclass
+class Answered:
+    """Stands for a backend that has already run a module, as part of a pack."""
+
+    name: str
+    profile: Profile
+    device: str
+    results: list[Any]
+
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        return self.results
+
+    def require_available(self) -> None:
+        return None
+
+
+def can_be_packed(run: Run) -> bool:
+    """Channels and device grids would clash, and large arrays have little to gain."""
+    ops = list(run.module.entry.walk())
+    return (
+        len(run.device_args) == 1
+        and not any("channel_id" in op.attributes for op in ops)
+        and sum(op.shape.nbytes for op in ops) <= _MOST_BYTES
+    )
+
+
+def side_by_side(modules: Sequence[Module]) -> Module:
+    """Takes all their arguments in turn, and gives a tuple of their results."""
+    b, roots, aliases, first = Builder("pack"), [], [], 0
+    for n, module in enumerate(modules):
+        parameters = [b.parameter(p.shape) for p in module.entry.parameters]
+        roots.append(b.inline(module.entry, parameters))
+        aliases += [
+            alias._replace(output=(n, *alias.output), parameter=first + alias.parameter)
+            for alias in module.attributes.get("input_output_alias", ())
+        ]
+        first += len(parameters)
+    header: dict[str, Any] = {"input_output_alias": tuple(aliases)} if aliases else {}
+    if any("entry_computation_layout" in module.attributes for module in modules):
+        taken, given = zip(*(module.entry_shapes for module in modules), strict=True)
+        header["entry_computation_layout"] = (sum(taken, ()), Shape.tuple_of(given))
+    return b.module(b.op("tuple", *roots), **header)

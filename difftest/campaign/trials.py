@@ -1,0 +1,244 @@
+"""A worker's part of a campaign: makes numbered modules and checks them."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from ...gpu.options import CHOICES
+from ...ir import LimitError, limits, parse
+from ..backends import Backend, get_backend
+from ..generate.features import Feature, features_of
+from ..generate.guidance import Guidance
+from ..generate.mutation import Original, mutant
+from ..generate.plans import draw_options
+from ..generate.recipe import Generated, steered, validate
+from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
+from ..oracle.checking import quick_check
+from ..oracle.verdict import Verdict, judge, run_backend
+from ..transform.runs import Run
+from .packing import Answered, can_be_packed, side_by_side
+from .scouting import looks_miscompiled
+
+PACK = 8
+"""The most modules in one compile."""
+BATCH = 16
+"""Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
+SCOUTS = 5
+"""Short modules that get a cheap look before each full check on `gpu`."""
+_SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
+_MOST_SCOUT_ELEMENTS = 512
+_SWAMPED_SHARE = 0.05
+_NO_FAULT = ("pass", "inconclusive")
+_SPOILERS_PER_PACK = 0.45
+_MOST_TRIPS = 1024
+"""No generated loop comes near this, so one that gets there has hung."""
+OTHER_INPUTS = {"gpu": 1, "ref": 0}
+_OTHER_NATIVE_INPUTS = 2
+"""Further sets of inputs for each module. A run on the simulator costs more than a native one."""
+_AIMED_SHARE = 0.25
+"""Of the packs, those that aim at a pass or an emitter that has seldom fired."""
+_UNGUIDED_SHARE = 0.03
+"""Of the modules, those that ignore what has been learnt, so that a wrong lesson is unlearnt."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What to generate, and what to run it on. Every field is plain data."""
+
+    backend: str = "gpu"
+    seed: int = 0
+    devices: tuple[int, ...] = (1,)
+    """Modules take these counts in turn."""
+    ops: tuple[str, ...] = ()
+    types: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For the backend. They override those that are drawn."""
+    max_elements: int | None = None
+    """No generated array is larger."""
+    mutate: tuple[str, ...] = ()
+    """The HLO text of modules to vary, instead of making new ones."""
+
+    def scope(self, devices: int) -> Scope:
+        usual = SIMULATED_ELEMENTS if self.backend in ("gpu", "ref") else NATIVE_ELEMENTS
+        limit = usual if self.max_elements is None else self.max_elements
+        return Scope(devices, self.ops, self.types, limit)
+
+    def validate(self) -> None:
+        for devices in self.devices:
+            validate(self.scope(devices))
+        for text in self.mutate:
+            mutant(random.Random(0), _original(text), self.scope(1), Guidance())
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    run: Run
+    """The module of that number, on inputs where it fails if there are any; or its whole pack,
+    if it goes wrong only there."""
+    verdict: Verdict
+    features: frozenset[Feature]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    number: int
+    runs: Sequence[Run]
+    """One module, on several sets of inputs."""
+    features: set[Feature]
+
+    def trial(self, verdict: Verdict, backend: Backend, run: Run | None = None) -> Trial:
+        fired = {("strategies", name) for name in getattr(backend, "strategies", ())}
+        return Trial(self.number, run or self.runs[0], verdict, frozenset(self.features | fired))
+
+
+@lru_cache(maxsize=256)
+def _original(text: str) -> Original:
+    return Original(parse(text))
+
+
+def _pack_number(settings: Settings, number: int) -> int:
+    """Only modules for one device are packed, so each pack spans the numbers of PACK of those."""
+    return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
+
+
+def _drawn_options(
+    source: random.Random, devices: int, levers: Sequence[Feature]
+) -> dict[str, Any]:
+    options = draw_options(source, devices)
+    for name, choices in CHOICES.items():
+        for value in choices:
+            if ("options", f"{name}={value}") in levers:
+                options[name] = value
+    return options | {"cache": False}
+
+
+def _scouted(source: random.Random, scope: Scope, options: Mapping[str, Any]) -> Generated | None:
+    """The first of a few short modules that the GPU compiler's passes seem to get wrong."""
+    scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
+    for _ in range(SCOUTS):
+        scout = steered(source, scope, Guidance(), step_counts=_SCOUT_STEPS)
+        scout = scout.with_other_inputs(source) if source.random() < 0.5 else scout
+        if looks_miscompiled(Run(scout.module, scout.device_args, options)):
+            return scout
+    return None
+
+
+def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candidate:
+    source = random.Random(f"{settings.seed}/{number}")
+    original = _original(source.choice(settings.mutate)) if settings.mutate else None
+    devices = original.devices if original else settings.devices[number % len(settings.devices)]
+    scope, is_gpu = settings.scope(devices), settings.backend == "gpu"
+    # The modules of one pack are compiled together, so they share their options.
+    plan = random.Random(f"{settings.seed}/{_pack_number(settings, number)}/plan")
+    levers = guidance.levers(plan) if plan.random() < _AIMED_SHARE else []
+    drawn = _drawn_options(plan if devices == 1 else source, devices, levers) if is_gpu else {}
+    options = {**drawn, **settings.options}
+    # Where many modules fail already, scouts would bring only more of the same.
+    scouts = is_gpu and devices == 1 and guidance.failures <= _SWAMPED_SHARE * guidance.modules
+    guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
+    if original:  # Its loops are known to end only on the inputs that it comes with.
+        made, others = mutant(source, original, scope, guidance), 0
+    else:
+        scouting = random.Random(source.getrandbits(64))
+        scout = _scouted(scouting, scope, options) if scouts else None
+        made = scout or steered(source, scope, guidance, levers)
+        others = OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
+    variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
+    features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
+    features |= {("options", f"{name}={options[name]}") for name in drawn if name in CHOICES}
+    return Candidate(number, [Run(made.module, v.device_args, options) for v in variants], features)
+
+
+def numbered_run(settings: Settings, number: int, guidance: Guidance | None = None) -> Run:
+    """The same three arguments always give the same run."""
+    return draw_candidate(settings, number, guidance or Guidance()).runs[0]
+
+
+def _alone(name: str, candidate: Candidate) -> Trial:
+    """The verdict is that on the first inputs, unless the module fails on others."""
+    first, *others = candidate.runs
+    backend = get_backend(name, **first.options)
+    verdict = quick_check(first.module, first.device_args, backend)
+    for run in others if verdict.verdict in _NO_FAULT else ():
+        if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
+            return candidate.trial(other, backend, run)
+    return candidate.trial(verdict, backend)
+
+
+def _member_verdicts(pack: Run, members: Sequence[Run], backend: Backend) -> list[Verdict]:
+    outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
+    if isinstance(outcome, Verdict):
+        return [outcome] * len(members)
+    answers = [Answered(backend.name, backend.profile, backend.device, [r]) for r in outcome[0]]
+    return [
+        judge(run.module, run.device_args, answered)[0]
+        for run, answered in zip(members, answers, strict=True)
+    ]
+
+
+def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
+    """One compile settles those that pass. Any other is checked again by itself."""
+    first = candidates[0].runs[0]
+    module = side_by_side([candidate.runs[0].module for candidate in candidates])
+    backend, rounds, failing = get_backend(name, **first.options), [], None
+    for members in zip(*(candidate.runs for candidate in candidates), strict=True):
+        pack = Run(module, [[arg for run in members for arg in run.device_args[0]]], first.options)
+        rounds.append(_member_verdicts(pack, members, backend))
+        if any(verdict.verdict not in _NO_FAULT for verdict in rounds[-1]):
+            failing = failing or pack
+        if not any(rounds[-1]):  # Each will be checked by itself anyway.
+            break
+    trials = [
+        candidate.trial(verdicts[0], backend)
+        if verdicts[0] and all(verdict.verdict in _NO_FAULT for verdict in verdicts)
+        else _alone(name, candidate)
+        for candidate, verdicts in zip(candidates, zip(*rounds, strict=True), strict=True)
+    ]
+    if failing and all(trial.verdict.verdict in _NO_FAULT for trial in trials):
+        verdict = quick_check(failing.module, failing.device_args, backend)
+        if verdict.verdict == "fail":
+            trials[0] = candidates[0].trial(verdict, backend, failing)
+    return trials
+
+
+def _checked(settings: Settings, candidates: Sequence[Candidate]) -> list[Trial]:
+    """A module that is too much work to simulate is inconclusive, and spoils no other."""
+    name = settings.backend
+    try:
+        with limits() if settings.mutate else limits(max_loop_trips=_MOST_TRIPS):
+            return _together(name, candidates) if candidates[1:] else [_alone(name, candidates[0])]
+    except LimitError as error:
+        if candidates[1:]:
+            return [trial for member in candidates for trial in _checked(settings, [member])]
+        backend = get_backend(name, **candidates[0].runs[0].options)
+        verdict = Verdict("inconclusive", backend.name, backend.device, message=str(error))
+        return [candidates[0].trial(verdict, backend)]
+
+
+def _pack_size(backend: str, guidance: Guidance) -> int:
+    """A module that is refused or fails may spoil its pack, so where many do, packs shrink."""
+    spoilers = guidance.refusals + guidance.failures
+    size = int(_SPOILERS_PER_PACK * guidance.modules / spoilers) if spoilers else PACK
+    return 1 if backend == "ref" else max(1, min(size, PACK))
+
+
+def run_trials(
+    settings: Settings, numbers: Sequence[int], guidance: Guidance | None = None
+) -> Iterator[Trial]:
+    """One trial for each number, in any order, each as soon as it is judged."""
+    guidance = guidance or Guidance()
+    size = _pack_size(settings.backend, guidance)
+    for _, group in itertools.groupby(numbers, lambda number: _pack_number(settings, number)):
+        waiting = []
+        for number in group:
+            candidate = draw_candidate(settings, number, guidance)
+            if size > 1 and can_be_packed(candidate.runs[0]):
+                waiting.append(candidate)
+            else:
+                yield from _checked(settings, [candidate])
+        for first in range(0, len(waiting), size):
+            yield from _checked(settings, waiting[first : first + size])

@@ -1,0 +1,1 @@
+"""Failures as they are kept on disk: records, scripts and pictures."""

@@ -1,0 +1,232 @@
+"""Turns a failure into a small case on disk, with the command that replays it."""
+
+import hashlib
+import itertools
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...corpus.case import Case, load_inputs, save_case, write_atomically
+from ...ir import InputError, load
+from ...ir.values import flatten
+from ..backends import ReferenceBackend, get_backend
+from ..backends.options import parse_options
+from ..bounds import Interval
+from ..oracle.blame import guilty_passes, repeats_for
+from ..oracle.checking import check_for_reducing, check_replicated
+from ..oracle.expectation import Expectation
+from ..oracle.policy import QUICK, Policy
+from ..oracle.verdict import Verdict, judge
+from ..process.workers import heartbeat
+from ..reducer.predicates import reduce_failure
+from ..transform.runs import Run
+from .pictures import pictures_of
+from .reproducer import standalone_script
+
+FORMAT_VERSION = 1
+_FLAKY_REPLAYS = 100
+SUFFIXES = (".npz", ".hlo", ".py", ".json")
+"""A finding's files. The last is written last, and says that the others are whole."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    failure: str
+    opcodes: list[str]
+    instructions: int
+    culprit: str | None
+    message: str
+    file: str
+    replay: str
+    backend: str = "gpu"
+    device: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    passes: list[str] = field(default_factory=list)
+    """Turning off any one of these hides the fault."""
+    also_fails_as: list[str] = field(default_factory=list)
+    """From a campaign: other element types with which it fails too."""
+    flaky: bool = False
+    """It did not fail on every run."""
+    origin: dict[str, Any] | None = None
+    """From a campaign: its `seed`, the module's `number`, and the `seconds` that had gone by."""
+    flags: list[str] = field(default_factory=list)
+    """Such as `--strict`, where the failure needs them."""
+
+    @property
+    def name(self) -> str:
+        return Path(self.file).stem
+
+    @property
+    def cause(self) -> str:
+        return f"{self.failure}: {' '.join(self.opcodes)}"
+
+    def at(self, path: Path) -> "Finding":
+        """The same finding, with its module in this `.hlo` file."""
+        words = ["hlocheck", "diff", str(path), "--inputs", str(path.with_suffix(".npz"))]
+        words += ["--backend", self.backend, *self.flags]
+        for name, value in self.options.items():
+            words += ["--option", f"{name}={value}"]
+        return replace(self, file=str(path), replay=shlex.join(words))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A finding with what goes in its files, before it has a folder."""
+
+    finding: Finding
+    case: Case
+    script: str = ""
+    pictures: tuple[dict[str, Any], ...] = ()
+
+
+def failure_of(verdict: Verdict) -> str | None:
+    """Every generated module is valid, so a refusal is a failure too."""
+    return verdict.failure or ("unsupported" if verdict.verdict == "unsupported" else None)
+
+
+def verdict_of(run: Run, backend: str) -> Verdict:
+    return judge(run.module, run.device_args, get_backend(backend, **run.options))[0]
+
+
+def _as_case(run: Run, bounds: list[Any]) -> Case:
+    """The expected values are the reference's, under the widest tolerance that any element has."""
+    with np.errstate(all="ignore"):
+        widths = [
+            np.abs(x.high - x.low)[x.is_finite]
+            for x in flatten(tuple(bounds))
+            if isinstance(x, Interval) and x.is_inexact_type
+        ]
+    check = f"abs:{max(float(width.max(initial=0)) for width in widths):.17g}" if widths else "bits"
+    return Case(
+        run.module,
+        run.device_args,
+        [flatten(r) for r in ReferenceBackend().run(run.module, run.device_args)],
+        check,
+    )
+
+
+def investigate(
+    original: Run, backend: str, verdict: Verdict, seconds: float, policy: Policy = QUICK
+) -> Evidence:
+    """Reduce a run that got this verdict, and describe what is left."""
+    run = reduce_failure(original, backend, verdict, seconds, policy)
+    heartbeat()
+    executor = get_backend(backend, **run.options)
+    failure = verdict.failure or verdict.verdict
+    final = check_for_reducing(run.module, run.device_args, executor, policy)
+    flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
+    final = final if failure_of(final) == failure else verdict
+    options = {name: value for name, value in run.options.items() if name != "cache"}
+    digest = hashlib.sha256(f"{backend}{run.module}{options}".encode()).hexdigest()[:10]
+    opcodes = {op.opcode for op in run.module.entry.instructions}
+    finding = Finding(
+        failure,
+        sorted(opcodes - {"parameter", "constant", "tuple"}),
+        run.instructions,
+        final.culprit,
+        str(final),
+        file=f"{failure.replace(' ', '-')}-{digest}.hlo",
+        replay="",
+        backend=backend,
+        device=verdict.device,
+        options=options,
+        passes=[] if flaky or not verdict.failure else guilty_passes(run, backend, policy),
+        flaky=flaky,
+        flags=policy.flags(),
+    )
+    bounds = Expectation(run.module, run.device_args, executor.profile, policy).bounds
+    pictures = []
+    if failure == "wrong result":
+        pictures = pictures_of(run, executor)
+        # Reduction often leaves one element, where the original showed a pattern.
+        first = get_backend(backend, **original.options)
+        pictures += pictures_of(original, first, "before reduction, ")[:1]
+    script = standalone_script(run, backend, max(100, repeats_for(final)) if flaky else 1, policy)
+    return Evidence(finding, _as_case(run, bounds), script, pictures=tuple(pictures))
+
+
+def write_json(path: Path, value: Mapping[str, Any], indent: int | None = 1) -> None:
+    write_atomically(path, json.dumps(value, indent=indent).encode())
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """A stored object, whose format is no newer than this."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise InputError(f"{path} was not written by hlocheck: it has no version")
+    if stored["version"] > newest:
+        raise InputError(
+            f"{path} has format version {stored['version']}; this hlocheck reads up to {newest}"
+        )
+    return stored
+
+
+def save_finding(evidence: Evidence, folder: Path) -> Finding:
+    path = folder / Path(evidence.finding.file).name
+    finding = evidence.finding.at(path)
+    save_case(path, evidence.case)
+    if evidence.script:
+        write_atomically(path.with_suffix(".py"), evidence.script.encode())
+    stored = {"version": FORMAT_VERSION, **asdict(finding), "pictures": evidence.pictures}
+    write_json(path.with_suffix(".json"), stored)
+    return finding
+
+
+def record(
+    run: Run,
+    backend: str,
+    verdict: Verdict,
+    folder: Path,
+    seconds: float = 120,
+    policy: Policy = QUICK,
+) -> Finding:
+    """Reduce a run that got this verdict, and save it."""
+    return save_finding(investigate(run, backend, verdict, seconds, policy), folder)
+
+
+def _replayed_with(replay: str) -> dict[str, Any]:
+    """The backend and options of a finding that has them only in its command."""
+    words = shlex.split(replay)
+    options = parse_options(b for a, b in itertools.pairwise(words) if a == "--option")
+    return {"backend": words[words.index("--backend") + 1], "options": options}
+
+
+def is_finding(path: Path) -> bool:
+    """Whether this `.hlo` file has a finding's `.json` beside it."""
+    try:
+        return b'"replay"' in path.with_suffix(".json").read_bytes()
+    except OSError:
+        return False
+
+
+def load_finding(path: Path) -> Finding:
+    """Read the finding that this is a file of, wherever it has been moved to."""
+    stored = read_json(path.with_suffix(".json"), FORMAT_VERSION)
+    try:
+        given = {f.name: stored[f.name] for f in fields(Finding) if f.name in stored}
+        earlier = {} if "backend" in stored else _replayed_with(stored["replay"])
+        return Finding(**given, **earlier).at(path.with_suffix(".hlo"))
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{path.with_suffix('.json')} is not a finding: {error}") from None
+
+
+def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdict:
+    """A flaky finding has to pass many times."""
+    module = load(finding.file)
+    device_args = load_inputs(Path(finding.file).with_suffix(".npz"), module)
+    policy: dict[str, Any] = {"repeat": _FLAKY_REPLAYS} if finding.flaky else {}
+    for name, _, value in (flag.removeprefix("--").partition("=") for flag in finding.flags):
+        policy[name] = json.loads(value or "true")
+    return check_replicated(module, device_args, backend, **policy, **options)
+
+
+def load_pictures(finding: Finding) -> list[dict[str, Any]]:
+    return read_json(Path(finding.file).with_suffix(".json"), FORMAT_VERSION).get("pictures", [])

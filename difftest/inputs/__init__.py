@@ -1,0 +1,1 @@
+"""Made-up arguments for a module that comes without any."""

@@ -1,0 +1,1 @@
+"""Worker processes, in which work may crash or hang."""

@@ -1,0 +1,1 @@
+"""Shrinks a failing run to a small one that fails alike."""

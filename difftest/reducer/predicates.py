@@ -1,0 +1,115 @@
+"""Reduces a failure while keeping to that failure, however seldom it shows."""
+
+import re
+import shlex
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ...corpus.case import Case, save_case
+from ...ir import InputError
+from ...ir.values import flatten
+from ..backends import ReferenceBackend, get_backend
+from ..oracle.expectation import Expectation
+from ..oracle.policy import QUICK, Policy
+from ..oracle.tiers import Hearing
+from ..oracle.verdict import Verdict
+from ..transform.runs import Run
+from .edits import RESPELT
+from .search import shrink
+
+_TRIES_FOR_FLAKINESS = 3
+_FIRST_TIERS = ("intervals", "tolerance")
+_CONTAINERS = ("while", "scan", "conditional", "call", "fusion", "async-done")
+
+
+def signature(verdict: Verdict) -> tuple[str, str | None, str]:
+    """What must stay the same. Of a crash or a refusal, that includes its words, but not the
+    names, shapes and numbers among them.
+    """
+    if verdict.verdict != "unsupported" and verdict.failure != "crash":
+        return verdict.verdict, verdict.failure, ""
+    first_line = verdict.message.partition("\n")[0]
+    words = re.sub(r"%[\w.\-]+|\".*?\"|\S*[\d\[{]\S*", " ", first_line).split()
+    return verdict.verdict, verdict.failure, " ".join(words[:12])
+
+
+class _SameFailure:
+    def __init__(self, run: Run, backend: str, verdict: Verdict, policy: Policy) -> None:
+        self.backend, self.signature = backend, signature(verdict)
+        self.policy = replace(policy, thorough=verdict.tier not in _FIRST_TIERS, repeat=1)
+        # Without this, a module that has two faults may end up showing the other.
+        named = (op.opcode for op in run.module.entry.walk() if op.name == verdict.culprit)
+        opcode = next(named, None) if verdict.message.startswith("the first wrong instr") else None
+        self.opcodes = {opcode, RESPELT.get(opcode)} if opcode and opcode not in _CONTAINERS else ()
+        executor = get_backend(backend, **run.options)
+        is_cheap = getattr(executor, "is_cheap_to_repeat", False)
+        tries = 0 if verdict.failure == "hang" else 8 if is_cheap else _TRIES_FOR_FLAKINESS
+        if verdict.runs > 1 or not all(self(run) for _ in range(tries)):
+            repeat = policy.repeat or max(100 if is_cheap else 10, 3 * verdict.runs)
+            self.policy = replace(self.policy, repeat=repeat)
+
+    def __call__(self, run: Run) -> bool:
+        if self.opcodes and all(op.opcode not in self.opcodes for op in run.module.entry.walk()):
+            return False
+        executor = get_backend(self.backend, **run.options)
+        hearing = Hearing(
+            Expectation(run.module, run.device_args, executor.profile, self.policy), executor
+        )
+        verdict = hearing.verdict() if self.policy.thorough else hearing.first_verdict()
+        if signature(verdict) != self.signature:
+            return False
+        if verdict.tier in _FIRST_TIERS:  # From here on, keep to what needs no later tier.
+            self.policy = replace(self.policy, thorough=False)
+        return True
+
+
+def reduce_failure(
+    run: Run, backend: str, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
+) -> Run:
+    """Shrink a run that got this verdict."""
+    started = time.monotonic()
+    fails_alike = _SameFailure(run, backend, verdict, policy)
+    return shrink(run, fails_alike, seconds - (time.monotonic() - started), verdict.culprit)
+
+
+def as_case(run: Run) -> Case:
+    results = ReferenceBackend().run(run.module, run.device_args)
+    return Case(run.module, run.device_args, [flatten(result) for result in results])
+
+
+class CommandTest:
+    """A user's command, which fails on a case. `{}` stands for its module, `{inputs}` for its
+    arrays; with neither, the module's path is added at the end.
+    """
+
+    def __init__(self, command: str, timeout: float, repeat: int) -> None:
+        try:
+            self.words = shlex.split(command)
+        except ValueError as error:
+            raise InputError(f"cannot read the command {command!r}: {error}") from None
+        if not self.words:
+            raise InputError("the command is empty")
+        if not any("{}" in word or "{inputs}" in word for word in self.words):
+            self.words.append("{}")
+        self.timeout, self.repeat = timeout, repeat
+
+    def _status(self, path: Path) -> int | str:
+        inputs = str(path.with_suffix(".npz"))
+        words = [word.replace("{inputs}", inputs).replace("{}", str(path)) for word in self.words]
+        quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        try:
+            return subprocess.call(words, timeout=self.timeout, **quiet)  # pyright: ignore
+        except subprocess.TimeoutExpired:
+            return "timeout"
+        except OSError as error:
+            raise InputError(f"cannot run {words[0]}: {error.strerror}") from None
+
+    def failure(self, run: Run) -> int | str | None:
+        """The first exit status that is not 0."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "case.hlo")
+            save_case(path, as_case(run))
+            return next(filter(None, (self._status(path) for _ in range(self.repeat))), None)

@@ -1,0 +1,1 @@
+"""Edits of a module, and what they need to know of it."""

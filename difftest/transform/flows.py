@@ -1,0 +1,158 @@
+"""Which instruction's values reach which, looking through moves, tuples, calls and loops."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ...ir import Computation, Instruction, Module
+from ...ref.numerics import Array, widest
+
+_MOVES_FIRST_OPERAND = frozenset(
+    """broadcast reshape bitcast transpose reverse slice dynamic-slice gather copy convert
+    opt-barrier domain add-dependency""".split()
+)
+_MOVED_OPERANDS = {
+    "concatenate": slice(None),
+    "pad": slice(2),
+    "dynamic-update-slice": slice(2),
+    "select": slice(1, 3),
+}
+_IDENTITIES = {
+    "add": (0, (0, 1)),
+    "subtract": (0, (1,)),
+    "multiply": (1, (0, 1)),
+    "divide": (1, (1,)),
+    "power": (1, (1,)),
+    "maximum": (-np.inf, (0, 1)),
+    "minimum": (np.inf, (0, 1)),
+}
+"""The operand that leaves the other as it is, and where it may stand."""
+_MOST_SOURCES = 64
+"""A long chain of selects or updates would otherwise take quadratic time."""
+
+
+class Source(NamedTuple):
+    op: Instruction
+    leaf: int = 0
+
+
+class Use(NamedTuple):
+    op: Instruction
+    position: int
+
+
+_Leaves = list[tuple[Source, ...]]
+
+
+def _merged(*alternatives: tuple[Source, ...]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(s for sources in alternatives for s in sources))[-_MOST_SOURCES:]
+
+
+class Flows:
+    """A loop is followed for one trip. Reducers and comparators are not entered.
+
+    If `simplified`, values also flow past the float ops that a simplifier may drop.
+    """
+
+    def __init__(self, module: Module, simplified: bool = False) -> None:
+        self.simplified = simplified
+        self.uses: dict[Source, list[Use]] = defaultdict(list)
+        self.sources: dict[Use, tuple[Source, ...]] = defaultdict(tuple)
+        self.constants: set[Instruction] = set()
+        """What a compiler might fold."""
+        self._starts: dict[Instruction, list[int]] = {}
+        self._call(module.entry, [self._fresh(p) for p in module.entry.parameters])
+
+    def producers(self, op: Instruction, position: int | None = None) -> list[Instruction]:
+        positions = range(len(op.operands)) if position is None else [position]
+        return [source.op for n in positions for source in self.sources[Use(op, n)]]
+
+    def consumers(self, op: Instruction) -> list[Instruction]:
+        return [use.op for use in self.uses[Source(op)]]
+
+    def may_be_constant(self, op: Instruction, position: int) -> bool:
+        return not self.constants.isdisjoint(self.producers(op, position))
+
+    def literals(self, op: Instruction, position: int) -> list[Array]:
+        """The values of the constants that may reach this operand."""
+        constants = (x for x in self.producers(op, position) if x.opcode == "constant")
+        return [widest(x.attr("value")) for x in constants if x.shape.is_array]
+
+    @staticmethod
+    def _fresh(op: Instruction) -> _Leaves:
+        return [(Source(op, n),) for n in range(len(op.shape.leaves()))]
+
+    def _offsets(self, op: Instruction) -> list[int]:
+        """Where each element of a tuple starts among its leaves."""
+        if op not in self._starts:
+            self._starts[op] = [0, *accumulate(len(x.leaves()) for x in op.shape.elements)]
+        return self._starts[op]
+
+    def _call(self, computation: Computation, arguments: Sequence[_Leaves]) -> _Leaves:
+        values = dict(zip(computation.parameters, arguments, strict=True))
+        for op in computation.instructions:
+            if op.opcode != "parameter":
+                values[op] = self._apply(op, [values[x] for x in op.operands])
+        return values[computation.root]
+
+    def _apply(self, op: Instruction, operands: list[_Leaves]) -> _Leaves:
+        if op.opcode == "tuple":
+            return [leaf for x in operands for leaf in x]
+        if op.opcode == "get-tuple-element":
+            first, end = self._offsets(op.operands[0])[op.attr("index") : op.attr("index") + 2]
+            return operands[0][first:end]
+        if op.opcode in ("call", "fusion", "map"):
+            return self._call(op.called[0], operands)
+        if op.opcode == "while":
+            self._call(op.attr("condition"), operands)
+            return list(map(_merged, operands[0], self._call(op.attr("body"), operands)))
+        if op.opcode == "conditional":
+            arms = zip(op.branches, operands[1:], strict=True)
+            return list(map(_merged, *(self._call(branch, [x]) for branch, x in arms)))
+        moved = slice(1) if op.opcode in _MOVES_FIRST_OPERAND else _MOVED_OPERANDS.get(op.opcode)
+        for position, leaves in enumerate(operands):
+            if not moved or position not in range(len(operands))[moved]:
+                use = Use(op, position)
+                self.sources[use] = _merged(self.sources[use], *leaves)
+                for source in _merged(*leaves):
+                    self.uses[source].append(use)
+        if op.opcode == "broadcast":  # It is a source too, since compilers rewrite around it.
+            return [(*operands[0][0], Source(op))]
+        if moved:
+            return list(map(_merged, *operands[moved]))
+        if all(self.may_be_constant(op, n) for n in range(len(operands))):
+            self.constants.add(op)
+        if self.simplified and (left := self._left_if_dropped(op)):
+            return [_merged(left, (Source(op),))]
+        return self._fresh(op)
+
+    def _left_if_dropped(self, op: Instruction) -> tuple[Source, ...]:
+        """The sources that would take this op's place."""
+        if not (op.shape.is_array and op.shape.type.is_float):
+            return ()
+        if op.opcode == "negate":
+            inner = (x for x in self.producers(op) if x.opcode == "negate")
+            return _merged(*(self.sources[Use(x, 0)] for x in inner))
+        is_twice = op.opcode in ("maximum", "minimum") and op.operands[0] is op.operands[1]
+        is_real = op.opcode in ("abs", "real") and op.operands[0].shape.type.is_float
+        if is_twice or is_real:
+            return self.sources[Use(op, 0)]
+        identity, positions = _IDENTITIES.get(op.opcode, (None, ()))
+        for n in positions:
+            if any((value == identity).all() for value in self.literals(op, n)):
+                return self.sources[Use(op, 1 - n)]
+        return ()
+
+
+_known: WeakKeyDictionary[Module, dict[bool, Flows]] = WeakKeyDictionary()
+
+
+def flows_of(module: Module, simplified: bool = False) -> Flows:
+    known = _known.setdefault(module, {})
+    if simplified not in known:
+        known[simplified] = Flows(module, simplified)
+    return known[simplified]
