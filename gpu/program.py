@@ -16,18 +16,18 @@ from ..ir.devices import depends_on_devices, device_grid, implied_devices
 from ..ir.limiting import current_limits, limits, trips_limited_to
 from ..ir.sharding import has_manual_region
 from ..ir.values import elided_constant_error, require_executable
-from . import nvrtc
-from .arrays import Signature, is_on_gpu
-from .autotune import Tuner
-from .communication import Communication, SharedState, connect
+from .codegen import nvrtc
 from .devices import Device, get_device
 from .devices.base import OutOfMemoryError, Span
 from .devices.work import metered
-from .host import Host, Observer, RngState
 from .options import Options, Topology
-from .plan import Plan
-from .replay import GraphCache
-from .runtime import Runner
+from .planning.autotune import Tuner
+from .planning.plan import Plan
+from .runtime.arrays import Signature, is_on_gpu
+from .runtime.communication import Communication, SharedState, connect
+from .runtime.host import Host, Observer, RngState
+from .runtime.replay import GraphCache
+from .runtime.runner import Runner
 from .targets import TARGETS
 
 _SIMULATOR_BYTES_PER_BYTE = 5

@@ -11,7 +11,7 @@ from test_simulator import launch
 from test_tensor_cores import DYNAMIC
 
 from hlocheck import difftest, gpu, ir, ref
-from hlocheck.gpu import nvrtc
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices import cuda, nccl
 from hlocheck.gpu.devices.base import OutOfMemoryError, Span
 

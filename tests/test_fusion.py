@@ -8,10 +8,11 @@ from support import hlo, normal
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.cli import main
-from hlocheck.gpu import autotune, nvrtc
+from hlocheck.gpu.analysis.tiling import Region
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.options import Options
+from hlocheck.gpu.planning import autotune
 from hlocheck.gpu.schemes import schemes_for
-from hlocheck.gpu.tiling import Region
 
 X = "x = f32[40,40] parameter(0)\nzero = f32[] constant(0)\n"
 SUM = X + "s = reduce(x, zero), dimensions={1}, to_apply={add f32}\n"

@@ -114,7 +114,7 @@ def test_other_inputs_keep_the_promises_of_a_module():
 def test_modules_do_not_depend_on_the_hash_seed():
     script = """if True:
         import hashlib
-        from hlocheck.difftest.trials import Guidance, Settings, draw_candidate
+        from hlocheck.difftest.campaign.trials import Guidance, Settings, draw_candidate
         guidance, digest = Guidance(), hashlib.sha256()
         for n in range(45):
             candidate = draw_candidate(Settings(devices=(1, 1, 4)), n, guidance)

@@ -6,7 +6,7 @@ import pytest
 from support import bundled, hlo, normal
 
 from hlocheck import difftest, gpu, ir, ref
-from hlocheck.gpu import nvrtc
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.options import CHOICES
 from hlocheck.gpu.passes import OPTIONAL_PASSES
 from hlocheck.ir.types import TYPES

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import hlo
 
 from hlocheck import ref
-from hlocheck.gpu.indexing import Index, delinearize, linearize
-from hlocheck.gpu.maps import reads_of
-from hlocheck.gpu.tiling import Region, Tracer, axis, tile_of
+from hlocheck.gpu.analysis.indexing import Index, delinearize, linearize
+from hlocheck.gpu.analysis.maps import reads_of
+from hlocheck.gpu.analysis.tiling import Region, Tracer, axis, tile_of
 
 OPERATIONS = st.tuples(st.sampled_from(["+", "*", "//", "%", "+y"]), st.integers(-12, 24))
 

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from hlocheck import gpu
 from hlocheck.difftest import campaign
 from hlocheck.difftest.cli import main
-from hlocheck.gpu import nvrtc
+from hlocheck.gpu.codegen import nvrtc
+from hlocheck.gpu.codegen.elements import EMITTERS
 from hlocheck.gpu.emit import reduction
-from hlocheck.gpu.emit.elements import EMITTERS
 from hlocheck.gpu.lower import collective
 from hlocheck.gpu.passes import ragged
 

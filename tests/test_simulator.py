@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from hlocheck import gpu, ir
-from hlocheck.gpu import nvrtc, sim
+from hlocheck.gpu import sim
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices.simulator import KernelFault
 from hlocheck.gpu.sim import floats
 

@@ -6,7 +6,8 @@ import pytest
 from test_simulator import f32, i32, launch, u32
 
 from hlocheck import gpu, ir
-from hlocheck.gpu import nvrtc, sim
+from hlocheck.gpu import sim
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices.simulator import KernelFault
 
 # The manual's formulas: (row, column) of element `i`, for `g = lane >> 2` and `t = lane % 4`.

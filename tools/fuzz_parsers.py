@@ -15,8 +15,8 @@ from functools import cache
 from hlocheck import corpus, gpu, ir, ref
 from hlocheck.difftest.inputs.arguments import make_inputs
 from hlocheck.gpu import sim
+from hlocheck.gpu.codegen.nvrtc import CompileError
 from hlocheck.gpu.devices.simulator import KernelFault
-from hlocheck.gpu.nvrtc import CompileError
 
 TOKEN = re.compile(r"\d+|[A-Za-z_][\w\-]*|\s+|.", re.S)
 NUMBERS = ["0", "1", "2", "-1", "-7", "65", "2147483648", "9" * 18, "9" * 20, "9" * 5000, "1e999"]

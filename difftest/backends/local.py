@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from ... import gpu, ref
+from ...gpu.analysis.products import may_use_tf32
 from ...gpu.passes import OPTIONAL_PASSES
-from ...gpu.products import may_use_tf32
 from ...ir import Module, parse
 from ..bounds import Profile
 from .base import DeviceArgs, split_names

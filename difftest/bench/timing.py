@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import gpu, ir, ref
-from ...gpu.products import contraction_of
+from ...gpu.analysis.products import contraction_of
 from ...ir.values import flatten
 from ..backends.xla import XlaBackend
 from ..inputs.arguments import make_inputs

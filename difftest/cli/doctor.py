@@ -34,7 +34,7 @@ def _about(backend: str) -> str:
 def doctor(as_json: bool) -> Status:
     """Say what this machine can run."""
     from ... import ir
-    from ...gpu import nvrtc
+    from ...gpu.codegen import nvrtc
     from ...gpu.devices import cuda, nccl
     from ..backends import backend_names
     from ..oracle.checking import check

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from ...ir import ExecutionError, InputError, UnsupportedError
+from ..codegen.nvrtc import Binary
 from ..custom_calls import Extent
-from ..nvrtc import Binary
 
 if TYPE_CHECKING:
     from .cluster import Cluster

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ir import ExecutionError, InputError
+from ..codegen.nvrtc import Binary
 from ..custom_calls import Extent
-from ..nvrtc import Binary
 from . import nccl
 from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster

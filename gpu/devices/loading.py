@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..nvrtc import Binary
+from ..codegen.nvrtc import Binary
 
 _LOADS_BETWEEN_SWEEPS = 1024
 _loads = itertools.count(1)

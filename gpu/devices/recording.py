@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...ir import ExecutionError
+from ..codegen.nvrtc import Binary
 from ..custom_calls import Extent
-from ..nvrtc import Binary
 from ..sim import Allocation
 from .base import Argument, Queue, Span
 

@@ -14,8 +14,8 @@ from ...ir import ExecutionError
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from .. import sim
+from ..codegen.nvrtc import Binary
 from ..custom_calls import Extent
-from ..nvrtc import Binary
 from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster
 from .copying import CopyingCommunicator

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 from ...ir import Instruction
 from ...ir.types import F32
-from ..indexing import ZERO, Index, delinearize
+from ..analysis.indexing import ZERO, Index, delinearize
+from ..analysis.maps import Read
+from ..analysis.products import contraction_of
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel
+from ..codegen.scalars import ctype, literal
 from ..lower.contraction import factor, rounded
 from ..lower.reduction import reduced_elements
-from ..maps import Read
-from ..products import contraction_of
 from ..schemes.attention import WARP_QUERIES, AttentionScheme, KeySweep
 from ..schemes.base import ceil_div
 from ..schemes.factors import Factor
 from ..targets import WARP
-from .code import within
-from .elements import Elements
-from .kernel import Kernel
 from .matmul import Side, emit_epilogue
 from .pipeline import Stager, declare_sums, deposit, factor_cell, factor_tile, multiply, pipeline
 from .reduction import Accumulator
-from .scalars import ctype, literal
 
 _STAGES = 2
 _QUAD = 4

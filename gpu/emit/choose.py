@@ -3,6 +3,9 @@
 from collections.abc import Callable
 
 from ...ir import Computation, Instruction
+from ..analysis.tiling import Region
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel, Step
 from ..options import Options
 from ..schemes import best_schemes, has_own_emitter
 from ..schemes.attention import AttentionScheme
@@ -11,11 +14,8 @@ from ..schemes.loop import LoopScheme
 from ..schemes.matmul import MatmulScheme
 from ..schemes.rows import RowScheme
 from ..schemes.transpose import TransposeScheme
-from ..tiling import Region
 from .attention import emit_attention
-from .elements import Elements
 from .horizontal import side_by_side
-from .kernel import Kernel, Step
 from .loop import emit_loop, emit_update_slice
 from .matmul import emit_matmul
 from .rows import emit_rows

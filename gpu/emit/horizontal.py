@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from textwrap import indent
 
-from .kernel import Kernel
+from ..codegen.kernel import Kernel
 
 
 def side_by_side(parts: Sequence[tuple[Kernel, Sequence[int]]]) -> Kernel:

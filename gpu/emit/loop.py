@@ -1,13 +1,13 @@
 """One thread per element, or per vector of elements."""
 
 from ...ir import Computation, Instruction
-from ..indexing import Index, delinearize, linearize
-from ..maps import clamped_starts
+from ..analysis.indexing import Index, delinearize, linearize
+from ..analysis.maps import clamped_starts
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel, Step, block_size
 from ..options import Options
 from ..schemes.loop import LoopScheme
-from .code import within
-from .elements import Elements
-from .kernel import Kernel, Step, block_size
 
 
 def emit_loop(e: Elements, scheme: LoopScheme) -> Kernel:

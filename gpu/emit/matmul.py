@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...ir import Instruction
-from ..indexing import Index, delinearize
+from ..analysis.indexing import Index, delinearize
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel
+from ..codegen.scalars import ctype
 from ..lower.contraction import rounded
 from ..schemes.base import Scheme, ceil_div
 from ..schemes.matmul import Epilogue, MatmulScheme
 from ..targets import WARP
-from .code import within
-from .elements import Elements
-from .kernel import Kernel
 from .pipeline import Stager, declare_sums, multiply, pipeline
-from .scalars import ctype
 
 _ROWS_TOGETHER = 8
 """Blocks that run at once take this many tiles down before moving across, to share the cache."""

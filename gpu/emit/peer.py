@@ -6,11 +6,11 @@ are this device's rank and the launch's number.
 
 from ...ir import Computation, Shape
 from ...ir.types import U32, element_type
-from ..indexing import Index
+from ..analysis.indexing import Index
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel, KernelBuilder, block_size
+from ..codegen.scalars import ctype
 from ..targets import VECTOR_BYTES
-from .elements import Elements
-from .kernel import Kernel, KernelBuilder, block_size
-from .scalars import ctype
 
 MAX_BLOCKS = 16
 """Blocks wait for each other across devices, so all of them must be resident at once."""

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..indexing import Index
+from ..analysis.indexing import Index
+from ..analysis.maps import Guards, Read
+from ..codegen.code import Code, holds, within
+from ..codegen.elements import Elements
+from ..codegen.scalars import ctype
 from ..lower.contraction import factor, multiply_add
-from ..maps import Guards, Read
 from ..schemes.base import ceil_div
 from ..schemes.factors import Engine, Factor
 from ..targets import VECTOR_BYTES
-from .code import Code, holds, within
-from .elements import Elements
-from .scalars import ctype
 
 
 def factor_tile(chunks: int, is_transposed: bool, offset: Index | int) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ...ir import Instruction
 from ...ir.types import PRED
-from ..indexing import Index
-from ..lower.monoids import identity, monoid_opcodes
+from ..analysis.indexing import Index
+from ..analysis.monoids import identity, monoid_opcodes
+from ..codegen.elements import Elements
+from ..codegen.scalars import ctype, literal
 from ..lower.reduction import inits_of
-from .elements import Elements
-from .scalars import ctype, literal
 
 
 class Accumulator:

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from ...ir import Instruction
-from ..indexing import Index
+from ..analysis.indexing import Index
+from ..analysis.tiling import axis
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel
+from ..codegen.scalars import ctype
 from ..lower.reduction import reduced_elements
 from ..schemes.rows import RowScheme, Sweep
 from ..targets import VECTOR_BYTES, WARP
-from ..tiling import axis
-from .code import within
-from .elements import Elements
-from .kernel import Kernel
 from .reduction import Accumulator
-from .scalars import ctype
 
 _Totals = dict[Instruction, list[Accumulator]]
 """For each reduction, an accumulator for each of the thread's rows."""

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from ...ir import Computation, Instruction, WindowDim
-from .. import marks
-from ..indexing import Index, Indices, linearize, placed, unflatten
+from ..analysis import marks
+from ..analysis.indexing import Index, Indices, linearize, placed, unflatten
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Step, block_size
+from ..codegen.scalars import ctype
 from ..lower.reduction import inits_of
 from ..options import Options
 from ..targets import WARP
-from .code import within
-from .elements import Elements
-from .kernel import Step, block_size
-from .scalars import ctype
 
 
 def scan_axis(op: Instruction) -> int | None:

@@ -1,13 +1,13 @@
 """Scatters into flat arrays, one thread per update. The output already holds the operand."""
 
 from ...ir import Computation, Instruction
-from ..indexing import Index
+from ..analysis.indexing import Index
+from ..analysis.monoids import monoid_opcodes
+from ..codegen.elements import Elements, unsupported
+from ..codegen.kernel import Step, block_size
+from ..codegen.scalars import ctype, from_memory, to_memory
 from ..lower.indexing import is_flat_scatter
-from ..lower.monoids import monoid_opcodes
 from ..options import Options
-from .elements import Elements, unsupported
-from .kernel import Step, block_size
-from .scalars import ctype, from_memory, to_memory
 
 _WORDS = ("s32", "u32", "s64", "u64")
 _NATIVE_ATOMICS = {

@@ -7,12 +7,12 @@ that stay within a tile run in shared memory; each longer one is a launch of its
 from collections.abc import Callable
 
 from ...ir import Computation, Instruction
-from ..indexing import Index, Indices, linearize, placed, unflatten
+from ..analysis.indexing import Index, Indices, linearize, placed, unflatten
+from ..codegen.code import within
+from ..codegen.elements import Elements, unsupported
+from ..codegen.kernel import Kernel, Step, block_size, power_of_two_at_least
+from ..codegen.scalars import ctype
 from ..options import Options
-from .code import within
-from .elements import Elements, unsupported
-from .kernel import Kernel, Step, block_size, power_of_two_at_least
-from .scalars import ctype
 
 _SHARED_BYTES = 48 * 1024
 

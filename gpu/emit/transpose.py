@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ...ir import Instruction
-from ..indexing import Index, delinearize
+from ..analysis.indexing import Index, delinearize
+from ..codegen.code import within
+from ..codegen.elements import Elements
+from ..codegen.kernel import Kernel
+from ..codegen.scalars import ctype
 from ..schemes.base import ceil_div
 from ..schemes.transpose import TransposeScheme
 from ..targets import SECTOR_BYTES, WARP
-from .code import within
-from .elements import Elements
-from .kernel import Kernel
-from .scalars import ctype
 
 _BANK_BYTES = 4
 _MOST_UNROLLED = 8

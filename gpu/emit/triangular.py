@@ -3,12 +3,12 @@
 import math
 
 from ...ir import Computation, Instruction
-from ..indexing import Index, Indices, delinearize, linearize
+from ..analysis.indexing import Index, Indices, delinearize, linearize
+from ..codegen.elements import Elements
+from ..codegen.kernel import Step, block_size
+from ..codegen.scalars import converted, ctype, literal
 from ..lower.elementwise import arithmetic
 from ..options import Options
-from .elements import Elements
-from .kernel import Step, block_size
-from .scalars import converted, ctype, literal
 
 
 def _conjugate(e: Elements, op: Instruction, x: str) -> str:

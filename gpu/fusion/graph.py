@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...ir import Computation, Instruction
+from ..analysis.tiling import Region
 from ..emit.choose import updated_in_place
 from ..passes.cleanup import is_ordered
 from ..schemes.base import Scheme
-from ..tiling import Region
 from .grouping import is_kernel_op
 
 _MOST_SEARCHED = 512

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ...ir import Computation, Instruction
 from ...ir.ops.elementwise import is_elementwise
+from ..analysis.tiling import Region
+from ..codegen.elements import EMITTERS
 from ..emit.choose import updated_in_place
-from ..emit.elements import EMITTERS
 from ..schemes.base import HEROES, OWN_KERNELS
-from ..tiling import Region
 
 _MOVES = frozenset("broadcast reshape transpose reverse slice dynamic-slice iota constant".split())
 _CHEAP = frozenset(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..cost import LAUNCH_SECONDS
+from ..schemes.cost import LAUNCH_SECONDS
 from ..schemes.loop import LoopScheme
 from ..schemes.rows import RowScheme
 from ..schemes.transpose import TransposeScheme

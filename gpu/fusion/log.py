@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...ir import Instruction
-from ..tiling import Region
+from ..analysis.tiling import Region
 
 _AT_ONCE = "it adds no traffic there, so the first sweep took it"
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...ir import Instruction
-from ..cost import LAUNCH_SECONDS
+from ..analysis.structure import graph_key
+from ..analysis.tiling import Region, UnfitError
 from ..options import Options
 from ..schemes import schemes_for
 from ..schemes.attention import AttentionScheme
 from ..schemes.base import HEROES, Scheme
+from ..schemes.cost import LAUNCH_SECONDS
 from ..schemes.matmul import MatmulScheme
-from ..structure import graph_key
-from ..tiling import Region, UnfitError
 from .graph import Graph, Node
 from .log import FusionLog
 

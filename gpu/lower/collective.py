@@ -16,12 +16,12 @@ from ...ir.ops.collective import HAS_GLOBAL_IDS
 from ...ir.rewrite import rewrite_module
 from ...ir.sharding import TO_GLOBAL, TO_LOCAL, Sharding, marker_shardings
 from ...ir.types import S32
-from .. import marks
+from ..analysis import marks
+from ..analysis.monoids import monoid_opcodes
+from ..codegen.elements import unsupported
 from ..devices.nccl import can_reduce
-from ..emit.elements import unsupported
 from ..options import Options, Topology
 from .expanders import apply, compare, move_axis, stack, take, window_at
-from .monoids import monoid_opcodes
 
 Groups = tuple[tuple[int, ...], ...]
 

@@ -2,12 +2,12 @@
 
 from ...ir import Instruction
 from ...ir.types import PRED, ElementType
-from ..emit.code import holds
-from ..emit.elements import Elements, emits
-from ..emit.scalars import converted
-from ..indexing import Indices
-from ..maps import Read
-from ..products import Contraction, contraction_of
+from ..analysis.indexing import Indices
+from ..analysis.maps import Read
+from ..analysis.products import Contraction, contraction_of
+from ..codegen.code import holds
+from ..codegen.elements import Elements, emits
+from ..codegen.scalars import converted
 
 
 def factor(e: Elements, read: Read, element: ElementType) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 from ...ir import Builder, Instruction
 from ...ir.types import PRED, S32
 from ...ir.values import flatten
-from ..emit.elements import Elements, emits, unsupported
-from ..indexing import Indices
+from ..analysis.indexing import Indices
+from ..codegen.elements import Elements, emits, unsupported
 from .expanders import apply, compare, window_at, write_at
 
 

@@ -3,8 +3,9 @@
 from ...ir import Instruction
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import F32, F64, PRED, ElementType, element_type
-from ..emit.elements import Elements, emits, unsupported
-from ..emit.scalars import (
+from ..analysis.indexing import Index, Indices, linearize
+from ..codegen.elements import Elements, emits, unsupported
+from ..codegen.scalars import (
     converted,
     ctype,
     decoded,
@@ -16,7 +17,6 @@ from ..emit.scalars import (
     to_bits,
     working_type,
 )
-from ..indexing import Index, Indices, linearize
 
 _FLOAT = {
     **{

@@ -7,7 +7,7 @@ from typing import Any
 from ...ir import Builder, Instruction
 from ...ir.registry import registrar
 from ...ir.types import F32, S32, S64, ElementType
-from ..indexing import INT_MAX
+from ..analysis.indexing import INT_MAX
 from ..options import Options
 
 Expander = Callable[[Builder, Instruction, Options], Instruction | None]

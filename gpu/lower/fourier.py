@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...ir import Builder, Instruction
 from ...ir.types import F64, S64, ElementType, complex_of
-from ..emit.kernel import power_of_two_at_least
+from ..codegen.kernel import power_of_two_at_least
 from ..options import Options
 from .expanders import apply, compare, expands, move_axis, pad_axis
 

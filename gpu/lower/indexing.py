@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.types import PRED, S64, U64
-from .. import marks
+from ..analysis import marks
+from ..analysis.monoids import monoid_opcodes
 from ..options import Options
 from .expanders import apply, compare, expanded, expands, index_type
-from .monoids import monoid_opcodes
 from .sorting import ascending_by_first
 
 FLAT_SCATTER = {

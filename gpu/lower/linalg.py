@@ -6,9 +6,9 @@ from ...ir import Builder, Instruction, WindowDim
 from ...ir.builder import scalar_computation
 from ...ir.ops.linalg import dot_axes, ragged_axes
 from ...ir.types import F32, PRED, S64
-from ..emit.scalars import is_narrow_float
+from ..analysis.products import FULL_PRECISION, contraction_of, product_type
+from ..codegen.scalars import is_narrow_float
 from ..options import Options
-from ..products import FULL_PRECISION, contraction_of, product_type
 from .expanders import able_to_hold_zero, apply, compare, expands
 
 _LONG_VECTOR = 32

@@ -4,11 +4,11 @@ import numpy as np
 
 from ...ir import Builder, Instruction
 from ...ir.types import S32, S64
-from ..emit.code import holds
-from ..emit.elements import Elements, emits
-from ..emit.scalars import converted, ctype, literal
-from ..indexing import Indices, linearize
-from ..maps import MOVES
+from ..analysis.indexing import Indices, linearize
+from ..analysis.maps import MOVES
+from ..codegen.code import holds
+from ..codegen.elements import Elements, emits
+from ..codegen.scalars import converted, ctype, literal
 from ..options import Options
 from .expanders import expanded, expands
 

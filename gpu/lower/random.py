@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...ir import Builder, Instruction, Shape
 from ...ir.types import F64, PRED, U32, U64, element_type
-from ..emit.elements import unsupported
+from ..codegen.elements import unsupported
 from ..options import Options
 from .expanders import apply, compare, expands, positions, stack
 

@@ -7,16 +7,16 @@ from typing import Any
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import scalar_computation
 from ...ir.types import F32, ElementType
-from .. import marks
-from ..emit.code import holds
-from ..emit.elements import Elements, emits
-from ..emit.scalars import is_narrow_float, working_type
-from ..indexing import Index, Indices, delinearize, linearize
-from ..maps import reduced_index, reduced_length, window_source
+from ..analysis import marks
+from ..analysis.indexing import Index, Indices, delinearize, linearize
+from ..analysis.maps import reduced_index, reduced_length, window_source
+from ..analysis.monoids import combining_opcodes
+from ..codegen.code import holds
+from ..codegen.elements import Elements, emits
+from ..codegen.scalars import is_narrow_float, working_type
 from ..options import Options
 from .expanders import apply, compare, expands, index_type, positions
 from .indexing import flat_scatter
-from .monoids import combining_opcodes
 
 
 def _arrays(op: Instruction) -> tuple[Instruction, ...]:

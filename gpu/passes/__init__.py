@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ...ir import InputError, Module, verify
 from ...ir.devices import depends_on_devices
-from ..emit.elements import EMITTERS
+from ..codegen.elements import EMITTERS
 from ..fusion.log import FusionLog
 from ..lower.collective import PER_OPERAND, lower_collectives
 from ..lower.expanders import EXPANDERS

@@ -6,7 +6,7 @@ from ...ir import Builder, Instruction, Module
 from ...ir.builder import has_effect, without_dead_code
 from ...ir.ops import RULES
 from ...ir.rewrite import rewrite_module
-from ..structure import attributes_key
+from ..analysis.structure import attributes_key
 
 
 def is_collective(op: Instruction) -> bool:

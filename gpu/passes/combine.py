@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from ...ir import Builder, Computation, Instruction, Module
-from ..lower.monoids import monoid_opcodes
+from ..analysis.monoids import monoid_opcodes
 from .cleanup import is_ordered
 
 _MOST_BYTES = 1 << 20

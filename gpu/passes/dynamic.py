@@ -17,9 +17,9 @@ from ...ir.ops.linalg import dot_axes
 from ...ir.registry import registrar
 from ...ir.types import PRED, S32
 from ...ir.values import flatten
-from ..emit.elements import unsupported
+from ..analysis.monoids import identity, monoid_opcodes
+from ..codegen.elements import unsupported
 from ..lower.expanders import able_to_hold_zero, apply, compare, pad_axis, take, window_at, write_at
-from ..lower.monoids import identity, monoid_opcodes
 from ..lower.sorting import comparator_builder
 
 Sizes = dict[int, Instruction]

@@ -5,9 +5,9 @@ from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED, element_type
 from ...ir.values import flatten
-from .. import marks
+from ..analysis import marks
+from ..codegen.elements import unsupported
 from ..custom_calls import CUSTOM_KERNELS
-from ..emit.elements import unsupported
 from ..lower.control import scan_as_loop
 from .cleanup import is_collective
 

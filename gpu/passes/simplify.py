@@ -9,8 +9,8 @@ from ...ir import Builder, Instruction, Module
 from ...ir.ops.elementwise import is_elementwise
 from ...ir.rewrite import rewrite_module
 from ...ir.types import F32, F64, PRED, ElementType
-from ..lower.monoids import combining_opcodes, identity
-from ..maps import reduced_length
+from ..analysis.maps import reduced_length
+from ..analysis.monoids import combining_opcodes, identity
 
 Rule = Callable[[Builder, Instruction], Instruction | None]
 _RULES: dict[str, list[Rule]] = {}

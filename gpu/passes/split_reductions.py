@@ -7,12 +7,12 @@ from ...ir.builder import scalar_computation
 from ...ir.ops.linalg import dot_axes
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED
-from ..cost import LAUNCH_SECONDS
+from ..analysis.maps import reduced_length, reduces_minor_axis
+from ..analysis.monoids import identity, monoid_opcodes
+from ..analysis.products import FULL_PRECISION, TF32_ALGORITHM, contraction_of, may_use_tf32
 from ..lower.expanders import pad_axis
-from ..lower.monoids import identity, monoid_opcodes
-from ..maps import reduced_length, reduces_minor_axis
 from ..options import Options
-from ..products import FULL_PRECISION, TF32_ALGORITHM, contraction_of, may_use_tf32
+from ..schemes.cost import LAUNCH_SECONDS
 from ..targets import WARP, Target
 
 _BLOCKS_PER_MULTIPROCESSOR = 4

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from ...ir import Instruction
+from ..analysis.tiling import Region, UnfitError, size_of
 from ..options import Options
-from ..tiling import Region, UnfitError, size_of
 from .attention import attention_schemes
 from .base import HEROES, Scheme, cooperative, is_serial
 from .loop import loop_scheme

@@ -10,16 +10,25 @@ from dataclasses import dataclass, field
 
 from ...ir import Instruction
 from ...ir.types import F32
-from ..cost import Work, instructions_for
-from ..emit.kernel import power_of_two_at_least
-from ..indexing import Index, delinearize
-from ..lower.monoids import monoid_opcodes
-from ..maps import Read, reduced_length, reduced_reads
+from ..analysis.indexing import Index, delinearize
+from ..analysis.maps import Read, reduced_length, reduced_reads
+from ..analysis.monoids import monoid_opcodes
+from ..analysis.products import contraction_of
+from ..analysis.tiling import (
+    Region,
+    Tracer,
+    UnfitError,
+    Visit,
+    axis,
+    place,
+    require_only_at,
+    size_of,
+)
+from ..codegen.kernel import power_of_two_at_least
 from ..options import Options
-from ..products import contraction_of
 from ..targets import WARP
-from ..tiling import Region, Tracer, UnfitError, Visit, axis, place, require_only_at, size_of
 from .base import Scheme, ceil_div
+from .cost import Work, instructions_for
 from .factors import Factor, engine_for, factor_of
 from .matmul import Epilogue, epilogue_of
 

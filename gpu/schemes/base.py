@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ...ir import Instruction
-from ..cost import Work
+from ..analysis.indexing import Index
+from ..analysis.maps import reduced_length
+from ..analysis.products import contraction_of
+from ..analysis.tiling import Region, Tile, UnfitError, tile_of
 from ..emit.scan import scan_axis
-from ..indexing import Index
-from ..maps import reduced_length
 from ..options import Options
-from ..products import contraction_of
 from ..targets import VECTOR_BYTES
-from ..tiling import Region, Tile, UnfitError, tile_of
+from .cost import Work
 
 SHORT = 16
 """One thread can do a reduction or a scan of this length."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from ...ir import Instruction
 from ...ir.types import BF16, F16, F32, TYPES, U32, ElementType
-from ..cost import Work, instructions_for, sector_bytes
-from ..indexing import ZERO, Index
-from ..maps import Read
+from ..analysis.indexing import ZERO, Index
+from ..analysis.maps import Read
+from ..analysis.products import contraction_of, may_use_tf32
+from ..analysis.tiling import Region, Tracer, Visit, lane_stride, moves_in_runs
 from ..options import Options
-from ..products import contraction_of, may_use_tf32
 from ..targets import VECTOR_BYTES, WARP
-from ..tiling import Region, Tracer, Visit, lane_stride, moves_in_runs
+from .cost import Work, instructions_for, sector_bytes
 
 _ONLY_MOVES = frozenset("reshape transpose slice broadcast reverse".split())
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..cost import Work, instructions_for
-from ..emit.kernel import block_size
+from ..analysis.tiling import Region, Tracer, UnfitError, axis, moves_in_runs, size_of
+from ..codegen.kernel import block_size
 from ..options import Options
-from ..tiling import Region, Tracer, UnfitError, axis, moves_in_runs, size_of
 from .base import HEROES, Scheme, ceil_div, vector_width
+from .cost import Work, instructions_for
 
 
 @dataclass(frozen=True, eq=False)

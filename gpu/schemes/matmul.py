@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...ir import Instruction
-from ..cost import Work, instructions_for, sector_bytes
-from ..emit.kernel import power_of_two_at_least
-from ..indexing import Index
+from ..analysis.indexing import Index
+from ..analysis.products import Contraction, contraction_of
+from ..analysis.tiling import Region, Tracer, UnfitError, Visit, axis, place, require_only_at
+from ..codegen.kernel import power_of_two_at_least
 from ..options import Options
-from ..products import Contraction, contraction_of
 from ..targets import VECTOR_BYTES, WARP
-from ..tiling import Region, Tracer, UnfitError, Visit, axis, place, require_only_at
 from .base import Scheme, ceil_div, require_placed
+from .cost import Work, instructions_for, sector_bytes
 from .factors import Engine, Factor, engine_for, factor_of
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 32), (16, 16))

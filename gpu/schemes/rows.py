@@ -10,14 +10,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ...ir import Instruction
-from ..cost import Work, instructions_for
-from ..emit.kernel import power_of_two_at_least
-from ..indexing import Index
-from ..maps import reduced_length, reduced_reads, reduces_minor_axis
+from ..analysis.indexing import Index
+from ..analysis.maps import reduced_length, reduced_reads, reduces_minor_axis
+from ..analysis.tiling import (
+    Region,
+    Tracer,
+    UnfitError,
+    Visit,
+    axis,
+    place,
+    require_only_at,
+    size_of,
+)
+from ..codegen.kernel import power_of_two_at_least
 from ..options import Options
 from ..targets import SECTOR_BYTES, STATIC_SHARED_BYTES, VECTOR_BYTES, WARP
-from ..tiling import Region, Tracer, UnfitError, Visit, axis, place, require_only_at, size_of
 from .base import Scheme, ceil_div, itemsizes, vector_width
+from .cost import Work, instructions_for
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
 _LINE_BYTES = 128

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ...ir import Instruction
-from ..cost import Work
-from ..emit.kernel import block_size, power_of_two_at_least
-from ..indexing import Index, delinearize, linearize, placed
+from ..analysis.indexing import Index, delinearize, linearize, placed
+from ..analysis.tiling import Region, Tracer, UnfitError, Visit, axis, place, stride_along
+from ..codegen.kernel import block_size, power_of_two_at_least
 from ..options import Options
 from ..targets import STATIC_SHARED_BYTES, WARP
-from ..tiling import Region, Tracer, UnfitError, Visit, axis, place, stride_along
 from .base import Scheme, ceil_div, require_placed
+from .cost import Work
 
 _LEAST_TILE = 1024
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..ir import Instruction
-from ..ir.types import ElementType
-from .custom_calls import Extent
-from .emit.kernel import Kernel
+from ...ir import Instruction
+from ...ir.types import ElementType
+from ..codegen.kernel import Kernel
+from ..custom_calls import Extent
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ..ir import ExecutionError, InputError, UnsupportedError
+from ...ir import ExecutionError, InputError, UnsupportedError
 
 _FLAGS = [
     "--std=c++17",

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import ExecutionError, Instruction
-from .devices.base import Argument, Span
-from .devices.cluster import Cluster, Communicator
-from .emit.kernel import Kernel
-from .plan import Plan
-from .sequence import ABORT_BYTES
+from ...ir import ExecutionError, Instruction
+from ..codegen.kernel import Kernel
+from ..devices.base import Argument, Span
+from ..devices.cluster import Cluster, Communicator
+from ..planning.plan import Plan
+from ..planning.sequence import ABORT_BYTES
 from .thunks import Collective, PeerArea, PeerCollective, Thunk, Transfer, walk
 
 

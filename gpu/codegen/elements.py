@@ -7,9 +7,9 @@ from ...ir import Computation, Instruction, UnsupportedError
 from ...ir.registry import registrar
 from ...ir.types import ElementType
 from ...ir.values import flatten
-from ..indexing import LONGEST_TEXT, Index, Indices, delinearize, linearize
-from ..maps import Read
-from ..tiling import Region
+from ..analysis.indexing import LONGEST_TEXT, Index, Indices, delinearize, linearize
+from ..analysis.maps import Read
+from ..analysis.tiling import Region
 from .kernel import KernelBuilder
 from .scalars import ctype
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import ExecutionError, LimitError
-from ..ir.limiting import Limits, current_limits
+from ...ir import ExecutionError, LimitError
+from ...ir.limiting import Limits, current_limits
+from ..codegen.kernel import MAX_DIRECT_ARGUMENTS
+from ..devices.base import Argument, Device, Queue, Span
+from ..devices.work import current_budget
+from ..planning.plan import Plan
 from .communication import Communication
-from .devices.base import Argument, Device, Queue, Span
-from .devices.work import current_budget
-from .emit.kernel import MAX_DIRECT_ARGUMENTS
 from .host import Host, read_value
-from .plan import Plan
 from .replay import Graphs, Stretch, stretches
 from .thunks import Await, Branch, Buffer, Copy, CustomLaunch, HostTransfer, Launch, Loop, Thunk
 

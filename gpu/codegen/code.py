@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ..indexing import INT_MAX, Index
+from ..analysis.indexing import INT_MAX, Index
 
 
 class Code:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from ..ir import Computation, Instruction
+from ...ir import Computation, Instruction
 from . import products  # noqa: F401 - registers the maps of dots and convolutions
 from .indexing import LONGEST_TEXT, ZERO, Index, Indices, delinearize, linearize, placed
 from .maps import Read, keeps_position, mirrored, reads_of

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..ir import Instruction, WindowDim
-from ..ir.ops.elementwise import is_elementwise
-from ..ir.registry import registrar
+from ...ir import Instruction, WindowDim
+from ...ir.ops.elementwise import is_elementwise
+from ...ir.registry import registrar
 from .indexing import ZERO, Index, Indices, delinearize, linearize, placed, unflatten
 
 Guards = tuple[tuple[Index, int], ...]

@@ -3,9 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 
-from ..ir import Instruction
-from ..ir.ops.linalg import dot_axes
-from ..ir.types import C64, C128, F32, F64, PRED, U32, U64, ElementType
+from ...ir import Instruction
+from ...ir.ops.linalg import dot_axes
+from ...ir.types import C64, C128, F32, F64, PRED, U32, U64, ElementType
 from .indexing import Index, Indices, delinearize, linearize, placed, unflatten
 from .maps import Read, Symbols, maps, window_source
 

@@ -11,11 +11,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..ir import Instruction
-from ..ir.ops.elementwise import is_elementwise
-from .indexing import Index
-from .targets import SECTOR_BYTES, WARP, Target
-from .tiling import Region, Visit, footprint, lane_stride
+from ...ir import Instruction
+from ...ir.ops.elementwise import is_elementwise
+from ..analysis.indexing import Index
+from ..analysis.tiling import Region, Visit, footprint, lane_stride
+from ..targets import SECTOR_BYTES, WARP, Target
 
 LAUNCH_SECONDS = 4e-6
 _ROUND_TRIP_SECONDS = 0.4e-6

@@ -9,18 +9,16 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
-from ..ir import Computation, Module
-from . import nvrtc
-from .buffers import aligned, assign_buffers
-from .cost import LAUNCH_SECONDS
-from .emit.choose import Chooser
-from .emit.kernel import Kernel, program_source
-from .fusion.log import FusionLog
-from .options import Options, Topology
-from .passes import run_passes
-from .passes.cleanup import is_collective
-from .sequence import Sequencer
-from .thunks import (
+from ...ir import Computation, Module
+from ..analysis.tiling import Region
+from ..codegen import nvrtc
+from ..codegen.kernel import Kernel, program_source
+from ..emit.choose import Chooser
+from ..fusion.log import FusionLog
+from ..options import Options, Topology
+from ..passes import run_passes
+from ..passes.cleanup import is_collective
+from ..runtime.thunks import (
     Collective,
     Copy,
     CustomLaunch,
@@ -31,7 +29,9 @@ from .thunks import (
     listing,
     walk,
 )
-from .tiling import Region
+from ..schemes.cost import LAUNCH_SECONDS
+from .buffers import aligned, assign_buffers
+from .sequence import Sequencer
 
 _UNIT_CHARACTERS = 100_000
 """Of source. NVRTC has a fixed cost per program, but separate programs compile in parallel."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .thunks import Branch, Buffer, Copy, Launch, Loop, Thunk, walk
+from ..runtime.thunks import Branch, Buffer, Copy, Launch, Loop, Thunk, walk
 
 ALIGNMENT = 256
 

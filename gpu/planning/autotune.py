@@ -8,13 +8,13 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from ..ir import Computation
-from . import nvrtc
-from .devices.base import Device, OutOfMemoryError
-from .emit.choose import emit_scheme
-from .emit.kernel import MAX_DIRECT_ARGUMENTS, Kernel, program_source
-from .options import Options
-from .schemes.base import Scheme
+from ...ir import Computation
+from ..codegen import nvrtc
+from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel, program_source
+from ..devices.base import Device, OutOfMemoryError
+from ..emit.choose import emit_scheme
+from ..options import Options
+from ..schemes.base import Scheme
 
 _FORMAT = 1
 _CANDIDATES, _RUNS = 4, 7

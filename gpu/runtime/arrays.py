@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Module, Shape
-from ..ir.values import checked_arguments, flatten
-from .devices.base import Device, Span
-from .options import Options
-from .passes.dynamic import is_dynamic
-from .passes.inline import inverse
+from ...ir import Module, Shape
+from ...ir.values import checked_arguments, flatten
+from ..devices.base import Device, Span
+from ..options import Options
+from ..passes.dynamic import is_dynamic
+from ..passes.inline import inverse
 
 _DLPACK_CUDA = (2, 13)
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..ir import Computation, Instruction
+from ...ir import Computation, Instruction
 
 _COSMETIC = frozenset(["metadata", "sharding", "frontend_attributes"])
 _keys: WeakKeyDictionary[Computation, Hashable] = WeakKeyDictionary()

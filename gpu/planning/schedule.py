@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..ir import Computation, Instruction
-from .emit.choose import updated_in_place
-from .passes.cleanup import is_ordered
+from ...ir import Computation, Instruction
+from ..emit.choose import updated_in_place
+from ..passes.cleanup import is_ordered
 
 _VIEWS = frozenset(["tuple", "get-tuple-element", "reshape"])
 _MOST_FOR_GREEDY = 3000

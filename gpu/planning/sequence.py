@@ -7,24 +7,21 @@ copy. That is always right; buffer assignment then removes the copies that it ca
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..ir import Computation, Instruction, Module, Shape
-from ..ir.types import U32
-from ..ir.values import flatten
-from . import marks
-from .buffers import aligned
-from .custom_calls import CUSTOM_KERNELS
-from .emit.choose import Chooser, emit_fusion, updated_in_place
-from .emit.elements import unsupported
-from .emit.kernel import Kernel, Step
-from .emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
-from .lower.collective import ONE_SHOT_PEERS, transfer_pairs
-from .options import Options, Topology
-from .passes.cleanup import is_collective
-from .passes.trip_counts import counted_trips
-from .schedule import schedule
-from .schemes.base import Scheme
-from .structure import computation_key
-from .thunks import (
+from ...ir import Computation, Instruction, Module, Shape
+from ...ir.types import U32
+from ...ir.values import flatten
+from ..analysis import marks
+from ..analysis.structure import computation_key
+from ..codegen.elements import unsupported
+from ..codegen.kernel import Kernel, Step
+from ..custom_calls import CUSTOM_KERNELS
+from ..emit.choose import Chooser, emit_fusion, updated_in_place
+from ..emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
+from ..lower.collective import ONE_SHOT_PEERS, transfer_pairs
+from ..options import Options, Topology
+from ..passes.cleanup import is_collective
+from ..passes.trip_counts import counted_trips
+from ..runtime.thunks import (
     Await,
     Branch,
     Buffer,
@@ -40,6 +37,9 @@ from .thunks import (
     Transfer,
     mark_values,
 )
+from ..schemes.base import Scheme
+from .buffers import aligned
+from .schedule import schedule
 
 ABORT_BYTES = 256
 """The symmetric allocation starts with the word that tells spinning kernels to give up."""

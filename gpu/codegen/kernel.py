@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...ir import Shape
-from ..indexing import Index
+from ..analysis.indexing import Index
 from ..targets import VECTOR_BYTES, WARP
 from .code import Code
 from .scalars import ctype, from_memory, to_memory

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from .devices.base import Graph
-from .emit.kernel import MAX_DIRECT_ARGUMENTS
+from ..codegen.kernel import MAX_DIRECT_ARGUMENTS
+from ..devices.base import Graph
 from .thunks import Copy, CustomLaunch, Launch, Thunk
 
 _FEWEST_STEPS = 3

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import ExecutionError, Instruction, Shape
-from ..ir.values import checked_value, flatten
-from .devices.base import Device, Span
+from ...ir import ExecutionError, Instruction, Shape
+from ...ir.values import checked_value, flatten
+from ..devices.base import Device, Span
 
 Observer = Callable[[Instruction, list[Any], Any], None]
 """Takes a fusion of the compiled module, the values of its operands, and its own."""

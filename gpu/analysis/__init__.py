@@ -1,0 +1,1 @@
+"""What the compiler works out about ops: indices, maps, tiles and products."""

@@ -1,0 +1,1 @@
+"""Builds CUDA source, and compiles it with NVRTC."""

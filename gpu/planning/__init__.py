@@ -1,0 +1,1 @@
+"""Schedules a fused module, and gives it kernels and buffers."""

@@ -1,0 +1,1 @@
+"""Runs an executable on devices. It knows nothing of the compiler."""
