@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import LimitError
 from .limiting import current_limits
 
 
@@ -181,7 +180,7 @@ def read_device_ids(text: str) -> np.ndarray[Any, Any]:
     limits = current_limits()
     if math.prod(dims) > _IDS_PER_DEVICE * limits.max_devices:
         what = f"{text[:60]} names over {_IDS_PER_DEVICE} times the devices that a run may have"
-        raise LimitError(limits.refusal("max_devices", what))
+        raise limits.error("max_devices", what)
     order = _split_ints(iota[2]) if iota[2] else range(len(dims))
     return np.arange(math.prod(dims)).reshape(dims).transpose(order).ravel()
 

@@ -66,9 +66,15 @@ class UnsupportedError(HloError):
 class ExecutionError(HloError):
     """A run went wrong: a kernel faulted, devices deadlocked, or memory ran out."""
 
+    failure = "crash"
+    """What a verdict calls it: `crash`, `hang`, or a check of the simulator, such as `race`."""
+
 
 class LimitError(ExecutionError):
     """The work is past one of the limits, and the message says how to raise it.
 
     This says nothing against an executor, and trying again will not help.
     """
+
+    limit = ""
+    """Its name in `ir.limits`, such as `max_loop_trips`."""

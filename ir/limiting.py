@@ -37,11 +37,16 @@ class Limits:
         value, option = getattr(self, name), name.replace("_", "-")
         return f"{what}; the limit is {value:,.12g}: raise it with --{option} ({name} in ir.limits)"
 
+    def error(self, name: str, what: str, location: Location | None = None) -> LimitError:
+        error = LimitError(self.refusal(name, what), location)
+        error.limit = name
+        return error
+
     def require(self, name: str, amount: int, what: str, location: Location | None = None) -> None:
         """`what` has `{}` where the amount goes."""
         if amount > getattr(self, name):
             figure = f"{amount:,}" if amount < 10**24 else f"over 2^{amount.bit_length() - 1}"
-            raise LimitError(self.refusal(name, what.replace("{}", figure)), location)
+            raise self.error(name, what.replace("{}", figure), location)
 
 
 NAMES = tuple(field.name for field in fields(Limits))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import Computation, Instruction, LimitError
+from ..ir import Computation, Instruction
 from .interpreter import Interpreter
 
 _TRIPS_BEFORE_LOOKING_AHEAD = 100
@@ -92,7 +92,7 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
         run.loop_starts[op] = now
     if trips >= limits.max_loop_trips:
         what = f"%{op.name} has not ended after {trips:,} trips"
-        raise LimitError(limits.refusal("max_loop_trips", what), op.location)
+        raise limits.error("max_loop_trips", what, op.location)
     seconds = now - run.loop_starts[op]
     is_late = seconds > limits.max_loop_seconds
     if not is_late and trips != _TRIPS_BEFORE_LOOKING_AHEAD:
@@ -104,4 +104,4 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
             run.loop_starts[op] = now
     elif is_late:
         what = f"%{op.name} may never end: {trips:,} trips took {seconds:.1f} s"
-        raise LimitError(limits.refusal("max_loop_seconds", what), op.location)
+        raise limits.error("max_loop_seconds", what, op.location)

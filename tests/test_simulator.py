@@ -184,7 +184,7 @@ SHARED = "__shared__ int s[64]; s[i] = i; "
 def test_each_check_has_a_kernel_that_trips_it(check, body):
     with pytest.raises(KernelFault) as caught:
         launch(gpu.Simulator(), body, 64, i32(range(64)))
-    assert caught.value.check == check
+    assert caught.value.failure == check
 
 
 def test_a_barrier_orders_one_block_but_not_two():

@@ -194,7 +194,7 @@ def test_a_warp_barrier_orders_a_warp(device):
 def test_a_missing_wait_or_barrier_is_caught(check, body):
     with pytest.raises(KernelFault) as caught:
         launch(gpu.Simulator(), body, 64, i32(range(64)))
-    assert caught.value.check == check
+    assert caught.value.failure == check
 
 
 DYNAMIC = "extern __shared__ int s[]; extern __shared__ unsigned t[]; s[threadIdx.x * 400] = i; __syncthreads(); out[i] = t[(threadIdx.x ^ 33) * 400];"

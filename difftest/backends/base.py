@@ -63,7 +63,7 @@ class HasKernels(Protocol):
 class HangError(ExecutionError):
     """A backend did not answer in time."""
 
-    check = "hang"
+    failure = "hang"
 
 
 def split_names(names: str | Sequence[str]) -> tuple[str, ...]:

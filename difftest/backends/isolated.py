@@ -12,11 +12,6 @@ from . import Backend, get_backend
 _worker = Worker()
 
 
-class ProcessLostError(ExecutionError):
-    check = "crash"
-    """The verdict's `failure`."""
-
-
 def _run(
     name: str, options: dict[str, Any], module: Module, device_args: Sequence[Sequence[Any]]
 ) -> list[Any]:
@@ -47,8 +42,8 @@ class IsolatedBackend:
         try:
             return _worker.call(_run, (self.name, self.options, module, device_args), self.timeout)
         except WorkerLostError as lost:
-            error = ProcessLostError(lost.message)
-            error.check = lost.failure
+            error = ExecutionError(lost.message)
+            error.failure = lost.failure
             raise error from None
         except ExecutionError:
             _worker.stop()  # After some errors, CUDA fails every later call of the process.

@@ -122,13 +122,11 @@ def run_backend(
     except InputError:
         raise
     except LimitError as error:
-        if "loop" not in error.message:
+        if error.limit not in ("max_loop_trips", "max_loop_seconds"):
             raise
         return replace(blank, verdict="fail", failure="hang", message=str(error))
     except ExecutionError as error:
-        return replace(
-            blank, verdict="fail", failure=getattr(error, "check", "crash"), message=str(error)
-        )
+        return replace(blank, verdict="fail", failure=error.failure, message=str(error))
     except Exception as error:
         reason = str(error) if isinstance(error, HloError) else f"{type(error).__name__}: {error}"
         return replace(blank, verdict="fail", failure="crash", message=reason)

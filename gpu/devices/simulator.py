@@ -28,11 +28,7 @@ _parsed: WeakKeyDictionary[Binary, sim.PtxModule] = WeakKeyDictionary()
 
 
 class KernelFault(ExecutionError):
-    """The simulator caught a kernel doing something undefined. `check` says what."""
-
-    @property
-    def check(self) -> str:
-        return self.message.partition(":")[0]
+    """The simulator caught a kernel doing something undefined. `failure` says what."""
 
 
 def _pointer(span: Span) -> sim.Pointer:
@@ -51,7 +47,9 @@ def _as_execution_errors(method: Any) -> Any:
         try:
             return method(*args, **kwargs)
         except sim.SanitizerError as error:
-            raise KernelFault(str(error)) from None
+            fault = KernelFault(str(error))
+            fault.failure = error.check
+            raise fault from None
         except sim.PtxError as error:
             raise ExecutionError(str(error)) from None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ...ir import LimitError, Module
+from ...ir import Module
 from ...ir.limiting import current_limits
 from ..sim import Budget, BudgetError
 
@@ -24,6 +24,6 @@ def metered(module: Module) -> Iterator[None]:
         yield
     except BudgetError as error:
         what = f"simulating {module.name} takes about {error.needed:,} units of work or more"
-        raise LimitError(limits.refusal("max_simulated_work", what), module.location) from None
+        raise limits.error("max_simulated_work", what, module.location) from None
     finally:
         _budget.reset(token)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError, LimitError
+from ...ir import ExecutionError
 from ...ir.limiting import Limits, current_limits
 from ..codegen.kernel import MAX_DIRECT_ARGUMENTS
 from ..devices.base import Argument, Device, Queue, Span
@@ -21,7 +21,9 @@ from .thunks import Await, Branch, Buffer, Copy, CustomLaunch, HostTransfer, Lau
 
 
 def _blamed_on(thunk: Thunk, error: ExecutionError) -> ExecutionError:
-    return type(error)(f"{error.message} (%{thunk.op.name})", thunk.op.location)
+    placed = type(error)(f"{error.message} (%{thunk.op.name})", thunk.op.location)
+    placed.failure = error.failure
+    return placed
 
 
 @dataclass
@@ -157,7 +159,7 @@ class Runner:
         op, devices = thunk.op, self.plan.topology.devices if self.device.is_simulated else 1
         if trips >= self.limits.max_loop_trips:
             what = f"%{op.name} has not ended after {trips:,} trips"
-            raise LimitError(self.limits.refusal("max_loop_trips", what), op.location)
+            raise self.limits.error("max_loop_trips", what, op.location)
         if seconds * devices > self.limits.max_loop_seconds:
             what = f"%{op.name} may never end: {trips:,} trips took {seconds * devices:.1f} s"
-            raise LimitError(self.limits.refusal("max_loop_seconds", what), op.location)
+            raise self.limits.error("max_loop_seconds", what, op.location)
