@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import models
 import numpy as np
@@ -145,8 +146,8 @@ class Stopwatch(gpu.Simulator):
         self.timed = {}
 
     def launch(self, binary, name, grid, *_, **__):
-        self.timed[name] = grid
-        return {"milliseconds": 1 / grid}
+        self.timed[name] = grid[0]
+        return {"milliseconds": 1 / grid[0]}
 
 
 def test_autotuning_keeps_the_fastest_and_remembers_it(tmp_path, monkeypatch):
@@ -176,10 +177,10 @@ def test_a_kernel_that_spills_is_given_more_registers(monkeypatch):
             if ", 1) " in source
             else binary.log.replace(" 0 bytes spill", " 8 bytes spill")
         )
-        return nvrtc.Binary(source, binary.ptx, binary.cubin, log)
+        return replace(binary, log=log)
 
     monkeypatch.setattr(nvrtc, "compile_cuda", spilling)
     program = gpu.compile(hlo("x = f32[4] parameter(0)\nr = negate(x)"), gpu.Simulator())
     assert (program.summary()["spill_bytes"], program.summary()["kernels"]) == (0, 1)
-    assert len(program._latest.binaries) == 2
+    assert len(program._latest.executable.binaries) == 2
     np.testing.assert_array_equal(program.run(normal(4)), -normal(4))

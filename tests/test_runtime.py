@@ -11,7 +11,12 @@ import pytest
 from support import bundled, hlo, normal
 
 from hlocheck import gpu, ir, ref
+from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices import recording
+from hlocheck.gpu.runtime.executable import Executable
+from hlocheck.gpu.runtime.host import Host
+from hlocheck.gpu.runtime.loaded import LoadedExecutable
+from hlocheck.gpu.runtime.thunks import Buffer, KernelLaunch, Thunk
 from hlocheck.ir.values import flatten
 
 ASCENDING = (
@@ -120,7 +125,7 @@ def test_nothing_outlives_a_program(device):
     program = gpu.compile(module, device)
     for _ in range(3):
         np.testing.assert_array_equal(program.run(normal(16)), ref.run(module, normal(16)))
-    things = [module, module.entry, program, *program._latest.binaries.values()]
+    things = [module, module.entry, program, *program._latest.executable.binaries.values()]
     watched = list(map(weakref.ref, things))
     del module, program, things
     for _ in range(3):  # One weak table may hold the keys of the next.
@@ -141,3 +146,34 @@ def mapped(size):
     memory = mmap.mmap(-1, size)
     memory.write(bytes(size))
     return memory
+
+
+SCALE = """extern "C" __global__ void scale(const float* x, float* y, double by, long long start) {
+  int i = (blockIdx.z * 2 + blockIdx.y) * 2 + threadIdx.y;
+  y[i] = x[i] * by + start;
+}"""
+
+
+def filled_by_hand(device, extra=lambda op: []):
+    """Scales the second half of its argument into the middle of a larger allocation."""
+    module = hlo("x = f32[16] parameter(0)\nr = f32[8] slice(x), slice={[8:16]}")
+    x, whole = Buffer("x", 64, "argument"), Buffer("whole", 64, "result")
+    half, y = Buffer("half", 32, home=x, offset=32), Buffer("y", 32, home=whole, offset=16)
+    arguments, op = [half, y, np.float64(0.5), np.int64(1 << 33)], module.entry.root
+    thunks = [KernelLaunch(op, [half], [y], "scale", (1, 2, 2), (1, 2, 1), arguments), *extra(op)]
+    binaries = {"scale": nvrtc.compile_cuda(SCALE, device.arch)}
+    executable = Executable(module, *module.entry_shapes, thunks, binaries, [x], [y], {}, 0)
+    return LoadedExecutable(executable, device)
+
+
+def test_any_compiler_can_fill_an_executable(device):
+    x = np.arange(16, dtype=np.float32) * 2**20
+    np.testing.assert_array_equal(filled_by_hand(device).run([x], Host()), x[8:] / 2 + 2**33)
+
+
+def test_an_unknown_thunk_is_an_error(device):
+    loaded = filled_by_hand(device, lambda op: [Thunk(op, [], [])])
+    with pytest.raises(ir.ExecutionError, match=r"cannot run a Thunk here \(%r\)"):
+        loaded.run([normal(16)], Host())
+    with pytest.raises(ir.ExecutionError, match="cannot run a Thunk"):
+        loaded.run_replicated([[normal(16)]] * 2, [Host(0), Host(1)])

@@ -92,7 +92,7 @@ def ptx_texts():
     cases = corpus.find_cases()
     names = ["models/softmax", "models/sort_argsort", "models/causal_attention"]
     programs = [gpu.compile(ir.load(cases[name]), "simulator") for name in names]
-    return [b.ptx for program in programs for b in dict.fromkeys(program._latest.binaries.values())]
+    return list({b.ptx: None for p in programs for b in p._latest.executable.binaries.values()})
 
 
 def try_hlo(text):

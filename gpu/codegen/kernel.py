@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...ir import Shape
 from ..analysis.indexing import Index
+from ..devices.base import Dim3
 from ..targets import VECTOR_BYTES, WARP
 from .code import Code
 from .scalars import ctype, from_memory, to_memory
@@ -58,6 +59,11 @@ class Kernel:
     """Of dynamic (`extern __shared__`) memory, for each block."""
     parts: frozenset[str] = frozenset()
     """The emitters of the kernels that it runs side by side."""
+
+    @property
+    def extents(self) -> tuple[Dim3, Dim3]:
+        """Its grid and its block."""
+        return (self.blocks, 1, 1), (self.threads, 1, 1)
 
     def source(
         self, aliased: frozenset[int] = frozenset(), is_roomy: bool = False

@@ -8,12 +8,12 @@ import re
 import tempfile
 import zipfile
 import zlib
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError, UnsupportedError
+from ..devices.base import Binary
 
 _FLAGS = [
     "--std=c++17",
@@ -31,22 +31,14 @@ class CompileError(ExecutionError):
     """NVRTC refused a kernel."""
 
 
-@dataclass(frozen=True, eq=False)
-class Binary:
-    source: str
-    ptx: str
-    cubin: bytes
-    log: str
-
-    @cached_property
-    def resources(self) -> dict[str, tuple[int, int]]:
-        """Each kernel's registers and spilled bytes, from the assembler's report."""
-        found = {}
-        for report in self.log.split("Compiling entry function '")[1:]:
-            registers = re.search(r"Used (\d+) registers", report)
-            spills = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-            found[report.partition("'")[0]] = int(registers[1]) if registers else 0, spills
-        return found
+def resources(binary: Binary) -> dict[str, tuple[int, int]]:
+    """Each kernel's registers and spilled bytes, from the assembler's report."""
+    found = {}
+    for report in binary.log.split("Compiling entry function '")[1:]:
+        registers = re.search(r"Used (\d+) registers", report)
+        spills = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
+        found[report.partition("'")[0]] = int(registers[1]) if registers else 0, spills
+    return found
 
 
 @cache
@@ -88,7 +80,7 @@ def _compile(source: str, flags: list[str]) -> Binary:
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC failed ({status.name}):\n{log[:4000]}")
-        return Binary(source, fetch("PTX").decode().rstrip("\0"), fetch("CUBIN"), log)
+        return Binary(fetch("PTX").decode().rstrip("\0"), fetch("CUBIN"), source, log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -131,9 +123,9 @@ def compile_cuda(source: str, arch: str, use_cache: bool = True) -> Binary:
         zipfile.ZipFile(path) as archive,
     ):
         return Binary(
-            source,
             archive.read("ptx").decode(),
             archive.read("cubin"),
+            source,
             archive.read("log").decode(),
         )
     binary = _compile(source, flags)

@@ -1,23 +1,41 @@
 """The narrow interface between the runtime and a GPU, real or simulated."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ...ir import ExecutionError, InputError, UnsupportedError
-from ..codegen.nvrtc import Binary
-from ..custom_calls import Extent
 
 if TYPE_CHECKING:
     from .cluster import Cluster
 
 
+Dim3 = tuple[int, int, int]
+
+
 class OutOfMemoryError(ExecutionError):
     pass
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """Compiled kernels. The simulator runs the PTX, and a GPU the cubin."""
+
+    ptx: str
+    cubin: bytes = b""
+    source: str = ""
+    log: str = ""
+
+    @cached_property
+    def kernels(self) -> list[str]:
+        return re.findall(r"\.entry\s+([\w$]+)", self.ptx)
 
 
 @dataclass(frozen=True)
@@ -36,8 +54,8 @@ class Span:
         return replace(self, writable=False)
 
 
-Argument = Span | int | tuple[Span, ...]
-"""A pointer, a C++ int, or a pointer to a table of pointers."""
+Argument = Span | np.generic | tuple[Span, ...]
+"""A pointer, a value, or a pointer to a table of pointers."""
 
 
 Graph = Callable[[], None]
@@ -55,8 +73,8 @@ class Queue(ABC):
         self,
         binary: Binary,
         name: str,
-        grid: Extent,
-        block: Extent,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[Argument],
         measure: bool = False,
         shared_bytes: int = 0,

@@ -11,10 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ir import ExecutionError, InputError
-from ..codegen.nvrtc import Binary
-from ..custom_calls import Extent
 from . import nccl
-from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
+from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .loading import LoadedKernels
@@ -132,8 +130,8 @@ class CudaDevice(Device):
         self._kernels.get(binary, name)
 
     def _kernel_argument(self, argument: Argument, tables: list[Span]) -> Any:
-        if isinstance(argument, int):
-            return np.int32(argument)
+        if isinstance(argument, np.generic):
+            return argument
         if isinstance(argument, tuple):
             tables.append(self.allocate(8 * len(argument)))
             self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))
@@ -144,13 +142,12 @@ class CudaDevice(Device):
         self,
         binary: Binary,
         name: str,
-        grid: Extent,
-        block: Extent,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[Argument],
         measure: bool = False,
         shared_bytes: int = 0,
     ) -> dict[str, float]:
-        grid, block = ((n,) if isinstance(n, int) else tuple(n) for n in (grid, block))
         # CuPy would turn 0 into 1, and cut a large number to 32 bits.
         if not all(0 < n < 1 << 31 for n in grid + block):
             raise ExecutionError(f"{name} cannot be launched with grid {grid} and block {block}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..codegen.nvrtc import Binary
+from .base import Binary
 
 _LOADS_BETWEEN_SWEEPS = 1024
 _loads = itertools.count(1)
@@ -25,7 +25,7 @@ class LoadedKernels:
         with self._lock:
             kernels = self._kernels.setdefault(binary, {})
             if name not in kernels:
-                kernels |= self._load(binary, {name, *binary.resources})
+                kernels |= self._load(binary, {name, *binary.kernels})
             # A kernel must opt in to more than 48 KB, its static shared memory included.
             if shared_bytes and shared_bytes > kernels[name].max_dynamic_shared_size_bytes:
                 kernels[name].max_dynamic_shared_size_bytes = shared_bytes

@@ -8,10 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...ir import ExecutionError
-from ..codegen.nvrtc import Binary
-from ..custom_calls import Extent
 from ..sim import Allocation
-from .base import Argument, Queue, Span
+from .base import Argument, Binary, Dim3, Queue, Span
 
 
 class _Addresses:
@@ -42,15 +40,15 @@ class _Addresses:
 ADDRESSES = _Addresses()
 
 
-class _Place(NamedTuple):
+class _Address(NamedTuple):
     number: int
     offset: int
     size: int
     writable: bool
 
     @staticmethod
-    def of(span: Span) -> "_Place":
-        return _Place(ADDRESSES.of(span.memory), span.offset, span.size, span.writable)
+    def of(span: Span) -> "_Address":
+        return _Address(ADDRESSES.of(span.memory), span.offset, span.size, span.writable)
 
     def span(self) -> Span:
         return Span(ADDRESSES.allocation(self.number), self.offset, self.size, self.writable)
@@ -68,17 +66,17 @@ class Recording(Queue):
             step()
 
     def copy(self, target: Span, source: Span) -> None:
-        self._steps.append(partial(_copy, self._device, _Place.of(target), _Place.of(source)))
+        self._steps.append(partial(_copy, self._device, _Address.of(target), _Address.of(source)))
 
     def discard(self, span: Span) -> None:
-        self._steps.append(partial(_discard, self._device, _Place.of(span)))
+        self._steps.append(partial(_discard, self._device, _Address.of(span)))
 
     def launch(
         self,
         binary: Binary,
         name: str,
-        grid: Extent,
-        block: Extent,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[Argument],
         measure: bool = False,
         shared_bytes: int = 0,
@@ -86,18 +84,18 @@ class Recording(Queue):
         if measure or any(isinstance(argument, tuple) for argument in arguments):
             raise ExecutionError("a launch that waits for the host cannot be captured")
         start = partial(self._device.launch, binary, name, grid, block, shared_bytes=shared_bytes)
-        kept = [_Place.of(a) if isinstance(a, Span) else a for a in arguments]
+        kept = [_Address.of(a) if isinstance(a, Span) else a for a in arguments]
         self._steps.append(partial(_launch, start, kept))
         return {}
 
 
-def _copy(device: Queue, target: _Place, source: _Place) -> None:
+def _copy(device: Queue, target: _Address, source: _Address) -> None:
     device.copy(target.span(), source.span())
 
 
-def _discard(device: Queue, place: _Place) -> None:
+def _discard(device: Queue, place: _Address) -> None:
     device.discard(place.span())
 
 
 def _launch(start: partial[Any], arguments: Sequence[Any]) -> None:
-    start([a.span() if isinstance(a, _Place) else a for a in arguments])
+    start([a.span() if isinstance(a, _Address) else a for a in arguments])

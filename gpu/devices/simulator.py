@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,9 +14,7 @@ from ...ir import ExecutionError
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from .. import sim
-from ..codegen.nvrtc import Binary
-from ..custom_calls import Extent
-from .base import Argument, Device, Graph, OutOfMemoryError, Queue, Span
+from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span
 from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .nccl import can_reduce
@@ -30,6 +28,8 @@ _parsed: WeakKeyDictionary[Binary, sim.PtxModule] = WeakKeyDictionary()
 class KernelFault(ExecutionError):
     """The simulator caught a kernel doing something undefined. `failure` says what."""
 
+    kernel = ""
+
 
 def _pointer(span: Span) -> sim.Pointer:
     return sim.Pointer(span.memory, span.offset, span.size, span.writable)
@@ -38,22 +38,19 @@ def _pointer(span: Span) -> sim.Pointer:
 def _kernel_argument(argument: Argument) -> Any:
     if isinstance(argument, tuple):
         return sim.PointerTable(tuple(map(_pointer, argument)))
-    return _pointer(argument) if isinstance(argument, Span) else np.int32(argument)
+    return _pointer(argument) if isinstance(argument, Span) else argument
 
 
-def _as_execution_errors(method: Any) -> Any:
-    @functools.wraps(method)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except sim.SanitizerError as error:
-            fault = KernelFault(str(error))
-            fault.failure = error.check
-            raise fault from None
-        except sim.PtxError as error:
-            raise ExecutionError(str(error)) from None
-
-    return checked
+@contextmanager
+def _as_hlo_errors(kernel: str = "") -> Iterator[None]:
+    try:
+        yield
+    except sim.SanitizerError as error:
+        fault = KernelFault(str(error))
+        fault.failure, fault.kernel = error.check, kernel
+        raise fault from None
+    except sim.PtxError as error:
+        raise ExecutionError(str(error)) from None
 
 
 class Simulator(Device):
@@ -85,17 +82,17 @@ class Simulator(Device):
             )
         return Span(sim.Allocation(size, symmetric), 0, size)
 
-    @_as_execution_errors
+    @_as_hlo_errors()
     def write(self, span: Span, data: NDArray[Any]) -> None:
         self.side.access(span, writes=True)
         _pointer(span).write(data)
 
-    @_as_execution_errors
+    @_as_hlo_errors()
     def read(self, span: Span) -> NDArray[Any]:
         self.side.access(span, writes=False)
         return _pointer(span).read()
 
-    @_as_execution_errors
+    @_as_hlo_errors()
     def copy(self, target: Span, source: Span) -> None:
         for span in (source, target):
             self.side.access(span, writes=span is target)
@@ -116,21 +113,16 @@ class Simulator(Device):
     def discard(self, span: Span) -> None:
         _pointer(span).forget()
 
-    @_as_execution_errors
     def launch(
         self,
         binary: Binary,
         name: str,
-        grid: Extent,
-        block: Extent,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[Argument],
         measure: bool = False,
         shared_bytes: int = 0,
     ) -> dict[str, float]:
-        if binary not in _parsed:
-            _parsed[binary] = sim.parse_ptx(binary.ptx)
-        for span in (a for a in flatten(tuple(arguments)) if isinstance(a, Span)):
-            self.side.access(span, writes=span.writable)
         values = list(map(_kernel_argument, arguments))
         peers: dict[str, Any] = {}
         if self._home:
@@ -140,17 +132,22 @@ class Simulator(Device):
             )
             peers = {"clock": self.clock, "pause": pause, "schedule": turns.random}
             turns.wait(number, lambda: True, "")
-        counters = sim.launch(
-            _parsed[binary],
-            name,
-            grid,
-            block,
-            values,
-            shared_bytes=shared_bytes,
-            budget=current_budget(),
-            profile=measure,
-            **peers,
-        )
+        with _as_hlo_errors(name):
+            if binary not in _parsed:
+                _parsed[binary] = sim.parse_ptx(binary.ptx)
+            for span in (a for a in flatten(tuple(arguments)) if isinstance(a, Span)):
+                self.side.access(span, writes=span.writable)
+            counters = sim.launch(
+                _parsed[binary],
+                name,
+                grid,
+                block,
+                values,
+                shared_bytes=shared_bytes,
+                budget=current_budget(),
+                profile=measure,
+                **peers,
+            )
         return dataclasses.asdict(counters) if measure else {}
 
     def side_stream(self) -> AbstractContextManager[None]:

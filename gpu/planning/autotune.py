@@ -57,7 +57,7 @@ class Tuner:
         def milliseconds(name: str) -> float:
             kernel = kernels[name]
             arguments = [spans[number] for number, _ in kernel.buffers]
-            launch = binary, name, kernel.blocks, kernel.threads, arguments
+            launch = binary, name, *kernel.extents, arguments
             runs = [
                 device.launch(*launch, measure=True, shared_bytes=kernel.shared_bytes)
                 for _ in range(1 + _RUNS)

@@ -1,13 +1,16 @@
 """Buffer assignment: liveness, the removal of copies, and packing into one arena."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..runtime.thunks import Branch, Buffer, Copy, Launch, Loop, Thunk, walk
+from ..runtime.thunks import Branch, Buffer, Copy, Loop, Thunk, walk
 
 ALIGNMENT = 256
+
+Overwritable = Mapping[Thunk, Sequence[tuple[Buffer, Buffer]]]
+"""Each input of a thunk with an output that may take its place."""
 
 
 def aligned(size: int) -> int:
@@ -27,7 +30,10 @@ class Liveness:
     A thunk's inputs matter until it ends, but for those that its output may overwrite.
     """
 
-    def __init__(self, thunks: Sequence[Thunk], results: Sequence[Buffer]) -> None:
+    def __init__(
+        self, thunks: Sequence[Thunk], results: Sequence[Buffer], reuse: Overwritable
+    ) -> None:
+        self._reuse = reuse
         self.order = {thunk: n for n, thunk in enumerate(walk(thunks))}
         self.buffers = list(
             dict.fromkeys([*results, *(b for t in self.order for b in t.reads + t.writes)])
@@ -70,24 +76,20 @@ class Liveness:
             else:
                 before, after = (
                     live & ~writes | reads,
-                    live | writes | reads & ~self._set([old for old, _ in _overwritable(thunk)]),
+                    live
+                    | writes
+                    | reads & ~self._set([old for old, _ in self._reuse.get(thunk, ())]),
                 )
             self._live[2 * self.order[thunk] : 2 * self.order[thunk] + 2] = before, after
             live = before
         return live
 
 
-def _overwritable(thunk: Thunk) -> list[tuple[Buffer, Buffer]]:
-    if isinstance(thunk, Copy):
-        return [(thunk.reads[0], thunk.writes[0])]
-    return thunk.overwritable if isinstance(thunk, Launch) else []
-
-
-def _clashes(thunks: Sequence[Thunk]) -> dict[Buffer, list[Buffer]]:
+def _clashes(reuse: Overwritable) -> dict[Buffer, list[Buffer]]:
     """An input that one output may overwrite must still stay apart from the others."""
     clashes = defaultdict(list)
-    for thunk in walk(thunks):
-        pairs = set(_overwritable(thunk))
+    for thunk in reuse:
+        pairs = set(reuse[thunk])
         for old in {old for old, _ in pairs}:
             for new in thunk.writes:
                 if (old, new) not in pairs:
@@ -102,11 +104,16 @@ def _innermost_first(thunks: Sequence[Thunk]) -> list[Thunk]:
     )
 
 
-def _coalesce(thunks: Sequence[Thunk], times: dict[Buffer, int], results: Sequence[Buffer]) -> None:
+def _coalesce(
+    thunks: Sequence[Thunk],
+    times: dict[Buffer, int],
+    results: Sequence[Buffer],
+    reuse: Overwritable,
+) -> None:
     """Let a thunk's output take the place of an input whose life it does not overlap."""
-    writable, clashes = set(results), _clashes(thunks)
+    writable, clashes = set(results), _clashes(reuse)
     for thunk in sorted(_innermost_first(thunks), key=lambda t: not isinstance(t, Copy)):
-        for source, target in _overwritable(thunk):
+        for source, target in reuse.get(thunk, ()):
             keep, drop = sorted(
                 (source.storage, target.storage), key=lambda b: b.kind == "temporary"
             )
@@ -145,9 +152,11 @@ def _drop_idle_copies(thunks: list[Thunk]) -> None:
         _drop_idle_copies(body)
 
 
-def assign_buffers(thunks: list[Thunk], results: Sequence[Buffer]) -> int:
+def assign_buffers(thunks: list[Thunk], results: Sequence[Buffer], reuse: Overwritable) -> int:
     """Give every temporary a place. Returns the arena's size."""
-    times = Liveness(thunks, results).times
-    _coalesce(thunks, times, results)
+    copies = {t: [(t.reads[0], t.writes[0])] for t in walk(thunks) if isinstance(t, Copy)}
+    reuse = {**reuse, **copies}
+    times = Liveness(thunks, results, reuse).times
+    _coalesce(thunks, times, results, reuse)
     _drop_idle_copies(thunks)
     return _pack(times)

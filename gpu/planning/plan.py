@@ -2,33 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from ...ir import Computation, Module
+from ...ir import Computation, Module, Shape
+from ...ir.values import flatten
 from ..analysis.tiling import Region
 from ..codegen import nvrtc
 from ..codegen.kernel import Kernel, program_source
+from ..devices.base import Binary
 from ..emit.choose import Chooser
 from ..fusion.log import FusionLog
 from ..options import Options, Topology
 from ..passes import run_passes
 from ..passes.cleanup import is_collective
-from ..runtime.thunks import (
-    Collective,
-    Copy,
-    CustomLaunch,
-    Launch,
-    PeerCollective,
-    Thunk,
-    Transfer,
-    listing,
-    walk,
-)
+from ..passes.dynamic import is_dynamic
+from ..runtime.executable import Executable
+from ..runtime.thunks import Collective, Copy, KernelLaunch, PeerCollective, Transfer, listing, walk
 from ..schemes.cost import LAUNCH_SECONDS
 from .buffers import aligned, assign_buffers
 from .sequence import Sequencer
@@ -56,9 +50,18 @@ def _parts(fusion: Computation) -> list[Computation]:
     return [op.attr("calls") for op in fusion.instructions if op.opcode == "fusion"] or [fusion]
 
 
-def unrestricted_source(kernel: Kernel) -> tuple[str, str]:
-    """For kernels whose buffers other devices write."""
-    return kernel.source(frozenset(number for number, _ in kernel.buffers))
+def _row_major(shape: Shape) -> Shape:
+    return replace(shape, layout=None, elements=tuple(map(_row_major, shape.elements)))
+
+
+def _aliased(launch: KernelLaunch, kernel: Kernel) -> frozenset[int]:
+    """The numbers of the kernel's buffers that something else may write while it runs."""
+    if not launch.arguments:  # Those of a collective, which other devices write.
+        return frozenset(number for number, _ in kernel.buffers)
+    homes = [b.storage for b in flatten(tuple(launch.arguments))[: len(kernel.buffers)]]
+    written, uses = {buffer.storage for buffer in launch.writes}, Counter(homes)
+    pairs = zip(kernel.buffers, homes, strict=True)
+    return frozenset(n for (n, _), home in pairs if home in written and uses[home] > 1)
 
 
 class Plan:
@@ -87,45 +90,41 @@ class Plan:
             self.stages, before = [*(self.stages if keep_stages else ()), (name, result)], after
         self._rewrites |= {f"pass:{name}" for name in self._log.passes}
         sequence = Sequencer(self.stages[-1][1], options, topology, choose)
-        self.schemes = sequence.schemes
-        self.thunks, self.constants = sequence.thunks, sequence.constants
-        self.arguments, self.results = sequence.arguments, sequence.results
-        self.symmetric_bytes = sequence.symmetric_bytes
-        self.temp_bytes = assign_buffers(self.thunks, [buffer for buffer in self.results if buffer])
-        self.constant_bytes = 0
-        for buffer in self.constants:
-            buffer.offset = self.constant_bytes
-            self.constant_bytes += aligned(buffer.size)
-        self.peer_kernel_names: dict[Kernel, str] = {}
-        self.binaries = self._compile(list(walk(self.thunks)))
-        """By kernel name, or by source for a user's kernel."""
+        self._steps, thunks = sequence.steps, sequence.thunks
+        temp_bytes = assign_buffers(
+            thunks, [b for b in sequence.results if b], sequence.overwritable
+        )
+        for before, buffer in pairwise(sequence.constants):
+            buffer.offset = before.offset + aligned(before.size)
+        self._resources: dict[str, tuple[int, int]] = {}
+        binaries = self._compile(self._steps)
         # The assembler may spill a little to fit one more block in, which seldom pays.
-        spilling = [t for t in self.schemes if self._resources(t)[1]]
-        self.binaries |= self._compile(spilling, is_roomy=True)
+        spilling = [launch for launch in self._steps if self._resources[launch.name][1]]
+        binaries |= self._compile(spilling, is_roomy=True)
+        self._resources = {launch.name: self._resources[launch.name] for launch in self._steps}
+        for source in {t.binary for t in walk(thunks) if isinstance(t, KernelLaunch)} - {""}:
+            binaries[source] = nvrtc.compile_cuda(source, arch, options.cache)
+            self._resources |= nvrtc.resources(binaries[source])
+        (parameters, result), is_padded = module.entry_shapes, is_dynamic(module)
+        if is_padded:
+            parameters = [parameter.shape for parameter in module.entry.parameters]
+        if is_padded or "layouts" in options.disable:
+            parameters, result = list(map(_row_major, parameters)), _row_major(result)
+        buffers = sequence.arguments, sequence.results, sequence.constants
+        sizes = temp_bytes, sequence.symmetric_bytes
+        self.executable = Executable(
+            module, parameters, result, thunks, binaries, *buffers, *sizes, is_padded
+        )
 
-    def _resources(self, launch: Launch) -> tuple[int, int]:
-        return self.binaries[launch.name].resources[launch.name]
-
-    def _compile(self, thunks: Sequence[Thunk], is_roomy: bool = False) -> dict[str, nvrtc.Binary]:
+    def _compile(
+        self, launches: Iterable[KernelLaunch], is_roomy: bool = False
+    ) -> dict[str, Binary]:
         sources: dict[str, str] = {}
         units: dict[str, list[str]] = {}
-        for thunk in thunks:
-            if isinstance(thunk, Launch):
-                written = {buffer.storage for buffer in thunk.writes}
-                uses = Counter(buffer.storage for buffer in thunk.arguments)
-                pairs = zip(thunk.kernel.buffers, thunk.arguments, strict=True)
-                aliased = frozenset(
-                    n for (n, _), b in pairs if b.storage in written and uses[b.storage] > 1
-                )
-                thunk.name, source = thunk.kernel.source(aliased, is_roomy)
-                sources[thunk.name] = source
-            elif isinstance(thunk, PeerCollective):
-                for kernel in filter(None, (thunk.kernel, thunk.barrier)):
-                    name, source = unrestricted_source(kernel)
-                    sources[name] = source
-                    self.peer_kernel_names[kernel] = name
-            elif isinstance(thunk, CustomLaunch):
-                units[thunk.source] = [thunk.source]
+        for launch in launches:
+            kernel = self._steps[launch].kernel
+            launch.name, source = kernel.source(_aliased(launch, kernel), is_roomy)
+            sources[launch.name] = source
         ends = accumulate(map(len, sources.values()))
         for _, group in groupby(
             zip(sources, ends, strict=True), lambda pair: pair[1] // _UNIT_CHARACTERS
@@ -139,6 +138,8 @@ class Plan:
                     lambda source: nvrtc.compile_cuda(source, self.arch, self.options.cache), units
                 )
             )
+        for binary in binaries:
+            self._resources |= nvrtc.resources(binary)
         return {
             key: binary
             for binary, keys in zip(binaries, units.values(), strict=True)
@@ -147,17 +148,9 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         """Loop bodies and branches count once. Bytes are each launch's distinct buffers, whole."""
-        work = [
-            t
-            for t in walk(self.thunks)
-            if isinstance(t, Launch | CustomLaunch | Copy | Collective | PeerCollective | Transfer)
-        ]
-        resources = {t.name: self._resources(t) for t in self.schemes}
-        for key, binary in self.binaries.items():
-            if key in self.peer_kernel_names.values():
-                resources[key] = binary.resources[key]
-            elif key == binary.source:  # A user's.
-                resources |= binary.resources
+        kinds = KernelLaunch | Copy | Collective | PeerCollective | Transfer
+        work = [thunk for thunk in walk(self.executable.thunks) if isinstance(thunk, kinds)]
+        resources = self._resources
         return {
             "arch": self.arch,
             "launches": len(work),
@@ -165,7 +158,7 @@ class Plan:
             "bytes_accessed": sum(
                 b.size for t in work for b in (*set(t.reads) - set(t.writes), *t.writes)
             ),
-            "temp_bytes": self.temp_bytes,
+            "temp_bytes": self.executable.temp_bytes,
             "spill_bytes": sum(spills for _, spills in resources.values()),
             "max_registers": max((registers for registers, _ in resources.values()), default=0),
         }
@@ -173,13 +166,13 @@ class Plan:
     def strategies(self) -> set[str]:
         """Its emitters, its kinds of communication, and the passes that changed the module."""
         found = set(self._rewrites)
-        for thunk in walk(self.thunks):
-            if isinstance(thunk, Launch | PeerCollective):
-                found |= {thunk.kernel.emitter, *thunk.kernel.parts}
-            if isinstance(thunk, PeerCollective) and thunk.op.opcode != "all-reduce":
+        for step in self._steps.values():
+            found |= {step.kernel.emitter, *step.kernel.parts} - {"barrier"}
+        for thunk in walk(self.executable.thunks):
+            if isinstance(thunk, PeerCollective) and thunk.kind != "all-reduce":
                 found.add("barrier_kernel" if thunk.barrier else "nccl_barrier")
             if isinstance(thunk, Collective | Transfer):
-                found.add(f"nccl_{thunk.op.opcode.replace('-', '_')}")
+                found.add(f"nccl_{thunk.kind.replace('-', '_')}")
             if isinstance(thunk, Collective) and thunk.asynchronous:
                 found.add("side_stream")
         return found
@@ -187,15 +180,17 @@ class Plan:
     def kernels(self) -> list[dict[str, Any]]:
         """Each launch, with what the cost model made of it. Some emitters have no model."""
         rows = []
-        for launch, schemes in self.schemes.items():
-            registers, spills = self._resources(launch)
+        for launch, step in self._steps.items():
+            if not launch.arguments:
+                continue
+            (registers, spills), schemes = self._resources[launch.name], step.schemes
             fusion, works = launch.op.attr("calls"), [scheme.work for scheme in schemes]
             row = {
                 "kernel": launch.name,
                 "fusion": launch.op.name,
-                "scheme": "; ".join(map(str, schemes)) or launch.kernel.emitter.replace("_", " "),
-                "blocks": launch.kernel.blocks,
-                "threads": launch.kernel.threads,
+                "scheme": "; ".join(map(str, schemes)) or step.kernel.emitter.replace("_", " "),
+                "blocks": step.kernel.blocks,
+                "threads": step.kernel.threads,
                 "registers": registers,
                 "spill_bytes": spills,
                 "instructions": [
@@ -225,18 +220,19 @@ class Plan:
         }
 
     def dump(self, folder: Path) -> None:
+        executable = self.executable
         folder.mkdir(parents=True, exist_ok=True)
         files = {f"{n:02}-{name}.hlo": str(module) for n, (name, module) in enumerate(self.stages)}
-        for n, binary in enumerate(dict.fromkeys(self.binaries.values())):
+        for n, binary in enumerate(dict.fromkeys(executable.binaries.values())):
             files |= {
                 f"kernels-{n}.cu": binary.source,
                 f"kernels-{n}.ptx": binary.ptx,
                 f"kernels-{n}.log": binary.log,
             }
-        buffers = dict.fromkeys(b for t in walk(self.thunks) for b in t.reads + t.writes)
+        buffers = dict.fromkeys(b for t in walk(executable.thunks) for b in t.reads + t.writes)
         files["buffers.txt"] = "".join(
-            [f"arena: {self.temp_bytes} bytes\n", *(f"{b.name}: {b}\n" for b in buffers)]
+            [f"arena: {executable.temp_bytes} bytes\n", *(f"{b.name}: {b}\n" for b in buffers)]
         )
-        files["thunks.txt"] = "".join(f"{line}\n" for line in listing(self.thunks))
+        files["thunks.txt"] = "".join(f"{line}\n" for line in listing(executable.thunks))
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")

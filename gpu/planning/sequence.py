@@ -7,13 +7,15 @@ copy. That is always right; buffer assignment then removes the copies that it ca
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ...ir import Computation, Instruction, Module, Shape
 from ...ir.types import U32
-from ...ir.values import flatten
+from ...ir.values import array_leaves, flatten
 from ..analysis import marks
 from ..analysis.structure import computation_key
 from ..codegen.elements import unsupported
-from ..codegen.kernel import Kernel, Step
+from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel, Step
 from ..custom_calls import CUSTOM_KERNELS
 from ..emit.choose import Chooser, emit_fusion, updated_in_place
 from ..emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
@@ -21,30 +23,10 @@ from ..lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from ..options import Options, Topology
 from ..passes.cleanup import is_collective
 from ..passes.trip_counts import counted_trips
-from ..runtime.thunks import (
-    Await,
-    Branch,
-    Buffer,
-    Collective,
-    Copy,
-    CustomLaunch,
-    HostTransfer,
-    Launch,
-    Loop,
-    PeerArea,
-    PeerCollective,
-    Thunk,
-    Transfer,
-    mark_values,
-)
-from ..schemes.base import Scheme
+from ..runtime import thunks
+from ..runtime.thunks import Await, Buffer, Collective, Copy, KernelLaunch, PeerArea, Thunk
 from .buffers import aligned
 from .schedule import schedule
-
-ABORT_BYTES = 256
-"""The symmetric allocation starts with the word that tells spinning kernels to give up."""
-
-_FROM_HOST = frozenset(["infeed", "replica-id", "rng-get-and-update-state"])
 
 
 def buffers_of(value: Any) -> list[Buffer]:
@@ -63,14 +45,25 @@ def _overwritable(kernel: Kernel, buffers: list[Buffer]) -> list[tuple[Buffer, B
     ]
 
 
+def _custom_call(op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> Thunk:
+    kernel = CUSTOM_KERNELS.get(op.attr("custom_call_target"))
+    if kernel is None:
+        raise unsupported(op, f"no kernel is registered for {op.attr('custom_call_target')!r}")
+    grid, block = ((*map(int, np.ravel(extent)), 1, 1)[:3] for extent in kernel.launch(op))
+    launch = kernel.name, grid, block, reads + writes
+    return KernelLaunch(op, reads, writes, *launch, binary=kernel.source)  # pyright: ignore
+
+
 class Sequencer:
     def __init__(
         self, module: Module, options: Options, topology: Topology, choose: Chooser | None = None
     ) -> None:
         self.options, self.topology, self.choose = options, topology, choose
-        self.schemes: dict[Launch, tuple[Scheme, ...]] = {}
+        self.steps: dict[KernelLaunch, Step] = {}
+        """The emitters' launches. They are named once it is known which buffers overlap."""
+        self.overwritable: dict[Thunk, list[tuple[Buffer, Buffer]]] = {}
         self._emitted: dict[Hashable, list[Step]] = {}
-        self.constants: dict[Buffer, bytes | None] = {}
+        self.constants: dict[Buffer, bytes] = {}
         self.symmetric_bytes = 0
         self._areas: dict[Hashable, PeerArea] = {}
         self.thunks: list[Thunk] = []
@@ -107,7 +100,7 @@ class Sequencer:
         flying = self._in_flight
         # Two collectives on two streams could each wait for the other on another device.
         if flying and (
-            not isinstance(thunk, Launch | Copy) or set(flying.writes) & set(thunk.reads)
+            not isinstance(thunk, KernelLaunch | Copy) or set(flying.writes) & set(thunk.reads)
         ):
             self._land()
         self.thunks.append(thunk)
@@ -150,7 +143,7 @@ class Sequencer:
         inner, self.thunks = self.thunks, outer
         return inner
 
-    def _constant(self, op: Instruction, shape: Shape, data: bytes | None) -> Buffer:
+    def _constant(self, op: Instruction, shape: Shape, data: bytes) -> Buffer:
         buffer = Buffer(op.name, shape.nbytes, "constant")
         self.constants[buffer] = data
         return buffer
@@ -165,7 +158,7 @@ class Sequencer:
         if op.opcode == "constant":
             value = op.attr("value")
             return op.shape.nest(
-                self._constant(op, s, None if value is None else value.tobytes())
+                self._constant(op, s, b"" if value is None else value.tobytes())
                 for s in op.shape.leaves()
             )
         if op.opcode == "while":
@@ -181,18 +174,17 @@ class Sequencer:
                 self._nested(op, branch, x, result)
                 for branch, x in zip(op.branches, operands[1:], strict=True)
             ]
-            self._add(Branch(op, [operands[0]], [], branches))
-        elif op.opcode in _FROM_HOST or op.opcode == "outfeed":
-            self._add(HostTransfer(op, reads, writes))
+            self._add(thunks.Branch(op, [operands[0]], [], branches))
+        elif op.opcode == "infeed":
+            self._add(thunks.Infeed(op, [], writes, op.shape.elements[0]))
+        elif op.opcode == "outfeed":
+            self._add(thunks.Outfeed(op, reads, [], op.operands[0].shape))
+        elif op.opcode == "replica-id":
+            self._add(thunks.DeviceId(op, [], writes, range(self.topology.devices)))
+        elif op.opcode == "rng-get-and-update-state":
+            self._add(thunks.RngUpdate(op, [], writes, op.attr("delta")))
         elif op.opcode == "custom-call":
-            kernel = CUSTOM_KERNELS.get(op.attr("custom_call_target"))
-            if kernel is None:
-                raise unsupported(
-                    op, f"no kernel is registered for {op.attr('custom_call_target')!r}"
-                )
-            self._add(
-                CustomLaunch(op, reads, writes, kernel.source, kernel.name, *kernel.launch(op))
-            )
+            self._add(_custom_call(op, reads, writes))
         elif is_collective(op) and "collectives" not in self.options.disable and op.shape.is_array:
             self._collective(op, reads, writes)
         elif op.opcode != "after-all":
@@ -208,18 +200,28 @@ class Sequencer:
             self._add(Copy(op, [start], [output]))
         if (key := computation_key(fusion)) not in self._emitted:
             self._emitted[key] = emit_fusion(fusion, self.options, self.choose)
-        launches: list[Launch] = []
+        launches: list[KernelLaunch] = []
         for n, step in enumerate(self._emitted[key]):
             numbers = [number for number, _ in step.kernel.buffers]
             reads = [inputs[k] for k in numbers if k < len(inputs)] + outputs * bool(starts or n)
-            overwritable = _overwritable(step.kernel, inputs + outputs)
-            arguments = [(inputs + outputs)[k] for k in numbers]
-            launches.append(
-                Launch(op, reads, outputs, step.kernel, arguments, step.integers, overwritable)
-            )
-            self._add(launches[-1])
-            self.schemes[launches[-1]] = step.schemes
-        mark_values(launches, inputs, dict(zip(starts, outputs, strict=False)), outputs)
+            launches.append(launch := self._launch(op, reads, outputs, step))
+            buffers = [(inputs + outputs)[k] for k in numbers]
+            pointers = [tuple(buffers)] if len(buffers) > MAX_DIRECT_ARGUMENTS else buffers
+            launch.arguments = [*pointers, *map(np.int32, step.integers)]
+            self.overwritable[launch] = _overwritable(step.kernel, inputs + outputs)
+            self._add(launch)
+        if launches:  # Where an observer finds the fusion's values.
+            read = {buffer for launch in launches for buffer in launch.reads}
+            copied_to = dict(zip(starts, outputs, strict=False))
+            launches[0].operands = [b if b in read else copied_to.get(b) for b in inputs]
+            launches[-1].results = outputs
+
+    def _launch(
+        self, op: Instruction, reads: list[Buffer], writes: list[Buffer], step: Step
+    ) -> KernelLaunch:
+        launch = KernelLaunch(op, reads, writes, "", *step.kernel.extents)
+        launch.shared_bytes, self.steps[launch] = step.kernel.shared_bytes, step
+        return launch
 
     def _while(self, op: Instruction, initial: Any) -> Any:
         body, state = op.attr("body"), self._fresh(op.shape, op.name)
@@ -237,7 +239,7 @@ class Sequencer:
             self._nested(op, op.attr("condition"), state, predicate) if trips is None else []
         )
         self._add(
-            Loop(
+            thunks.Loop(
                 op,
                 [predicate] * (trips is None),
                 [],
@@ -254,9 +256,14 @@ class Sequencer:
         data = self._fresh(op.shape.elements[0], op.name) if receives else None
         reads = buffers_of(operand) if op.opcode == "send" else []
         if not is_host:
-            self._add(Transfer(op, reads, buffers_of(data), transfer_pairs(op) if start else ()))
-        elif start:
-            self._add(HostTransfer(op, reads, buffers_of(data)))
+            arrays = array_leaves(op.shape.elements[0]) if op.opcode == "recv" else []
+            route = op.attr("channel_id") or 0, transfer_pairs(op) if start else ()
+            sizes = [array.nbytes for array in arrays]
+            self._add(thunks.Transfer(op, reads, buffers_of(data), op.opcode, *route, sizes))
+        elif op.opcode == "send":
+            self._add(thunks.Outfeed(op, reads, [], op.operands[0].shape))
+        elif op.opcode == "recv":
+            self._add(thunks.Infeed(op, [], buffers_of(data), op.shape.elements[0]))
         if not start:
             return (data or operand[0], None) if op.opcode == "recv-done" else None
         if op.opcode == "recv" and not is_host:  # Nothing has arrived until recv-done.
@@ -275,7 +282,7 @@ class Sequencer:
         groups = op.attr("replica_groups")
         key = (op.opcode, groups, op.shape)
         if key not in self._areas:
-            offset = self.symmetric_bytes or ABORT_BYTES
+            offset = self.symmetric_bytes or thunks.ABORT_BYTES
             area = self._areas[key] = PeerArea(
                 offset, aligned(4 * MAX_BLOCKS * len(groups[0])), aligned(op.shape.nbytes)
             )
@@ -283,24 +290,29 @@ class Sequencer:
         return self._areas[key]
 
     def _collective(self, op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> None:
-        options, peers = self.options, len((op.attr("replica_groups") or [()])[0])
-        if op.attr("backend_config") == marks.ONE_SHOT:
-            kernel = emit_one_shot_all_reduce(op.shape, op.attr("to_apply"), peers)
-            self._add(PeerCollective(op, reads, writes, self._area(op, 2), kernel))
-            return
-        is_ragged = op.opcode == "ragged-all-to-all"
+        options, groups = self.options, op.attr("replica_groups") or op.attr("source_target_pairs")
+        peers, is_ragged = len(groups[0]) if groups else 0, op.opcode == "ragged-all-to-all"
+
+        def over_peer_memory(copies: int, *kernels: Kernel) -> None:
+            launches = (self._launch(op, [], [], Step(kernel)) for kernel in kernels)
+            area = self._area(op, copies)
+            self._add(thunks.PeerCollective(op, reads, writes, op.opcode, groups, area, *launches))
+
         suits_kernel = (
             is_ragged and 1 < peers <= ONE_SHOT_PEERS and all(x.shape.size for x in op.operands)
         )
-        if suits_kernel and self.topology.peer_access and options.ragged != "nccl":
-            kernel = emit_one_shot_ragged(
-                op.operands[0].shape, op.shape, op.operands[2].shape, peers
-            )
-            barrier = None if options.barrier == "nccl" else emit_barrier(peers)
-            self._add(PeerCollective(op, reads, writes, self._area(op, 1), kernel, barrier))
-            return
-        thunk = Collective(
-            op, reads, writes, op.shape.type, op.attr("backend_config") == marks.ASYNC
-        )
-        self._add(thunk)
-        self._in_flight = thunk if thunk.asynchronous else None
+        if op.attr("backend_config") == marks.ONE_SHOT:
+            over_peer_memory(2, emit_one_shot_all_reduce(op.shape, op.attr("to_apply"), peers))
+        elif suits_kernel and self.topology.peer_access and options.ragged != "nccl":
+            shapes = op.operands[0].shape, op.shape, op.operands[2].shape
+            barrier = [] if options.barrier == "nccl" else [emit_barrier(peers)]
+            over_peer_memory(1, emit_one_shot_ragged(*shapes, peers), *barrier)
+        else:
+            thunk = Collective(op, reads, writes, op.opcode, groups or (), op.shape.type)
+            if is_ragged:
+                thunk.element = op.operands[2].shape.type
+                thunk.row_bytes = op.shape.with_dims(op.shape.dims[1:]).nbytes
+            thunk.reduction = op.attr("to_apply").root.opcode if op.called else ""
+            thunk.asynchronous = op.attr("backend_config") == marks.ASYNC
+            self._add(thunk)
+            self._in_flight = thunk if thunk.asynchronous else None

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Module, Shape
-from ...ir.values import checked_arguments, flatten
+from ...ir import Shape
+from ...ir.values import array_leaves, checked_arguments, flatten
 from ..devices.base import Device, Span
-from ..options import Options
-from ..passes.dynamic import is_dynamic
-from ..passes.inline import inverse
+from .executable import Executable
+from .thunks import Buffer
 
 _DLPACK_CUDA = (2, 13)
 
@@ -37,81 +36,71 @@ class _OnGpu:
         self.array, self.shape, self.dtype = array, array.shape, dtype
 
 
-class Signature:
-    def __init__(self, module: Module, options: Options) -> None:
-        self.module = module
-        self.is_padded = is_dynamic(module)
-        self._honours_layouts = not self.is_padded and "layouts" not in options.disable
-        parameters, self.result = module.entry_shapes
-        declared = [p.shape for p in module.entry.parameters]
-        self._parameters = Shape.tuple_of(declared if self.is_padded else parameters).leaves()
+def checked(executable: Executable, device: Device, args: Sequence[Any]) -> list[Any]:
+    """The arguments' leaves. Raises InputError unless they fit."""
+    shapes = iter(array_leaves(Shape.tuple_of(executable.parameters)))
 
-    def _order(self, shape: Shape) -> tuple[int, ...]:
-        return shape.major_to_minor if self._honours_layouts else tuple(range(shape.rank))
+    def as_array(value: Any) -> Any:
+        shape = next(shapes)
+        if not is_on_gpu(value):
+            return np.asarray(value)
+        array = device.import_array(value)
+        return _OnGpu(array, shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype)
 
-    def checked(self, device: Device, args: Sequence[Any]) -> list[Any]:
-        """The arguments' leaves. Raises InputError unless they fit."""
-        shapes = iter([leaf for leaf in self._parameters if leaf.is_array])
+    return flatten(tuple(checked_arguments(executable.module, args, as_array)))
 
-        def as_array(value: Any) -> Any:
-            shape = next(shapes)
-            if not is_on_gpu(value):
-                return np.asarray(value)
-            array = device.import_array(value)
-            return _OnGpu(
-                array, shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype
-            )
 
-        return flatten(tuple(checked_arguments(self.module, args, as_array)))
+def upload(
+    executable: Executable, device: Device, leaves: Sequence[Any], donate: bool
+) -> dict[Buffer, Span]:
+    spans, buffers = {}, filter(None, executable.arguments)
+    overwritten = {buffer.storage for buffer in executable.results if buffer}
+    shared = _sharing_memory([leaf for leaf in leaves if isinstance(leaf, _OnGpu)])
+    for leaf, shape in zip(leaves, Shape.tuple_of(executable.parameters).leaves(), strict=True):
+        if leaf is None:
+            continue
+        buffer = next(buffers)
+        if isinstance(leaf, _OnGpu):
+            private = buffer in overwritten and (not donate or leaf in shared)
+            spans[buffer] = _adopt(device, leaf.array, shape, private)
+        else:
+            spans[buffer] = _uploaded(device, _padded(leaf, shape).transpose(shape.major_to_minor))
+        for axis in sorted(shape.dynamic):
+            spans[next(buffers)] = _uploaded(device, np.array(leaf.shape[axis], np.int32))
+    return spans
 
-    def upload(
-        self, device: Device, leaves: Sequence[Any], overwritten: Sequence[bool], donate: bool
-    ) -> list[Span | None]:
-        """One span for each of the plan's arguments, of which it overwrites some."""
-        spans: list[Span | None] = []
-        shared = _sharing_memory([leaf for leaf in leaves if isinstance(leaf, _OnGpu)])
-        for leaf, shape in zip(leaves, self._parameters, strict=True):
-            if leaf is None:
-                spans.append(None)
-                continue
-            if isinstance(leaf, _OnGpu):
-                private = overwritten[len(spans)] and (not donate or leaf in shared)
-                spans.append(self._adopt(device, leaf.array, shape, private))
-            else:
-                spans.append(_uploaded(device, _padded(leaf, shape).transpose(self._order(shape))))
-            for axis in sorted(shape.dynamic):
-                spans.append(_uploaded(device, np.array(leaf.shape[axis], np.int32)))
-        return spans
 
-    def _adopt(self, device: Device, array: Any, shape: Shape, private: bool) -> Span:
-        if array.dtype != _gpu_dtype(shape):
-            array = array.view(_gpu_dtype(shape))
-        if array.shape == shape.dims:
-            return device.adopt(array.transpose(self._order(shape)), private)
-        span = device.allocate(shape.nbytes)
-        device.export_array(span, array.dtype, shape.dims)[tuple(map(slice, array.shape))] = array
-        return span
+def _adopt(device: Device, array: Any, shape: Shape, private: bool) -> Span:
+    if array.dtype != _gpu_dtype(shape):
+        array = array.view(_gpu_dtype(shape))
+    if array.shape == shape.dims:
+        return device.adopt(array.transpose(shape.major_to_minor), private)
+    span = device.allocate(shape.nbytes)
+    device.export_array(span, array.dtype, shape.dims)[tuple(map(slice, array.shape))] = array
+    return span
 
-    def download(self, device: Device, spans: Sequence[Span | None], to_gpu: bool) -> Any:
-        shapes = self.result.leaves()
-        sizes = (int(device.read(span).view(np.int32)[0]) for span in spans[len(shapes) :] if span)
-        arrays = []
-        for span, shape in zip(spans, shapes, strict=False):
-            if span is None:
-                arrays.append(None)
-                continue
-            order = self._order(shape)
-            dims = [shape.dims[axis] for axis in order]
-            stored = (
-                device.export_array(span, _gpu_dtype(shape), dims)
-                if to_gpu
-                else device.read(span).view(shape.type.dtype).reshape(dims)
-            )
-            array = stored.transpose(inverse(order))
-            arrays.append(
-                array[(*[slice(next(sizes)) for _ in dims], ...)] if self.is_padded else array
-            )
-        return self.result.nest(arrays)
+
+def download(
+    executable: Executable, device: Device, spans: Sequence[Span | None], to_gpu: bool
+) -> Any:
+    shapes, arrays = executable.result.leaves(), []
+    sizes = (int(device.read(span).view(np.int32)[0]) for span in spans[len(shapes) :] if span)
+    for span, shape in zip(spans, shapes, strict=False):
+        if span is None:
+            arrays.append(None)
+            continue
+        order = shape.major_to_minor
+        dims = [shape.dims[axis] for axis in order]
+        stored = (
+            device.export_array(span, _gpu_dtype(shape), dims)
+            if to_gpu
+            else device.read(span).view(shape.type.dtype).reshape(dims)
+        )
+        array = stored.transpose([order.index(axis) for axis in range(shape.rank)])
+        arrays.append(
+            array[(*[slice(next(sizes)) for _ in dims], ...)] if executable.is_padded else array
+        )
+    return executable.result.nest(arrays)
 
 
 def _sharing_memory(arguments: Sequence[_OnGpu]) -> set[_OnGpu]:

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir import ExecutionError, Instruction
-from ..codegen.kernel import Kernel
-from ..devices.base import Argument, Span
+from ...ir import ExecutionError
+from ..devices.base import Span
 from ..devices.cluster import Cluster, Communicator
-from ..planning.plan import Plan
-from ..planning.sequence import ABORT_BYTES
-from .thunks import Collective, PeerArea, PeerCollective, Thunk, Transfer, walk
+from .executable import Executable
+from .thunks import ABORT_BYTES, Collective, KernelLaunch, PeerArea, PeerCollective, Transfer, walk
+
+Communicating = Collective | PeerCollective | Transfer
 
 
 class SharedState:
-    """What one plan keeps on one cluster between runs: its symmetric buffers and launch counts."""
+    """What an executable keeps on a cluster between runs: symmetric buffers and launch counts."""
 
-    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+    def __init__(self, executable: Executable, cluster: Cluster) -> None:
         self.cluster = cluster
         self.memory: list[Span] = []
         self.epochs: Counter[tuple[int, PeerArea]] = Counter()
-        for device in cluster.devices if plan.symmetric_bytes else ():
+        for device in cluster.devices if executable.symmetric_bytes else ():
             with device.activate():
-                self.memory.append(device.allocate(plan.symmetric_bytes, symmetric=True))
+                self.memory.append(device.allocate(executable.symmetric_bytes, symmetric=True))
                 device.fill(self.memory[-1], 0)
                 device.synchronize()
 
@@ -35,18 +35,21 @@ class SharedState:
             device.interrupt(memory.part(0, ABORT_BYTES))
 
 
-def connect(plan: Plan, cluster: Cluster) -> None:
+def _groups(thunk: Communicating, devices: int) -> Sequence[tuple[int, ...]]:
+    if isinstance(thunk, Transfer) or thunk.kind == "collective-permute":
+        return [tuple(range(devices))]
+    return thunk.groups
+
+
+def connect(executable: Executable, cluster: Cluster) -> None:
     """Make every communicator before any device starts: making one waits for the whole group."""
-    everyone = tuple(range(len(cluster.devices)))
-    for thunk in walk(plan.thunks):
-        needs_barrier = (
-            isinstance(thunk, PeerCollective)
-            and thunk.op.opcode != "all-reduce"
-            and not thunk.barrier
-        )
-        if isinstance(thunk, Collective | Transfer) or needs_barrier:
-            for group in thunk.op.attr("replica_groups") or [everyone]:
-                cluster.communicators(group)
+    for thunk in walk(executable.thunks):
+        if isinstance(thunk, PeerCollective) and (thunk.kind == "all-reduce" or thunk.barrier):
+            continue
+        for group in (
+            _groups(thunk, len(cluster.devices)) if isinstance(thunk, Communicating) else ()
+        ):
+            cluster.communicators(group)
 
 
 class _Posted(NamedTuple):
@@ -59,56 +62,56 @@ class _Posted(NamedTuple):
 class Communication:
     """One device's part in a run."""
 
-    def __init__(self, plan: Plan, shared: SharedState, number: int) -> None:
-        self.plan, self.shared, self.cluster, self.number = plan, shared, shared.cluster, number
-        self.device = self.cluster.devices[number]
+    def __init__(self, executable: Executable, shared: SharedState, number: int) -> None:
+        self.binaries, self.shared, self.number = executable.binaries, shared, number
+        self.cluster = shared.cluster
+        self.device, self.count = self.cluster.devices[number], len(self.cluster.devices)
         self._posted: list[_Posted] = []
         self._arriving: dict[Any, deque[list[Span]]] = defaultdict(deque)
 
     def get_ready(self) -> None:
-        for binary in set(self.plan.binaries.values()):
-            for name in binary.resources:
+        for binary in set(self.binaries.values()):
+            for name in binary.kernels:
                 self.device.load(binary, name)
         self.cluster.start_together()
 
-    def _group(self, op: Instruction) -> tuple[int, ...]:
-        groups = op.attr("replica_groups") or [tuple(range(len(self.cluster.devices)))]
-        return next((group for group in groups if self.number in group), ())
+    def _group(self, thunk: Communicating) -> tuple[int, ...]:
+        return next((g for g in _groups(thunk, self.count) if self.number in g), ())
 
-    def _communicator(self, op: Instruction) -> Communicator:
-        group = self._group(op)
+    def _communicator(self, thunk: Communicating) -> Communicator:
+        group = self._group(thunk)
         return self.cluster.communicators(group)[group.index(self.number)]
 
-    def run(self, thunk: Thunk, reads: list[Span], writes: list[Span]) -> None:
+    def run(self, thunk: Communicating, reads: list[Span], writes: list[Span]) -> None:
         if isinstance(thunk, Transfer):
             self._transfer(thunk, reads, writes)
-        elif isinstance(thunk, PeerCollective) and thunk.op.opcode == "all-reduce":
+        elif isinstance(thunk, PeerCollective) and thunk.kind == "all-reduce":
             self._one_shot_all_reduce(thunk, reads, writes[0])
         elif isinstance(thunk, PeerCollective):
             self._one_shot_ragged(thunk, reads, writes[0])
-        elif isinstance(thunk, Collective):
+        else:
             with self.device.side_stream() if thunk.asynchronous else nullcontext():
                 self._collective(thunk, reads, writes[0])
 
     def _collective(self, thunk: Collective, reads: list[Span], target: Span) -> None:
-        op, source = thunk.op, reads[0]
-        if not self._group(op):
+        kind, source = thunk.kind, reads[0]
+        if not self._group(thunk):
             self.device.fill(target, 0)
             return
-        peers = self._communicator(op)
-        if op.opcode in ("all-reduce", "reduce-scatter"):
-            reduce = peers.all_reduce if op.opcode == "all-reduce" else peers.reduce_scatter
-            reduce(source, target, thunk.element, op.attr("to_apply").root.opcode)
-        elif op.opcode == "all-gather":
+        peers = self._communicator(thunk)
+        if kind in ("all-reduce", "reduce-scatter"):
+            reduce = peers.all_reduce if kind == "all-reduce" else peers.reduce_scatter
+            reduce(source, target, thunk.element, thunk.reduction)
+        elif kind == "all-gather":
             peers.all_gather(source, target)
-        elif op.opcode == "collective-broadcast":
+        elif kind == "collective-broadcast":
             peers.broadcast(source, target, 0)
-        elif op.opcode == "all-to-all":
+        elif kind == "all-to-all":
             _all_to_all(peers, source, target)
-        elif op.opcode == "ragged-all-to-all":
-            self._ragged(op, peers, reads, target)
-        else:
-            pairs = op.attr("source_target_pairs")
+        elif kind == "ragged-all-to-all":
+            self._ragged(thunk, peers, reads, target)
+        elif kind == "collective-permute":
+            pairs = thunk.groups
             if all(receiver != self.number for _, receiver in pairs):
                 self.device.fill(target, 0)
             with peers.group():
@@ -117,9 +120,11 @@ class Communication:
                         peers.send(source, receiver)
                     if receiver == self.number:
                         peers.recv(target, sender)
+        else:
+            raise ExecutionError(f"the runtime has no collective named {kind}")
 
     def _ragged(
-        self, op: Instruction, peers: Communicator, reads: list[Span], target: Span
+        self, thunk: Collective, peers: Communicator, reads: list[Span], target: Span
     ) -> None:
         """NCCL takes sizes from the host, so the tables are read back."""
         source, output, *tables = reads
@@ -130,14 +135,14 @@ class Communication:
         told = [self.device.allocate(tables[0].size) for _ in range(2)]
         _all_to_all(peers, tables[2], told[0])
         _all_to_all(peers, tables[1], told[1])
-        dtype, row = op.operands[2].shape.type.dtype, target.size // op.shape.dims[0]
+        dtype, row = thunk.element.dtype, thunk.row_bytes
         starts, send_sizes, receive_sizes, places, promised = (
             self.device.read(span).view(dtype).reshape(peers.size, -1).tolist()
             for span in (*tables[:2], tables[3], *told)
         )
         calls = []
         for peer, update in np.ndindex(peers.size, len(starts[0])):
-            other = self._group(op)[peer]
+            other = self._group(thunk)[peer]
             if promised[peer][update] != receive_sizes[peer][update]:
                 raise ExecutionError(
                     f"device {other} sends {promised[peer][update]} rows to device {self.number}, "
@@ -161,14 +166,14 @@ class Communication:
 
     def _transfer(self, thunk: Transfer, reads: list[Span], writes: list[Span]) -> None:
         """Sends and receives wait in buffers of their own, until the next `-done`."""
-        channel = thunk.op.attr("channel_id") or 0
-        if thunk.op.opcode == "send":
+        channel = thunk.channel
+        if thunk.kind == "send":
             self._post_sends(thunk, channel, reads)
-        elif thunk.op.opcode == "recv":
+        elif thunk.kind == "recv":
             self._post_receives(thunk, channel)
         else:
-            self._exchange_posted(thunk.op)
-            is_awaited = thunk.op.opcode == "recv-done" and self._arriving[channel]
+            self._exchange_posted(thunk)
+            is_awaited = thunk.kind == "recv-done" and self._arriving[channel]
             arrived = self._arriving[channel].popleft() if is_awaited else []
             for n, target in enumerate(writes):
                 if arrived:
@@ -185,21 +190,20 @@ class Communication:
 
     def _post_receives(self, thunk: Transfer, channel: int) -> None:
         senders = [sender for sender, receiver in thunk.pairs if receiver == self.number]
-        leaves = thunk.op.shape.elements[0].leaves() if senders else []
-        spans = [self.device.allocate(leaf.nbytes) for leaf in leaves if leaf.is_array]
+        spans = [self.device.allocate(size) for size in thunk.sizes] if senders else []
         self._posted += [_Posted(channel, False, span, senders[0]) for span in spans]
         self._arriving[channel].append(spans)
 
-    def _exchange_posted(self, op: Instruction) -> None:
-        peers, posted, self._posted = self._communicator(op), self._posted, []
+    def _exchange_posted(self, thunk: Transfer) -> None:
+        peers, posted, self._posted = self._communicator(thunk), self._posted, []
         with peers.group():
             for call in sorted(posted, key=lambda call: call.channel):
                 (peers.send if call.is_send else peers.recv)(call.span, call.peer)
 
-    def _launch(self, kernel: Kernel, buffers: Sequence[Span], rank: int, epoch: int) -> None:
-        name = self.plan.peer_kernel_names[kernel]
-        arguments: list[Argument] = [*buffers, rank, (epoch + (1 << 31)) % (1 << 32) - (1 << 31)]
-        self.device.launch(self.plan.binaries[name], name, kernel.blocks, kernel.threads, arguments)
+    def _launch(self, kernel: KernelLaunch, buffers: Sequence[Span], rank: int, epoch: int) -> None:
+        arguments = [*buffers, np.int32(rank), np.int64(epoch).astype(np.int32)]
+        binary = self.binaries[kernel.name]
+        self.device.launch(binary, kernel.name, kernel.grid, kernel.block, arguments)
 
     def _flags(self, thunk: PeerCollective) -> tuple[list[Span], int]:
         """A peer kernel's first buffers, and the number of this launch."""
@@ -207,16 +211,16 @@ class Communication:
         self.shared.epochs[self.number, area] += 1
         flags = [
             memory[device].part(area.offset, area.flag_bytes)
-            for device in (self.number, *self._group(thunk.op))
+            for device in (self.number, *self._group(thunk))
         ]
         return [memory[self.number].part(0, 4), *flags], self.shared.epochs[self.number, area]
 
     def _staging(self, thunk: PeerCollective, size: int, which: int = 0) -> list[Span]:
         start = thunk.area.offset + thunk.area.flag_bytes + which * thunk.area.staging_bytes
-        return [self.shared.memory[device].part(start, size) for device in self._group(thunk.op)]
+        return [self.shared.memory[device].part(start, size) for device in self._group(thunk)]
 
     def _one_shot_all_reduce(self, thunk: PeerCollective, reads: list[Span], target: Span) -> None:
-        (flags, epoch), rank = self._flags(thunk), self._group(thunk.op).index(self.number)
+        (flags, epoch), rank = self._flags(thunk), self._group(thunk).index(self.number)
         staging = self._staging(thunk, target.size, epoch % 2)
         self._launch(
             thunk.kernel,
@@ -230,13 +234,13 @@ class Communication:
             flags, epoch = self._flags(thunk)
             self._launch(thunk.barrier, flags, rank, epoch)
         else:
-            peers = self._communicator(thunk.op)
+            peers = self._communicator(thunk)
             scratch = self.device.allocate(1 + peers.size)
             self.device.fill(scratch, 0)
             peers.all_gather(scratch.part(0, 1), scratch.part(1, peers.size))
 
     def _one_shot_ragged(self, thunk: PeerCollective, reads: list[Span], target: Span) -> None:
-        (source, output, *tables), rank = reads, self._group(thunk.op).index(self.number)
+        (source, output, *tables), rank = reads, self._group(thunk).index(self.number)
         staging = self._staging(thunk, target.size)
         self.device.copy(staging[rank], output)
         self._barrier(thunk, rank)

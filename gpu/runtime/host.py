@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...ir import ExecutionError, Instruction, Shape
 from ...ir.values import checked_value, flatten
@@ -22,10 +23,11 @@ class RngState:
     def __init__(self) -> None:
         self._value, self._lock = 0, threading.Lock()
 
-    def advance(self, delta: int) -> int:
+    def advance(self, delta: int) -> NDArray[np.uint64]:
+        """Its two words as they were, the low one first."""
         with self._lock:
             before, self._value = self._value, (self._value + delta) % (1 << 128)
-        return before
+        return np.array(divmod(before, 1 << 64)[::-1], np.uint64)
 
 
 def read_value(device: Device, spans: Sequence[Span], shape: Shape) -> Any:
@@ -47,23 +49,8 @@ class Host:
     profile: list[dict[str, Any]] | None = None
     observe: Observer | None = None
 
-    def transfer(
-        self, device: Device, op: Instruction, reads: list[Span], writes: list[Span]
-    ) -> None:
-        if op.opcode in ("outfeed", "send"):
-            self.outfeed.append(read_value(device, reads, op.operands[0].shape))
-            return
-        arrays = (leaf for leaf in flatten(self._value_of(op)) if leaf is not None)
-        for span, array in zip(writes, arrays, strict=True):
-            device.write(span, array)
-
-    def _value_of(self, op: Instruction) -> Any:
-        if op.opcode == "replica-id":
-            return np.array(self.number, np.uint32)
-        if op.opcode == "rng-get-and-update-state":
-            high, low = divmod(self.rng_state.advance(op.attr("delta")), 1 << 64)
-            return np.array([low, high], np.uint64)
+    def next_infeed(self, op: Instruction, shape: Shape) -> list[Any]:
         if not self.infeed:
             raise ExecutionError("a value is needed, but the infeed is empty")
-        what = f"the infeed for %{op.name}"
-        return checked_value(self.infeed.popleft(), op.shape.elements[0], what)
+        value = checked_value(self.infeed.popleft(), shape, f"the infeed for %{op.name}")
+        return [leaf for leaf in flatten(value) if leaf is not None]

@@ -9,9 +9,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from ..codegen.kernel import MAX_DIRECT_ARGUMENTS
 from ..devices.base import Graph
-from .thunks import Copy, CustomLaunch, Launch, Thunk
+from .thunks import Copy, KernelLaunch, Thunk
 
 _FEWEST_STEPS = 3
 _MOST_PLACEMENTS = 8
@@ -23,9 +22,9 @@ class Stretch(NamedTuple):
 
 
 def _needs_no_host(thunk: Thunk) -> bool:
-    if isinstance(thunk, Launch):
-        return len(thunk.arguments) <= MAX_DIRECT_ARGUMENTS  # Else the host writes a table.
-    return isinstance(thunk, Copy | CustomLaunch)
+    if isinstance(thunk, KernelLaunch):  # The host writes any table of pointers.
+        return not any(isinstance(argument, tuple) for argument in thunk.arguments)
+    return isinstance(thunk, Copy)
 
 
 def stretches(thunks: Sequence[Thunk]) -> list[Stretch]:
@@ -34,7 +33,7 @@ def stretches(thunks: Sequence[Thunk]) -> list[Stretch]:
 
 
 class Graphs:
-    """The graphs for one placement of a plan's buffers, which one run has at a time."""
+    """The graphs for one placement of an executable's buffers, which one run has at a time."""
 
     def __init__(self) -> None:
         self._by_first_thunk: dict[Thunk, Graph | None] = {}

@@ -8,27 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError
+from ...ir import ExecutionError, HloError, UnsupportedError
 from ...ir.limiting import Limits, current_limits
-from ..codegen.kernel import MAX_DIRECT_ARGUMENTS
-from ..devices.base import Argument, Device, Queue, Span
+from ..devices.base import Device, Queue, Span
+from ..devices.simulator import KernelFault
 from ..devices.work import current_budget
-from ..planning.plan import Plan
+from . import thunks as kinds
 from .communication import Communication
+from .executable import Executable
 from .host import Host, read_value
 from .replay import Graphs, Stretch, stretches
-from .thunks import Await, Branch, Buffer, Copy, CustomLaunch, HostTransfer, Launch, Loop, Thunk
+from .thunks import Buffer, KernelLaunch, Loop, Thunk
 
 
-def _blamed_on(thunk: Thunk, error: ExecutionError) -> ExecutionError:
-    placed = type(error)(f"{error.message} (%{thunk.op.name})", thunk.op.location)
-    placed.failure = error.failure
-    return placed
+def _blame(thunk: Thunk, error: HloError) -> None:
+    error.message, error.location = f"{error.message} (%{thunk.op.name})", thunk.op.location
+    error.args = error.message, error.location
 
 
 @dataclass
 class Runner:
-    plan: Plan
+    executable: Executable
     device: Device
     spans: dict[Buffer, Span]
     """The arguments and the results."""
@@ -42,11 +42,13 @@ class Runner:
     """Of the fusion that is being observed."""
 
     def span(self, buffer: Buffer) -> Span:
-        own = buffer.storage
+        own, offset = buffer, 0
+        while own.home:
+            own, offset = own.home, offset + own.offset
         if own in self.spans:
-            return self.spans[own]
+            return self.spans[own].part(offset, buffer.size)
         memory = self.arena if own.kind == "temporary" else self.constants
-        return memory.part(own.offset, own.size)
+        return memory.part(own.offset + offset, buffer.size)
 
     def run(self, thunks: Sequence[Thunk]) -> None:
         self._run_stretches(stretches(thunks))
@@ -63,69 +65,81 @@ class Runner:
             return False
         try:
             graph()
-        except ExecutionError as error:
-            named = (t for t in stretch.thunks if isinstance(t, Launch) and t.name in error.message)
-            raise _blamed_on(next(named, stretch.thunks[0]), error) from error.__cause__
+        except (ExecutionError, UnsupportedError) as error:
+            kernel = error.kernel if isinstance(error, KernelFault) else None
+            named = (t for t in stretch.thunks if isinstance(t, KernelLaunch) and t.name == kernel)
+            _blame(next(named, stretch.thunks[0]), error)
+            raise
         return True
 
     def _run_each(self, thunks: Sequence[Thunk], queue: Queue) -> None:
         for thunk in thunks:
             try:
                 self._run(thunk, queue)
-            except ExecutionError as error:
+            except (ExecutionError, UnsupportedError) as error:
                 if not thunk.bodies and error.location is None:
-                    raise _blamed_on(thunk, error) from error.__cause__
+                    _blame(thunk, error)
                 raise
 
     def _run(self, thunk: Thunk, queue: Queue) -> None:
         if self.peers:
             self.peers.cluster.check_alive()
         reads, writes = list(map(self.span, thunk.reads)), list(map(self.span, thunk.writes))
-        if isinstance(thunk, Launch | CustomLaunch):
-            self._observe_operands(thunk)
-            for span in writes:
-                if span not in reads:
-                    queue.discard(span)
-            self._launch(thunk, writes, queue)
-            self._observe_result(thunk)
-        elif isinstance(thunk, Copy):
-            queue.copy(writes[0], reads[0])
-        elif isinstance(thunk, Loop):
-            self._loop(thunk, reads)
-        elif isinstance(thunk, Branch):
-            selector = self.device.read(reads[0])
-            chosen = not selector[0] if selector.size == 1 else selector.view(np.uint32)[0]
-            self.run(thunk.branches[min(int(chosen), len(thunk.branches) - 1)])
-        elif isinstance(thunk, HostTransfer):
-            self.host.transfer(self.device, thunk.op, reads, writes)
-        elif isinstance(thunk, Await):
-            self.device.join_side_stream()
-        elif self.peers:
-            self.peers.run(thunk, reads, writes)
+        match thunk:
+            case KernelLaunch():
+                self._observe_operands(thunk)
+                for span in writes:
+                    if span not in reads:
+                        queue.discard(span)
+                self._launch(thunk, writes, queue)
+                self._observe_result(thunk)
+            case kinds.Copy():
+                queue.copy(writes[0], reads[0])
+            case Loop():
+                self._loop(thunk, reads)
+            case kinds.Branch():
+                selector = self.device.read(reads[0])
+                chosen = not selector[0] if selector.size == 1 else selector.view(np.uint32)[0]
+                self.run(thunk.branches[min(int(chosen), len(thunk.branches) - 1)])
+            case kinds.Infeed():
+                self._write(writes, self.host.next_infeed(thunk.op, thunk.shape))
+            case kinds.Outfeed():
+                self.host.outfeed.append(read_value(self.device, reads, thunk.shape))
+            case kinds.DeviceId():
+                self._write(writes, [np.array(thunk.ids[self.host.number], np.uint32)])
+            case kinds.RngUpdate():
+                self._write(writes, [self.host.rng_state.advance(thunk.delta)])
+            case kinds.Await():
+                self.device.join_side_stream()
+            case kinds.Collective() | kinds.PeerCollective() | kinds.Transfer() if self.peers:
+                self.peers.run(thunk, reads, writes)
+            case _:
+                raise ExecutionError(f"the runtime cannot run a {type(thunk).__name__} here")
 
-    def _launch(self, thunk: Launch | CustomLaunch, writes: list[Span], queue: Queue) -> None:
-        buffers = thunk.arguments if isinstance(thunk, Launch) else thunk.reads + thunk.writes
-        spans = [span if span in writes else span.read_only() for span in map(self.span, buffers)]
-        arguments: list[Argument] = list(spans)
-        if isinstance(thunk, Launch):
-            key, grid, block = thunk.name, thunk.kernel.blocks, thunk.kernel.threads
-            shared_bytes = thunk.kernel.shared_bytes
-            arguments = [tuple(spans)] if len(spans) > MAX_DIRECT_ARGUMENTS else arguments
-            arguments += thunk.integers
-        else:
-            key, grid, block, shared_bytes = thunk.source, thunk.grid, thunk.block, 0
-        binary, profile = self.plan.binaries[key], self.host.profile
-        figures = queue.launch(
-            binary, thunk.name, grid, block, arguments, profile is not None, shared_bytes
-        )
+    def _write(self, spans: Sequence[Span], arrays: Sequence[Any]) -> None:
+        for span, array in zip(spans, arrays, strict=True):
+            self.device.write(span, array)
+
+    def _bound(self, argument: Any, writes: list[Span]) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(self._bound(buffer, writes) for buffer in argument)
+        if not isinstance(argument, Buffer):
+            return argument
+        return span if (span := self.span(argument)) in writes else span.read_only()
+
+    def _launch(self, thunk: KernelLaunch, writes: list[Span], queue: Queue) -> None:
+        arguments = [self._bound(argument, writes) for argument in thunk.arguments]
+        binary, profile = self.executable.binaries[thunk.binary or thunk.name], self.host.profile
+        launch = binary, thunk.name, thunk.grid, thunk.block, arguments
+        figures = queue.launch(*launch, profile is not None, thunk.shared_bytes)
         if profile is not None:
             fusion = thunk.op.attr("calls")
             inside = fusion.instructions if fusion else [thunk.op]
             names = [op.name for op in inside if op.opcode not in ("parameter", "constant")]
             profile.append({"kernel": thunk.name, "instructions": names, **figures})
 
-    def _observe_operands(self, thunk: Thunk) -> None:
-        if self.host.observe and isinstance(thunk, Launch) and thunk.operands is not None:
+    def _observe_operands(self, thunk: KernelLaunch) -> None:
+        if self.host.observe and thunk.operands is not None:
             self._operands = [
                 read_value(self.device, [self.span(buffer)], x.shape)
                 if buffer
@@ -133,8 +147,8 @@ class Runner:
                 for buffer, x in zip(thunk.operands, thunk.op.operands, strict=True)
             ]
 
-    def _observe_result(self, thunk: Thunk) -> None:
-        if self.host.observe and isinstance(thunk, Launch) and thunk.results is not None:
+    def _observe_result(self, thunk: KernelLaunch) -> None:
+        if self.host.observe and thunk.results is not None:
             result = read_value(self.device, list(map(self.span, thunk.results)), thunk.op.shape)
             self.host.observe(thunk.op, self._operands, result)
 
@@ -156,7 +170,8 @@ class Runner:
                 budget.require((budget.spent - spent_before) * (thunk.trips - trips) // trips)
 
     def _require_an_end(self, thunk: Loop, trips: int, seconds: float) -> None:
-        op, devices = thunk.op, self.plan.topology.devices if self.device.is_simulated else 1
+        op = thunk.op
+        devices = self.peers.count if self.peers and self.device.is_simulated else 1
         if trips >= self.limits.max_loop_trips:
             what = f"%{op.name} has not ended after {trips:,} trips"
             raise self.limits.error("max_loop_trips", what, op.location)

@@ -1,26 +1,30 @@
-"""A compiled program's steps, as plain data."""
+"""An executable's steps, as plain data that any compiler can fill."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from ...ir import Instruction
+import numpy as np
+
+from ...ir import Instruction, Shape
 from ...ir.types import ElementType
-from ..codegen.kernel import Kernel
-from ..custom_calls import Extent
+from ..devices.base import Dim3
+
+Groups = tuple[tuple[int, ...], ...]
+"""Of device numbers."""
 
 
 @dataclass(eq=False)
 class Buffer:
-    """One array's storage. Buffer assignment sets `home` and `offset`."""
+    """Some bytes of a device's memory."""
 
     name: str
     size: int
     kind: Literal["temporary", "argument", "constant", "result"] = "temporary"
     home: "Buffer | None" = None
-    """The buffer whose memory this one shares, if not its own."""
+    """The buffer that this one lies in, if it has no memory of its own."""
     offset: int = 0
-    """A temporary's place in the arena, or a constant's among the constants."""
+    """In its home. Without one, a temporary's in the arena or a constant's among the constants."""
 
     @property
     def storage(self) -> "Buffer":
@@ -31,18 +35,16 @@ class Buffer:
 
     def __str__(self) -> str:
         own = self.storage
-        return (
-            f"{own.kind}+{own.offset}:{own.size}"
-            if own.kind in ("temporary", "constant")
-            else own.name
-        )
+        is_placed = own.kind in ("temporary", "constant")
+        return f"{own.kind}+{own.offset}:{own.size}" if is_placed else own.name
 
 
 @dataclass(eq=False)
 class Thunk:
-    """A buffer that is updated in place is among both `reads` and `writes`."""
+    """A buffer that is updated in place, or only in part, is among both `reads` and `writes`."""
 
     op: Instruction
+    """For errors, profiles and observers. It decides nothing of what the thunk does."""
     reads: list[Buffer]
     writes: list[Buffer]
 
@@ -50,62 +52,30 @@ class Thunk:
     def bodies(self) -> Sequence[list["Thunk"]]:
         return ()
 
-    @property
-    def detail(self) -> str:
-        return ""
 
-
-@dataclass(eq=False)
 class Copy(Thunk):
     pass
 
 
 @dataclass(eq=False)
-class Launch(Thunk):
-    kernel: Kernel
-    arguments: list[Buffer]
-    integers: tuple[int, ...] = ()
-    overwritable: list[tuple[Buffer, Buffer]] = field(default_factory=list)
-    """Each input with an output that may take its place."""
-    name: str = ""
+class KernelLaunch(Thunk):
+    name: str
+    grid: Dim3
+    block: Dim3
+    arguments: Sequence[Buffer | np.generic | tuple[Buffer, ...]] = ()
+    """Each is a pointer, a value of its own NumPy type, or a pointer to a table of pointers."""
+    shared_bytes: int = 0
+    binary: str = ""
+    """Its key among the executable's binaries, if that is not its name."""
     operands: Sequence[Buffer | None] | None = None
     """On a fusion's first launch: where each operand is then, or None if nothing reads it."""
     results: Sequence[Buffer] | None = None
     """On a fusion's last launch."""
 
-    @property
-    def detail(self) -> str:
-        return f"{self.name}<<<{self.kernel.blocks}, {self.kernel.threads}>>>"
-
-
-def mark_values(
-    launches: Sequence[Launch],
-    inputs: Sequence[Buffer],
-    copied_to: dict[Buffer, Buffer],
-    outputs: Sequence[Buffer],
-) -> None:
-    """Note on one fusion's launches where an observer finds its operands and its results."""
-    if launches:
-        read = {buffer for launch in launches for buffer in launch.reads}
-        launches[0].operands = [b if b in read else copied_to.get(b) for b in inputs]
-        launches[-1].results = outputs
-
-
-@dataclass(eq=False)
-class CustomLaunch(Thunk):
-    source: str
-    name: str
-    grid: Extent
-    block: Extent
-
-    @property
-    def detail(self) -> str:
-        return f"{self.name}<<<{self.grid}, {self.block}>>>"
-
 
 @dataclass(eq=False)
 class Loop(Thunk):
-    """Reads the predicate after `condition`, unless its trips are counted."""
+    """Reads its predicate after `condition`, unless its trips are counted."""
 
     condition: list[Thunk]
     body: list[Thunk]
@@ -115,13 +85,11 @@ class Loop(Thunk):
     def bodies(self) -> Sequence[list[Thunk]]:
         return self.condition, self.body
 
-    @property
-    def detail(self) -> str:
-        return "" if self.trips is None else f"{self.trips} trips"
-
 
 @dataclass(eq=False)
 class Branch(Thunk):
+    """Reads a predicate, which takes the first branch if true, or an s32."""
+
     branches: list[list[Thunk]]
 
     @property
@@ -130,36 +98,62 @@ class Branch(Thunk):
 
 
 @dataclass(eq=False)
-class HostTransfer(Thunk):
-    """An infeed or an outfeed, or a value that only the host knows, such as the device's number."""
+class Infeed(Thunk):
+    shape: Shape
+
+
+@dataclass(eq=False)
+class Outfeed(Thunk):
+    shape: Shape
+
+
+@dataclass(eq=False)
+class DeviceId(Thunk):
+    """Writes a u32: this device's entry of `ids`."""
+
+    ids: Sequence[int]
+
+
+@dataclass(eq=False)
+class RngUpdate(Thunk):
+    """Writes the device's 128-bit counter, and advances it."""
+
+    delta: int
 
 
 @dataclass(eq=False)
 class Collective(Thunk):
-    """Calls a communicator."""
+    """Calls a communicator, which gathers, scatters and splits by runs of bytes."""
 
+    kind: str
+    """Its opcode in HLO."""
+    groups: Groups
+    """For a collective-permute, the pairs of sender and receiver."""
     element: ElementType
+    """Of the data or, for a ragged-all-to-all, of the offsets and sizes."""
+    reduction: str = ""
+    """`add`, `multiply`, `maximum` or `minimum`."""
+    row_bytes: int = 0
+    """Of a ragged-all-to-all."""
     asynchronous: bool = False
 
-    @property
-    def detail(self) -> str:
-        return f"{self.op.opcode}{' on the side stream' * self.asynchronous}"
 
-
-@dataclass(eq=False)
 class Await(Thunk):
     """Waits for the side stream. It reads that collective's buffers, to keep them until now."""
 
 
 @dataclass(eq=False)
 class Transfer(Thunk):
-    """One of send, recv, send-done and recv-done, between devices."""
+    kind: str
+    """`send`, `recv`, `send-done` or `recv-done`."""
+    channel: int
+    pairs: Groups = ()
+    sizes: Sequence[int] = ()
+    """Of the arrays that a `recv` expects."""
 
-    pairs: tuple[tuple[int, ...], ...] = ()
 
-    @property
-    def detail(self) -> str:
-        return self.op.opcode
+ABORT_BYTES = 256
+"""The symmetric allocation starts with the word that tells spinning kernels to give up."""
 
 
 @dataclass(eq=False)
@@ -173,15 +167,16 @@ class PeerArea:
 
 @dataclass(eq=False)
 class PeerCollective(Thunk):
-    """Runs kernels over peer memory. A ragged-all-to-all without a `barrier` uses NCCL's."""
+    """Runs kernels over peer memory, with arguments that each device works out.
 
+    A ragged-all-to-all without a `barrier` uses NCCL's.
+    """
+
+    kind: str
+    groups: Groups
     area: PeerArea
-    kernel: Kernel
-    barrier: Kernel | None = None
-
-    @property
-    def detail(self) -> str:
-        return self.kernel.emitter
+    kernel: KernelLaunch
+    barrier: KernelLaunch | None = None
 
 
 def walk(thunks: Sequence[Thunk]) -> Iterator[Thunk]:
@@ -191,20 +186,24 @@ def walk(thunks: Sequence[Thunk]) -> Iterator[Thunk]:
             yield from walk(body)
 
 
+def _detail(thunk: Thunk) -> str:
+    match thunk:
+        case KernelLaunch():
+            return f" {thunk.name}<<<{thunk.grid}, {thunk.block}>>>"
+        case Loop(trips=int(trips)):
+            return f" {trips} trips"
+        case Collective(asynchronous=True):
+            return f" {thunk.kind} on the side stream"
+        case Collective() | Transfer() | PeerCollective():
+            return f" {thunk.kind}"
+    return ""
+
+
 def listing(thunks: Sequence[Thunk], indent: str = "") -> Iterator[str]:
     for thunk in thunks:
         reads, writes = (", ".join(map(str, buffers)) for buffers in (thunk.reads, thunk.writes))
-        yield " ".join(
-            filter(
-                None,
-                [
-                    f"{indent}{type(thunk).__name__}",
-                    thunk.detail,
-                    f"%{thunk.op.name}",
-                    f"({reads}) -> ({writes})",
-                ],
-            )
-        )
+        what = f"{type(thunk).__name__}{_detail(thunk)}"
+        yield f"{indent}{what} %{thunk.op.name} ({reads}) -> ({writes})"
         for number, body in enumerate(thunk.bodies):
             label = ("condition", "body")[number] if isinstance(thunk, Loop) else f"branch {number}"
             yield f"{indent}  {label}:"
