@@ -105,6 +105,8 @@ class Runner:
                 self._write(writes, self.host.next_infeed(thunk.op, thunk.shape))
             case kinds.Outfeed():
                 self.host.outfeed.append(read_value(self.device, reads, thunk.shape))
+            case kinds.HostCall():
+                self._write(writes, thunk.function(*map(self.device.read, reads)))
             case kinds.DeviceId():
                 self._write(writes, [np.array(thunk.ids[self.host.number], np.uint32)])
             case kinds.RngUpdate():

@@ -1,10 +1,11 @@
 """An executable's steps, as plain data that any compiler can fill."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...ir import Instruction, Shape
 from ...ir.types import ElementType
@@ -105,6 +106,12 @@ class Infeed(Thunk):
 @dataclass(eq=False)
 class Outfeed(Thunk):
     shape: Shape
+
+
+@dataclass(eq=False)
+class HostCall(Thunk):
+    function: Callable[..., Sequence[NDArray[Any]]]
+    """Takes the bytes of each buffer that is read, and gives an array for each that is written."""
 
 
 @dataclass(eq=False)
