@@ -22,6 +22,8 @@ FUNCTIONS = {
     "sine": mpmath.sin,
     "exponential": mpmath.exp,
     "exponential-minus-one": mpmath.expm1,
+    "exp2": lambda x: mpmath.power(2, x),
+    "log2": lambda x: mpmath.log(x, 2),
     "log-plus-one": mpmath.log1p,
     "logistic": lambda x: 1 / (1 + mpmath.exp(-x)),
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
@@ -32,7 +34,7 @@ BINARY = ("atan2", "power")
 TYPES = ("f16", "bf16", "f32", "f64")
 # Past this their results have long overflowed or saturated, and mpmath takes long to say so.
 SATURATING = dict.fromkeys(
-    "cosh erf exponential exponential-minus-one logistic sinh tanh".split(), 1e4
+    "cosh erf exp2 exponential exponential-minus-one logistic sinh tanh".split(), 1e4
 )
 
 

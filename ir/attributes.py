@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,27 @@ class Alias(NamedTuple):
     parameter: int
     path: tuple[int, ...]
     kind: str = ""
+
+
+class BlockScaling(NamedTuple):
+    """Of one factor of a dot-general. The indices are those of the instruction's operands."""
+
+    side: str
+    scale_idx: int
+    zero_idx: int | None = None
+    strides: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+    block_sizes: tuple[int, ...] = ()
+
+
+class Sparsity(NamedTuple):
+    """A factor that stores `n` of every `m` elements, with their slots in operand `idx`."""
+
+    side: str
+    sparsity: tuple[int, ...]
+    dimension: int = 0
+    stride: int = 1
+    idx: int | None = None
 
 
 class ReplicaGroups(tuple[tuple[int, ...], ...]):
@@ -238,6 +259,28 @@ def _write_aliases(aliases: tuple[Alias, ...]) -> str:
     return f"{{{', '.join(parts)}}}"
 
 
+def _per_side(kind: Any, example: str) -> Codec:
+    """For `{lhs={name=1 sizes=2x4} rhs={…}}`, as a tuple of `kind`."""
+
+    def read(text: str) -> tuple[Any, ...]:
+        side = r"(lhs|rhs)\s*=\s*\{([^{}]*)\}"
+        if re.sub(side, "", _inside(text)).strip(" ,"):
+            raise ValueError
+        return tuple(kind(name, **dict(fields(body))) for name, body in re.findall(side, text))
+
+    def fields(body: str) -> Iterator[tuple[str, Any]]:
+        for name, value in (item.split("=") for item in body.replace(",", " ").split()):
+            is_list = kind.__annotations__[name] == tuple[int, ...]
+            yield name, _split_ints(value, "x") if is_list else _read_int(value)
+
+    def write_side(config: Any) -> str:
+        given = [(k, v) for k, v in config._asdict().items() if k != "side" and v not in (None, ())]
+        words = (f"{k}={'x'.join(map(str, np.ravel(v)))}" for k, v in given)
+        return f"{config.side}={{{' '.join(words)}}}"
+
+    return Codec(read, lambda sides: f"{{{' '.join(map(write_side, sides))}}}", f"like {example}")
+
+
 def _choice(*words: str) -> Codec:
     by_lower = {word.lower(): word for word in words}
     return Codec(lambda text: by_lower[text.lower()], str, f"one of {', '.join(words)}")
@@ -255,12 +298,12 @@ _OPTIONAL_LISTS = """lhs_batch_dims lhs_contracting_dims rhs_batch_dims rhs_cont
     input_batching_dims scatter_indices_batching_dims dimensions""".split()
 _REQUIRED_LISTS = """offset_dims collapsed_slice_dims start_index_map slice_sizes fft_length
     update_window_dims inserted_window_dims scatter_dims_to_operand_dims
-    dynamic_slice_sizes""".split()
+    dynamic_slice_sizes shifts""".split()
 _INTEGERS = """index iota_dimension index_vector_dim channel_id exponent_bits mantissa_bits k delta
     feature_index feature_group_count batch_group_count num_carries replica_count
     num_partitions""".split()
 _FLAGS = """indices_are_sorted unique_indices use_global_device_ids is_stable is_reverse lower
-    left_side unit_diagonal custom_call_has_side_effect is_host_transfer""".split()
+    left_side unit_diagonal custom_call_has_side_effect is_host_transfer has_dynamic_root""".split()
 
 CODECS: dict[str, Codec] = {
     **dict.fromkeys(_OPTIONAL_LISTS + _REQUIRED_LISTS, _INTS),
@@ -283,6 +326,8 @@ CODECS: dict[str, Codec] = {
         lambda groups: getattr(groups, "text", "") or _write_int_lists(groups),
         "groups such as {{0,1},{2,3}} or [2,2]<=[4]",
     ),
+    "block_scaling_config": _per_side(BlockScaling, "{lhs={scale_idx=2}}"),
+    "sparsity_config": _per_side(Sparsity, "{rhs={sparsity=1x4 dimension=0 stride=1 idx=2}}"),
     "input_output_alias": _ALIASES,
     "output_to_operand_aliasing": _ALIASES,
 }
@@ -295,6 +340,7 @@ CALLEE_LISTS = frozenset(["branch_computations", "called_computations"])
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys([*_OPTIONAL_LISTS, "window", "padding", "replica_groups"], ()),
     **dict.fromkeys(_FLAGS, False),
+    **dict.fromkeys(["block_scaling_config", "sparsity_config"], ()),
     "largest": True,
     "feature_group_count": 1,
     "batch_group_count": 1,

@@ -214,6 +214,8 @@ class _Parser:
         else:
             operands = self._operands(body)
         attributes = self._attributes(attributes)
+        if opcode == "dot" and len(operands) > 2:
+            opcode = "dot-general"
         if sugar:
             opcode = f"async-{sugar[2]}"
             if sugar[2] == "start":

@@ -35,8 +35,8 @@ def require_executable(module: Module) -> None:
         if op.shape.rank > _MOST_DIMENSIONS:
             message = f"%{op.name} has {op.shape.rank} dimensions; NumPy allows {_MOST_DIMENSIONS}"
             raise UnsupportedError(message, op.location)
-        if op.attr("sparsity_config") or op.attr("has_dynamic_root") == "true":
-            message = f"%{op.name}: sparsity_config and has_dynamic_root are not implemented"
+        if any(op.opcode == "convolution" or s.sparsity[0] > 1 for s in op.attr("sparsity_config")):
+            message = f"%{op.name}: only the 1:m sparsity of a dot-general is implemented"
             raise UnsupportedError(message, op.location)
 
 

@@ -56,6 +56,19 @@ def expm1(x: Array) -> Array:
     return np.where(np.abs(a) < 1, near_zero, np.exp(x) - 1)
 
 
+def exp2(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.exp2(x)
+    radius, angle = np.exp2(x.real), x.imag * math.log(2)
+    return make_complex(radius * np.cos(angle), np.where(angle == 0, angle, radius * np.sin(angle)))
+
+
+def log2(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.log2(x)
+    return make_complex(np.log2(np.abs(x)), np.angle(x) / math.log(2))
+
+
 def cbrt(x: Array) -> Array:
     if x.dtype.kind != "c":
         return np.cbrt(x)

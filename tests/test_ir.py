@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -121,8 +122,9 @@ def test_xla_reads_printed_modules_as_it_reads_the_originals():
     for path in corpus.find_cases().values():
         try:
             original = canonical(path.read_text())
-        except RuntimeError as error:  # Newer versions of XLA have dropped this opcode.
-            assert "Unknown opcode: domain" in str(error), path
+        except RuntimeError as error:  # What one version of XLA has and another lacks.
+            unknown = "Unknown opcode: (domain|fma|exp2|log2|shuffle|dot-general|collective-reduce)"
+            assert re.search(f'{unknown}|attribute "has_dynamic_root"', str(error)), path
             continue
         assert canonical(str(ir.load(path))) == original, path
 

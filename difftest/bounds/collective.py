@@ -8,7 +8,7 @@ import numpy as np
 from ...ir import Instruction
 from ...ref.interpreter import EVALUATORS
 from ...ref.numerics import Array
-from ...ref.ops.collective import as_declared, meet, share
+from ...ref.ops.collective import as_declared, group_of, meet, meet_at_roots, share
 from ...ref.ops.reduction import UFUNCS
 from .interval import Interval, UndecidableError, Value, of, simplest
 from .observer import BOUNDS, Observer, are_exact, bounds
@@ -21,10 +21,7 @@ BOUNDS.update(
 )
 
 
-@bounds(
-    "all-gather all-gather-start all-to-all collective-broadcast "
-    "collective-permute collective-permute-start"
-)
+@bounds("all-gather all-gather-start all-to-all collective-permute collective-permute-start")
 def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands, always=True)
 
@@ -40,17 +37,31 @@ def _fold(opcode: str, terms: Sequence[Array]) -> Array:
     return np.asarray(UFUNCS[opcode].reduce(terms[0], -1, terms[0].dtype, initial=None))
 
 
+def _reduced(run: Observer, op: Instruction, rank: int, column: Sequence[Value]) -> Value:
+    """Each step may round to the element type, as NCCL's do."""
+    planes, reducer = zip(*(of(x).planes for x in column), strict=True), op.attr("to_apply")
+    rows = Interval(of(column[0]).type, *(np.stack(plane, -1) for plane in planes))
+    if op.opcode == "reduce-scatter":
+        rows = rows.map(lambda plane: share(op, plane, plane.shape[-1], rank))
+    if monoids := monoids_of(reducer):
+        return simplest(combined(monoids[0][0], _fold, [rows], rows.type, run.profile))
+    return simplest(any_order(run, reducer, [], [rows], np.ones(rows.shape, bool))[0])
+
+
 @bounds("all-reduce all-reduce-start reduce-scatter")
 def _all_reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
-    """Each step may round to the element type, as NCCL's do."""
-    (rank, columns), reducer, results = meet(run, op, operands), op.attr("to_apply"), []
-    for column in columns:
-        planes = zip(*(of(x).planes for x in column), strict=True)
-        rows = Interval(of(column[0]).type, *(np.stack(plane, -1) for plane in planes))
-        if op.opcode == "reduce-scatter":
-            rows = rows.map(lambda plane: share(op, plane, plane.shape[-1], rank))
-        if monoids := monoids_of(reducer):
-            results.append(combined(monoids[0][0], _fold, [rows], rows.type, run.profile))
-        else:
-            results += any_order(run, reducer, [], [rows], np.ones(rows.shape, bool))
-    return as_declared(op, list(map(simplest, results)))
+    rank, columns = meet(run, op, operands)
+    return as_declared(op, [_reduced(run, op, rank, column) for column in columns])
+
+
+@bounds("collective-broadcast collective-reduce")
+def _rooted(run: Observer, op: Instruction, *operands: Value) -> Any:
+    if op.attr("has_dynamic_root") and not are_exact(operands[-1]):
+        raise UndecidableError(f"the roots of %{op.name} depend on rounding")
+    if op.opcode == "collective-broadcast" or not group_of(run, op):
+        return run.moved(op, operands, len(op.shape.leaves()), always=True)
+    rank, rooted = meet_at_roots(run, op, operands)
+    return op.shape.nest(
+        _reduced(run, op, rank, column) if rank == root else np.zeros_like(of(column[0]).sample)
+        for root, column in rooted
+    )

@@ -17,6 +17,8 @@ from .observer import Observer
 _ULPS = 32
 """A handful of real functions, each within a few units."""
 
+_LN2, _ZERO = np.array(np.log(2)), np.array(0.0)
+
 
 def _to_ray(z: Array, start: float, direction: complex) -> Array:
     """The distance to the half-line that leaves `start × direction` away from the origin."""
@@ -30,7 +32,7 @@ def _to_poles(z: Array) -> Array:
 
 
 _CLEARANCE: dict[str, Callable[[Array], Array]] = {
-    **dict.fromkeys(["log", "sqrt", "rsqrt", "cbrt"], lambda z: _to_ray(z, 0, -1)),
+    **dict.fromkeys(["log", "log2", "sqrt", "rsqrt", "cbrt"], lambda z: _to_ray(z, 0, -1)),
     **dict.fromkeys(
         ["asin", "acos", "atanh"], lambda z: np.minimum(_to_ray(z, 1, 1), _to_ray(z, 1, -1))
     ),
@@ -109,6 +111,10 @@ def _step(opcode: str, unit: float, *operands: Disc) -> Disc:
         return _step(
             "exponential", unit, _step("multiply", unit, other, _step("log", unit, operands[0]))
         )
+    elif opcode == "exp2":
+        return _step("exponential", unit, _step("multiply", unit, operands[0], (_LN2, _ZERO)))
+    elif opcode == "log2":
+        return _step("multiply", unit, _step("log", unit, operands[0]), (1 / _LN2, _ZERO))
     elif opcode == "atan2":
         squares = _step("add", unit, *(_step("multiply", unit, x, x) for x in operands))
         ratio = _step(

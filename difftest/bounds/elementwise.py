@@ -31,7 +31,7 @@ from .interval import (
     widened,
 )
 from .observer import Observer, are_exact, bounds
-from .real import real_op
+from .real import fused_multiply_add, real_op
 
 _ROUNDS = frozenset("add subtract multiply divide sqrt".split())
 _MONOTONIC_ON_INTEGERS = frozenset("maximum minimum sign".split())
@@ -141,6 +141,21 @@ def _arithmetic(run: Observer, op: Instruction, *operands: Value) -> Value:
     if op.opcode == "is-finite":
         return _truth(x.is_finite, ~x.must_be_nan & (x.low < np.inf) & (x.high > -np.inf))
     return compute(run, op.opcode, x, *rest)
+
+
+@bounds("fma")
+def _fma(run: Observer, op: Instruction, *operands: Value) -> Value:
+    element = op.shape.type
+    is_determined = not run.outward and element.bits >= 8
+    if is_determined and are_exact(*operands):
+        return computed(run.exact(op, *operands))
+    given = intervals(op, operands)
+    result = fused_multiply_add(run.profile, *given)
+    if is_determined:
+        return where(_all_points(given), of(run.exact(op, *(x.sample for x in given))), result)
+    if run.profile.goes_through_f16(element):
+        return widened(result, spacing(result.magnitude, F16))
+    return result
 
 
 def _truth(certain: Array, possible: Array) -> Interval:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Instruction
+from ...ir.ops.linalg import side_config
 from ...ir.types import F16, F32, F64, ElementType
 from ...ref.numerics import Array, accumulator_type, convert
 from ...ref.ops import linalg
@@ -153,6 +154,29 @@ def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
         for v, scale in zip(wide[:2], wide[2:], strict=True)
     )
     return _bilinear(run, op, partial(linalg.contract, op), x, y, accumulator)
+
+
+@bounds("dot-general")
+def _dot_general(run: Observer, op: Instruction, *operands: Value) -> Value:
+    numbers, slots = linalg.value_operands(op), [s.idx for s in op.attr("sparsity_config")]
+    accumulator = accumulator_type(op.shape.type, *(op.operands[n].shape.type for n in numbers))
+    if not are_exact(*(operands[n] for n in slots)):
+        return unknown_value(op.shape)
+    if accumulator.is_integer or op.shape.type.kind == "pred":
+        return run.exact(op, *operands) if are_exact(*operands) else unknown_value(op.shape)
+    wide = {n: converted(run, of(operands[n]), accumulator) for n in numbers}
+    for side in (0, 1):
+        if scaling := side_config(op, "block_scaling_config", side):
+            for opcode, n in (("subtract", scaling.zero_idx), ("multiply", scaling.scale_idx)):
+                if n:
+                    spread = wide[n].map(partial(linalg.per_element, op, side))
+                    wide[side] = compute(run, opcode, wide[side], spread)
+        if sparse := side_config(op, "sparsity_config", side):
+            chosen = of(operands[sparse.idx]).low
+            if ((chosen < 0) | (chosen >= sparse.sparsity[1])).any():
+                raise BrokenPromiseError(f"a slot of %{op.name} lies outside its group")
+            wide[side] = wide[side].map(partial(linalg.densified, sparse, chosen))
+    return _bilinear(run, op, partial(linalg.contract, op), wide[0], wide[1], accumulator)
 
 
 def _within(

@@ -8,7 +8,7 @@ from .interval import Value, computed
 from .observer import Observer, bounds
 
 
-@bounds("constant broadcast reshape transpose reverse slice pad concatenate")
+@bounds("constant broadcast reshape transpose reverse shuffle slice pad concatenate")
 def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands)
 

@@ -11,6 +11,7 @@ CUDA_ULPS = {
     "acos": 2, "acosh": 4, "asin": 2, "asinh": 3, "atan2": 3, "atanh": 3, "cbrt": 1, "cosh": 2,
     "cosine": 2, "erf": 2, "exponential": 2, "exponential-minus-one": 1, "log": 1,
     "log-plus-one": 1, "power": 4, "rsqrt": 2, "sine": 2, "sinh": 3, "tan": 4, "tanh": 2,
+    "exp2": 2, "log2": 1,
     # An exponential used twice, a sum and a quotient, in units that may be half the size.
     "logistic": 10,
 }  # fmt: skip

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ...ir.types import F64
+from ...ref.fused import fma
 from ...ref.numerics import Array
 from ...ref.ops.elementwise import DIRECT, TRANSCENDENTAL
 from .interval import Interval, not_a_number, rounded, spacing, where, widened, working_type
@@ -17,12 +18,12 @@ _REFERENCE_ULPS = 4
 """What NumPy's own f64 functions, by which the ends are computed, may be off by."""
 
 _DOMAINS = {
-    **dict.fromkeys(["log", "sqrt", "rsqrt"], (-0.0, np.inf)),
+    **dict.fromkeys(["log", "log2", "sqrt", "rsqrt"], (-0.0, np.inf)),
     **dict.fromkeys(["asin", "acos", "atanh"], (-1.0, 1.0)),
     "log-plus-one": (-1.0, np.inf),
     "acosh": (1.0, np.inf),
 }
-_NOT_NEGATIVE = frozenset(["exponential", "logistic", "acos", "acosh", "cosh"])
+_NOT_NEGATIVE = frozenset(["exponential", "exp2", "logistic", "acos", "acosh", "cosh"])
 
 
 def _function(opcode: str) -> Callable[..., Array]:
@@ -111,7 +112,7 @@ def _short_of_infinity(
     opcode: str, operands: Sequence[Interval], low: Array, high: Array
 ) -> tuple[Array, Array]:
     """Where even f64 overflows, the value in exact arithmetic is still finite."""
-    if opcode not in ("add", "subtract", "multiply", "exponential", "power"):
+    if opcode not in ("add", "subtract", "multiply", "exponential", "exp2", "power"):
         return low, high
     finite = reduce(np.logical_and, (x.is_finite & (x.magnitude != 0) for x in operands))
     largest = float(F64.finfo.max) / 2
@@ -136,6 +137,22 @@ def _is_exact_in_f64(opcode: str, operands: Sequence[Interval], result: Array) -
         other = y if opcode == "divide" else result
         exact = is_short(result) & is_short(other) & (result * other == x)
     return exact & reduce(np.logical_and, (v.low == v.high for v in operands))
+
+
+def fused_multiply_add(profile: Profile, x: Interval, y: Interval, z: Interval) -> Interval:
+    """It rises with the addend, and is monotonic in each factor, so its ends are at corners."""
+    corners = [
+        fma(a, b, c) for a in (x.low, x.high) for b in (y.low, y.high) for c in (z.low, z.high)
+    ]
+    doubtful = reduce(np.logical_or, map(np.isnan, corners))
+    doubtful |= (_has_zero(x) & np.isinf(y.magnitude)) | (_has_zero(y) & np.isinf(x.magnitude))
+    low, high, nan = _anything(_span(corners, x.nan | y.nan | z.nan), doubtful)
+    outward = not profile.rounds_each_op
+    if outward or x.type is not F64:  # The corners have been rounded once already, to f64.
+        low = np.where(np.isfinite(low) & (low != 0), np.nextafter(low, -np.inf), low)
+        high = np.where(np.isfinite(high) & (high != 0), np.nextafter(high, np.inf), high)
+    result = rounded(x.type, low, high, nan, outward)
+    return where(x.must_be_nan | y.must_be_nan | z.must_be_nan, not_a_number(x.type), result)
 
 
 def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:

@@ -12,7 +12,8 @@ from .interval import Interval, join, of
 
 FLUSHING = (ELEMENTWISE - {"bitcast-convert", "copy", "real", "imag", "complex"}) | frozenset(
     """dot convolution ragged-dot scaled-dot reduce reduce-window select-and-scatter scatter fft
-    sort cholesky triangular-solve all-reduce all-reduce-start reduce-scatter""".split()
+    sort cholesky triangular-solve all-reduce all-reduce-start reduce-scatter dot-general
+    collective-reduce""".split()
 )
 
 _SMALLEST_NORMAL = {

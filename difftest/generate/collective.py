@@ -167,12 +167,19 @@ def _all_to_all(d: Draft, opcode: str) -> None:
         _add(d, opcode, [x, *(d.like(x.shape) for _ in range(count - 1))], **attributes)
 
 
-@generates("collective-broadcast")
+@generates("collective-broadcast collective-reduce")
 @_communicates
-def _collective_broadcast(d: Draft, opcode: str) -> None:
-    attributes, _ = _groups(d, opcode, uneven=d.chance(0.3))
-    attributes["replica_groups"] = attributes["replica_groups"][: d.random.randint(1, 8)]
-    _add(d, opcode, _with_companions(d, d.operand(most=_MOST)), **attributes)
+def _rooted(d: Draft, opcode: str) -> None:
+    attributes, count = _groups(d, opcode, uneven=d.chance(0.3))
+    groups = attributes["replica_groups"] = attributes["replica_groups"][: d.random.randint(1, 8)]
+    x = d.operand(most=_MOST)
+    operands = _with_companions(d, x)
+    if opcode == "collective-reduce":
+        attributes["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
+    if d.chance(0.3):
+        roots = [d.random.randrange(min(map(len, groups), default=count)) for _ in operands]
+        operands, attributes["has_dynamic_root"] = [*operands, d.b.constant(roots, "s32")], True
+    _add(d, opcode, operands, **attributes)
 
 
 @generates("collective-permute collective-permute-start collective-permute-done")

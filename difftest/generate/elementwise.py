@@ -30,6 +30,12 @@ def _binary(d: Draft, opcode: str) -> None:
     d.keep(d.b.op(opcode, *[x, partner(d, x)][:: -1 if d.chance(0.35) else 1]))
 
 
+@generates("fma")
+def _fma(d: Draft, opcode: str) -> None:
+    x = d.operand("float")
+    d.keep(d.b.op(opcode, *d.shuffled([x, partner(d, x), partner(d, x)])))
+
+
 @produces("negate not abs exponential sqrt add subtract multiply divide maximum minimum and")
 def _elementwise_result(d: Draft, opcode: str, shape: Shape) -> Instruction | None:
     kinds = UNARY_KINDS.get(opcode) or BINARY_KINDS[opcode]

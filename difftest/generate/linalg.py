@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ConvDims, Instruction, Shape
-from ...ir.attributes import Raw
+from ...ir.attributes import BlockScaling, Raw, Sparsity
 from ...ir.types import F32, F64, TYPES, ElementType, complex_of, element_type
 from ...ref.numerics import convert
 from .draft import Draft, generates
@@ -109,6 +109,37 @@ def _scaled_dot(d: Draft, opcode: str) -> None:
         for x in (lhs, rhs)
     ]
     d.keep(d.b.op(opcode, lhs, rhs, *scales, result_type=F32, **numbers))
+
+
+@generates("dot-general")
+def _dot_general(d: Draft, opcode: str) -> None:
+    """A depth of `count` blocks, of which each side may store a part and may scale each block."""
+    element, operands, extra = d.element("float"), [], []
+    count, block, group = (d.random.choice(sizes) for sizes in ([1, 2, 4], [1, 2, 4], [2, 4]))
+    scalings, sparsities, inner = [], [], [d.random.randrange(2), d.random.randrange(2)]
+    for side, axis in zip(("lhs", "rhs"), inner, strict=True):
+        is_sparse, free = d.chance(0.4), d.random.randint(1, 9)
+        stored = block * (1 if is_sparse else group)
+        dims, counts = ((n, free) if axis == 0 else (free, n) for n in (count * stored, count))
+        operands.append(d.like(Shape(element, dims)))
+        if not is_sparse or d.chance(0.5):
+            first, has_zeros = 2 + len(extra), d.chance(0.3)
+            extra += [d.like(Shape(d.element("float"), counts)) for _ in range(1 + has_zeros)]
+            scaling = BlockScaling(side, first, first + 1 if has_zeros else None)
+            if d.chance(0.3):
+                step = d.random.choice([1, stored])
+                strides, steps = ((n, 0) if axis == 0 else (0, n) for n in (count * step, step))
+                scaling = scaling._replace(strides=strides, steps=steps)
+            scalings.append(scaling)
+        if is_sparse:
+            stride = d.random.choice([1, count])
+            sparsities.append(Sparsity(side, (1, group), axis, stride, 2 + len(extra)))
+            slots = [d.random.randrange(group) for _ in range(math.prod(dims))]
+            extra.append(d.b.constant(np.reshape(slots, dims), "s8"))
+    configs = {"block_scaling_config": scalings, "sparsity_config": sparsities}
+    numbers = {"lhs_contracting_dims": inner[:1], "rhs_contracting_dims": inner[1:]}
+    given: dict[str, Any] = {name: sides for name, sides in configs.items() if sides} | numbers
+    d.keep(d.b.op(opcode, *operands, *extra, result_type=F32, **given))
 
 
 @generates("ragged-dot")

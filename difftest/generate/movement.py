@@ -146,6 +146,14 @@ def _reverse(d: Draft, _: str) -> None:
     d.keep(_reversed(d, d.operand(rank=1)))
 
 
+@generates("shuffle")
+def _shuffle(d: Draft, opcode: str) -> None:
+    x = d.operand(rank=1)
+    axes = d.shuffled(range(x.shape.rank))[: d.random.randint(1, x.shape.rank)]
+    shifts = [d.random.randint(-1 - x.shape.dims[axis], 1 + x.shape.dims[axis]) for axis in axes]
+    d.keep(d.b.op(opcode, x, dimensions=axes, mode="rotate", shifts=shifts))
+
+
 @produces("reverse")
 def _reversal(d: Draft, _: str, shape: Shape) -> Instruction | None:
     return _reversed(d, d.source(shape)) if shape.dims else None

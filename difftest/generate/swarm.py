@@ -45,7 +45,7 @@ FAMILIES = (
         3,
         "float complex",
         """exponential log power sqrt rsqrt cbrt multiply divide abs exponential-minus-one
-        log-plus-one logistic""",
+        log-plus-one logistic exp2 log2""",
     ),
     Family(
         2.5,
@@ -54,6 +54,7 @@ FAMILIES = (
         count-leading-zeros mulhi power""",
     ),
     Family(2, ANY, "convert bitcast-convert"),
+    Family(0.4, "float", "fma multiply add negate"),
     Family(
         1.5,
         "float",
@@ -72,7 +73,7 @@ FAMILIES = (
     Family(3, ANY, "dot convolution"),
     Family(1.5, REAL, "sort topk"),
     Family(4, ANY, "while conditional"),
-    Family(0.8, ANY, "copy bitcast constant parameter"),
+    Family(0.8, ANY, "copy bitcast shuffle constant parameter"),
     Family(1, ANY, "call fusion map scan tuple get-tuple-element opt-barrier"),
     Family(
         0.3,
@@ -81,7 +82,7 @@ FAMILIES = (
     ),
     Family(0.8, "float complex", "cholesky triangular-solve fft"),
     Family(0.4, "float", "batch-norm-inference batch-norm-training batch-norm-grad"),
-    Family(0.4, "float", "ragged-dot scaled-dot"),
+    Family(0.4, "float", "ragged-dot scaled-dot dot-general"),
     Family(0.4, REAL, "set-dimension-size get-dimension-size dynamic-reshape"),
     Family(0.4, NUMBER, "rng rng-bit-generator custom-call"),
 )

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ...ir import Builder, ExecutionError, Instruction, Module
-from ...ir.ops.collective import HAS_GLOBAL_IDS
+from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
 from ...ir.rewrite import rewrite_module
 from ...ir.sharding import TO_GLOBAL, TO_LOCAL, Sharding, marker_shardings
 from ...ir.types import S32
@@ -94,7 +94,7 @@ class _Lowering:
 
     def groups(self) -> Groups:
         op, groups = self.op, device_groups(self.op, self.op.attr("replica_groups"), self.topology)
-        if sum(map(len, groups)) < self.topology.devices and op.opcode != "collective-broadcast":
+        if sum(map(len, groups)) < self.topology.devices and op.opcode not in ROOTED:
             raise ExecutionError(
                 f"%{op.name}: some of the {self.topology.devices} devices are in no replica group",
                 op.location,
@@ -113,8 +113,8 @@ class _Lowering:
         dims = [size * len(groups[0]) if d == axis else size for d, size in enumerate(x.shape.dims)]
         return self.b.reshape(move_axis(self.b, self.gather_stacked(x, groups), 0, axis), dims)
 
-    def all_reduce(self, x: Instruction) -> Instruction:
-        b, groups, reducer = self.b, self.groups(), self.op.attr("to_apply")
+    def all_reduce(self, x: Instruction, groups: Groups = ()) -> Instruction:
+        b, groups, reducer = self.b, groups or self.groups(), self.op.attr("to_apply")
         strategy = all_reduce_strategy(self.op, x, groups, self.options, self.topology)
         if strategy != "gather":
             mark = self.mark if strategy == "nccl" else {"backend_config": marks.ONE_SHOT}
@@ -169,6 +169,26 @@ class _Lowering:
 
     def collective_broadcast(self, x: Instruction) -> Instruction:
         return self.b.op("collective-broadcast", x, replica_groups=self.groups(), **self.mark)
+
+    def rooted(self) -> Instruction:
+        """A reduction to a root, or a broadcast from one that is known only at run time."""
+        b, op, groups, everyone = self.b, self.op, self.groups(), range(self.topology.devices)
+        arrays, roots = op.operands, b.constant([0] * len(op.operands), S32)
+        if op.attr("has_dynamic_root"):
+            *arrays, roots = op.operands
+        own = [next((group for group in groups if d in group), ()) for d in everyone]
+        longest, results = max(map(len, groups)), []
+        members = self.own_row([(*group, *[-1] * longest)[:longest] for group in own])
+        for n, x in enumerate(arrays):
+            root = take(b, members, b.reshape(b.slice(roots, 0, n, n + 1), []))
+            if op.opcode == "collective-reduce":
+                value = self.all_reduce(x, (*groups, *((d,) for d in everyone if not own[d])))
+                gets = compare(b, root, "EQ", b.convert(b.op("replica-id"), S32))
+            else:
+                value = take(b, self.gather_stacked(x, (tuple(everyone),)), root)
+                gets = compare(b, root, "GE", 0)
+            results.append(b.op("select", gets, value, b.full(0, x.shape)))
+        return b.one_or_tuple(results)
 
     def pairs(self, ids: Groups) -> Groups:
         return device_groups(self.op, ids, self.topology) if ids else ()
@@ -254,6 +274,8 @@ class _Lowering:
                 for n, x in enumerate(op.operands)
             )
             return b.op("tuple", *parts)
+        if op.opcode == "collective-reduce" or op.attr("has_dynamic_root"):
+            return self.rooted()
         if op.opcode not in PER_OPERAND:
             return None
         result = b.one_or_tuple(
@@ -269,7 +291,7 @@ class _Lowering:
 
 PER_OPERAND = frozenset(
     """all-gather all-reduce reduce-scatter all-to-all
-    collective-broadcast collective-permute""".split()
+    collective-broadcast collective-reduce collective-permute""".split()
 )
 
 

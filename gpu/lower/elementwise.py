@@ -21,8 +21,8 @@ from ..codegen.scalars import (
 _FLOAT = {
     **{
         name: f"{name}({{0}})"
-        for name in """acos acosh asin asinh atanh cbrt ceil cosh erf
-        floor log rsqrt sinh sqrt tan tanh""".split()
+        for name in """acos acosh asin asinh atanh cbrt ceil cosh erf exp2
+        floor log log2 rsqrt sinh sqrt tan tanh""".split()
     },
     **{name: f"float_{name}({{0}})" for name in ("sign", "logistic")},
     **{name: f"float_{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
@@ -90,6 +90,14 @@ def _operands(e: Elements, op: Instruction, index: Indices) -> list[str]:
 @emits(" ".join(UNARY_KINDS | BINARY_KINDS))
 def _arithmetic(e: Elements, op: Instruction, index: Indices) -> str:
     return arithmetic(e, op.opcode, op.operands[0].shape.type, *_operands(e, op, index))
+
+
+@emits("fma")
+def _fma(e: Elements, op: Instruction, index: Indices) -> str:
+    element = op.shape.type
+    values = ", ".join(_decode(e, element, x) for x in _operands(e, op, index))
+    function = "fma_to_odd" if is_narrow_float(element) else "fma"
+    return e.let(element, encoded(element, f"{function}({values})"))
 
 
 def _rank(element: ElementType, x: str) -> str:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ...ir import Builder, Instruction, WindowDim
+from ...ir.attributes import Sparsity
 from ...ir.builder import scalar_computation
-from ...ir.ops.linalg import dot_axes, ragged_axes
+from ...ir.ops.linalg import dot_axes, ragged_axes, scale_blocks, side_config
 from ...ir.types import F32, PRED, S64
 from ..analysis.products import FULL_PRECISION, contraction_of, product_type
 from ..codegen.scalars import is_narrow_float
@@ -74,6 +75,48 @@ def _scaled_dot(b: Builder, op: Instruction, _: Options) -> Instruction:
         )
         scaled.append(b.op("multiply", b.convert(x, element), b.reshape(spread, x.shape.dims)))
     return b.op("dot", *scaled, shape=op.shape, **_dot_numbers(op))
+
+
+def _interleaved(
+    b: Builder, x: Instruction, axis: int, count: int, copies: int, run: int
+) -> Instruction:
+    """Along `axis`, each element `run` times over, and each `count` of those `copies` times."""
+    before, size, after = x.shape.dims[:axis], x.shape.dims[axis], x.shape.dims[axis + 1 :]
+    dims = (*before, size // count, copies, count, run, *after)
+    kept = [d for d in range(len(dims)) if d not in (axis + 1, axis + 3)]
+    spread = b.broadcast(b.reshape(x, [dims[d] for d in kept]), dims, kept)
+    return b.reshape(spread, (*before, size * copies * run, *after))
+
+
+def _per_element(b: Builder, op: Instruction, side: int, x: Instruction) -> Instruction:
+    for axis, (block, stride, step) in enumerate(scale_blocks(op, side)):
+        size = op.operands[side].shape.dims[axis]
+        used = b.slice(x, axis, 0, -(-size // block))
+        x = b.slice(_interleaved(b, used, axis, stride // step, block // step, step), axis, 0, size)
+    return x
+
+
+def _densified(b: Builder, sparse: Sparsity, slots: Instruction, x: Instruction) -> Instruction:
+    axis, stride, group = sparse.dimension, sparse.stride, sparse.sparsity[1]
+    x, slots = (_interleaved(b, v, axis, stride, group, 1) for v in (x, b.convert(slots, S64)))
+    slot = apply(b, "remainder", apply(b, "divide", b.iota(S64, x.shape.dims, axis), stride), group)
+    return apply(b, "select", compare(b, slots, "EQ", slot), x, 0)
+
+
+@expands("dot-general")
+def _dot_general(b: Builder, op: Instruction, _: Options) -> Instruction:
+    slots = [sparse.idx for sparse in op.attr("sparsity_config")]
+    numbers = {n: x for n, x in enumerate(op.operands) if n not in slots}
+    element = product_type(op.shape.type, *(x.shape.type for x in numbers.values()))
+    wide = {n: b.convert(x, element) for n, x in numbers.items()}
+    for side in (0, 1):
+        if scaling := side_config(op, "block_scaling_config", side):
+            for opcode, n in (("subtract", scaling.zero_idx), ("multiply", scaling.scale_idx)):
+                if n:
+                    wide[side] = b.op(opcode, wide[side], _per_element(b, op, side, wide[n]))
+        if sparse := side_config(op, "sparsity_config", side):
+            wide[side] = _densified(b, sparse, op.operands[sparse.idx], wide[side])
+    return b.op("dot", wide[0], wide[1], shape=op.shape, **_dot_numbers(op))
 
 
 @expands("ragged-dot")

@@ -58,3 +58,14 @@ def _join_in_stages(b: Builder, op: Instruction, options: Options) -> Instructio
     groups = [op.operands[n : n + _MOST_JOINED] for n in range(0, len(op.operands), _MOST_JOINED)]
     parts = [b.op("concatenate", *group, dimensions=op.attr("dimensions")) for group in groups]
     return expanded(b, b.op("concatenate", *parts, dimensions=op.attr("dimensions")), options)
+
+
+@expands("shuffle")
+def _rotate(b: Builder, op: Instruction, _: Options) -> Instruction:
+    (x,) = op.operands
+    for axis, shift in zip(op.attr("dimensions"), op.attr("shifts"), strict=True):
+        size = x.shape.dims[axis]
+        if cut := shift % size:
+            parts = b.slice(x, axis, cut, size), b.slice(x, axis, 0, cut)
+            x = b.op("concatenate", *parts, dimensions=[axis])
+    return x

@@ -27,7 +27,7 @@ def _without_empty(b: Builder, op: Instruction) -> Instruction | None:
         return b.broadcast(op.operands[2], op.shape.dims)
     if op.opcode == "concatenate":
         return b.copy(op, [x for x in op.operands if x.shape.size])
-    if op.opcode in ("dot", "convolution", "ragged-dot", "scaled-dot", "fft"):
+    if op.opcode in ("dot", "dot-general", "convolution", "ragged-dot", "scaled-dot", "fft"):
         return zeros(b, op.shape)
     # An empty vector of start indices just means that there is no dimension to start in.
     if op.opcode == "gather" and op.operands[0].shape.size == 0:

@@ -34,10 +34,10 @@ _MOST_THREADS, _MOST_BLOCKS = 2048, 32
 _FREE = frozenset("constant reshape broadcast transpose reverse slice".split())
 _INSTRUCTIONS = {
     **dict.fromkeys("pad concatenate gather dynamic-slice reduce-precision".split(), 4),
-    **dict.fromkeys("divide sqrt rsqrt exponential".split(), 10),
+    **dict.fromkeys("divide sqrt rsqrt exponential exp2".split(), 10),
     **dict.fromkeys(
         """acos acosh asin asinh atanh cbrt cosh sinh erf exponential-minus-one log log-plus-one
-        logistic tanh""".split(),
+        log2 logistic tanh""".split(),
         20,
     ),
     **dict.fromkeys("power sine cosine tan remainder atan2".split(), 64),

@@ -2,7 +2,7 @@
 
 from ..module import Instruction
 from ..shapes import TOKEN_SHAPE, Shape
-from ..types import U32
+from ..types import S32, U32
 from .control import pending_element, started_by
 from .rule import (
     UNDECLARED,
@@ -20,9 +20,13 @@ _GROUPED = "replica_groups channel_id constrain_layout"
 _GLOBAL = f"{_GROUPED} use_global_device_ids mode"
 
 HAS_GLOBAL_IDS = frozenset(
-    "all-reduce all-reduce-start all-gather all-gather-start reduce-scatter".split()
+    """all-reduce all-reduce-start all-gather all-gather-start reduce-scatter
+    collective-reduce""".split()
 )
 """The opcodes that take use_global_device_ids."""
+
+ROOTED = frozenset(["collective-broadcast", "collective-reduce"])
+"""One member of each group is its root, and a device may be in no group."""
 
 
 def _group_size(op: Instruction, uniform: bool = True) -> int | None:
@@ -32,7 +36,7 @@ def _group_size(op: Instruction, uniform: bool = True) -> int | None:
     require(all(groups), "a replica group must not be empty")
     require(len(set(ids)) == len(ids), "replica_groups must not hold an id twice")
     require(not ids or ids[0] >= 0, "replica_groups must not hold a negative id")
-    if op.opcode != "collective-broadcast":
+    if op.opcode not in ROOTED:
         require(ids == list(range(len(ids))), f"replica_groups must hold every id below {len(ids)}")
     if uniform:
         require(len({len(group) for group in groups}) <= 1, "replica groups must have one size")
@@ -138,7 +142,20 @@ def _ragged_all_to_all(op: Instruction) -> Shape:
 @rule("collective-broadcast", (1, None), optional=f"{_GROUPED} has_dynamic_root")
 def _collective_broadcast(op: Instruction) -> Shape:
     _group_size(op, uniform=False)
-    return Shape.one_or_tuple(shapes_of(op))
+    shapes = shapes_of(op)
+    if op.attr("has_dynamic_root"):
+        roots = shapes.pop()
+        require(shapes, "needs an operand before the roots")
+        require_equal("the roots", roots, Shape(S32, (len(shapes),)))
+    return Shape.one_or_tuple(shapes)
+
+
+@rule("collective-reduce", (1, None), "to_apply", f"{_GLOBAL} has_dynamic_root")
+def _collective_reduce(op: Instruction) -> Shape:
+    result = _collective_broadcast(op)
+    for shape in result.leaves():
+        require_reducer(op.attr("to_apply"), [shape.type])
+    return result
 
 
 @rule("collective-permute", (1, None), "source_target_pairs", "channel_id slice_sizes")

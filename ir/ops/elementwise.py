@@ -19,8 +19,8 @@ _ANY = f"pred {_INTEGER} float complex"
 
 UNARY_KINDS = {
     **dict.fromkeys(
-        """acos acosh asin asinh atanh cbrt cosh cosine exponential exponential-minus-one log
-        log-plus-one logistic rsqrt sine sinh sqrt tan tanh real imag""".split(),
+        """acos acosh asin asinh atanh cbrt cosh cosine exp2 exponential exponential-minus-one log
+        log2 log-plus-one logistic rsqrt sine sinh sqrt tan tanh real imag""".split(),
         "float complex",
     ),
     **dict.fromkeys(
@@ -44,7 +44,7 @@ BINARY_KINDS = {
 """The kinds of element that each opcode takes."""
 
 ELEMENTWISE = frozenset(UNARY_KINDS | BINARY_KINDS) | frozenset(
-    "compare select clamp convert reduce-precision stochastic-convert".split()
+    "compare select clamp fma convert reduce-precision stochastic-convert".split()
 )
 """With a bitcast-convert between types of one width, these keep every element in its place."""
 
@@ -78,6 +78,13 @@ def _binary(op: Instruction) -> Shape:
         return shape.with_type(shape.type)
     require(shape.type in (F32, F64), f"the parts must be f32 or f64, not {shape.type}")
     return shape.with_type(complex_of(shape.type))
+
+
+@rule("fma", 3)
+def _fma(op: Instruction) -> Shape:
+    shape = _common_shape(*shapes_of(op))
+    require_kind("the operands", shape.type, "float")
+    return shape.with_type(shape.type)
 
 
 @rule("compare", 2, "direction", "type order")

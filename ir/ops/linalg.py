@@ -1,5 +1,7 @@
 """Products, factorisations and transforms."""
 
+from typing import Any
+
 from ..module import Instruction
 from ..shapes import Shape
 from ..types import F32, F64, ElementType, complex_of
@@ -37,11 +39,27 @@ def _product_type(op: Instruction) -> ElementType:
     return max((s.type for s in shapes_of(op)[:2]), key=lambda t: (order.index(t.kind), t.bits))
 
 
+def side_config(op: Instruction, name: str, side: int) -> Any:
+    """The left (0) or right (1) factor's `block_scaling_config` or `sparsity_config`, or None."""
+    return next((c for c in op.attr(name) if c.side == ("lhs", "rhs")[side]), None)
+
+
+def _dense_dims(op: Instruction, side: int) -> list[int]:
+    dims = list(op.operands[side].shape.dims)
+    if sparse := side_config(op, "sparsity_config", side):
+        require_axes("the sparse dimension", [sparse.dimension], len(dims))
+        kept, group = (*sparse.sparsity, 0, 0)[:2]
+        require(0 < kept < group and sparse.stride > 0, "sparsity must be nxm, with 0 < n < m")
+        require(dims[sparse.dimension] % sparse.stride == 0, "the stride must divide its dimension")
+        dims[sparse.dimension] = dims[sparse.dimension] * group // kept
+    return dims
+
+
 @rule("dot", 2, optional=_DOT)
 def _dot(op: Instruction) -> Shape:
     lhs, rhs = (
-        [[op.operands[side].shape.dims[axis] for axis in axes] for axes in dot_axes(op, side)]
-        for side in (0, 1)
+        [[dims[axis] for axis in axes] for axes in dot_axes(op, side)]
+        for side, dims in enumerate([_dense_dims(op, 0), _dense_dims(op, 1)])
     )
     require_equal("the rhs batch sizes", rhs[0], lhs[0])
     require_equal("the rhs contracting sizes", rhs[2], lhs[2])
@@ -55,6 +73,48 @@ def _scaled_dot(op: Instruction) -> Shape:
         blocks = zip(shape.dims, scale.dims, strict=False)
         divides = scale.rank == shape.rank and all(n and size % n == 0 for size, n in blocks)
         require(divides or scale.size == 1, f"scale {scale} does not divide {shape} into blocks")
+    return _dot(op)
+
+
+def scale_blocks(op: Instruction, side: int) -> list[tuple[int, int, int]]:
+    """For each axis of a scaled factor: a block's size, and the stride and length of its runs."""
+    config = side_config(op, "block_scaling_config", side)
+    dims, counts = op.operands[side].shape.dims, op.operands[config.scale_idx].shape.dims
+    require_equal("the rank of the scales", len(counts), len(dims))
+    lists = config.block_sizes, config.strides, config.steps
+    require(all(len(x) in (0, len(dims)) for x in lists), "blocks need an entry per dimension")
+    blocks = []
+    for axis, (size, count) in enumerate(zip(dims, counts, strict=True)):
+        block, stride, step = (x[axis] if x else 0 for x in lists)
+        require(block or size % (count or 1) == 0, f"{count} scales do not divide {size} elements")
+        block = block or max(size // (count or 1), 1)
+        require(block > 0 and block * count >= size, f"{count} blocks of {block} are too few")
+        stride, step = stride or 1, step or 1
+        tiles = min(stride, step) > 0 and block % step == stride % step == 0
+        require(
+            tiles and (stride == step or size % (block // step * stride) == 0),
+            f"runs of {step}, {stride} apart, do not make blocks of {block} out of {size} elements",
+        )
+        blocks.append((block, stride, step))
+    return blocks
+
+
+@rule("dot-general", (2, None), optional=f"{_DOT} block_scaling_config sparsity_config")
+def _dot_general(op: Instruction) -> Shape:
+    scalings, sparsities = op.attr("block_scaling_config"), op.attr("sparsity_config")
+    named = [n for c in scalings for n in (c.scale_idx, c.zero_idx) if n is not None]
+    named += [-1 if c.idx is None else c.idx for c in sparsities]
+    require_equal("the operands that it names", sorted(named), list(range(2, len(op.operands))))
+    shapes = shapes_of(op)
+    for side in (0, 1):
+        if scaling := side_config(op, "block_scaling_config", side):
+            scale_blocks(op, side)
+            zeros, scales = shapes[scaling.zero_idx or scaling.scale_idx], shapes[scaling.scale_idx]
+            require_equal("the zero points' dimensions", zeros.dims, scales.dims)
+        if sparse := side_config(op, "sparsity_config", side):
+            require_kind("the slots", shapes[sparse.idx].type, "signed unsigned")
+            if sparse.sparsity[0] == 1:
+                require_equal("the slots' dimensions", shapes[sparse.idx].dims, shapes[side].dims)
     return _dot(op)
 
 

@@ -64,6 +64,13 @@ def _reverse(op: Instruction) -> Shape:
     return shape.with_type(shape.type)
 
 
+@rule("shuffle", 1, "dimensions mode shifts")
+def _shuffle(op: Instruction) -> Shape:
+    require_equal("mode", op.attr("mode"), "rotate")
+    require_equal("the number of shifts", len(op.attr("shifts")), len(op.attr("dimensions")))
+    return _reverse(op)
+
+
 @rule("slice", 1, "slice")
 def _slice(op: Instruction) -> Shape:
     shape, ranges = op.operands[0].shape, op.attr("slice")

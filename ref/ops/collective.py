@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ExecutionError, Instruction
-from ...ir.ops.collective import HAS_GLOBAL_IDS
+from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
 from ..interpreter import Interpreter, evaluates
 from ..numerics import Array
 from .control import zeros
@@ -43,11 +43,11 @@ def _resolve(
 
 
 def group_of(run: Interpreter, op: Instruction) -> list[int]:
-    """The devices in this one's group, in order. A broadcast may leave a device in none."""
+    """The devices in this one's group, in order. An op with a root may leave a device in none."""
     for group in _resolve(run, op, op.attr("replica_groups")):
         if run.device in group:
             return group
-    if op.opcode != "collective-broadcast":
+    if op.opcode not in ROOTED:
         raise ExecutionError(f"%{op.name}: device {run.device} is in no replica group", op.location)
     return []
 
@@ -122,11 +122,38 @@ def _all_to_all(run: Interpreter, op: Instruction, *operands: Array) -> Any:
     return columns[rank]
 
 
+def meet_at_roots(
+    run: Interpreter, op: Instruction, operands: Sequence[Any]
+) -> tuple[int, list[tuple[int, Any]]]:
+    """This device's rank, and for each array its root's rank and every member's value."""
+    rank, columns = meet(run, op, operands)
+    if not op.attr("has_dynamic_root"):
+        return rank, [(0, column) for column in columns]
+    named = [roots.tolist() for roots in columns.pop()]
+    if named.count(named[0]) < len(named) or not all(0 <= n < len(named) for n in named[0]):
+        message = f"%{op.name}: the members must name the same ranks as roots, not {named}"
+        raise ExecutionError(message, op.location)
+    return rank, list(zip(named[0], columns, strict=True))
+
+
+@evaluates("collective-reduce")
+def _collective_reduce(run: Interpreter, op: Instruction, *operands: Array) -> Any:
+    if not group_of(run, op):
+        return zeros(op.shape)
+    rank, rooted = meet_at_roots(run, op, operands)
+    return op.shape.nest(
+        reduce_arrays(run, op.attr("to_apply"), column)
+        if rank == root
+        else np.zeros_like(column[0])
+        for root, column in rooted
+    )
+
+
 @evaluates("collective-broadcast")
 def _collective_broadcast(run: Interpreter, op: Instruction, *operands: Array) -> Any:
     if not group_of(run, op):
         return zeros(op.shape)
-    return op.shape.nest(column[0] for column in meet(run, op, operands)[1])
+    return op.shape.nest(column[root] for root, column in meet_at_roots(run, op, operands)[1])
 
 
 @evaluates("collective-permute collective-permute-start")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ir import Instruction, UnsupportedError
-from ...ir.types import PRED, ElementType
-from .. import special
+from ...ir.types import F64, PRED, ElementType
+from .. import fused, special
 from ..interpreter import Interpreter, evaluates
 from ..numerics import (
     Array,
@@ -32,9 +32,11 @@ TRANSCENDENTAL: dict[str, Callable[..., Array]] = {
     "cosh": np.cosh,
     "cosine": np.cos,
     "erf": special.erf,
+    "exp2": special.exp2,
     "exponential": np.exp,
     "exponential-minus-one": special.expm1,
     "log": np.log,
+    "log2": special.log2,
     "log-plus-one": special.log1p,
     "logistic": special.logistic,
     "power": special.power,
@@ -174,6 +176,17 @@ def arithmetic(opcode: str, result: ElementType, *operands: Array) -> Array:
 @evaluates(" ".join(TRANSCENDENTAL | DIRECT | INTEGER))
 def _arithmetic(_: Interpreter, op: Instruction, *operands: Array) -> Array:
     return arithmetic(op.opcode, op.shape.type, *common_extent(op, operands))
+
+
+def fma(x: Array, y: Array, z: Array) -> Array:
+    if type_of(x) is F64:
+        return fused.fma(x, y, z)
+    return convert(fused.sum_rounded_to_odd(widest(x) * widest(y), widest(z)), type_of(x))
+
+
+@evaluates("fma")
+def _fma(_: Interpreter, op: Instruction, *operands: Array) -> Array:
+    return fma(*common_extent(op, operands))
 
 
 @evaluates("compare")

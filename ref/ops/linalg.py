@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...ir import Instruction
-from ...ir.ops.linalg import dot_axes, ragged_axes
+from ...ir.attributes import Sparsity
+from ...ir.ops.linalg import dot_axes, ragged_axes, scale_blocks, side_config
 from ...ir.types import PRED, complex_of
 from ..interpreter import Interpreter, evaluates
 from ..numerics import Array, accumulator_type, convert, type_of, widest
@@ -69,6 +70,46 @@ def _scaled_dot(_: Interpreter, op: Instruction, *operands: Array) -> Array:
     lhs, rhs, lhs_scale, rhs_scale = _promoted(op, *operands)
     lhs, rhs = lhs * block_scales(lhs_scale, lhs.shape), rhs * block_scales(rhs_scale, rhs.shape)
     return convert(contract(op, lhs, rhs), op.shape.type)
+
+
+def per_element(op: Instruction, side: int, per_block: Array) -> Array:
+    """The scale or the zero point of each element of a dot-general's factor."""
+    for axis, (block, stride, step) in enumerate(scale_blocks(op, side)):
+        k = np.arange(op.operands[side].shape.dims[axis])
+        interleaved = stride // step
+        per_block = per_block.take(
+            k // (block * interleaved) * interleaved + k % stride // step, axis
+        )
+    return per_block
+
+
+def densified(sparse: Sparsity, slots: Array, x: Array) -> Array:
+    """Each stored element goes to its slot in its group, and the other slots hold zero."""
+    group, stride, axis = sparse.sparsity[1], sparse.stride, sparse.dimension
+    k = np.arange(x.shape[axis] * group)
+    stored, slot = k // (group * stride) * stride + k % stride, k // stride % group
+    filled = as_index(slots).take(stored, axis) == slot.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return np.where(filled, x.take(stored, axis), np.zeros((), x.dtype))
+
+
+def value_operands(op: Instruction) -> list[int]:
+    """Those of a dot-general that are numbers, and not slots."""
+    slots = [sparse.idx for sparse in op.attr("sparsity_config")]
+    return [n for n in range(len(op.operands)) if n not in slots]
+
+
+@evaluates("dot-general")
+def _dot_general(_: Interpreter, op: Instruction, *operands: Array) -> Array:
+    numbers = value_operands(op)
+    wide = dict(zip(numbers, _promoted(op, *(operands[n] for n in numbers)), strict=True))
+    for side in (0, 1):
+        if scaling := side_config(op, "block_scaling_config", side):
+            if scaling.zero_idx:
+                wide[side] = wide[side] - per_element(op, side, wide[scaling.zero_idx])
+            wide[side] = wide[side] * per_element(op, side, wide[scaling.scale_idx])
+        if sparse := side_config(op, "sparsity_config", side):
+            wide[side] = densified(sparse, operands[sparse.idx], wide[side])
+    return convert(contract(op, wide[0], wide[1]), op.shape.type)
 
 
 def _group_masks(op: Instruction, dims: tuple[int, ...], sizes: Array) -> list[Array]:

@@ -69,6 +69,13 @@ def _reverse(_: Interpreter, op: Instruction, x: Array) -> Array:
     return np.flip(x, op.attr("dimensions"))
 
 
+@evaluates("shuffle")
+def _shuffle(_: Interpreter, op: Instruction, x: Array) -> Array:
+    for axis, shift in zip(op.attr("dimensions"), op.attr("shifts"), strict=True):
+        x = np.roll(x, -shift % max(x.shape[axis], 1), axis)
+    return x
+
+
 @evaluates("slice")
 def _slice(_: Interpreter, op: Instruction, x: Array) -> Array:
     return x[(*(slice(*bounds) for bounds in op.attr("slice")), ...)]

@@ -59,6 +59,8 @@ COMPLEX_FUNCTION complex_exponential_minus_one(Complex<F> a) {
   return {expm1(a.re) * (1 - versine) - versine, a.im == 0 ? a.im : exp(a.re) * 2 * half.im * half.re};
 }
 COMPLEX_FUNCTION complex_log(Complex<F> a) { return {log(complex_abs(a)), atan2(a.im, a.re)}; }
+COMPLEX_FUNCTION complex_exp2(Complex<F> a) { return complex_polar(exp2(a.re), a.im * F(0.6931471805599453)); }
+COMPLEX_FUNCTION complex_log2(Complex<F> a) { return {log2(complex_abs(a)), atan2(a.im, a.re) * F(1.4426950408889634)}; }
 COMPLEX_FUNCTION complex_log_plus_one(Complex<F> a) {
   bool small = fabs(a.re) < F(0.5) && fabs(a.im) < F(0.5);
   F magnitude = small ? log1p(fma(a.re, 2 + a.re, a.im * a.im)) / 2 : log(hypot(1 + a.re, a.im));

@@ -64,6 +64,9 @@ inline float marked(float truncated, bool inexact) { return __uint_as_float(__fl
 inline float to_odd(double x) { float t = __double2float_rz(x); return marked(t, double(t) != x); }
 inline float to_odd(s64 x) { float t = __ll2float_rz(x); return marked(t, s64(t) != x); }
 inline float to_odd(u64 x) { float t = __ull2float_rz(x); return marked(t, u64(t) != x); }
+inline float fma_to_odd(float a, float b, float c) {
+  return marked(__fmaf_rz(a, b, c), __fmaf_rd(a, b, c) < __fmaf_ru(a, b, c));
+}
 
 template <class F> inline F float_maximum(F a, F b) { return a < b || b != b ? b : a; }
 template <class F> inline F float_minimum(F a, F b) { return b < a || b != b ? b : a; }
