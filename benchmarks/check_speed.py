@@ -36,7 +36,7 @@ def _check(settings: Settings, numbers: list[int]) -> None:
 
 def _batch(settings: Settings, first: int) -> tuple[list[Run], dict[str, float]]:
     xla, seconds = XlaBackend(), {"XLA:CPU": 0.0}
-    with mock.patch.multiple(trials, SCOUTS=0, OTHER_INPUTS={"gpu": 0}):
+    with mock.patch.multiple(trials, SCOUTS=0, _other_inputs=lambda _: 0):
         runs = {n: trials.numbered_run(settings, n) for n in range(first, first + trials.BATCH)}
         # In a worker, since XLA aborts on some.
         runs = {n: r for n, r in runs.items() if judge(r.module, r.device_args, xla)[0]}

@@ -68,6 +68,8 @@ class ExecutionError(HloError):
 
     failure = "crash"
     """What a verdict calls it: `crash`, `hang`, or a check of the simulator, such as `race`."""
+    signal = ""
+    """What ended the process, if it died: `SIGSEGV`, say, or `exit status 1`."""
 
 
 class LimitError(ExecutionError):

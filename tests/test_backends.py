@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import os
 import signal
-import sys
 import venv
 
 import numpy as np
@@ -15,8 +14,7 @@ from support import bundled, hlo, normal
 from hlocheck import corpus, difftest, ir
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
-from hlocheck.difftest.backends.base import HangError
-from hlocheck.difftest.backends.worker import Worker
+from hlocheck.difftest.process.supervisor import Supervisor, WorkerLostError
 
 KNOWN_FAULTS = """atan2_of_folded_zeros constant_unsigned_index_with_top_bit_set
     convolution_crop_low_pad_high integer_power_with_large_exponent
@@ -105,13 +103,13 @@ def test_a_hang_is_an_error_and_the_next_run_works():
         body={ a = s32[] parameter(0)\nb = or(a, a) }"""
     backend = get_backend("xla", timeout=120)
     assert backend.run(hlo(endless), [[np.int32(0)]]) == [0]
-    with pytest.raises(HangError, match=r"within 0\.5 s"):
+    with pytest.raises(WorkerLostError, match=r"within 0\.5 s"):
         get_backend("xla", timeout=0.5).run(hlo(endless), [[np.int32(1)]])
     assert backend.run(hlo(endless), [[np.int32(-1)]]) == [-1]
 
 
 def test_a_death_between_two_calls_does_not_shift_the_answers():
-    worker = Worker("os", sys.executable, {})
+    worker = Supervisor("os")
     try:
         first = worker.call("getpid", 60)
         os.kill(first, signal.SIGABRT)
@@ -125,7 +123,7 @@ def test_a_death_between_two_calls_does_not_shift_the_answers():
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/oom_score_adj"), reason="needs Linux")
 def test_the_compiler_is_the_first_to_be_killed_when_memory_runs_out():
-    worker = Worker("os", sys.executable, {})
+    worker = Supervisor("os")
     try:
         with open(f"/proc/{worker.call('getpid', 60)}/oom_score_adj") as score:
             assert int(score.read()) == 1000
@@ -134,7 +132,7 @@ def test_the_compiler_is_the_first_to_be_killed_when_memory_runs_out():
 
 
 def test_a_crash_is_an_error_and_the_worker_goes_on():
-    worker = Worker("os", sys.executable, {})
+    worker = Supervisor("os")
     try:
         first = worker.call("getpid", 60)
         assert worker.call("getpid", 60) == first

@@ -24,7 +24,8 @@ from hlocheck.difftest.campaign import Settings, open_campaign, run_campaign, tr
 from hlocheck.difftest.campaign.journal import Journal
 from hlocheck.difftest.campaign.state import EPOCH
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.process.workers import Worker, WorkerLostError
+from hlocheck.difftest.process.supervisor import WorkerLostError
+from hlocheck.difftest.process.workers import Worker
 
 
 def hlocheck(*words):

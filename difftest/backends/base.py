@@ -1,13 +1,14 @@
-"""What hlocheck asks of an executor."""
+"""What hlocheck asks of an executor, and what more one may offer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from ...ir import ExecutionError, Instruction, Module
+from ...ir import Instruction, Module
 from ..bounds import Profile
-
-DeviceArgs = Sequence[Sequence[Any]]
-"""One list of arguments for each device."""
+from ..process.crashes import Patterns
+from ..transform.runs import DeviceArgs
 
 
 class Backend(Protocol):
@@ -35,6 +36,30 @@ class Backend(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a backend may declare of itself, as its member `traits`."""
+
+    refusals_are_findings: bool = True
+    """It is meant to run every valid module."""
+    is_native: bool = True
+    """Otherwise it is interpreted or simulated, and gets smaller arrays and fewer inputs."""
+    compiles: bool = True
+    """So a campaign saves time by packing modules together, and by reusing each."""
+    uses_gpus: bool = False
+    """On a cluster that has GPUs, its workers are given some."""
+    has_own_process: bool = False
+    """It turns its own crashes and hangs into errors."""
+    is_cheap_to_repeat: bool = False
+    """A check runs it many times, to catch faults that come and go."""
+    crash_patterns: Patterns = ()
+    """Regular expressions and replacements that make the messages of one fault alike."""
+
+
+def traits_of(backend: object) -> Traits:
+    return getattr(backend, "traits", Traits())
+
+
 @runtime_checkable
 class HasPasses(Protocol):
     """A backend that also has these gets its faults traced to a pass."""
@@ -60,10 +85,45 @@ class HasKernels(Protocol):
         ...
 
 
-class HangError(ExecutionError):
-    """A backend did not answer in time."""
+@runtime_checkable
+class HasNotes(Protocol):
+    def notes(self, module: Module) -> list[str]:
+        """What a verdict must say of how this module has just been run."""
+        ...
 
-    failure = "hang"
+
+@runtime_checkable
+class HasPlans(Protocol):
+    def draw_options(
+        self, source: random.Random, devices: int, wanted: Collection[str]
+    ) -> tuple[dict[str, Any], Collection[str]]:
+        """Options for a campaign to try, and the names of those whose values count as coverage.
+
+        `wanted` holds settings to keep to, each as `NAME=VALUE`.
+        """
+        ...
+
+
+@runtime_checkable
+class HasPreview(Protocol):
+    def preview(self) -> Backend:
+        """A much cheaper stand-in that shares some of its faults, for choosing what to check."""
+        ...
+
+
+class Script(NamedTuple):
+    source: str
+    """Defines `run`, which gives a flat list of arrays for each device."""
+    request: Mapping[str, Any]
+    """Its keyword arguments."""
+    environment: Mapping[str, str]
+
+
+@runtime_checkable
+class HasScript(Protocol):
+    def script(self, module: Module, device_args: DeviceArgs) -> Script:
+        """How to run this without hlocheck."""
+        ...
 
 
 def split_names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -9,16 +9,25 @@ from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import IREE
-from .base import DeviceArgs, HangError
+from ..process.supervisor import WorkerLostError, death
+from .base import DeviceArgs, Script, Traits
+from .foreign import (
+    DEFAULT_TIMEOUT,
+    MLIR_PATTERNS,
+    RunnerProcess,
+    checked_timeout,
+    interpreter,
+    runner_source,
+    shared_process,
+)
 from .portable import flat_arguments, nested_result, portable
-from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, shared_worker
 from .xla import XlaBackend
 
 _PASSABLE = frozenset("pred s8 s16 s32 s64 u8 u16 u32 u64 f16 bf16 f32 f64 c64 c128".split())
 
 
 @cache
-def _describe(worker: Worker) -> str:
+def _describe(worker: RunnerProcess) -> str:
     return worker.call("describe", DEFAULT_TIMEOUT)
 
 
@@ -28,6 +37,7 @@ class IreeBackend:
     name = "iree"
     runner = "iree_runner"
     profile = IREE
+    traits = Traits(refusals_are_findings=False, has_own_process=True, crash_patterns=MLIR_PATTERNS)
 
     def __init__(
         self,
@@ -45,11 +55,8 @@ class IreeBackend:
         except ValueError as error:
             raise InputError(f"cannot read flags={flags}: {error}") from None
         self.timeout = checked_timeout(timeout)
-        self._worker = shared_worker(self.runner, interpreter(python), self.environment())
+        self._worker = shared_process(self.runner, interpreter(python), {})
         self._converter = XlaBackend(timeout=timeout)
-
-    def environment(self, devices: int = 1) -> dict[str, str]:
-        return {}
 
     @property
     def device(self) -> str:
@@ -74,11 +81,14 @@ class IreeBackend:
             "flags": self.flags,
         }
 
+    def script(self, module: Module, device_args: DeviceArgs) -> Script:
+        return Script(runner_source(self.runner, "describe"), self.request(module, device_args), {})
+
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         request, shape = self.request(module, device_args), module.entry.root.shape
         try:
             (arrays,) = self._worker.call("run", self.timeout, **request)
-        except HangError:
+        except WorkerLostError:
             raise
         except ExecutionError as error:
             raise _explained(error.message) from None
@@ -91,7 +101,7 @@ def _explained(message: str) -> HloError:
         return InputError(re.findall(r"Unknown command line argument '.*?'", message)[0])
     if signalled := re.search(r"Error code: (-\d+)", message):
         frames = re.findall(r"LLVM ERROR.*|Assertion.*|UNREACHABLE.*", message)
-        return ExecutionError(" ".join([f"iree-compile died (status {signalled[1]})", *frames[:1]]))
+        return death(int(signalled[1]), "".join(frames[:1]), "iree-compile")
     if diagnostic := re.search(r"CompilerToolError.*?error: ([^\n]*)", message, re.S):
         return UnsupportedError(diagnostic[1][:500])
     return ExecutionError(message[:2000])

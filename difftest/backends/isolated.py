@@ -1,13 +1,14 @@
 """Runs one of hlocheck's own backends in a subprocess, where it may crash or hang."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...ir import ExecutionError, Module
 from ..bounds import Profile
-from ..process.workers import Worker, WorkerLostError
-from . import Backend, get_backend
+from ..process.workers import Worker
+from . import get_backend
+from .base import Backend, Traits, traits_of
 
 _worker = Worker()
 
@@ -35,16 +36,16 @@ class IsolatedBackend:
     def device(self) -> str:
         return self.inner.device
 
+    @property
+    def traits(self) -> Traits:
+        return replace(traits_of(self.inner), has_own_process=True, is_cheap_to_repeat=False)
+
     def require_available(self) -> None:
         self.inner.require_available()
 
     def run(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[Any]:
         try:
             return _worker.call(_run, (self.name, self.options, module, device_args), self.timeout)
-        except WorkerLostError as lost:
-            error = ExecutionError(lost.message)
-            error.failure = lost.failure
-            raise error from None
         except ExecutionError:
             _worker.stop()  # After some errors, CUDA fails every later call of the process.
             raise

@@ -1,16 +1,20 @@
 """hlocheck's own executors as backends. They run in this process."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
 from ... import gpu, ref
 from ...gpu.analysis.products import may_use_tf32
-from ...gpu.passes import OPTIONAL_PASSES
-from ...ir import Module, parse
+from ...gpu.options import CHOICES, Options, Topology
+from ...gpu.passes import OPTIONAL_PASSES, run_passes
+from ...gpu.passes.dynamic import is_dynamic
+from ...ir import Module, UnsupportedError, parse
 from ..bounds import Profile
-from .base import DeviceArgs, split_names
+from .base import Backend, DeviceArgs, Traits, split_names
+from .plans import draw_options
 
 
 @dataclass
@@ -18,6 +22,7 @@ class ReferenceBackend:
     name: str = "ref"
     profile: Profile = field(default_factory=Profile)
     device: str = "NumPy"
+    traits = Traits(is_native=False, compiles=False)
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         return (
@@ -28,6 +33,25 @@ class ReferenceBackend:
 
     def require_available(self) -> None:
         return None
+
+
+@dataclass
+class _AfterPasses(ReferenceBackend):
+    """Every pass gives valid HLO, which the reference runs in a tenth of the time that NVRTC and
+    the simulator need.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        if is_dynamic(module):
+            raise UnsupportedError("the passes pad a result of dynamic size")
+        known = {option.name for option in fields(Options)}
+        options = Options.of(**{k: v for k, v in self.options.items() if k in known})
+        # One would change the order in which arguments are stored; the other only groups ops.
+        options = replace(options, disable=(*options.disable, "layouts", "fusion"))
+        *_, (_, lowered) = run_passes(module, options, Topology())
+        return super().run(lowered, device_args)
 
 
 _SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version")
@@ -65,6 +89,18 @@ class GpuBackend:
     @property
     def device(self) -> str:
         return self._device().name
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(is_native=False, uses_gpus=self.options.get("device") != "simulator")
+
+    def draw_options(
+        self, source: random.Random, devices: int, wanted: Collection[str]
+    ) -> tuple[dict[str, Any], Collection[str]]:
+        return draw_options(source, devices, wanted) | {"cache": False}, CHOICES.keys()
+
+    def preview(self) -> Backend:
+        return _AfterPasses(options=self.options)
 
     def require_available(self) -> None:
         self.compile(parse("nothing = () tuple()"))

@@ -12,9 +12,17 @@ from ...ir.sharding import has_manual_region
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import XLA, XLA_GPU, Profile
-from .base import DeviceArgs, HangError, split_names
+from .base import DeviceArgs, Script, Traits, split_names
+from .foreign import (
+    DEFAULT_TIMEOUT,
+    MLIR_PATTERNS,
+    RunnerProcess,
+    checked_timeout,
+    interpreter,
+    runner_source,
+    shared_process,
+)
 from .portable import flat_arguments, nested_result, portable
-from .worker import DEFAULT_TIMEOUT, Worker, checked_timeout, interpreter, shared_worker
 
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
@@ -22,10 +30,16 @@ _REFUSAL = re.compile(
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
+CRASH_PATTERNS = [
+    (r"^JaxRuntimeError: (INTERNAL: )?", ""),
+    # XLA's verifier says the same of every pass that breaks a module.
+    (r"(?s)^(.*)Failed after ([\w-]+)", r"after \2: \1"),
+    *MLIR_PATTERNS,
+]
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
 
-_descriptions: dict[tuple[Worker, str | None], str] = {}
+_descriptions: dict[tuple[RunnerProcess, str | None], str] = {}
 
 
 @lru_cache(2)
@@ -39,7 +53,6 @@ class XlaBackend:
 
     name = "xla"
     runner = "xla_runner"
-    is_cheap_to_repeat = True
 
     def __init__(
         self,
@@ -58,6 +71,13 @@ class XlaBackend:
         self.python, self.platform, self.flags = interpreter(python), platform, str(flags)
         self.disable, self.timeout = split_names(disable), checked_timeout(timeout)
         self.xla_options, self._converted = xla_options, ""
+        self.traits = Traits(
+            refusals_are_findings=False,
+            uses_gpus=platform != "cpu",
+            has_own_process=True,
+            is_cheap_to_repeat=True,
+            crash_patterns=CRASH_PATTERNS,
+        )
 
     def environment(self, devices: int = 1) -> dict[str, str]:
         count = max(8, 1 << (devices - 1).bit_length())
@@ -71,8 +91,8 @@ class XlaBackend:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
 
-    def _worker(self, devices: int = 1) -> Worker:
-        return shared_worker(self.runner, self.python, self.environment(devices))
+    def _worker(self, devices: int = 1) -> RunnerProcess:
+        return shared_process(self.runner, self.python, self.environment(devices))
 
     @property
     def device(self) -> str:
@@ -143,8 +163,6 @@ class XlaBackend:
             self._converted = arguments["hlo"]
         try:
             return self._worker(devices).call(function, self.timeout, **arguments)
-        except HangError:
-            raise
         except ExecutionError as error:
             if "compile option" in error.message or "While setting option" in error.message:
                 raise InputError(f"XLA refuses an option: {error}") from None
@@ -157,6 +175,10 @@ class XlaBackend:
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         results = self._call("run", **self.request(module, device_args))
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
+
+    def script(self, module: Module, device_args: DeviceArgs) -> Script:
+        source = runner_source(self.runner, "describe", "changing_passes", "milliseconds")
+        return Script(source, self.request(module, device_args), self.environment(len(device_args)))
 
     def milliseconds(self, module: Module, args: Sequence[Any], rounds: int, batch: int) -> float:
         """The median time of one run on one device, by the host's clock over whole batches."""

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError
-from ..process.workers import Worker, WorkerLostError
+from ..process.supervisor import WorkerLostError
+from ..process.workers import Worker
 from .settings import Settings
 
 _POLL_SECONDS = 0.5
@@ -124,8 +125,7 @@ def _require_listener(address: str) -> None:
 def _plan(settings: Settings, jobs: int | None, resources: dict[str, float]) -> tuple[int, int]:
     """How many workers, and how many GPUs each."""
     cores, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-    wants_gpus = settings.backend == "gpu" and settings.options.get("device") != "simulator"
-    each = max(settings.devices) if wants_gpus and gpus else 0
+    each = max(settings.devices) if settings.traits.uses_gpus and gpus else 0
     room = min(cores, gpus // each) if each else cores
     if not (jobs or room):
         raise InputError(

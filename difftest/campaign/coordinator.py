@@ -13,7 +13,8 @@ from functools import partial
 
 from ...ir import ExecutionError, HloError
 from ..generate.guidance import Guidance
-from ..process.workers import Worker, WorkerLostError
+from ..process.supervisor import WorkerLostError
+from ..process.workers import Worker
 from ..report import write_report
 from .catalogue import Catalogue
 from .journal import Journal
@@ -132,9 +133,9 @@ class _Coordinator:
     def checking(self, numbers: Sequence[int], guidance: Guidance, again: bool = False) -> Task:
         """A module that is tried again runs apart, so that what it does becomes its verdict."""
         settings, patience = self.settings, self.settings.timeout
-        if again and not settings.is_foreign:
+        if again and not settings.traits.has_own_process:
             settings = replace(settings, options={**settings.options, **self.isolation})
-        if again or settings.is_foreign:
+        if again or settings.traits.has_own_process:
             patience = self.long_patience
         failed = self.module_failed if again else self.batch_failed
         return Task(
@@ -227,7 +228,7 @@ class _Coordinator:
             self.settle(suspect)
             return
         was_lost = isinstance(error, WorkerLostError)
-        if was_lost and not self.settings.is_foreign:
+        if was_lost and not self.settings.traits.has_own_process:
             options = {**suspect.run.options, **self.isolation}
             suspect = replace(suspect, run=replace(suspect.run, options=options))
         # If some variant of it breaks hlocheck, the failure is still worth having as it is.

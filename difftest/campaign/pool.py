@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ...ir import ExecutionError, HloError
-from ..process.workers import WorkerLostError
+from ..process.supervisor import WorkerLostError
 
 _LIFETIME = 900
 """A worker is replaced after this many seconds, which bounds what a compiler can leak."""

@@ -18,17 +18,14 @@ class Settings(trials.Settings):
     mute: tuple[str, ...] = ()
     """Globs on a cause's title or a finding's name, and paths of findings or folders of them."""
     refusals: bool | None = None
-    """Whether a refusal is a finding. By default it is, unless the backend is another compiler."""
+    """Whether a refusal is a finding. By default the backend says."""
     prepare: Callable[[], object] | None = None
     """An importable function that each worker calls first, for instance to patch the compiler."""
 
-    @property
-    def is_foreign(self) -> bool:
-        """Such a backend takes only part of HLO. It has a process of its own, and guards it."""
-        return self.backend in ("xla", "iree")
-
     def is_finding(self, failure: str) -> bool:
-        wants_refusals = not self.is_foreign if self.refusals is None else self.refusals
+        wants_refusals = (
+            self.traits.refusals_are_findings if self.refusals is None else self.refusals
+        )
         return wants_refusals or failure != "unsupported"
 
     def identity(self) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def check_batch(
         heartbeat()
         checked.lessons[trial.number] = Lesson(trial.verdict.verdict, trial.features)
         failure = failure_of(trial.verdict)
-        is_guarded = settings.is_foreign or settings.options.get("isolated")
+        is_guarded = settings.traits.has_own_process
         if failure == "crash" and not is_guarded and not _still_runs(settings):
             abandon("the backend runs nothing since it crashed")
         if failure and settings.is_finding(failure):

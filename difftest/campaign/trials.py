@@ -7,27 +7,25 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from ...gpu.options import CHOICES
 from ...ir import LimitError, limits, parse
 from ..backends import Backend, get_backend
+from ..backends.base import HasPlans, HasPreview, Traits, traits_of
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
 from ..generate.mutation import Original, mutant
-from ..generate.plans import draw_options
 from ..generate.recipe import Generated, steered, validate
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from ..oracle.checking import quick_check
 from ..oracle.verdict import Verdict, judge, run_backend
 from ..transform.runs import Run
 from .packing import Answered, can_be_packed, side_by_side
-from .scouting import looks_miscompiled
 
 PACK = 8
 """The most modules in one compile."""
 BATCH = 16
 """Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
 SCOUTS = 5
-"""Short modules that get a cheap look before each full check on `gpu`."""
+"""Short modules that get a cheap look before each full check, where there is a preview."""
 _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
 _SWAMPED_SHARE = 0.05
@@ -35,9 +33,6 @@ _NO_FAULT = ("pass", "inconclusive")
 _SPOILERS_PER_PACK = 0.45
 _MOST_TRIPS = 1024
 """No generated loop comes near this, so one that gets there has hung."""
-OTHER_INPUTS = {"gpu": 1, "ref": 0}
-_OTHER_NATIVE_INPUTS = 2
-"""Further sets of inputs for each module. A run on the simulator costs more than a native one."""
 _AIMED_SHARE = 0.25
 """Of the packs, those that aim at a pass or an emitter that has seldom fired."""
 _UNGUIDED_SHARE = 0.03
@@ -61,8 +56,12 @@ class Settings:
     mutate: tuple[str, ...] = ()
     """The HLO text of modules to vary, instead of making new ones."""
 
+    @property
+    def traits(self) -> Traits:
+        return traits_of(get_backend(self.backend, **self.options))
+
     def scope(self, devices: int) -> Scope:
-        usual = SIMULATED_ELEMENTS if self.backend in ("gpu", "ref") else NATIVE_ELEMENTS
+        usual = NATIVE_ELEMENTS if self.traits.is_native else SIMULATED_ELEMENTS
         limit = usual if self.max_elements is None else self.max_elements
         return Scope(devices, self.ops, self.types, limit)
 
@@ -105,51 +104,50 @@ def _pack_number(settings: Settings, number: int) -> int:
     return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
 
-def _drawn_options(
-    source: random.Random, devices: int, levers: Sequence[Feature]
-) -> dict[str, Any]:
-    options = draw_options(source, devices)
-    for name, choices in CHOICES.items():
-        for value in choices:
-            if ("options", f"{name}={value}") in levers:
-                options[name] = value
-    return options | {"cache": False}
-
-
-def _scouted(source: random.Random, scope: Scope, options: Mapping[str, Any]) -> Generated | None:
-    """The first of a few short modules that the GPU compiler's passes seem to get wrong."""
+def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Generated | None:
+    """The first of a few short modules that a backend's preview gets wrong."""
     scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
     for _ in range(SCOUTS):
         scout = steered(source, scope, Guidance(), step_counts=_SCOUT_STEPS)
         scout = scout.with_other_inputs(source) if source.random() < 0.5 else scout
-        if looks_miscompiled(Run(scout.module, scout.device_args, options)):
+        if judge(scout.module, scout.device_args, preview)[0].verdict == "fail":
             return scout
     return None
+
+
+def _other_inputs(traits: Traits) -> int:
+    """Further sets for each module. A run on the simulator costs more than a native one."""
+    return (2 if traits.is_native else 1) if traits.compiles else 0
 
 
 def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candidate:
     source = random.Random(f"{settings.seed}/{number}")
     original = _original(source.choice(settings.mutate)) if settings.mutate else None
     devices = original.devices if original else settings.devices[number % len(settings.devices)]
-    scope, is_gpu = settings.scope(devices), settings.backend == "gpu"
+    scope, backend = settings.scope(devices), get_backend(settings.backend, **settings.options)
     # The modules of one pack are compiled together, so they share their options.
     plan = random.Random(f"{settings.seed}/{_pack_number(settings, number)}/plan")
     levers = guidance.levers(plan) if plan.random() < _AIMED_SHARE else []
-    drawn = _drawn_options(plan if devices == 1 else source, devices, levers) if is_gpu else {}
+    drawn, counted = {}, ()
+    if isinstance(backend, HasPlans):
+        wanted = [name for kind, name in levers if kind == "options"]
+        drawn, counted = backend.draw_options(plan if devices == 1 else source, devices, wanted)
     options = {**drawn, **settings.options}
     # Where many modules fail already, scouts would bring only more of the same.
-    scouts = is_gpu and devices == 1 and guidance.failures <= _SWAMPED_SHARE * guidance.modules
+    backend = get_backend(settings.backend, **options)
+    scouts = devices == 1 and guidance.failures <= _SWAMPED_SHARE * guidance.modules
     guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
     if original:  # Its loops are known to end only on the inputs that it comes with.
         made, others = mutant(source, original, scope, guidance), 0
     else:
-        scouting = random.Random(source.getrandbits(64))
-        scout = _scouted(scouting, scope, options) if scouts else None
+        scout, scouting = None, random.Random(source.getrandbits(64))
+        if scouts and isinstance(backend, HasPreview):
+            scout = _scouted(scouting, scope, backend.preview())
         made = scout or steered(source, scope, guidance, levers)
-        others = OTHER_INPUTS.get(settings.backend, _OTHER_NATIVE_INPUTS)
+        others = _other_inputs(traits_of(backend))
     variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
     features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
-    features |= {("options", f"{name}={options[name]}") for name in drawn if name in CHOICES}
+    features |= {("options", f"{name}={options[name]}") for name in drawn if name in counted}
     return Candidate(number, [Run(made.module, v.device_args, options) for v in variants], features)
 
 
@@ -219,11 +217,11 @@ def _checked(settings: Settings, candidates: Sequence[Candidate]) -> list[Trial]
         return [candidates[0].trial(verdict, backend)]
 
 
-def _pack_size(backend: str, guidance: Guidance) -> int:
+def _pack_size(traits: Traits, guidance: Guidance) -> int:
     """A module that is refused or fails may spoil its pack, so where many do, packs shrink."""
     spoilers = guidance.refusals + guidance.failures
     size = int(_SPOILERS_PER_PACK * guidance.modules / spoilers) if spoilers else PACK
-    return 1 if backend == "ref" else max(1, min(size, PACK))
+    return max(1, min(size, PACK)) if traits.compiles else 1
 
 
 def run_trials(
@@ -231,7 +229,7 @@ def run_trials(
 ) -> Iterator[Trial]:
     """One trial for each number, in any order, each as soon as it is judged."""
     guidance = guidance or Guidance()
-    size = _pack_size(settings.backend, guidance)
+    size = _pack_size(settings.traits, guidance)
     for _, group in itertools.groupby(numbers, lambda number: _pack_number(settings, number)):
         waiting = []
         for number in group:

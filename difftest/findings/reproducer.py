@@ -3,7 +3,6 @@
 Whatever comes from a module goes into the script as a literal, never as code.
 """
 
-import ast
 import base64
 import textwrap
 import zlib
@@ -14,9 +13,9 @@ import numpy as np
 from ...ir import HloError
 from ...ir.values import flatten
 from ...ref.numerics import native
-from ..backends import IreeBackend, XlaBackend, get_backend
+from ..backends import get_backend
+from ..backends.base import HasScript
 from ..backends.portable import flat_arguments
-from ..backends.worker import RUNNERS
 from ..bounds import UndecidableError
 from ..bounds.interval import Interval, of
 from ..oracle.expectation import Expectation
@@ -24,7 +23,6 @@ from ..oracle.policy import QUICK, Policy
 from ..transform.runs import Run
 
 _MOST_SHOWN = 64
-_NOT_NEEDED = ("describe", "changing_passes")
 
 _ARRAYS = """
 import base64
@@ -116,17 +114,6 @@ def _literal(value: Any, indent: str = "") -> str:
     return ascii(value) if isinstance(value, str | int | float | list | tuple | dict) else "None"
 
 
-def _runner_source(name: str) -> str:
-    source = (RUNNERS / f"{name}.py").read_text(encoding="utf-8")
-    lines, (docstring, *rest) = source.splitlines(), ast.parse(source).body
-    unused = [docstring, *(n for n in rest if getattr(n, "name", "") in _NOT_NEEDED)]
-    dropped = {n for node in unused for n in range(node.lineno - 1, (node.end_lineno or 0) + 2)}
-    kept = (
-        line.partition("  # pyright")[0] for n, line in enumerate(lines) if n not in dropped - {2}
-    )
-    return "\n".join(kept).strip() + "\n"
-
-
 def _allowed(bounds: list[Any]) -> list[Any]:
     def row(x: Interval) -> list[Any]:
         return [x.type.dtype.name, *map(np.asarray, x.planes)]
@@ -140,12 +127,8 @@ def standalone_script(run: Run, backend: str, runs: int = 1, policy: Policy = QU
     try:
         expected = Expectation(run.module, run.device_args, executor.profile, policy)
         allowed = _allowed(expected.bounds)
-        if isinstance(executor, XlaBackend | IreeBackend):
-            request, runner = (
-                executor.request(run.module, run.device_args),
-                _runner_source(executor.runner),
-            )
-            environment = executor.environment(len(run.device_args))
+        if isinstance(executor, HasScript):
+            runner, request, environment = executor.script(run.module, run.device_args)
         else:
             arrays = [flat_arguments(args) for args in run.device_args]
             options = {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Module, UnsupportedError
-from ..backends.base import Backend
+from ..backends.base import Backend, traits_of
 from ..bounds import UndecidableError
 from .compare import Mismatch, distance, same_bits
 from .expectation import Expectation
@@ -81,7 +81,7 @@ class Hearing:
     def _over_runs(self, blank: Verdict) -> Verdict:
         """By the first tier. Of runs that pass but differ, the furthest out is kept."""
         expected, policy = self.expected, self.expected.policy
-        is_cheap = policy.thorough and getattr(self.backend, "is_cheap_to_repeat", False)
+        is_cheap = policy.thorough and traits_of(self.backend).is_cheap_to_repeat
         verdict, deadline = blank, np.inf
         for run in itertools.count(1):
             results = run_backend(self.backend, self.subject, expected.device_args, blank)

@@ -12,6 +12,7 @@ from ...corpus.case import Case, save_case
 from ...ir import InputError
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
+from ..backends.base import traits_of
 from ..oracle.expectation import Expectation
 from ..oracle.policy import QUICK, Policy
 from ..oracle.tiers import Hearing
@@ -45,7 +46,7 @@ class _SameFailure:
         opcode = next(named, None) if verdict.message.startswith("the first wrong instr") else None
         self.opcodes = {opcode, RESPELT.get(opcode)} if opcode and opcode not in _CONTAINERS else ()
         executor = get_backend(backend, **run.options)
-        is_cheap = getattr(executor, "is_cheap_to_repeat", False)
+        is_cheap = traits_of(executor).is_cheap_to_repeat
         tries = 0 if verdict.failure == "hang" else 8 if is_cheap else _TRIES_FOR_FLAKINESS
         if verdict.runs > 1 or not all(self(run) for _ in range(tries)):
             repeat = policy.repeat or max(100 if is_cheap else 10, 3 * verdict.runs)

@@ -1,7 +1,7 @@
 """A module with everything that it is run with."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from ...ir import Module
 from ...ir.values import flatten
-from ..backends.base import DeviceArgs
+
+DeviceArgs = Sequence[Sequence[Any]]
+"""One list of arguments for each device."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Draws the GPU compiler's options, so that small modules reach every emitter and strategy."""
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 from ...gpu.options import CHOICES
@@ -9,7 +10,9 @@ from ...gpu.passes import OPTIONAL_PASSES
 _REPLICATED = ("all_reduce", "ragged", "barrier")
 
 
-def draw_options(source: random.Random, devices: int) -> dict[str, Any]:
+def draw_options(
+    source: random.Random, devices: int, wanted: Collection[str] = ()
+) -> dict[str, Any]:
     options: dict[str, Any] = {}
     share = source.choice([0, 0.3, 0.6])
     for name, choices in CHOICES.items():
@@ -35,4 +38,4 @@ def draw_options(source: random.Random, devices: int) -> dict[str, Any]:
             for name, value in rare.items()
             if source.random() < (0.4 if name == "host_size" else 0.15)
         }
-    return options
+    return options | {k: v for k, values in CHOICES.items() for v in values if f"{k}={v}" in wanted}

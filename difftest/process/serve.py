@@ -1,7 +1,8 @@
-"""`python serve.py RUNNER` answers calls to a runner's functions, over standard input and output.
+"""`python serve.py MODULE FOLDER` answers calls to a module's functions, over its standard streams.
 
-Importing a compiler takes a second, and compilers abort often under a fuzzer. So where there is
-`fork`, a child does the work, and this process reports its death and forks another.
+It imports nothing of hlocheck, so it runs under any Python. Importing a compiler takes a second,
+and compilers abort often under a fuzzer. So on Linux a child does the work, and this process
+reports its death and forks another. It also kills them all if its owner goes away.
 """
 
 import contextlib
@@ -12,27 +13,36 @@ import os
 import select
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
-from typing import IO
+from typing import IO, Any
 
 
-def _serve(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) -> None:
-    wire = importlib.import_module("wire")
+def _serve(wire: Any, runner: Any, requests: IO[bytes], replies: IO[bytes], busy: Any) -> None:
+    lock = threading.Lock()
+
+    def ask(*question: Any) -> Any:
+        with lock:
+            wire.send(replies, {"question": question})
+            return wire.receive(requests)[0]
+
+    runner.ask = ask
     while True:
         try:
-            name, arguments = wire.receive(sys.stdin.buffer)
+            name, arguments = wire.receive(requests)
         except EOFError:
             return
-        is_working[0] = True
+        busy[0] = True
         try:
             reply = {"result": getattr(runner, name)(**arguments)}
         except NotImplementedError as error:
             reply = {"refused": str(error)}
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
-        is_working[0] = False
+        busy[0] = False
         wire.send(replies, reply)
+        del arguments, reply
 
 
 def _say(replies: IO[bytes], **message: object) -> None:
@@ -40,7 +50,7 @@ def _say(replies: IO[bytes], **message: object) -> None:
     replies.flush()
 
 
-def _supervise(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) -> None:
+def _fork(serve: Callable[[], None], requests: IO[bytes], replies: IO[bytes], busy: Any) -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -50,38 +60,45 @@ def _supervise(runner: ModuleType, replies: IO[bytes], is_working: mmap.mmap) ->
             # A compiler may ask for all the memory there is. Then it is the one to be killed.
             with contextlib.suppress(OSError):
                 Path("/proc/self/oom_score_adj").write_text("1000")
-            _serve(runner, replies, is_working)
+            serve()
             os._exit(0)
         os.close(held)
         # Asking for no event leaves only hang-ups: of the child, or of hlocheck itself.
         hang_ups = select.poll()
         hang_ups.register(watched, 0)
-        hang_ups.register(sys.stdin, 0)
+        hang_ups.register(requests, 0)
         if any(descriptor != watched for descriptor, _ in hang_ups.poll()):
             os.killpg(0, signal.SIGKILL)
         os.close(watched)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if not is_working[0]:
+        if not busy[0]:
             # A spoilt heap can kill it at any time. Now no answer is due, or a message is cut
             # short, and the next child's answers would be taken for those of other calls.
             if status < 0:
                 signal.raise_signal(-status)
             os._exit(status)
-        is_working[0] = False
+        busy[0] = False
         _say(replies, died=status)
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a compiler prints must not be taken for a reply.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What the work prints or reads must not touch the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     try:
-        importlib.import_module("wire")
+        wire = importlib.import_module("wire")
+        sys.path[:1] = sys.argv[2:]
         runner = importlib.import_module(sys.argv[1])
     except ImportError as error:
         _say(replies, refused=str(error))
         return
     _say(replies, result=None)
-    (_supervise if sys.platform == "linux" else _serve)(runner, replies, mmap.mmap(-1, 1))
+    busy = mmap.mmap(-1, 1)
+    if sys.platform == "linux":
+        _fork(lambda: _serve(wire, runner, requests, replies, busy), requests, replies, busy)
+    else:
+        _serve(wire, runner, requests, replies, busy)
 
 
 if __name__ == "__main__":

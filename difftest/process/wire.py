@@ -1,7 +1,6 @@
 """Messages between hlocheck and a worker: a line of JSON, then the bytes of its arrays."""
 
 import json
-import math
 from typing import IO, Any
 
 import ml_dtypes
@@ -11,27 +10,27 @@ import numpy as np
 def send(stream: IO[bytes], message: Any) -> None:
     buffers = []
 
-    def describe(array: np.ndarray[Any, Any]) -> Any:
-        buffers.append(array.tobytes())
-        return {"__array__": array.dtype.name, "shape": array.shape}
+    def describe(value: Any) -> Any:
+        is_bytes = isinstance(value, bytes)
+        array = np.frombuffer(value, np.uint8) if is_bytes else np.asarray(value, order="C")
+        buffers.append(array.reshape(-1).view(np.uint8).data)
+        return {"__array__": array.dtype.name, "shape": array.shape, "is_bytes": is_bytes}
 
     stream.write(json.dumps(message, default=describe).encode() + b"\n")
     stream.writelines(buffers)
     stream.flush()
 
 
-def receive(stream: IO[bytes]) -> Any:
+def receive(stream: Any) -> Any:
     """Raises EOFError if the other side has gone."""
 
     def restore(item: dict[str, Any]) -> Any:
         if "__array__" not in item:
             return item
-        dtype = np.dtype(getattr(ml_dtypes, item["__array__"], item["__array__"]))
-        size = math.prod(item["shape"]) * dtype.itemsize
-        data = bytearray(stream.read(size))
-        if len(data) < size:
+        array = np.empty(item["shape"], getattr(ml_dtypes, item["__array__"], item["__array__"]))
+        if stream.readinto(array.reshape(-1).view(np.uint8)) < array.nbytes:
             raise EOFError
-        return np.frombuffer(data, dtype).reshape(item["shape"])
+        return array.tobytes() if item["is_bytes"] else array
 
     line = stream.readline()
     if not line.endswith(b"\n"):
