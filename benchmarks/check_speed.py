@@ -20,6 +20,7 @@ from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.trials import Settings
 from hlocheck.difftest.oracle.verdict import judge
 from hlocheck.difftest.process.workers import keep_freed_memory
+from hlocheck.difftest.report.state import BATCH
 from hlocheck.difftest.transform.runs import Run
 
 
@@ -37,7 +38,7 @@ def _check(settings: Settings, numbers: list[int]) -> None:
 def _batch(settings: Settings, first: int) -> tuple[list[Run], dict[str, float]]:
     xla, seconds = XlaBackend(), {"XLA:CPU": 0.0}
     with mock.patch.multiple(trials, SCOUTS=0, _other_inputs=lambda _: 0):
-        runs = {n: trials.numbered_run(settings, n) for n in range(first, first + trials.BATCH)}
+        runs = {n: trials.numbered_run(settings, n) for n in range(first, first + BATCH)}
         # In a worker, since XLA aborts on some.
         runs = {n: r for n, r in runs.items() if judge(r.module, r.device_args, xla)[0]}
         check = partial(_check, settings, list(runs))
@@ -56,7 +57,7 @@ def main(count: int = 160, seed: int = 0) -> None:
     keep_freed_memory()
     settings, runs, totals = Settings(seed=seed, options={"device": "simulator"}), [], Counter()
     _batch(settings, count)  # Warms both up.
-    for first in range(0, count, trials.BATCH):
+    for first in range(0, count, BATCH):
         timed, seconds = _batch(settings, first)
         runs += timed
         totals.update(seconds)

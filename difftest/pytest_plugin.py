@@ -61,7 +61,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 @cache
 def _muted_in(folder: Path) -> frozenset[str]:
     """The findings whose cause the folder's `muted.txt` covers."""
-    from .campaign.catalogue import MUTED, REPEATS, Catalogue
+    from .findings.catalogue import MUTED, REPEATS, Catalogue
 
     folder = folder.parent if folder.name == REPEATS else folder
     causes = Catalogue(folder).causes({}) if (folder / MUTED).is_file() else []

@@ -18,12 +18,13 @@ from hlocheck.corpus.case import Case, save_arrays
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.packing import side_by_side
-from hlocheck.difftest.campaign.trials import BATCH, Settings, numbered_run, run_trials
+from hlocheck.difftest.campaign.trials import Settings, numbered_run, run_trials
 from hlocheck.difftest.generate.draft import GENERATORS, MOTIFS
 from hlocheck.difftest.generate.features import features_of
 from hlocheck.difftest.generate.guidance import Guidance
 from hlocheck.difftest.generate.recipe import numbered_example, steered
 from hlocheck.difftest.generate.swarm import FAMILIES, Scope
+from hlocheck.difftest.report.state import BATCH
 from hlocheck.gpu import passes
 from hlocheck.ir.ops import RULES
 from hlocheck.ir.rewrite import rewrite_module

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from hlocheck import ir
-from hlocheck.difftest.campaign.causes import Example, grouped
+from hlocheck.difftest.findings.causes import Example, grouped
 from hlocheck.difftest.findings.records import Finding
 
 SEGV, FPE = "the process died (SIGSEGV)", "the process died (SIGFPE)"

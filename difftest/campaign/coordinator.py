@@ -12,17 +12,17 @@ from dataclasses import replace
 from functools import partial
 
 from ...ir import ExecutionError, HloError
+from ..findings.catalogue import Catalogue
 from ..generate.guidance import Guidance
 from ..process.supervisor import WorkerLostError
 from ..process.workers import Worker
 from ..report import write_report
-from .catalogue import Catalogue
+from ..report.state import Lesson, State
+from ..report.summary import Report
 from .journal import Journal
 from .pool import Executor, Pool, Task
 from .settings import Settings
-from .state import State
-from .summary import Report
-from .tasks import Checked, Lesson, check_batch, device_name, module_text
+from .tasks import Checked, check_batch, device_name, module_text
 from .triage import Ruling, Suspect, repeated_cause, triage
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120

@@ -7,7 +7,7 @@ is saved before the state counts it, and is deleted only after the state has its
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,13 +15,14 @@ from filelock import FileLock, Timeout
 
 from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
 from ...ir import InputError, parse
+from ..findings.catalogue import Catalogue
 from ..findings.records import read_json, write_json
 from ..oracle.compare import Mismatch
 from ..oracle.verdict import Verdict
+from ..report.state import Lesson, State
+from ..report.summary import Report
 from ..transform.runs import Run
 from .settings import Settings
-from .state import State
-from .tasks import Lesson
 from .triage import Suspect
 
 FORMAT_VERSION = 1
@@ -45,6 +46,17 @@ def latest_state(folder: Path) -> State:
     for path in state_files(folder):
         return load_state(path)
     raise InputError(f"there is no campaign in {folder}")
+
+
+def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
+    """The folder's latest campaign, which may be running. It changes nothing."""
+    state = latest_state(folder) if state_files(folder) else State({}, finished=True)
+    catalogue = Catalogue(folder, [*mutes, *state.handling.get("mute", ())])
+    if not state.settings:
+        state.counts.update(catalogue.names)
+        if not state.counts:
+            raise InputError(f"there is no campaign and no finding in {folder}")
+    return Report(state, catalogue.causes(state.counts), interrupted=not state.finished)
 
 
 def unfinished_seed(settings: Settings) -> int | None:

@@ -8,20 +8,14 @@ from typing import NamedTuple
 from ...ir import parse
 from ..backends import get_backend
 from ..findings.records import Finding, failure_of, record, verdict_of
-from ..generate.guidance import Feature, Guidance
+from ..findings.signatures import complaint_in
+from ..generate.guidance import Guidance
 from ..process.workers import abandon, heartbeat
+from ..report.state import Lesson
 from ..transform.runs import Run
 from .settings import Settings
-from .signatures import complaint_in
 from .triage import Suspect
 from .trials import numbered_run, run_trials
-
-
-class Lesson(NamedTuple):
-    """What one module adds to the guidance."""
-
-    verdict: str
-    features: frozenset[Feature] = frozenset()
 
 
 @dataclass

@@ -8,15 +8,21 @@ from typing import Any
 from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
 from ..backends import get_backend
+from ..findings.causes import Cause
 from ..findings.records import Evidence, failure_of, investigate, verdict_of
+from ..findings.signatures import (
+    Signature,
+    essential_ops,
+    is_known_at_compile_time,
+    kind_of,
+    working_type,
+)
 from ..oracle.checking import quick_check
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..transform.retyping import retyped
 from ..transform.runs import Run
 from ..transform.surgery import entry_values, with_entry, without_calls
-from .causes import Cause
-from .signatures import Signature, essential_ops, is_known_at_compile_time, kind_of, working_type
 
 _MOST_EXCERPTS = 6
 _MOST_RERUNS = 8

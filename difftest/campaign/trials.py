@@ -22,8 +22,6 @@ from .packing import Answered, can_be_packed, side_by_side
 
 PACK = 8
 """The most modules in one compile."""
-BATCH = 16
-"""Batches of this many consecutive numbers, starting at a multiple of it, pack best."""
 SCOUTS = 5
 """Short modules that get a cheap look before each full check, where there is a preview."""
 _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)

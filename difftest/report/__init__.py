@@ -1,4 +1,4 @@
-"""The HTML report of a campaign."""
+"""What a campaign has come to, and its HTML page."""
 
 from .page import write_report
 

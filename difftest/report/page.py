@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
+from ..findings.causes import Cause
 from ..findings.records import Finding, load_pictures
 from .charts import coverage_table, duration, over_time, wrong_elements
 from .graph import MOST_NODES, graph
 from .markup import Content, tag
-
-if TYPE_CHECKING:
-    from ..campaign import Report
-    from ..campaign.causes import Cause
+from .summary import Report
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LONGEST_LINE, _MOST_LINES = 400, 400
@@ -69,11 +67,11 @@ def _evidence(finding: Finding) -> Content:
     ]
 
 
-def _standing(cause: "Cause") -> str:
+def _standing(cause: Cause) -> str:
     return "muted" if cause.muted else "" if cause.count else "not met in this campaign"
 
 
-def _cause(number: int, cause: "Cause") -> Element:
+def _cause(number: int, cause: Cause) -> Element:
     others = [
         tag("details", tag("summary", f"Also reduced to {e.finding.name}"), _evidence(e.finding))
         for e in cause.examples[1:]
@@ -88,7 +86,7 @@ def _cause(number: int, cause: "Cause") -> Element:
     )
 
 
-def _findings(report: "Report") -> Content:
+def _findings(report: Report) -> Content:
     causes = sorted(
         report.known,
         key=lambda c: (c.muted, not c.count, c.finding.failure != "wrong result", -c.count),
@@ -110,7 +108,7 @@ def _findings(report: "Report") -> Content:
     return [_table(headings, rows), (_cause(n, c) for n, c in enumerate(causes, start=1))]
 
 
-def _progress(report: "Report") -> Content:
+def _progress(report: Report) -> Content:
     rows, seconds = report.state.timeline, report.seconds
     if not rows:
         return None
@@ -132,7 +130,7 @@ def _folded_list(heading: str, items: Sequence[str]) -> Element:
     return tag("details", tag("summary", heading), tag("ul.many", (tag("li", x) for x in shown)))
 
 
-def _coverage(report: "Report") -> Content:
+def _coverage(report: Report) -> Content:
     coverage = report.coverage_by_kind()
     if not coverage:
         return None
@@ -156,7 +154,7 @@ def _coverage(report: "Report") -> Content:
     ]
 
 
-def _totals(report: "Report") -> Content:
+def _totals(report: Report) -> Content:
     state = report.state
     always: dict[str, Any] = {
         "findings": len(report.causes),
@@ -173,7 +171,7 @@ def _totals(report: "Report") -> Content:
     ]
 
 
-def _subtitle(report: "Report") -> str:
+def _subtitle(report: Report) -> str:
     settings = report.state.settings
     if not settings:
         return "Findings with no record of a campaign"
@@ -183,7 +181,7 @@ def _subtitle(report: "Report") -> str:
     return " · ".join([place, f"seed {settings['seed']}", *limits, standing])
 
 
-def write_report(report: "Report", path: Path) -> None:
+def write_report(report: Report, path: Path) -> None:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

@@ -1,17 +1,12 @@
 """What a campaign has come to."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ...ir import InputError
+from ..findings.causes import Cause
 from ..findings.records import Finding
 from ..generate.guidance import Feature
-from .catalogue import Catalogue
-from .causes import Cause
-from .journal import latest_state, state_files
 from .state import State
 
 
@@ -99,14 +94,3 @@ class Report:
             "interrupted": self.interrupted,
             "coverage": self.coverage_by_kind(),
         }
-
-
-def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
-    """The folder's latest campaign, which may be running. It changes nothing."""
-    state = latest_state(folder) if state_files(folder) else State({}, finished=True)
-    catalogue = Catalogue(folder, [*mutes, *state.handling.get("mute", ())])
-    if not state.settings:
-        state.counts.update(catalogue.names)
-        if not state.counts:
-            raise InputError(f"there is no campaign and no finding in {folder}")
-    return Report(state, catalogue.causes(state.counts), interrupted=not state.finished)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ...corpus.case import write_atomically
 from ...ir import InputError
-from ..findings.records import (
+from .causes import Cause, Example, grouped
+from .records import (
     FORMAT_VERSION,
     SUFFIXES,
     Evidence,
@@ -16,7 +17,6 @@ from ..findings.records import (
     save_finding,
     write_json,
 )
-from .causes import Cause, Example, grouped
 
 REPEATS, MUTED = "repeats", "muted.txt"
 

@@ -5,15 +5,22 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..generate.guidance import Feature, Guidance
-from .tasks import Lesson
-from .trials import BATCH
 
+BATCH = 16
+"""Modules are handed out in runs of this many numbers, which start at a multiple of it."""
 EPOCH = 8 * BATCH
 """Modules are steered by all the epochs before the last, whichever workers ran them and when."""
 _MOST_SAMPLES = 512
+
+
+class Lesson(NamedTuple):
+    """What one module adds to the guidance."""
+
+    verdict: str
+    features: frozenset[Feature] = frozenset()
 
 
 @dataclass

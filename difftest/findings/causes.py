@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...ir import Module, load
-from ..findings.records import Finding
+from .records import Finding
 from .signatures import Signature
 
 
