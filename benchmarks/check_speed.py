@@ -17,7 +17,7 @@ from unittest import mock
 from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
 from hlocheck.difftest.campaign import trials
-from hlocheck.difftest.campaign.trials import Settings
+from hlocheck.difftest.campaign.trials import TrialSettings
 from hlocheck.difftest.oracle.verdict import judge
 from hlocheck.difftest.process.workers import keep_freed_memory
 from hlocheck.difftest.report.state import BATCH
@@ -30,12 +30,12 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
-def _check(settings: Settings, numbers: list[int]) -> None:
+def _check(settings: TrialSettings, numbers: list[int]) -> None:
     for trial in trials.run_trials(settings, numbers):
         assert trial.verdict.verdict in ("pass", "inconclusive"), trial.verdict
 
 
-def _batch(settings: Settings, first: int) -> tuple[list[Run], dict[str, float]]:
+def _batch(settings: TrialSettings, first: int) -> tuple[list[Run], dict[str, float]]:
     xla, seconds = XlaBackend(), {"XLA:CPU": 0.0}
     with mock.patch.multiple(trials, SCOUTS=0, _other_inputs=lambda _: 0):
         runs = {n: trials.numbered_run(settings, n) for n in range(first, first + BATCH)}
@@ -55,7 +55,11 @@ def _batch(settings: Settings, first: int) -> tuple[list[Run], dict[str, float]]
 
 def main(count: int = 160, seed: int = 0) -> None:
     keep_freed_memory()
-    settings, runs, totals = Settings(seed=seed, options={"device": "simulator"}), [], Counter()
+    settings, runs, totals = (
+        TrialSettings(seed=seed, options={"device": "simulator"}),
+        [],
+        Counter(),
+    )
     _batch(settings, count)  # Warms both up.
     for first in range(0, count, BATCH):
         timed, seconds = _batch(settings, first)

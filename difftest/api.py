@@ -10,10 +10,10 @@ from .oracle.checking import check_with
 from .oracle.policy import Policy
 from .oracle.verdict import Verdict
 
-Source = Module | str | os.PathLike[str]
+Program = Module | str | os.PathLike[str]
 
 
-def _module(source: Source) -> Module:
+def _module(source: Program) -> Module:
     if isinstance(source, str) and "=" in source and not os.path.exists(source):
         source = parse(source)
     module = source if isinstance(source, Module) else load(source)
@@ -22,10 +22,10 @@ def _module(source: Source) -> Module:
 
 
 def assert_matches(
-    module: Source,
+    module: Program,
     *args: Any,
     backend: str | Backend = "gpu",
-    against: Source | None = None,
+    against: Program | None = None,
     seed: int = 0,
     strict: bool = False,
     rtol: float | None = None,

@@ -18,7 +18,7 @@ from hlocheck.corpus.case import Case, save_arrays
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.packing import side_by_side
-from hlocheck.difftest.campaign.trials import Settings, numbered_run, run_trials
+from hlocheck.difftest.campaign.trials import TrialSettings, numbered_run, run_trials
 from hlocheck.difftest.generate.draft import GENERATORS, MOTIFS
 from hlocheck.difftest.generate.features import features_of
 from hlocheck.difftest.generate.guidance import Guidance
@@ -70,7 +70,7 @@ def test_no_array_is_over_the_limit(limit):
 
 
 def test_a_native_backend_gets_arrays_past_every_threshold():
-    settings = Settings(backend="xla", ops=("reduce",), types=("s8",))
+    settings = TrialSettings(backend="xla", ops=("reduce",), types=("s8",))
     sizes = [largest_array(numbered_run(settings, n).module) for n in range(600)]
     for threshold in (32, 1024, 8192, 32768, 1 << 21):
         assert any(threshold < size <= threshold * 1.1 for size in sizes), threshold
@@ -115,10 +115,10 @@ def test_other_inputs_keep_the_promises_of_a_module():
 def test_modules_do_not_depend_on_the_hash_seed():
     script = """if True:
         import hashlib
-        from hlocheck.difftest.campaign.trials import Guidance, Settings, draw_candidate
+        from hlocheck.difftest.campaign.trials import Guidance, TrialSettings, draw_candidate
         guidance, digest = Guidance(), hashlib.sha256()
         for n in range(45):
-            candidate = draw_candidate(Settings(devices=(1, 1, 4)), n, guidance)
+            candidate = draw_candidate(TrialSettings(devices=(1, 1, 4)), n, guidance)
             guidance.learn(candidate.features | {("strategies", str(n % 5))}, "pass")
             digest.update(b"".join(run.fingerprint() for run in candidate.runs))
         print(digest.hexdigest())"""
@@ -171,7 +171,7 @@ def test_what_a_backend_lacks_is_learnt_and_left_out(backend):
         return result
 
     backend.spoil = refuse
-    guidance, done = campaign(Settings(backend="ref", max_elements=64), 25)
+    guidance, done = campaign(TrialSettings(backend="ref", max_elements=64), 25)
     assert guidance.lacking() == ["bf16", "reverse"]
     refused = [trial.verdict.verdict == "unsupported" for trial in done]
     assert sum(refused[:32]) >= 4
@@ -204,7 +204,7 @@ def test_a_rare_emitter_brings_back_what_made_it_fire():
         rare = {("opcodes", "sort"), ("options", "sort_tile=2"), ("strategies", "steps")}
         usual = {("opcodes", name) for name in ("add", "abs", "tuple")} | {("strategies", "loop")}
         guidance.learn(usual | (rare if n % 100 == 0 else set()), "pass")
-    settings = Settings(max_elements=16)
+    settings = TrialSettings(max_elements=16)
     aimed, unaimed = (
         sum(
             run.options.get("sort_tile") == 2 and "sort(" in str(run.module)
@@ -220,7 +220,9 @@ def test_steering_covers_more():
         guidance = Guidance()
         for n in range(600):
             given = guidance if is_steered else Guidance()
-            candidate = trials.draw_candidate(Settings(backend="ref", max_elements=64), n, given)
+            candidate = trials.draw_candidate(
+                TrialSettings(backend="ref", max_elements=64), n, given
+            )
             guidance.learn(candidate.features, "pass")
         return len(guidance.seen)
 
@@ -235,7 +237,7 @@ def test_scouts_pick_what_a_pass_gets_wrong(monkeypatch):
         modules = (numbered_run(settings, n).module for n in range(40))
         return sum(any(op.opcode == "not" for op in m.entry.instructions) for m in modules)
 
-    settings = Settings(ops=("not", "slice", "add", "abs", "reshape"), types=("s32",))
+    settings = TrialSettings(ops=("not", "slice", "add", "abs", "reshape"), types=("s32",))
     monkeypatch.setattr(passes, "simplify", forgetful)
     unscouted = count()
     monkeypatch.setattr(trials, "SCOUTS", 5)
@@ -258,7 +260,7 @@ def inverted(result):
     return tuple(map(inverted, result)) if isinstance(result, tuple) else np.asarray(~result)
 
 
-WHOLE_NUMBERS = Settings(ops=("add", "xor"), types=("s32",))
+WHOLE_NUMBERS = TrialSettings(ops=("add", "xor"), types=("s32",))
 
 
 def test_modules_that_pass_share_a_compile(backend):
@@ -339,7 +341,7 @@ ENTRY main {
 
 
 def mutants(text, count=40, **settings):
-    settings = Settings(backend="ref", mutate=(text,), **settings)
+    settings = TrialSettings(backend="ref", mutate=(text,), **settings)
     settings.validate()
     done = list(run_trials(settings, range(count)))
     assert {trial.verdict.verdict for trial in done} <= {"pass", "inconclusive"}
@@ -368,12 +370,12 @@ def test_a_mutant_of_a_replicated_module_keeps_its_devices():
 
 def test_a_module_with_nothing_to_vary_is_refused():
     with pytest.raises(ir.InputError, match="no instruction that can be varied"):
-        Settings(mutate=("x = f32[] parameter(0)",)).validate()
+        TrialSettings(mutate=("x = f32[] parameter(0)",)).validate()
 
 
 def test_a_trial_that_came_from_a_worker_can_be_saved_and_run(tmp_path):
     """Pickling leaves dtypes that NumPy no longer calls built in."""
-    run = numbered_run(Settings(ops=("negate",), types=("c128",), seed=1), 0)
+    run = numbered_run(TrialSettings(ops=("negate",), types=("c128",), seed=1), 0)
     run = pickle.loads(pickle.dumps(run))
     assert run.device_args[0]
     save_arrays(tmp_path / "args.npz", Case(run.module, run.device_args))

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from hlocheck import ir
-from hlocheck.difftest.findings.causes import Example, grouped
+from hlocheck.difftest.findings.causes import Instance, grouped
+from hlocheck.difftest.findings.legacy import symptoms_in
 from hlocheck.difftest.findings.records import Finding
 
 SEGV, FPE = "the process died (SIGSEGV)", "the process died (SIGFPE)"
@@ -15,7 +16,8 @@ BAD_SHAPE = "JaxRuntimeError: INTERNAL: Expected shape {}, actual shape is {}:\n
 def found(text, failure="wrong result", said="", **facts):
     module = ir.parse(text.replace("; ", "\n"))
     finding = Finding(failure, [], 0, None, f"heading\n{said}", f"{hash(text + said)}.hlo", "")
-    return Example.of(Finding(**{**vars(finding), **facts}), module)
+    facts = {"backend": "xla", **symptoms_in(failure, said), **facts}
+    return Instance.of(Finding(**{**vars(finding), **facts}), module)
 
 
 def unary(opcode, element="f32", *rest, **facts):

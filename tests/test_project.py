@@ -84,8 +84,8 @@ def test_the_commands_in_the_docs_use_real_options(page):
     for name, rest in re.findall(
         r"(?:^|[`/])hlocheck ([a-z]+)\b([^`\n]*)", text.partition("\n\n")[2], re.M
     ):
-        if name in main.commands:
-            known = {flag for param in main.commands[name].params for flag in param.opts}
+        if command := main.get_command(None, name):
+            known = {flag for param in command.params for flag in param.opts}
             unquoted = re.sub(r"'.*?'|\".*?\"", "", rest)
             assert set(re.findall(r" (--[\w-]+)", unquoted)) <= {*known, "--help"}, rest
 

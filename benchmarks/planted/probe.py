@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hlocheck.difftest.backends import get_backend
-from hlocheck.difftest.campaign.trials import PACK, Settings, run_trials
+from hlocheck.difftest.campaign.trials import PACK, TrialSettings, run_trials
 from hlocheck.difftest.generate.guidance import Guidance
 from hlocheck.difftest.oracle.checking import quick_check
 from hlocheck.difftest.oracle.verdict import judge
@@ -38,7 +38,7 @@ def search(
     if skips_a_pack:
         print(f"the pack from module {progress.modules} is left out: it killed the process")
         progress.modules += _STRIDE
-    settings = Settings(**chosen, devices=DEVICES, options={"device": "simulator"})
+    settings = TrialSettings(**chosen, devices=DEVICES, options={"device": "simulator"})
     while progress.seconds < limit:
         saved.write_bytes(pickle.dumps(progress))
         started, numbers = time.process_time(), range(progress.modules, progress.modules + _STRIDE)

@@ -31,7 +31,7 @@ _REFUSAL = re.compile(
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
 CRASH_PATTERNS = [
-    (r"^JaxRuntimeError: (INTERNAL: )?", ""),
+    (r"^JaxRuntimeError: (INTERNAL: )?|<no source information>.*", ""),
     # XLA's verifier says the same of every pass that breaks a module.
     (r"(?s)^(.*)Failed after ([\w-]+)", r"after \2: \1"),
     *MLIR_PATTERNS,

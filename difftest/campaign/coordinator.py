@@ -17,13 +17,13 @@ from ..generate.guidance import Guidance
 from ..process.supervisor import WorkerLostError
 from ..process.workers import Worker
 from ..report import write_report
-from ..report.state import Lesson, State
+from ..report.state import Feedback, State
 from ..report.summary import Report
 from .journal import Journal
 from .pool import Executor, Pool, Task
 from .settings import Settings
 from .tasks import Checked, check_batch, device_name, module_text
-from .triage import Ruling, Suspect, repeated_cause, triage
+from .triage import Suspect, Triaged, repeated_cause, triage
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120
 _BACKLOG_PER_WORKER = 4
@@ -160,7 +160,7 @@ class _Coordinator:
 
     def module_failed(self, numbers: Sequence[int], guidance: Guidance, error: Exception) -> None:
         (number,) = numbers
-        self.state.add(number, Lesson("error"))
+        self.state.add(number, Feedback("error"))
         if self.note_error(number, error):
             keep = partial(self.journal.set_module_aside, "errors", number)
             args = (self.settings, number, guidance)
@@ -185,14 +185,14 @@ class _Coordinator:
 
     def checked(self, checked: Checked) -> None:
         suspects = {suspect.number: suspect for suspect in checked.suspects}
-        for number, lesson in sorted(checked.lessons.items()):
+        for number, feedback in sorted(checked.feedback.items()):
             if suspect := suspects.get(number):
-                self.suspect(suspect, lesson)
+                self.suspect(suspect, feedback)
             elif refusal := checked.refusals.get(number):
                 _tally(self.state.refusals, refusal, _MOST_REFUSALS)
-            self.state.add(number, lesson)
+            self.state.add(number, feedback)
 
-    def suspect(self, suspect: Suspect, lesson: Lesson) -> None:
+    def suspect(self, suspect: Suspect, feedback: Feedback) -> None:
         if suspect.failure not in ("crash", "hang") and "isolated" not in self.settings.options:
             options = suspect.run.options
             if options.get("isolated"):
@@ -202,7 +202,7 @@ class _Coordinator:
         if signature.complaint and (cause := repeated_cause(signature, self.report().known)):
             self.state.counts[cause.finding.name] += 1
         else:
-            self.journal.save_suspect(suspect, lesson)
+            self.journal.save_suspect(suspect, feedback)
             self.state.pending.append(suspect.number)
 
     # Triage
@@ -234,26 +234,26 @@ class _Coordinator:
         # If some variant of it breaks hlocheck, the failure is still worth having as it is.
         self.retries.append(self.triaging(suspect, again=True, reduces=was_lost))
 
-    def triaged(self, suspect: Suspect, started: float, ruling: Ruling) -> None:
+    def triaged(self, suspect: Suspect, started: float, triaged: Triaged) -> None:
         state = self.state
         state.triage_seconds += time.monotonic() - started
-        if ruling.evidence:
+        if triaged.evidence:
             origin = {
                 "seed": self.settings.seed,
                 "number": suspect.number,
                 "seconds": round(started - self.started, 1),
             }
-            finding = replace(ruling.evidence.finding, origin=origin)
-            self.catalogue.add(replace(ruling.evidence, finding=finding))
+            finding = replace(triaged.evidence.finding, origin=origin)
+            self.catalogue.add(replace(triaged.evidence, finding=finding))
             state.counts[finding.name] += 1
-        elif ruling.repeats:
-            state.counts[ruling.repeats] += 1
+        elif triaged.repeats:
+            state.counts[triaged.repeats] += 1
         else:
             if state.unconfirmed[suspect.failure] < _MOST_SET_ASIDE:
                 self.set_aside("unconfirmed", suspect, str(suspect.verdict))
             state.unconfirmed[suspect.failure] += 1
         self.settle(suspect)
-        if ruling.evidence:
+        if triaged.evidence:
             self.checkpoint()
 
     def settle(self, suspect: Suspect) -> None:

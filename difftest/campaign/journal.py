@@ -16,16 +16,16 @@ from filelock import FileLock, Timeout
 from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
 from ...ir import InputError, parse
 from ..findings.catalogue import Catalogue
+from ..findings.legacy import symptoms_in
 from ..findings.records import read_json, write_json
-from ..oracle.compare import Mismatch
 from ..oracle.verdict import Verdict
-from ..report.state import Lesson, State
+from ..report.state import Feedback, State
 from ..report.summary import Report
 from ..transform.runs import Run
 from .settings import Settings
 from .triage import Suspect
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATES = "campaigns/*/state.json"
 
 
@@ -108,7 +108,7 @@ class Journal:
             stored = read_json(path, FORMAT_VERSION)
             if not state.is_checked(number := int(path.stem)):
                 features = frozenset(map(tuple, stored["features"]))
-                state.add(number, Lesson(stored["verdict"]["verdict"], features))
+                state.add(number, Feedback(stored["verdict"]["verdict"], features))
                 state.pending.append(number)
         return state
 
@@ -119,7 +119,7 @@ class Journal:
             if path.stem not in waiting:
                 path.unlink()
 
-    def save_suspect(self, suspect: Suspect, lesson: Lesson) -> None:
+    def save_suspect(self, suspect: Suspect, feedback: Feedback) -> None:
         run, path = suspect.run, self.path / "pending" / f"{suspect.number}.json"
         save_arrays(path.with_suffix(".npz"), Case(run.module, run.device_args))
         stored = {
@@ -127,7 +127,7 @@ class Journal:
             "module": str(run.module),
             "options": dict(run.options),
             "verdict": asdict(suspect.verdict),
-            "features": list(lesson.features),
+            "features": list(feedback.features),
         }
         write_json(path, stored, None)
 
@@ -136,8 +136,10 @@ class Journal:
         stored = read_json(path, FORMAT_VERSION)
         module = parse(stored["module"], str(path))
         run = Run(module, load_inputs(path.with_suffix(".npz"), module), stored["options"])
-        mismatches = tuple(Mismatch(**m) for m in stored["verdict"]["mismatches"])
-        return Suspect(number, run, Verdict(**{**stored["verdict"], "mismatches": mismatches}))
+        verdict = stored["verdict"]
+        if stored["version"] == 1:
+            verdict |= symptoms_in(verdict["failure"], verdict["message"])
+        return Suspect(number, run, Verdict.from_json(verdict))
 
     def set_aside(self, kind: str, number: int, text: str, run: Run | None = None) -> None:
         """Keep something that is no finding, for a person to look at."""

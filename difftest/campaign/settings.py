@@ -10,7 +10,7 @@ from . import trials
 
 
 @dataclass(frozen=True)
-class Settings(trials.Settings):
+class Settings(trials.TrialSettings):
     folder: Path = Path("findings")
     shrink_seconds: float = 60
     timeout: int = 120
@@ -30,7 +30,7 @@ class Settings(trials.Settings):
 
     def identity(self) -> dict[str, Any]:
         """The fields that decide which modules are made and what they run on, as JSON has them."""
-        own = {f.name: getattr(self, f.name) for f in fields(trials.Settings)}
+        own = {f.name: getattr(self, f.name) for f in fields(trials.TrialSettings)}
         return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
 
     def handling(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ..findings.records import Finding, failure_of, record, verdict_of
 from ..findings.signatures import complaint_in
 from ..generate.guidance import Guidance
 from ..process.workers import abandon, heartbeat
-from ..report.state import Lesson
+from ..report.state import Feedback
 from ..transform.runs import Run
 from .settings import Settings
 from .triage import Suspect
@@ -20,7 +20,7 @@ from .trials import numbered_run, run_trials
 
 @dataclass
 class Checked:
-    lessons: dict[int, Lesson] = field(default_factory=dict)
+    feedback: dict[int, Feedback] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)
     """Those that are not to be findings."""
@@ -39,7 +39,7 @@ def check_batch(
     checked, deadline = Checked(), time.monotonic() + seconds
     for trial in run_trials(settings, numbers, guidance):
         heartbeat()
-        checked.lessons[trial.number] = Lesson(trial.verdict.verdict, trial.features)
+        checked.feedback[trial.number] = Feedback(trial.verdict.verdict, trial.features)
         failure = failure_of(trial.verdict)
         is_guarded = settings.traits.has_own_process
         if failure == "crash" and not is_guarded and not _still_runs(settings):
@@ -47,7 +47,8 @@ def check_batch(
         if failure and settings.is_finding(failure):
             checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict))
         elif failure:
-            checked.refusals[trial.number] = complaint_in(failure, trial.verdict.message)
+            said = trial.verdict.diagnostic
+            checked.refusals[trial.number] = complaint_in(settings.backend, failure, said)
         if time.monotonic() > deadline:
             break
     return checked

@@ -41,11 +41,11 @@ class Suspect:
         return self.verdict.failure or self.verdict.verdict
 
     def signature(self, backend: str) -> Signature:
-        return Signature.of(self.run.module, backend, self.failure, self.verdict.message)
+        return Signature.of(self.run.module, backend, self.failure, self.verdict)
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Triaged:
     """With neither field, the failure did not happen again."""
 
     repeats: str | None = None
@@ -136,18 +136,18 @@ def repeated_cause(signature: Signature, known: Sequence[Cause]) -> Cause | None
     return cause if cause and not cause.wants_reduced(signature) else None
 
 
-def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float) -> Ruling:
+def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float) -> Triaged:
     reruns = 0
     if excerpt := _failing_excerpt(suspect, backend, known):
         if cause := repeated_cause(excerpt.signature(backend), known):
-            return Ruling(repeats=cause.finding.name)
+            return Triaged(repeats=cause.finding.name)
         suspect = excerpt
     else:
         most = 1 if suspect.failure == "hang" else _MOST_RERUNS
         while reruns < most and not _again(suspect, suspect.run, backend):
             reruns += 1
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
-            return Ruling()
+            return Triaged()
     evidence = investigate(suspect.run, backend, suspect.verdict, seconds)
     case = evidence.case
     small = replace(suspect, run=Run(case.module, case.device_args, evidence.finding.options))
@@ -156,4 +156,4 @@ def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: floa
         also_fails_as=_other_failing_types(small, backend) if seconds else [],
         flaky=evidence.finding.flaky or reruns > 0,
     )
-    return Ruling(evidence=replace(evidence, finding=finding))
+    return Triaged(evidence=replace(evidence, finding=finding))

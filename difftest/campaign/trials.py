@@ -34,11 +34,11 @@ _MOST_TRIPS = 1024
 _AIMED_SHARE = 0.25
 """Of the packs, those that aim at a pass or an emitter that has seldom fired."""
 _UNGUIDED_SHARE = 0.03
-"""Of the modules, those that ignore what has been learnt, so that a wrong lesson is unlearnt."""
+"""Of the modules, those that ignore what has been learnt, so that wrong guidance gets corrected."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrialSettings:
     """What to generate, and what to run it on. Every field is plain data."""
 
     backend: str = "gpu"
@@ -97,7 +97,7 @@ def _original(text: str) -> Original:
     return Original(parse(text))
 
 
-def _pack_number(settings: Settings, number: int) -> int:
+def _pack_number(settings: TrialSettings, number: int) -> int:
     """Only modules for one device are packed, so each pack spans the numbers of PACK of those."""
     return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
@@ -118,17 +118,17 @@ def _other_inputs(traits: Traits) -> int:
     return (2 if traits.is_native else 1) if traits.compiles else 0
 
 
-def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candidate:
+def draw_candidate(settings: TrialSettings, number: int, guidance: Guidance) -> Candidate:
     source = random.Random(f"{settings.seed}/{number}")
     original = _original(source.choice(settings.mutate)) if settings.mutate else None
     devices = original.devices if original else settings.devices[number % len(settings.devices)]
     scope, backend = settings.scope(devices), get_backend(settings.backend, **settings.options)
     # The modules of one pack are compiled together, so they share their options.
     plan = random.Random(f"{settings.seed}/{_pack_number(settings, number)}/plan")
-    levers = guidance.levers(plan) if plan.random() < _AIMED_SHARE else []
+    aims = guidance.aims(plan) if plan.random() < _AIMED_SHARE else []
     drawn, counted = {}, ()
     if isinstance(backend, HasPlans):
-        wanted = [name for kind, name in levers if kind == "options"]
+        wanted = [name for kind, name in aims if kind == "options"]
         drawn, counted = backend.draw_options(plan if devices == 1 else source, devices, wanted)
     options = {**drawn, **settings.options}
     # Where many modules fail already, scouts would bring only more of the same.
@@ -141,7 +141,7 @@ def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candi
         scout, scouting = None, random.Random(source.getrandbits(64))
         if scouts and isinstance(backend, HasPreview):
             scout = _scouted(scouting, scope, backend.preview())
-        made = scout or steered(source, scope, guidance, levers)
+        made = scout or steered(source, scope, guidance, aims)
         others = _other_inputs(traits_of(backend))
     variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
     features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
@@ -149,7 +149,7 @@ def draw_candidate(settings: Settings, number: int, guidance: Guidance) -> Candi
     return Candidate(number, [Run(made.module, v.device_args, options) for v in variants], features)
 
 
-def numbered_run(settings: Settings, number: int, guidance: Guidance | None = None) -> Run:
+def numbered_run(settings: TrialSettings, number: int, guidance: Guidance | None = None) -> Run:
     """The same three arguments always give the same run."""
     return draw_candidate(settings, number, guidance or Guidance()).runs[0]
 
@@ -201,7 +201,7 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
     return trials
 
 
-def _checked(settings: Settings, candidates: Sequence[Candidate]) -> list[Trial]:
+def _checked(settings: TrialSettings, candidates: Sequence[Candidate]) -> list[Trial]:
     """A module that is too much work to simulate is inconclusive, and spoils no other."""
     name = settings.backend
     try:
@@ -223,7 +223,7 @@ def _pack_size(traits: Traits, guidance: Guidance) -> int:
 
 
 def run_trials(
-    settings: Settings, numbers: Sequence[int], guidance: Guidance | None = None
+    settings: TrialSettings, numbers: Sequence[int], guidance: Guidance | None = None
 ) -> Iterator[Trial]:
     """One trial for each number, in any order, each as soon as it is judged."""
     guidance = guidance or Guidance()

@@ -1,45 +1,46 @@
-"""The `hlocheck` command. Commands import what they need when they run, so that --help is quick."""
+"""The `hlocheck` command. Each command's file is imported when it runs, so that --help is quick."""
 
+import importlib
 from typing import Any
 
 import click
 
-from ..process.workers import keep_freed_memory
-from .bench import bench
-from .common import Status, print_error
-from .compile import compile_
-from .corpus import corpus
-from .diff import diff
-from .doctor import doctor
-from .fuzz import fuzz
-from .reduce import reduce
-from .report import report
-from .run import run
-from .verify import verify
-
 __all__ = ["main"]
 
+_COMMANDS = {
+    "verify": "Parse and verify modules.",
+    "run": "Run one module.",
+    "diff": "Compare a backend with the reference.",
+    "reduce": "Shrink a failing module to a minimal reproducer.",
+    "fuzz": "Check a backend on generated modules.",
+    "report": "Sum up a folder of findings, and write its HTML report.",
+    "corpus": "Run folders of cases on a backend.",
+    "compile": "Show the GPU compiler's plan.",
+    "bench": "Measure the GPU compiler beside XLA:GPU.",
+    "doctor": "Say what this machine can run.",
+}
 
-class _Commands(click.Group):
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
     def invoke(self, ctx: click.Context) -> Any:
-        from ...ir import HloError, UnsupportedError
+        from .common import exit_status
 
-        keep_freed_memory()
-        try:
-            status = super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (HloError, OSError, MemoryError) as error:
-            print_error(error)
-            status = Status.UNJUDGED if isinstance(error, UnsupportedError) else Status.BAD_INPUT
-        ctx.exit(int(status or Status.PASSED))
+        ctx.exit(exit_status(super().invoke, ctx))
 
 
-@click.group(
-    cls=_Commands,
-    commands=[verify, run, diff, reduce, fuzz, report, corpus, compile_, bench, doctor],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="hlocheck")
 def main() -> None:
     """Is this HLO result right, and if not, which instruction is to blame?

@@ -3,16 +3,18 @@
 import statistics
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from ... import gpu, ir
+from ...gpu import Device
+from ...ir.devices import depends_on_devices
+from ..bench.counting import count
+from ..bench.timing import time_on_gpu
+from ..bench.workloads import Workload, bundled_names, load_workload
 from .common import Status, json_option, print_json, print_table, settings_option
 from .limits import limit_options
-
-if TYPE_CHECKING:
-    from ...gpu import Device
-    from ..bench.workloads import Workload
 
 _SIMULATED_WHOLE = 4 << 20
 """A module that moves no more bytes than this needs no smaller sizes."""
@@ -29,12 +31,8 @@ def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> dict[int,
 
 
 def _measure(
-    workload: "Workload", device: "Device", options: dict[str, Any], simulates: bool
+    workload: Workload, device: Device, options: dict[str, Any], simulates: bool
 ) -> dict[str, Any]:
-    from ... import gpu, ir
-    from ...ir.devices import depends_on_devices
-    from ..bench.counting import count
-    from ..bench.timing import time_on_gpu
 
     program = gpu.compile(workload.module, device, **options)
     row = {"name": workload.name, **program.summary(), "xla": workload.xla, "simulated": {}}
@@ -167,8 +165,6 @@ def bench(
     Anywhere, it shows each plan and the simulator's counters. On a GPU it checks each result at
     full size, and then times it.
     """
-    from ... import gpu
-    from ..bench.workloads import bundled_names, load_workload
 
     options = {"arch": arch, **options}
     device = gpu.get_device(options.pop("device", None))

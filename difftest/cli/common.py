@@ -8,6 +8,13 @@ from enum import IntEnum
 from typing import Any
 
 import click
+from rich.console import Console
+from rich.table import Column, Table
+
+from ...ir import HloError, UnsupportedError
+from ..backends.options import parse_options
+from ..oracle.policy import Policy
+from ..process.workers import keep_freed_memory
 
 
 class Status(IntEnum):
@@ -24,8 +31,18 @@ def worst(statuses: Iterable[Status]) -> Status:
     )
 
 
+def exit_status(invoke: Callable[[click.Context], Any], context: click.Context) -> int:
+    keep_freed_memory()
+    try:
+        return int(invoke(context) or Status.PASSED)
+    except BrokenPipeError:
+        raise
+    except (HloError, OSError, MemoryError) as error:
+        print_error(error)
+        return Status.UNJUDGED if isinstance(error, UnsupportedError) else Status.BAD_INPUT
+
+
 def _settings(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    from ..backends.options import parse_options
 
     return parse_options(pairs)
 
@@ -105,7 +122,6 @@ def policy_options(command: Callable[..., Any]) -> Callable[..., Any]:
     def with_policy(
         strict: bool, rtol: float | None, atol: float | None, repeat: int | None, **rest: Any
     ) -> Any:
-        from ..oracle.policy import Policy
 
         return command(policy=Policy(strict, rtol, atol, repeat), **rest)
 
@@ -121,8 +137,6 @@ def print_error(error: object) -> None:
 
 
 def print_table(headers: list[str], rows: Iterable[Iterable[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
 
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None)
     for row in rows:

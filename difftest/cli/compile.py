@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from ... import ir
+from ..backends import GpuBackend
 from .common import (
     json_option,
     print_json,
@@ -29,7 +31,7 @@ def _print_explanation(explanation: dict[str, Any]) -> None:
         click.echo(f"  %{edge['producer']} -> %{edge['consumer']}: {verdict}: {edge['reason']}")
 
 
-@click.command("compile")
+@click.command()
 @click.argument("file")
 @click.option(
     "--arch", metavar="sm_90", help="The target.  [default: this machine's GPU, or sm_90]"
@@ -46,7 +48,7 @@ def _print_explanation(explanation: dict[str, Any]) -> None:
 @settings_option
 @limit_options
 @json_option
-def compile_(
+def compile(
     file: str,
     arch: str | None,
     dump: str | None,
@@ -55,8 +57,6 @@ def compile_(
     as_json: bool,
 ) -> None:
     """Show the GPU compiler's plan. Needs no GPU."""
-    from ... import ir
-    from ..backends import GpuBackend
 
     program = GpuBackend({"arch": arch, **options}).compile(ir.load(file))
     if dump:

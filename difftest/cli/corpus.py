@@ -7,6 +7,10 @@ from typing import Any
 
 import click
 
+from ...corpus import runner
+from ...corpus.storage import write_atomically
+from ...ir import InputError
+from ..backends import get_backend
 from .common import (
     Status,
     backend_options,
@@ -72,10 +76,6 @@ def corpus(
     **how: Any,
 ) -> Status:
     """Run folders of cases, or the project's own, on a backend."""
-    from ...corpus import runner
-    from ...corpus.storage import write_atomically
-    from ...ir import InputError
-    from ..backends import get_backend
 
     executor, outcomes = get_backend(backend, **options), []
     executor.require_available()

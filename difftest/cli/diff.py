@@ -6,6 +6,12 @@ from typing import Any
 
 import click
 
+from ... import ir
+from ..backends import get_backend
+from ..findings.records import record
+from ..oracle.checking import check_with
+from ..oracle.policy import Policy
+from ..transform.runs import Run
 from .common import (
     Status,
     backend_options,
@@ -47,15 +53,10 @@ def diff(
     original: str | None,
     out: Path | None,
     as_json: bool,
-    policy: Any,
+    policy: Policy,
     **given: Any,
 ) -> Status:
     """Compare a backend with the reference."""
-    from ... import ir
-    from ..backends import get_backend
-    from ..findings.records import record
-    from ..oracle.checking import check_with
-    from ..transform.runs import Run
 
     executor, rows = get_backend(backend, **options), []
     for source in ir.find_modules(*files):

@@ -5,6 +5,11 @@ from importlib import metadata
 
 import click
 
+from ... import ir
+from ...gpu.codegen import nvrtc
+from ...gpu.devices import cuda, nccl
+from ..backends import backend_names
+from ..oracle.checking import check
 from .common import Status, json_option, print_json
 
 _TRIAL = "x = f32[2] constant({1, 2})\ny = f32[2] add(x, x)"
@@ -19,8 +24,6 @@ def _installed(package: str) -> str | None:
 
 def _about(backend: str) -> str:
     """Other compilers are optional, so they do not change the exit status."""
-    from ... import ir
-    from ..oracle.checking import check
 
     try:
         verdict = check(ir.parse(_TRIAL), backend=backend, repeat=1)
@@ -33,11 +36,6 @@ def _about(backend: str) -> str:
 @json_option
 def doctor(as_json: bool) -> Status:
     """Say what this machine can run."""
-    from ... import ir
-    from ...gpu.codegen import nvrtc
-    from ...gpu.devices import cuda, nccl
-    from ..backends import backend_names
-    from ..oracle.checking import check
 
     gpus, reason = cuda.probe()
     facts: dict[str, object] = {"python": platform.python_version()}

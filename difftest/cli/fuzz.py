@@ -4,11 +4,16 @@ import contextlib
 import os
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from ... import ir
+from ..campaign import Report, Settings, run_campaign
+from ..campaign.cluster import ray_workers
+from ..campaign.journal import Journal, latest_state, unfinished_seed
+from ..campaign.tasks import device_name
 from .common import (
     Status,
     backend_options,
@@ -19,9 +24,6 @@ from .common import (
 )
 from .limits import limit_options
 from .progress import progress
-
-if TYPE_CHECKING:
-    from ..campaign import Report, Settings
 
 _DEFAULT_EXAMPLES = 200
 
@@ -51,7 +53,7 @@ def _device_counts(
     ) or (1,)
 
 
-def _tally(report: "Report") -> str:
+def _tally(report: Report) -> str:
     rate = report.modules / report.seconds if report.seconds else 0
     counts = {
         "passed": report.verdicts["pass"],
@@ -63,7 +65,7 @@ def _tally(report: "Report") -> str:
     return f"{report.modules:,} modules ({rate:.1f}/s): {parts}"
 
 
-def print_summary(report: "Report", html: Path) -> None:
+def print_summary(report: Report, html: Path) -> None:
     for cause in report.causes:
         finding = cause.finding
         click.echo(f"\n{cause.title} (found {cause.count}×, {finding.instructions} instructions)")
@@ -82,7 +84,7 @@ def print_summary(report: "Report", html: Path) -> None:
     click.echo(f"report: {html}")
 
 
-def status_of(report: "Report") -> Status:
+def status_of(report: Report) -> Status:
     if report.causes:
         return Status.FAILED
     is_judged = report.verdicts["pass"] and not (report.state.errors or report.state.pending)
@@ -93,9 +95,8 @@ def _given(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) is ParameterSource.COMMANDLINE
 
 
-def _resumed(settings: "Settings") -> tuple["Settings", tuple[int | None, float | None]]:
+def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | None]]:
     """The settings and the limits of the folder's latest campaign."""
-    from ..campaign.journal import latest_state
 
     state = latest_state(settings.folder)
     for name, given in settings.identity().items():
@@ -204,11 +205,6 @@ def fuzz(
 
     A campaign that was cut short goes on when the same command is given again.
     """
-    from ... import ir
-    from ..campaign import Settings, run_campaign
-    from ..campaign.cluster import ray_workers
-    from ..campaign.journal import Journal, unfinished_seed
-    from ..campaign.tasks import device_name
 
     settings = Settings(seed=seed or 0, mutate=tuple(str(ir.load(f)) for f in mutate), **chosen)
     if resume:

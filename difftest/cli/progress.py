@@ -1,9 +1,12 @@
 """Shows how far a long command has got."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 _LOG_SECONDS = 30
 
@@ -11,10 +14,6 @@ _LOG_SECONDS = 30
 @contextmanager
 def progress(total: float | None) -> Iterator[Callable[[float, str], None]]:
     """A live bar on a terminal; elsewhere, a line now and then."""
-    import time
-
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     console, logged = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)

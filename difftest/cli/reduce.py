@@ -6,6 +6,16 @@ from typing import Any
 
 import click
 
+from ...corpus import load_case
+from ...corpus.case import save_case
+from ...ir import InputError
+from ..backends import get_backend
+from ..findings.records import record
+from ..oracle.checking import check_for_reducing
+from ..oracle.policy import Policy
+from ..reducer.predicates import CommandTest, as_case
+from ..reducer.search import shrink
+from ..transform.runs import Run
 from .common import Status, backend_options, input_options, json_option, policy_options, print_json
 from .limits import limit_options
 from .loading import module_and_inputs
@@ -13,11 +23,7 @@ from .loading import module_and_inputs
 _COMMAND_SECONDS = 60
 
 
-def _by_command(run: Any, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
-    from ...corpus.case import save_case
-    from ...ir import InputError
-    from ..reducer.predicates import CommandTest, as_case
-    from ..reducer.search import shrink
+def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
 
     test = CommandTest(command, min(seconds, _COMMAND_SECONDS), repeat)
     if (status := test.failure(run)) is None:
@@ -28,12 +34,9 @@ def _by_command(run: Any, command: str, repeat: int, seconds: float, out: Path) 
     return {"file": str(path), "failure": f"exit status {status}", "run": run}
 
 
-def _by_backend(run: Any, backend: str, policy: Any, seconds: float, out: Path) -> dict[str, Any]:
-    from ...corpus import load_case
-    from ...ir import InputError
-    from ..backends import get_backend
-    from ..findings.records import record
-    from ..oracle.checking import check_for_reducing
+def _by_backend(
+    run: Run, backend: str, policy: Policy, seconds: float, out: Path
+) -> dict[str, Any]:
 
     executor = get_backend(backend, **run.options)
     verdict = check_for_reducing(run.module, run.device_args, executor, policy)
@@ -79,7 +82,7 @@ def reduce(
     file: str,
     backend: str,
     options: dict[str, Any],
-    policy: Any,
+    policy: Policy,
     command: str | None,
     seconds: float,
     out: Path,
@@ -87,8 +90,6 @@ def reduce(
     **given: Any,
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
-    from ..backends import get_backend
-    from ..transform.runs import Run
 
     profile = None if command else get_backend(backend, **options).profile
     run = Run(*module_and_inputs(file, profile, **given), options)

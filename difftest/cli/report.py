@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from ..campaign import open_campaign
+from ..report import write_report
 from .common import Status, json_option, print_json
 from .fuzz import mute_option, print_summary
 
@@ -21,8 +23,6 @@ from .fuzz import mute_option, print_summary
 @json_option
 def report(folder: Path, mute: tuple[str, ...], html: Path | None, as_json: bool) -> Status:
     """Sum up a folder of findings, and write its HTML report."""
-    from ..campaign import open_campaign
-    from ..report import write_report
 
     summary, html = open_campaign(folder, mute), html or folder / "report.html"
     write_report(summary, html)

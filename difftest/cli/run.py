@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
+from ...corpus.case import Case, save_arrays
+from ...ir import element_type
+from ...ir.values import flatten
+from ...ref.numerics import native
+from ..backends import GpuBackend, get_backend
 from .common import (
     backend_options,
     input_options,
@@ -43,13 +49,6 @@ def run(
     **given: Any,
 ) -> None:
     """Run one module."""
-    import numpy as np
-
-    from ...corpus.case import Case, save_arrays
-    from ...ir import element_type
-    from ...ir.values import flatten
-    from ...ref.numerics import native
-    from ..backends import GpuBackend, get_backend
 
     executor, kernels = get_backend(backend, **options), []
     module, device_args = module_and_inputs(file, None, **given)

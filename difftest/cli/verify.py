@@ -1,18 +1,16 @@
 """`hlocheck verify`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from ... import ir
+from ...ir import Source, find_modules
 from .common import Status, json_option, print_error, print_json
 from .limits import limit_options
 
-if TYPE_CHECKING:
-    from ...ir import Source
 
-
-def _verified(source: "Source") -> dict[str, Any]:
-    from ... import ir
+def _verified(source: Source) -> dict[str, Any]:
 
     try:
         module = source.load()
@@ -29,7 +27,6 @@ def _verified(source: "Source") -> dict[str, Any]:
 @limit_options
 def verify(files: tuple[str, ...], as_json: bool) -> Status:
     """Parse and verify the modules in files and folders, or with - on standard input."""
-    from ...ir import find_modules
 
     rows = []
     for source in find_modules(*files):

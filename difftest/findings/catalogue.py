@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...corpus.case import write_atomically
 from ...ir import InputError
-from .causes import Cause, Example, grouped
+from .causes import Cause, Instance, grouped
 from .records import (
     FORMAT_VERSION,
     SUFFIXES,
@@ -21,9 +21,9 @@ from .records import (
 REPEATS, MUTED = "repeats", "muted.txt"
 
 
-def _examples_in(folder: Path) -> dict[str, Example]:
+def _examples_in(folder: Path) -> dict[str, Instance]:
     paths = [*sorted(folder.glob(f"{REPEATS}/*.hlo")), *sorted(folder.glob("*.hlo"))]
-    return {path.stem: Example.of(load_finding(path)) for path in paths if is_finding(path)}
+    return {path.stem: Instance.of(load_finding(path)) for path in paths if is_finding(path)}
 
 
 def _listed_mutes(folder: Path) -> list[str]:
@@ -35,13 +35,13 @@ def _listed_mutes(folder: Path) -> list[str]:
     return [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
 
 
-def _muted_examples(mute: str) -> dict[str, Example]:
+def _muted_examples(mute: str) -> dict[str, Instance]:
     """The findings at this path, if it is one."""
     path = Path(mute)
     try:
         if path.is_dir():
             return _examples_in(path)
-        return {path.stem: Example.of(load_finding(path))} if path.is_file() else {}
+        return {path.stem: Instance.of(load_finding(path))} if path.is_file() else {}
     except OSError:
         return {}  # A title may be too long for a file's name.
 
@@ -71,10 +71,10 @@ class Catalogue:
     def add(self, evidence: Evidence) -> None:
         name = evidence.finding.name
         if name not in self._here:
-            example = Example.of(evidence.finding, evidence.case.module)
+            example = Instance.of(evidence.finding, evidence.case.module)
             is_repeat = any(cause.explains(example.signature) for cause in self._groups)
             finding = save_finding(evidence, self._place(is_repeat))
-            self._here[name] = Example(finding, example.signature)
+            self._here[name] = Instance(finding, example.signature)
             self.tidy()
 
     def _place(self, is_repeat: bool) -> Path:
@@ -90,7 +90,7 @@ class Catalogue:
                     self._move(example, place)
         self._groups = self._regrouped()
 
-    def _move(self, example: Example, place: Path) -> None:
+    def _move(self, example: Instance, place: Path) -> None:
         """Copy, then delete: a finding that is in both places for a moment is still one."""
         old = Path(example.finding.file)
         new = place / old.name
@@ -98,7 +98,9 @@ class Catalogue:
         for suffix in (s for s in SUFFIXES[:-1] if old.with_suffix(s).exists()):
             write_atomically(new.with_suffix(suffix), old.with_suffix(suffix).read_bytes())
         stored = read_json(old.with_suffix(".json"), FORMAT_VERSION)
-        write_json(new.with_suffix(".json"), {**stored, **asdict(finding)})
+        write_json(
+            new.with_suffix(".json"), {**stored, **asdict(finding), "version": FORMAT_VERSION}
+        )
         for suffix in (".hlo", *SUFFIXES):
             old.with_suffix(suffix).unlink(missing_ok=True)
-        self._here[finding.name] = Example(finding, example.signature)
+        self._here[finding.name] = Instance(finding, example.signature)

@@ -11,22 +11,21 @@ from .signatures import Signature
 
 
 @dataclass(frozen=True)
-class Example:
+class Instance:
     finding: Finding
     signature: Signature
 
     @staticmethod
-    def of(finding: Finding, module: Module | None = None) -> "Example":
-        said = finding.message.partition("\n")[2]  # The first line is the verdict's heading.
+    def of(finding: Finding, module: Module | None = None) -> "Instance":
         module = module or load(finding.file)
         passes = None if finding.flaky else finding.passes
-        return Example(
+        return Instance(
             finding,
             Signature.of(
                 module,
                 finding.backend,
                 finding.failure,
-                said,
+                finding,
                 passes,
                 finding.also_fails_as,
             ),
@@ -37,7 +36,7 @@ class Example:
 class Cause:
     """One fault. Its first example is the most general."""
 
-    examples: list[Example] = field(default_factory=list)
+    examples: list[Instance] = field(default_factory=list)
     count: int = 0
     """The campaign's modules that showed it."""
     muted: bool = False
@@ -59,8 +58,10 @@ class Cause:
         )
 
     def has_sort(self, signature: Signature) -> bool:
-        """Whether it has all the oddities of one of the examples."""
-        return any(example.signature.oddities <= signature.oddities for example in self.examples)
+        """Whether it has all the edge cases of one of the examples."""
+        return any(
+            example.signature.edge_cases <= signature.edge_cases for example in self.examples
+        )
 
     def wants_reduced(self, signature: Signature) -> bool:
         """Whether a repeat is worth a reduction, in case it is another fault in the same ops.
@@ -84,13 +85,13 @@ class Cause:
         }
 
 
-def _generality(example: Example) -> tuple[Any, ...]:
+def _generality(example: Instance) -> tuple[Any, ...]:
     finding, signature = example.finding, example.signature
     found_at = finding.origin["seconds"] if finding.origin else -1
     return signature.generality, found_at, finding.name
 
 
-def grouped(examples: Iterable[Example], mutes: Sequence[str] = ()) -> list[Cause]:
+def grouped(examples: Iterable[Instance], mutes: Sequence[str] = ()) -> list[Cause]:
     """`mutes` are globs on names and titles."""
     causes: list[Cause] = []
     for example in sorted(examples, key=_generality):

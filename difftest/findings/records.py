@@ -1,7 +1,6 @@
 """Turns a failure into a small case on disk, with the command that replays it."""
 
 import hashlib
-import itertools
 import json
 import shlex
 from collections.abc import Mapping
@@ -15,7 +14,6 @@ from ...corpus.case import Case, load_inputs, save_case, write_atomically
 from ...ir import InputError, load
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
-from ..backends.options import parse_options
 from ..bounds import Interval
 from ..oracle.blame import guilty_passes, repeats_for
 from ..oracle.checking import check_for_reducing, check_replicated
@@ -25,10 +23,11 @@ from ..oracle.verdict import Verdict, judge
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
 from ..transform.runs import Run
+from .legacy import upgraded_finding
 from .pictures import pictures_of
 from .reproducer import standalone_script
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FLAKY_REPLAYS = 100
 SUFFIXES = (".npz", ".hlo", ".py", ".json")
 """A finding's files. The last is written last, and says that the others are whole."""
@@ -56,6 +55,10 @@ class Finding:
     """From a campaign: its `seed`, the module's `number`, and the `seconds` that had gone by."""
     flags: list[str] = field(default_factory=list)
     """Such as `--strict`, where the failure needs them."""
+    wrong_op: str | None = None
+    diagnostic: str = ""
+    signal: str = ""
+    """These three are the verdict's."""
 
     @property
     def name(self) -> str:
@@ -138,6 +141,9 @@ def investigate(
         passes=[] if flaky or not verdict.failure else guilty_passes(run, backend, policy),
         flaky=flaky,
         flags=policy.flags(),
+        wrong_op=final.wrong_op,
+        diagnostic=final.diagnostic,
+        signal=final.signal,
     )
     bounds = Expectation(run.module, run.device_args, executor.profile, policy).bounds
     pictures = []
@@ -192,13 +198,6 @@ def record(
     return save_finding(investigate(run, backend, verdict, seconds, policy), folder)
 
 
-def _replayed_with(replay: str) -> dict[str, Any]:
-    """The backend and options of a finding that has them only in its command."""
-    words = shlex.split(replay)
-    options = parse_options(b for a, b in itertools.pairwise(words) if a == "--option")
-    return {"backend": words[words.index("--backend") + 1], "options": options}
-
-
 def is_finding(path: Path) -> bool:
     """Whether this `.hlo` file has a finding's `.json` beside it."""
     try:
@@ -211,9 +210,9 @@ def load_finding(path: Path) -> Finding:
     """Read the finding that this is a file of, wherever it has been moved to."""
     stored = read_json(path.with_suffix(".json"), FORMAT_VERSION)
     try:
+        stored = upgraded_finding(stored) if stored["version"] == 1 else stored
         given = {f.name: stored[f.name] for f in fields(Finding) if f.name in stored}
-        earlier = {} if "backend" in stored else _replayed_with(stored["replay"])
-        return Finding(**given, **earlier).at(path.with_suffix(".hlo"))
+        return Finding(**given).at(path.with_suffix(".hlo"))
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"{path.with_suffix('.json')} is not a finding: {error}") from None
 

@@ -4,11 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
 
-from ...ir import Computation, Instruction, Module
+from ...ir import Computation, InputError, Instruction, Module
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, TYPES, ElementType
+from ..backends import get_backend
+from ..backends.base import traits_of
+from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
 
 _WIRING = frozenset(
     "parameter constant tuple get-tuple-element call fusion async-start async-done".split()
@@ -19,53 +24,33 @@ _SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".spli
 """And these to give it a dynamic one, or to show its size."""
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 _EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
-_TYPE_NAME = re.compile(rf"\b({'|'.join(TYPES)})\b", re.IGNORECASE)
-
 _SELF_DESCRIBING = ("crash", "unsupported")
-_DEATH = re.compile(
-    r"^[\w -]+ died \(.*?\):?|^the process (was killed|exited) .*"
-    r"|^(Fatal Python error|Stack \(|Extension modules|  File ).*|<no source information>.*"
-)
-"""Says that a process ended, but nothing of why."""
-_SPOILT_HEAP = re.compile(
-    r"\b(malloc\w*|free|realloc|munmap_chunk)\(\): |double free|corrupted (size|double)"
-)
-"""The allocator notices a stray write long afterwards, so its words say nothing of the cause."""
-_VARYING = [
-    (re.compile(rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>"), "SHAPE"),
-    (_TYPE_NAME, "TYPE"),
-    (re.compile(r"\b(maximum|minimum)\b"), "EXTREME"),
-    (re.compile(r"%[\w.-]+( \([\w-]+\))?|\b[a-z][\w-]*(\.\d+)+"), "%"),
-    (re.compile(r"[\w.+-]*(/[\w.+-]+)+/|^JaxRuntimeError: (INTERNAL: )?"), ""),
-    (re.compile(r"\b(EQ|NE|LT|LE|GT|GE)\b"), "DIRECTION"),
-    (re.compile(r"\bloc\(.*?\): |(?<=operation )'[\w.]+' |(?<=marked illegal):.*"), ""),
-    (re.compile(r"-?\b(0x[0-9a-f]+|\d+(\.\d+)?)\b"), "N"),
-    (re.compile(r"\b(N|SHAPE)(, ?\1\b)+"), r"\1"),
-]
-_LONGEST_COMPLAINT = 160
-_FIRST_WRONG = re.compile(r"the first wrong instruction\b.*? is (%.*)")
 _LARGE = 128
-_STRAY_ACCESS = "stray access"
 
 
-def complaint_in(failure: str, message: str) -> str:
-    """What a crash or a refusal said, less the names, shapes and numbers of the one module."""
-    if failure not in _SELF_DESCRIBING or _SPOILT_HEAP.search(message):
-        return ""
-    lines = (_DEATH.sub("", line).strip() for line in message.splitlines())
-    text = next(filter(None, lines), "")
-    for pattern, replacement in _VARYING:
-        text = pattern.sub(replacement, text)
-    # XLA's verifier says the same of every pass that breaks a module.
-    after = re.search(r"Failed after ([\w-]+)", message)
-    return (f"after {after[1]}: " if after else "") + text.strip()[:_LONGEST_COMPLAINT]
+class Symptoms(Protocol):
+    """Of a verdict or a finding."""
+
+    @property
+    def wrong_op(self) -> str | None: ...
+
+    @property
+    def diagnostic(self) -> str: ...
+
+    @property
+    def signal(self) -> str: ...
 
 
-def _death_in(message: str) -> str:
-    if _SPOILT_HEAP.search(message) or re.search(r"SIGSEGV|SIGBUS|Segmentation", message):
-        return _STRAY_ACCESS
-    death = _DEATH.match(message)
-    return death[0].removesuffix(":") if death else ""
+@cache
+def _crash_patterns(backend: str) -> Patterns:
+    try:
+        return traits_of(get_backend(backend)).crash_patterns
+    except InputError:  # Findings outlive the package that added their backend.
+        return ()
+
+
+def complaint_in(backend: str, failure: str, diagnostic: str) -> str:
+    return complaint(diagnostic, _crash_patterns(backend)) if failure in _SELF_DESCRIBING else ""
 
 
 def _working(computation: Computation) -> Iterator[Instruction]:
@@ -106,7 +91,7 @@ def _indices(op: Instruction) -> Sequence[Instruction]:
     return [op.operands[len(op.operands) // 2]] if op.opcode in _EXPANDED else []
 
 
-def _oddities(op: Instruction) -> Iterator[str]:
+def _edge_cases(op: Instruction) -> Iterator[str]:
     """The reducer tries to take these away, so one that is left is part of the fault."""
     leaves = [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
     window, padding = op.attr("window"), op.attr("padding")
@@ -146,11 +131,10 @@ def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
     return _EXPANDED.get(opcode, [opcode]) if is_expanded else [opcode]
 
 
-def _culprit(module: Module, message: str) -> Instruction | None:
+def _culprit(module: Module, wrong_op: str | None) -> Instruction | None:
     """The first op that is wrong on its actual inputs, unless it only holds others."""
-    blamed = _FIRST_WRONG.match(message)
     for op in module.entry.walk():
-        if blamed and blamed[1].startswith(repr(op)):
+        if repr(op) == wrong_op:
             return op if op.opcode == "constant" or RULES[op.opcode].family != "control" else None
     return None
 
@@ -171,7 +155,7 @@ class Signature:
     """How the process ended, if it did."""
     opcodes: Counter[str]
     kinds: frozenset[str]
-    oddities: frozenset[str]
+    edge_cases: frozenset[str]
     passes: frozenset[str] | None
     """None if they have not been tried."""
     rare_arithmetic: tuple[str, bool] | None
@@ -181,24 +165,24 @@ class Signature:
         module: Module,
         backend: str,
         failure: str,
-        message: str,
+        shown: Symptoms,
         passes: Iterable[str] | None = None,
         also_fails_as: Iterable[str] = (),
     ) -> "Signature":
         ops = essential_ops(module)
-        if culprit := _culprit(module, message):
+        if culprit := _culprit(module, shown.wrong_op):
             ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
         types += [op.shape.type for op in ops if op.opcode == "bitcast-convert"]
-        blamed = None if passes is None else frozenset(_TYPE_NAME.sub("TYPE", p) for p in passes)
+        blamed = None if passes is None else frozenset(re.sub(TYPE_NAME, "TYPE", p) for p in passes)
         return Signature(
             backend,
             failure,
-            complaint_in(failure, message),
-            _death_in(message) if failure == "crash" else "",
+            complaint_in(backend, failure, shown.diagnostic),
+            manner_of_death(shown.signal, shown.diagnostic) if failure == "crash" else "",
             Counter(name for op in ops for name in _stands_for(op.opcode, blamed or ())),
             frozenset(map(kind_of, types)),
-            frozenset(oddity for op in ops for oddity in _oddities(op)),
+            frozenset(case for op in ops for case in _edge_cases(op)),
             blamed,
             _rare_arithmetic(ops),
         )
@@ -210,7 +194,7 @@ class Signature:
     @property
     def generality(self) -> tuple[int, int]:
         """Less is more general."""
-        return (0, 0) if self.complaint else (self.opcodes.total(), len(self.oddities))
+        return (0, 0) if self.complaint else (self.opcodes.total(), len(self.edge_cases))
 
     @property
     def _families(self) -> set[str]:
@@ -219,7 +203,7 @@ class Signature:
     @property
     def _symptom(self) -> str:
         """An index out of range gives a wrong value or a dead process, as luck has it."""
-        may_be_an_index = self.failure in ("wrong result", "bounds") or self.death == _STRAY_ACCESS
+        may_be_an_index = self.failure in ("wrong result", "bounds") or self.death == STRAY_ACCESS
         if may_be_an_index and self._families == {"indexing"}:
             return "bad index"
         return self.death or self.failure
@@ -233,7 +217,7 @@ class Signature:
             return True
         # Both turn their starts into an offset with the same code.
         is_pair = self.opcodes | other.opcodes == Counter(_SLICING)
-        if is_pair and "odd type" in self.oddities & other.oddities:
+        if is_pair and "odd type" in self.edge_cases & other.edge_cases:
             return True
         return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
 
@@ -243,7 +227,7 @@ class Signature:
         if self.passes and other.passes:
             return self.passes.isdisjoint(other.passes)
         # Two passes may each make the same mistake, so that neither is blamed.
-        return self.oddities != other.oddities
+        return self.edge_cases != other.edge_cases
 
     def _shares_a_narrow_pass(self, other: "Signature") -> bool:
         """A simplifier may have many faults, but a pass with one job seldom has two."""
@@ -251,7 +235,7 @@ class Signature:
         words = {word for name in passes for word in re.split("[-_]", name)}
         if words & self.opcodes.keys() & other.opcodes.keys():
             return True
-        is_alike = (self.oddities & other.oddities) - {"constant", "odd type"}
+        is_alike = (self.edge_cases & other.edge_cases) - {"constant", "odd type"}
         families = self._families | other._families
         return bool(passes and is_alike) and len(families) == 1 and "elementwise" not in families
 
@@ -269,6 +253,6 @@ class Signature:
         return self._shares_a_narrow_pass(other) or (
             other._has_ops_of(self)
             and not self.kinds.isdisjoint(other.kinds)
-            and not (self.oddities and self.oddities.isdisjoint(other.oddities))
+            and not (self.edge_cases and self.edge_cases.isdisjoint(other.edge_cases))
             and not self._has_other_passes(other)
         )

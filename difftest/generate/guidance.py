@@ -10,7 +10,7 @@ from .features import Feature
 
 _FIRED = "strategies"
 """The kind of feature that the backend reports: the passes and emitters that it used."""
-_LEVERS = {"opcodes": 1, "motifs": 1, "types": 1, "options": 2}
+_AIMS = {"opcodes": 1, "motifs": 1, "types": 1, "options": 2}
 """The kinds that the generator can ask for outright, and how many of each at a time."""
 _BLAMABLE = ("opcodes", "types", "opcode_types", "attributes", "shapes", "group_modes")
 _ENOUGH_BLAME = 1.5
@@ -43,16 +43,16 @@ class Guidance:
     fired_with: defaultdict[str, Counter[Feature]] = field(
         default_factory=lambda: defaultdict(Counter)
     )
-    """For each pass or emitter, the levers among the features of the modules that it ran on."""
+    """For each pass or emitter, the aims among the features of the modules that it ran on."""
 
     def learn(self, features: Iterable[Feature], verdict: str) -> None:
         features = sorted(features)
         self.modules += 1
         self.seen.update(features)
-        levers = [feature for feature in features if feature[0] in _LEVERS]
+        aims = [feature for feature in features if feature[0] in _AIMS]
         for kind, name in features:
             if kind == _FIRED:
-                self.fired_with[name].update(levers)
+                self.fired_with[name].update(aims)
         unproven = [f for f in features if f[0] in _BLAMABLE and f not in self.passed]
         if verdict == "pass":
             self.passed.update(unproven)
@@ -93,7 +93,7 @@ class Guidance:
     def is_rare(self, feature: Feature) -> bool:
         return self.seen[feature] <= _RARE_SHARE * self.modules
 
-    def levers(self, source: random.Random) -> list[Feature]:
+    def aims(self, source: random.Random) -> list[Feature]:
         """A seldom seen opcode, or what best predicts a pass or emitter that seldom fires."""
         kind = _FIRED if self.fired_with and source.random() < 0.7 else "opcodes"
         goals = sorted(feature for feature in self.seen if feature[0] == kind)
@@ -104,14 +104,14 @@ class Guidance:
             return [goal]
         together = self.fired_with[goal[1]]
 
-        def association(lever: Feature) -> float:
-            return together[lever] ** 2 / (self.seen[lever] + 1)
+        def association(aim: Feature) -> float:
+            return together[aim] ** 2 / (self.seen[aim] + 1)
 
         ranked = sorted(sorted(together), key=association, reverse=True)
         return [
-            lever
-            for wanted, count in _LEVERS.items()
-            for lever in [lever for lever in ranked if lever[0] == wanted][:count]
+            aim
+            for wanted, count in _AIMS.items()
+            for aim in [aim for aim in ranked if aim[0] == wanted][:count]
         ]
 
     def to_json(self) -> dict[str, Any]:

@@ -117,11 +117,11 @@ def _generated(
     step_seeds: Sequence[int],
     scope: Scope,
     guidance: Guidance,
-    levers: Sequence[Feature] = (),
+    aims: Sequence[Feature] = (),
 ) -> Generated:
     """Each step draws from its own seed, so the others change little when one is removed."""
     source = random.Random(swarm_seed)
-    d = Draft(draw_swarm(source, scope, guidance, MOTIFS, levers), source)
+    d = Draft(draw_swarm(source, scope, guidance, MOTIFS, aims), source)
     for seed in step_seeds[: _MOST_HUGE_STEPS if d.room() > 1 << 20 else None]:
         d.random = random.Random(seed)
         d.step()
@@ -137,12 +137,12 @@ def steered(
     source: random.Random,
     scope: Scope,
     guidance: Guidance,
-    levers: Sequence[Feature] = (),
+    aims: Sequence[Feature] = (),
     step_counts: Sequence[int] = _STEP_COUNTS,
 ) -> Generated:
     """A module that leans to what is rare so far."""
     steps = [source.getrandbits(64) for _ in range(source.choice(step_counts))]
-    return _generated(source.getrandbits(64), steps, scope, guidance, levers)
+    return _generated(source.getrandbits(64), steps, scope, guidance, aims)
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:

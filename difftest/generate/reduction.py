@@ -58,7 +58,7 @@ def _reduced(d: Draft, opcode: str, shape: Shape) -> Instruction | None:
 
 
 def window_dim(d: Draft, extent: int, dilate: bool = True, widest: int = 5) -> WindowDim:
-    """A plain window with a few oddities, since fast paths ask for the rest to be plain."""
+    """A plain window with a few edge cases, since fast paths ask for the rest to be plain."""
     whole = min(max(extent, 1), widest)
     size = d.random.choice([1, 2, 2, 3, 3, whole, d.random.randint(1, whole)])
     w = WindowDim(size, d.random.choice([1, 1, 1, 2, 3, size]))

@@ -188,10 +188,10 @@ def draw_swarm(
     scope: Scope,
     guidance: Guidance,
     motifs: Collection[str],
-    levers: Sequence[Feature] = (),
+    aims: Sequence[Feature] = (),
 ) -> Swarm:
     families, kinds = _families(source, scope, guidance, motifs)
-    favoured = [name for kind, name in levers if kind in ("opcodes", "motifs")]
+    favoured = [name for kind, name in aims if kind in ("opcodes", "motifs")]
     if favoured := [name for name in favoured if not scope.ops or name in scope.ops]:
         families += [favoured] * len(families)
     # A grid with both replicas and partitions is where the group modes differ.
@@ -199,7 +199,7 @@ def draw_swarm(
     partitions = source.choice([*divisors, *divisors[1:-1]])
     habits = {name: n * source.choice([0, 1, 1, 3]) for name, n in _OPERAND_HABITS.items()}
     growth, types = _growth(source, scope), _types(source, scope, guidance, kinds)
-    for name in (name for kind, name in levers if kind == "types"):
+    for name in (name for kind, name in aims if kind == "types"):
         if name in (scope.types or ARRAY_TYPES) and source.random() < 0.5:
             types = [TYPES[name]]
     return Swarm(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir import Instruction, Module
-from ..transform.flows import Flows, Source, Use, flows_of
+from ..transform.flows import Flows, Origin, Use, flows_of
 
 _KEEPS_SIGN = frozenset("add maximum minimum clamp reduce sqrt all-reduce".split())
 _NEEDS_POSITIVE = {("log", 0), ("sqrt", 0), ("rsqrt", 0), ("power", 0), ("divide", 1)}
@@ -30,14 +30,14 @@ def _keeps_sign(flows: Flows, op: Instruction, position: int) -> bool:
     return op.opcode in _KEEPS_SIGN
 
 
-def _uses(flows: Flows, source: Source) -> Iterator[Use]:
+def _uses(flows: Flows, source: Origin) -> Iterator[Use]:
     """Of the value itself, and of what a few shifts and scalings make of it."""
     edge, seen = [source], {source}
     for _ in range(_MOST_STEPS):
         uses = [use for x in edge for use in flows.uses[x]]
         yield from uses
         edge = list(
-            {Source(use.op): None for use in uses if _keeps_sign(flows, *use)}.keys() - seen
+            {Origin(use.op): None for use in uses if _keeps_sign(flows, *use)}.keys() - seen
         )
         seen.update(edge)
 
@@ -63,7 +63,7 @@ def _is_solved(op: Instruction, position: int) -> bool:
     return position == 0 and (is_lapack or op.opcode in ("cholesky", "triangular-solve"))
 
 
-def _counts_up(flows: Flows, source: Source) -> bool:
+def _counts_up(flows: Flows, source: Origin) -> bool:
     uses = flows.uses[source]
     meets_a_bound = any(
         op.opcode == "compare" and not flows.may_be_constant(op, 1 - n) for op, n in uses
@@ -72,7 +72,7 @@ def _counts_up(flows: Flows, source: Source) -> bool:
 
 
 def role_of(module: Module, parameter: Instruction, leaf: int) -> Role:
-    flows, source = flows_of(module), Source(parameter, leaf)
+    flows, source = flows_of(module), Origin(parameter, leaf)
     uses = list(_uses(flows, source))
     indices = list(filter(None, (_as_index(*use) for use in uses)))
     return Role(

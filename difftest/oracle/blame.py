@@ -89,7 +89,9 @@ def with_culprit(hearing: Hearing, verdict: Verdict, search: bool) -> Verdict:
             text = f"the first wrong instruction{steps.inside} is {describe(module, op)}"
             is_result = op is module.entry.root and verdict.mismatches
             verdict = replace(
-                verdict, mismatches=steps.mismatches + (() if is_result else verdict.mismatches)
+                verdict,
+                wrong_op=repr(op),
+                mismatches=steps.mismatches + (() if is_result else verdict.mismatches),
             )
             return _naming(verdict, module, op, text)
         is_vouched_for = steps and hearing.shows(steps) and steps.tight_fraction >= ENOUGH_TIGHT

@@ -47,6 +47,17 @@ class Verdict:
     """Leaving out any one of these hides the fault."""
     runs: int = 1
     """Of the backend. A fail after more than one is intermittent."""
+    wrong_op: str | None = None
+    """The culprit with its shape and opcode, if it is wrong on its actual operands."""
+    diagnostic: str = ""
+    """What the backend said when it crashed or refused."""
+    signal: str = ""
+    """What ended its process, if it died."""
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Verdict":
+        mismatches = tuple(Mismatch(**m) for m in stored["mismatches"])
+        return Verdict(**{**stored, "mismatches": mismatches})
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -118,18 +129,18 @@ def run_backend(
     try:
         return backend.run(module, device_args)
     except (UnsupportedError, OutOfMemoryError) as error:
-        return replace(blank, verdict="unsupported", message=str(error))
+        return replace(blank, verdict="unsupported", message=str(error), diagnostic=str(error))
     except InputError:
         raise
     except LimitError as error:
         if error.limit not in ("max_loop_trips", "max_loop_seconds"):
             raise
         return replace(blank, verdict="fail", failure="hang", message=str(error))
-    except ExecutionError as error:
-        return replace(blank, verdict="fail", failure=error.failure, message=str(error))
     except Exception as error:
-        reason = str(error) if isinstance(error, HloError) else f"{type(error).__name__}: {error}"
-        return replace(blank, verdict="fail", failure="crash", message=reason)
+        said = str(error) if isinstance(error, HloError) else f"{type(error).__name__}: {error}"
+        known = error if isinstance(error, ExecutionError) else ExecutionError
+        facts = {"failure": known.failure, "signal": known.signal, "diagnostic": said}
+        return replace(blank, verdict="fail", message=said, **facts)
 
 
 def held_to(bounds: Sequence[Any], results: Sequence[Any], blank: Verdict) -> Verdict:

@@ -6,6 +6,7 @@ reports its death and forks another. It also kills them all if its owner goes aw
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import mmap
@@ -17,6 +18,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
+
+_PR_SET_PDEATHSIG = 1
 
 
 def _serve(wire: Any, runner: Any, requests: IO[bytes], replies: IO[bytes], busy: Any) -> None:
@@ -57,6 +60,7 @@ def _fork(serve: Callable[[], None], requests: IO[bytes], replies: IO[bytes], bu
     while True:
         watched, held = os.pipe()
         if not (child := os.fork()):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             # A compiler may ask for all the memory there is. Then it is the one to be killed.
             with contextlib.suppress(OSError):
                 Path("/proc/self/oom_score_adj").write_text("1000")

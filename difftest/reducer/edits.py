@@ -39,7 +39,7 @@ _LATEST_TRIP = 16
 _LARGEST_FOLDED = 64
 
 
-class Draft:
+class Editor:
     """A run that is being edited."""
 
     def __init__(self, run: Run) -> None:
@@ -71,15 +71,15 @@ class Draft:
                 operands = [values[x] for x in op.operands]
                 values[op] = (edit and edit(b, op, operands)) or b.copy(op, operands)
         root = b.one_or_tuple([values[op] for op in roots] or [values[entry.root]])
-        draft = without_dead_code(b.build(root), lambda _: False)
-        used = dict.fromkeys(p for p in draft.parameters if draft.users[p] or p is draft.root)
+        editor = without_dead_code(b.build(root), lambda _: False)
+        used = dict.fromkeys(p for p in editor.parameters if editor.users[p] or p is editor.root)
         final, copies = Builder(entry.name), {}
-        for op in draft.instructions:
+        for op in editor.instructions:
             if op in used:
                 copies[op] = final.parameter(op.shape, op.name)
             elif op.opcode != "parameter":
                 copies[op] = final.copy(op, [copies[x] for x in op.operands])
-        module = with_entry(self.module, final.build(copies[draft.root]))
+        module = with_entry(self.module, final.build(copies[editor.root]))
         args = [tuple(own[sources[p]] for p in used) for own in known]
         return replace(self.run, module=module, device_args=args)
 
@@ -101,94 +101,96 @@ def _can_stand_alone(op: Instruction) -> bool:
     return bool(op.shape.leaves()) and not op.opcode.endswith(("-start", "-update"))
 
 
-def around(draft: Draft, name: str) -> Iterator[Attempt]:
+def around(editor: Editor, name: str) -> Iterator[Attempt]:
     """The named instruction, with more and more of what it is computed from."""
-    for root in (op for op in draft.entry.instructions if op.name == name and _can_stand_alone(op)):
+    for root in (
+        op for op in editor.entry.instructions if op.name == name and _can_stand_alone(op)
+    ):
         kept, edge = {root}, {root}
         for depth in range(9):
             if depth in (0, 1, 2, 4, 8):
-                cut = [op for op in draft.work if op not in kept and op.shape.is_array]
-                yield partial(draft.rebuilt, [root], cut)
+                cut = [op for op in editor.work if op not in kept and op.shape.is_array]
+                yield partial(editor.rebuilt, [root], cut)
             edge = {x for op in edge for x in op.operands} - kept
             kept |= edge
-        yield partial(draft.rebuilt, [root])
+        yield partial(editor.rebuilt, [root])
 
 
-def _fewer_results(draft: Draft) -> Iterator[Attempt]:
-    root = draft.entry.root
+def _fewer_results(editor: Editor) -> Iterator[Attempt]:
+    root = editor.entry.root
     results = list(root.operands) if root.opcode == "tuple" else []
     chunks = list(_halves(results))[1:]
-    yield from (partial(draft.rebuilt, chunk) for chunk in chunks)
+    yield from (partial(editor.rebuilt, chunk) for chunk in chunks)
     for chunk in chunks[2:]:
-        yield partial(draft.rebuilt, [op for op in results if op not in chunk])
+        yield partial(editor.rebuilt, [op for op in results if op not in chunk])
 
 
-def _earlier_ends(draft: Draft) -> Iterator[Attempt]:
+def _earlier_ends(editor: Editor) -> Iterator[Attempt]:
     """Stop half way, or three quarters of the way, and so on; in a small module, anywhere."""
-    ops = [op for op in draft.work if op is not draft.entry.root and _can_stand_alone(op)]
+    ops = [op for op in editor.work if op is not editor.entry.root and _can_stand_alone(op)]
     left = len(ops) // 2
     while left > 2:
-        yield partial(draft.rebuilt, live_after(draft.entry, ops[-left]))
+        yield partial(editor.rebuilt, live_after(editor.entry, ops[-left]))
         left //= 2
-    yield from (partial(draft.rebuilt, [op]) for op in (ops if len(ops) <= 24 else ops[-3:]))
+    yield from (partial(editor.rebuilt, [op]) for op in (ops if len(ops) <= 24 else ops[-3:]))
 
 
-def _cuts(draft: Draft) -> Iterator[Attempt]:
-    inner = [op for op in draft.work if op is not draft.entry.root and op.shape.is_array]
-    yield from (partial(draft.rebuilt, cut=chunk) for chunk in _halves(inner))
+def _cuts(editor: Editor) -> Iterator[Attempt]:
+    inner = [op for op in editor.work if op is not editor.entry.root and op.shape.is_array]
+    yield from (partial(editor.rebuilt, cut=chunk) for chunk in _halves(inner))
 
 
-def _one_trip(draft: Draft, loop: Instruction, trip: int) -> Run:
+def _one_trip(editor: Editor, loop: Instruction, trip: int) -> Run:
     """The loop's body alone, on the state that the reference has at this trip."""
-    states, body = [own[loop.operands[0]] for own in draft.values], loop.attr("body")
+    states, body = [own[loop.operands[0]] for own in editor.values], loop.attr("body")
     for _ in range(trip):
-        states = on_devices(with_entry(draft.module, body), [[x] for x in states], Interpreter)
-    alone = with_entry(draft.module, body)
-    return replace(draft.run, module=alone, device_args=[(state,) for state in states])
+        states = on_devices(with_entry(editor.module, body), [[x] for x in states], Interpreter)
+    alone = with_entry(editor.module, body)
+    return replace(editor.run, module=alone, device_args=[(state,) for state in states])
 
 
-def _first_step(draft: Draft, scan: Instruction) -> Run:
+def _first_step(editor: Editor, scan: Instruction) -> Run:
     """The scan's computation alone, on what it is given first."""
     (axis,), count = scan.attr("dimensions"), len(scan.operands) - scan.attr("num_carries")
     at = (*[slice(None)] * axis, -1 if scan.attr("is_reverse") else 0, ...)
     args = [
         tuple(own[x][at] if n < count else own[x] for n, x in enumerate(scan.operands))
-        for own in draft.values
+        for own in editor.values
     ]
-    alone = with_entry(draft.module, scan.attr("to_apply"))
-    return replace(draft.run, module=alone, device_args=args)
+    alone = with_entry(editor.module, scan.attr("to_apply"))
+    return replace(editor.run, module=alone, device_args=args)
 
 
-def _bypasses(draft: Draft) -> Iterator[Attempt]:
+def _bypasses(editor: Editor) -> Iterator[Attempt]:
     """Replace an op by an operand of its shape, a branch by one arm, or a loop by one trip."""
-    for op in draft.work:
+    for op in editor.work:
         if op.opcode == "while":
-            yield draft.replacing(op, lambda b, xs, op=op: b.inline(op.attr("body"), xs))
+            yield editor.replacing(op, lambda b, xs, op=op: b.inline(op.attr("body"), xs))
             trips = (n for n in range(1, _LATEST_TRIP) if n & n - 1 == 0 or n < 4)
-            yield from (partial(_one_trip, draft, op, trip) for trip in trips)
+            yield from (partial(_one_trip, editor, op, trip) for trip in trips)
         elif op.opcode == "scan" and op.operands[0].shape.size:
-            yield partial(_first_step, draft, op)
+            yield partial(_first_step, editor, op)
         elif op.opcode == "conditional":
-            yield lambda op=op: _taken_branch(draft, op)
+            yield lambda op=op: _taken_branch(editor, op)
         elif op.opcode == "async-done" and op.operands[0].opcode == "async-start":
-            yield draft.replacing(op, lambda b, xs: b.inline(xs[0].attr("calls"), xs[0].operands))
+            yield editor.replacing(op, lambda b, xs: b.inline(xs[0].attr("calls"), xs[0].operands))
         elif op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple":
-            yield draft.replacing(op, lambda b, xs, op=op: b.element(xs[0], op.attr("index")))
+            yield editor.replacing(op, lambda b, xs, op=op: b.element(xs[0], op.attr("index")))
         for n in [n for n, x in enumerate(op.operands) if x.shape == op.shape][:2]:
-            yield draft.replacing(op, lambda _, xs, n=n: xs[n])
+            yield editor.replacing(op, lambda _, xs, n=n: xs[n])
 
 
-def _taken_branch(draft: Draft, op: Instruction) -> Run:
-    n = chosen_branch(op, draft.values[0][op.operands[0]])
-    return draft.replacing(op, lambda b, xs: b.inline(op.branches[n], [xs[1 + n]]))()
+def _taken_branch(editor: Editor, op: Instruction) -> Run:
+    n = chosen_branch(op, editor.values[0][op.operands[0]])
+    return editor.replacing(op, lambda b, xs: b.inline(op.branches[n], [xs[1 + n]]))()
 
 
-def _inside_loops(draft: Draft) -> Iterator[Attempt]:
+def _inside_loops(editor: Editor) -> Iterator[Attempt]:
     """For a fault that needs its loop or its branch."""
-    module = draft.module
+    module = editor.module
 
     def edited(edit: Callable[..., Any], *args: Any) -> Attempt:
-        return lambda: replace(draft.run, module=edit(module, *args))
+        return lambda: replace(editor.run, module=edit(module, *args))
 
     for loop in (op for op in module.entry.walk() if op.opcode == "while" and op.shape.is_tuple):
         for n in range(len(loop.shape.elements)):
@@ -216,16 +218,16 @@ def _inside_loops(draft: Draft) -> Iterator[Attempt]:
     yield from map(filled, _halves([op for op in computed if not op.shape.is_dynamic]))
 
 
-def _simpler_reducers(draft: Draft) -> Iterator[Attempt]:
+def _simpler_reducers(editor: Editor) -> Iterator[Attempt]:
     """Reduce just one of the root's arrays, with one op."""
-    root = draft.entry.root
+    root = editor.entry.root
     if root.opcode not in ("reduce", "reduce-window") or len(root.called[0].instructions) <= 3:
         return
     count = len(root.operands) // 2
 
     def attempt(n: int, opcode: str) -> Attempt:
         shape = root.shape.leaves()[n]
-        return draft.replacing(
+        return editor.replacing(
             root,
             lambda b, xs: b.copy(
                 root, xs[n::count], shape, to_apply=scalar_computation(opcode, shape.type)
@@ -250,19 +252,19 @@ def _as_dynamic_slice(b: Builder, gather: Instruction, operands: list[Instructio
     return b.reshape(taken, gather.shape.dims)
 
 
-def _simpler_ops(draft: Draft) -> Iterator[Attempt]:
+def _simpler_ops(editor: Editor) -> Iterator[Attempt]:
     """Do what a compiler is likely to do first, so that one fault comes out in one spelling."""
-    for op in (op for op in draft.work if op.shape.is_array and not op.shape.is_dynamic):
+    for op in (op for op in editor.work if op.shape.is_array and not op.shape.is_dynamic):
         is_known = bool(op.operands) and all(x.opcode == "constant" for x in op.operands)
-        if is_known and op is not draft.entry.root and op.shape.size <= _LARGEST_FOLDED:
-            yield draft.replacing(op, lambda b, _, op=op: b.constant(draft.values[0][op]))
+        if is_known and op is not editor.entry.root and op.shape.size <= _LARGEST_FOLDED:
+            yield editor.replacing(op, lambda b, _, op=op: b.constant(editor.values[0][op]))
         if op.opcode == "gather" and op.shape.size == math.prod(op.attr("slice_sizes")) > 0:
-            yield draft.replacing(op, lambda b, xs, op=op: _as_dynamic_slice(b, op, xs))
+            yield editor.replacing(op, lambda b, xs, op=op: _as_dynamic_slice(b, op, xs))
 
 
-def _plainer(draft: Draft) -> Iterator[Attempt]:
-    """Take away oddities, so that any which is left is part of the fault."""
-    run, module = draft.run, draft.module
+def _plainer(editor: Editor) -> Iterator[Attempt]:
+    """Take away edge cases, so that any which is left is part of the fault."""
+    run, module = editor.run, editor.module
 
     def without_layout(b: Builder, op: Instruction) -> Instruction:
         return b.copy(op, op.operands, without_layouts(op.shape))
@@ -270,17 +272,19 @@ def _plainer(draft: Draft) -> Iterator[Attempt]:
     if any(leaf.layout for op in module.entry.walk() for leaf in op.shape.leaves()):
         plain = partial(rewrite_module, module, without_layout, without=ENTRY_ATTRIBUTES)
         yield lambda: replace(run, module=plain())
-    constants = [op for op in draft.entry.instructions if op.opcode == "constant" and op.shape.dims]
-    yield from (partial(draft.rebuilt, cut=chunk) for chunk in _halves(constants))
-    for old in dict.fromkeys(op.shape.type for op in draft.entry.instructions):
+    constants = [
+        op for op in editor.entry.instructions if op.opcode == "constant" and op.shape.dims
+    ]
+    yield from (partial(editor.rebuilt, cut=chunk) for chunk in _halves(constants))
+    for old in dict.fromkeys(op.shape.type for op in editor.entry.instructions):
         new = F32 if old.is_float else S32 if old.is_integer else old
         if new is not old:
             yield partial(retyped, run, old, new)
-    root = draft.entry.root
+    root = editor.entry.root
     for field, usual in WindowDim._field_defaults.items() if "window" in root.attributes else ():
         window = tuple(dim._replace(**{field: usual}) for dim in root.attr("window"))
         if window != root.attr("window"):
-            yield draft.replacing(
+            yield editor.replacing(
                 root, lambda b, xs, window=window: _with(b, root, xs, window=window)
             )
 
@@ -298,14 +302,14 @@ def _fitted(run: Run, module: Module) -> Run:
     return replace(run, module=module, device_args=args)
 
 
-def _smaller_shapes(draft: Draft) -> Iterator[Attempt]:
-    for old in sizes_in(draft.module):
+def _smaller_shapes(editor: Editor) -> Iterator[Attempt]:
+    for old in sizes_in(editor.module):
         for new in sorted({1, 2, old // 2, old // 2 + 1, *[old - 1] * (old < 8)} - {old}):
-            yield lambda old=old, new=new: _fitted(draft.run, resized(draft.module, old, new))
+            yield lambda old=old, new=new: _fitted(editor.run, resized(editor.module, old, new))
 
 
-def _simpler_setup(draft: Draft) -> Iterator[Attempt]:
-    run, module, devices = draft.run, draft.module, len(draft.run.device_args)
+def _simpler_setup(editor: Editor) -> Iterator[Attempt]:
+    run, module, devices = editor.run, editor.module, len(editor.run.device_args)
     if any(op.opcode in ("call", "fusion") for op in module.entry.walk()):
         yield lambda: replace(run, module=without_calls(module))
     if devices > 1 and not depends_on_devices(module):
@@ -318,11 +322,11 @@ def _simpler_setup(draft: Draft) -> Iterator[Attempt]:
         )
 
 
-def _fewer_options(draft: Draft) -> Iterator[Attempt]:
-    options = draft.run.options
+def _fewer_options(editor: Editor) -> Iterator[Attempt]:
+    options = editor.run.options
     for chunk in _halves([name for name in options if name not in _PINNED_OPTIONS]):
         kept = {name: value for name, value in options.items() if name not in chunk}
-        yield partial(replace, draft.run, options=kept)
+        yield partial(replace, editor.run, options=kept)
 
 
 def _simplified(x: Any, how: str) -> Any:
@@ -336,9 +340,9 @@ def _simplified(x: Any, how: str) -> Any:
         return convert(np.clip(np.rint(np.nan_to_num(native(x))), -9, 9), type_of(x))
 
 
-def _simpler_values(draft: Draft) -> Iterator[Attempt]:
-    run = draft.run
-    for n, parameter in enumerate(draft.entry.parameters):
+def _simpler_values(editor: Editor) -> Iterator[Attempt]:
+    run = editor.run
+    for n, parameter in enumerate(editor.entry.parameters):
         for how in ("ones", "whole"):
             args = [
                 (

@@ -1,6 +1,5 @@
 """Reduces a failure while keeping to that failure, however seldom it shows."""
 
-import re
 import shlex
 import subprocess
 import tempfile
@@ -12,11 +11,12 @@ from ...corpus.case import Case, save_case
 from ...ir import InputError
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
-from ..backends.base import traits_of
+from ..backends.base import Backend, traits_of
 from ..oracle.expectation import Expectation
 from ..oracle.policy import QUICK, Policy
 from ..oracle.tiers import Hearing
 from ..oracle.verdict import Verdict
+from ..process.crashes import complaint, manner_of_death
 from ..transform.runs import Run
 from .edits import RESPELT
 from .search import shrink
@@ -26,26 +26,29 @@ _FIRST_TIERS = ("intervals", "tolerance")
 _CONTAINERS = ("while", "scan", "conditional", "call", "fusion", "async-done")
 
 
-def signature(verdict: Verdict) -> tuple[str, str | None, str]:
-    """What must stay the same. Of a crash or a refusal, that includes its words, but not the
-    names, shapes and numbers among them.
-    """
-    if verdict.verdict != "unsupported" and verdict.failure != "crash":
-        return verdict.verdict, verdict.failure, ""
-    first_line = verdict.message.partition("\n")[0]
-    words = re.sub(r"%[\w.\-]+|\".*?\"|\S*[\d\[{]\S*", " ", first_line).split()
-    return verdict.verdict, verdict.failure, " ".join(words[:12])
+def symptom(verdict: Verdict, backend: Backend) -> tuple[str, str | None, str, str]:
+    """What must stay the same."""
+    is_self_describing = verdict.failure in (None, "crash")
+    said = verdict.diagnostic if is_self_describing else ""
+    death = manner_of_death(verdict.signal, said)
+    return (
+        verdict.verdict,
+        verdict.failure,
+        complaint(said, traits_of(backend).crash_patterns),
+        death,
+    )
 
 
 class _SameFailure:
     def __init__(self, run: Run, backend: str, verdict: Verdict, policy: Policy) -> None:
-        self.backend, self.signature = backend, signature(verdict)
+        executor = get_backend(backend, **run.options)
+        self.backend, self.symptom = backend, symptom(verdict, executor)
         self.policy = replace(policy, thorough=verdict.tier not in _FIRST_TIERS, repeat=1)
         # Without this, a module that has two faults may end up showing the other.
-        named = (op.opcode for op in run.module.entry.walk() if op.name == verdict.culprit)
-        opcode = next(named, None) if verdict.message.startswith("the first wrong instr") else None
+        opcode = next(
+            (x.opcode for x in run.module.entry.walk() if repr(x) == verdict.wrong_op), None
+        )
         self.opcodes = {opcode, RESPELT.get(opcode)} if opcode and opcode not in _CONTAINERS else ()
-        executor = get_backend(backend, **run.options)
         is_cheap = traits_of(executor).is_cheap_to_repeat
         tries = 0 if verdict.failure == "hang" else 8 if is_cheap else _TRIES_FOR_FLAKINESS
         if verdict.runs > 1 or not all(self(run) for _ in range(tries)):
@@ -60,7 +63,7 @@ class _SameFailure:
             Expectation(run.module, run.device_args, executor.profile, self.policy), executor
         )
         verdict = hearing.verdict() if self.policy.thorough else hearing.first_verdict()
-        if signature(verdict) != self.signature:
+        if symptom(verdict, executor) != self.symptom:
             return False
         if verdict.tier in _FIRST_TIERS:  # From here on, keep to what needs no later tier.
             self.policy = replace(self.policy, thorough=False)

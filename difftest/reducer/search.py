@@ -9,7 +9,7 @@ from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
 from ..transform.runs import Run
 from ..transform.surgery import without_calls
-from .edits import DETAILS, STRUCTURE, Attempt, Draft, around
+from .edits import DETAILS, STRUCTURE, Attempt, Editor, around
 
 
 def _loop_limits(run: Run) -> dict[str, float]:
@@ -49,11 +49,11 @@ def shrink(
     with limits(**_loop_limits(run)):
         if culprit:
             flat = Run(without_calls(run.module), run.device_args, run.options)
-            run = first_success(around(Draft(flat), culprit)) or run
-        draft, progress = Draft(run), True
+            run = first_success(around(Editor(flat), culprit)) or run
+        editor, progress = Editor(run), True
         while progress:
             progress = False
             for stage in (*STRUCTURE, *DETAILS):
-                while smaller := first_success(stage(draft)):
-                    draft, progress = Draft(smaller), True
-    return draft.run
+                while smaller := first_success(stage(editor)):
+                    editor, progress = Editor(smaller), True
+    return editor.run

@@ -16,7 +16,7 @@ EPOCH = 8 * BATCH
 _MOST_SAMPLES = 512
 
 
-class Lesson(NamedTuple):
+class Feedback(NamedTuple):
     """What one module adds to the guidance."""
 
     verdict: str
@@ -49,15 +49,15 @@ class State:
     timeline: list[list[float]] = field(default_factory=list)
     """Rows of seconds, modules, failures and features seen."""
     learnt: int = 0
-    """The modules below this number are checked, and `guidance` has their lessons."""
-    lessons: dict[int, Lesson] = field(default_factory=dict)
+    """The modules below this number are checked, and `guidance` has their feedback."""
+    feedback: dict[int, Feedback] = field(default_factory=dict)
     """Those of the later modules that are checked."""
     guidance: Guidance = field(default_factory=Guidance)
     earlier_guidance: Guidance = field(default_factory=Guidance)
     """As it was one epoch before."""
 
     def is_checked(self, number: int) -> bool:
-        return number < self.learnt or number in self.lessons
+        return number < self.learnt or number in self.feedback
 
     def guidance_for(self, number: int) -> Guidance:
         """Workers that run far ahead of a slow one take what there is, and do not wait."""
@@ -71,19 +71,19 @@ class State:
             if numbers := [n for n in range(first, last) if not self.is_checked(n)]:
                 yield numbers
 
-    def add(self, number: int, lesson: Lesson) -> None:
-        self.verdicts[lesson.verdict] += 1
-        self.lessons[number] = lesson
-        while all(n in self.lessons for n in range(self.learnt, self.learnt + EPOCH)):
+    def add(self, number: int, feedback: Feedback) -> None:
+        self.verdicts[feedback.verdict] += 1
+        self.feedback[number] = feedback
+        while all(n in self.feedback for n in range(self.learnt, self.learnt + EPOCH)):
             # Tasks in flight still refer to the old one.
             self.earlier_guidance, self.guidance = self.guidance, copy.deepcopy(self.guidance)
             for n in range(self.learnt, self.learnt + EPOCH):
-                verdict, features = self.lessons.pop(n)
+                verdict, features = self.feedback.pop(n)
                 self.guidance.learn(features, verdict)
             self.learnt += EPOCH
 
     def coverage(self) -> Counter[Feature]:
-        later = Counter(f for lesson in self.lessons.values() for f in lesson.features)
+        later = Counter(f for feedback in self.feedback.values() for f in feedback.features)
         return self.guidance.seen + later
 
     def sample(self) -> None:
@@ -99,8 +99,8 @@ class State:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **{f.name: getattr(self, f.name) for f in fields(self)},
-            "lessons": {n: [verdict, list(seen)] for n, (verdict, seen) in self.lessons.items()},
+            **{f.name: getattr(self, f.name) for f in fields(self) if f.name != "feedback"},
+            "lessons": {n: [verdict, list(seen)] for n, (verdict, seen) in self.feedback.items()},
             "guidance": self.guidance.to_json(),
             "earlier_guidance": self.earlier_guidance.to_json(),
         }
@@ -112,8 +112,8 @@ class State:
             given[name] = Counter(given.get(name, {}))
         for name in ("guidance", "earlier_guidance"):
             given[name] = Guidance.from_json(given[name])
-        given["lessons"] = {
-            int(n): Lesson(verdict, frozenset(map(tuple, seen)))
-            for n, (verdict, seen) in given["lessons"].items()
+        given["feedback"] = {
+            int(n): Feedback(verdict, frozenset(map(tuple, seen)))
+            for n, (verdict, seen) in stored["lessons"].items()
         }
         return State(**given)

@@ -35,7 +35,7 @@ _MOST_SOURCES = 64
 """A long chain of selects or updates would otherwise take quadratic time."""
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     op: Instruction
     leaf: int = 0
 
@@ -45,10 +45,10 @@ class Use(NamedTuple):
     position: int
 
 
-_Leaves = list[tuple[Source, ...]]
+_Leaves = list[tuple[Origin, ...]]
 
 
-def _merged(*alternatives: tuple[Source, ...]) -> tuple[Source, ...]:
+def _merged(*alternatives: tuple[Origin, ...]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(s for sources in alternatives for s in sources))[-_MOST_SOURCES:]
 
 
@@ -60,8 +60,8 @@ class Flows:
 
     def __init__(self, module: Module, simplified: bool = False) -> None:
         self.simplified = simplified
-        self.uses: dict[Source, list[Use]] = defaultdict(list)
-        self.sources: dict[Use, tuple[Source, ...]] = defaultdict(tuple)
+        self.uses: dict[Origin, list[Use]] = defaultdict(list)
+        self.sources: dict[Use, tuple[Origin, ...]] = defaultdict(tuple)
         self.constants: set[Instruction] = set()
         """What a compiler might fold."""
         self._starts: dict[Instruction, list[int]] = {}
@@ -72,7 +72,7 @@ class Flows:
         return [source.op for n in positions for source in self.sources[Use(op, n)]]
 
     def consumers(self, op: Instruction) -> list[Instruction]:
-        return [use.op for use in self.uses[Source(op)]]
+        return [use.op for use in self.uses[Origin(op)]]
 
     def may_be_constant(self, op: Instruction, position: int) -> bool:
         return not self.constants.isdisjoint(self.producers(op, position))
@@ -84,7 +84,7 @@ class Flows:
 
     @staticmethod
     def _fresh(op: Instruction) -> _Leaves:
-        return [(Source(op, n),) for n in range(len(op.shape.leaves()))]
+        return [(Origin(op, n),) for n in range(len(op.shape.leaves()))]
 
     def _offsets(self, op: Instruction) -> list[int]:
         """Where each element of a tuple starts among its leaves."""
@@ -121,16 +121,16 @@ class Flows:
                 for source in _merged(*leaves):
                     self.uses[source].append(use)
         if op.opcode == "broadcast":  # It is a source too, since compilers rewrite around it.
-            return [(*operands[0][0], Source(op))]
+            return [(*operands[0][0], Origin(op))]
         if moved:
             return list(map(_merged, *operands[moved]))
         if all(self.may_be_constant(op, n) for n in range(len(operands))):
             self.constants.add(op)
         if self.simplified and (left := self._left_if_dropped(op)):
-            return [_merged(left, (Source(op),))]
+            return [_merged(left, (Origin(op),))]
         return self._fresh(op)
 
-    def _left_if_dropped(self, op: Instruction) -> tuple[Source, ...]:
+    def _left_if_dropped(self, op: Instruction) -> tuple[Origin, ...]:
         """The sources that would take this op's place."""
         if not (op.shape.is_array and op.shape.type.is_float):
             return ()
