@@ -16,6 +16,7 @@ import pytest
 from hlocheck import difftest, ir, ref
 from hlocheck.corpus.case import Case, save_arrays
 from hlocheck.difftest.backends import ReferenceBackend
+from hlocheck.difftest.backends.base import Traits
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.packing import side_by_side
 from hlocheck.difftest.campaign.trials import TrialSettings, numbered_run, run_trials
@@ -140,6 +141,7 @@ class Flawed(ReferenceBackend):
 
     spoil: Any = None
     modules: list = field(default_factory=list)
+    traits = Traits(is_native=False)
 
     def run(self, module, device_args):
         self.modules.append(module)
