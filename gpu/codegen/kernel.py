@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...ir import Shape
 from ..analysis.indexing import Index
@@ -13,9 +13,6 @@ from ..devices.base import Dim3
 from ..targets import VECTOR_BYTES, WARP
 from .code import Code
 from .scalars import ctype, from_memory, to_memory
-
-if TYPE_CHECKING:
-    from ..schemes.base import Scheme
 
 MAX_DIRECT_ARGUMENTS = 480
 """A kernel's parameters must fit in 4 KiB. Beyond this it gets one table of pointers."""
@@ -85,16 +82,6 @@ class Kernel:
         bounds = f"{self.threads}{', 1' * is_roomy}"
         name = f"{self.emitter}_{hashlib.sha256(f'{bounds}{rest}'.encode()).hexdigest()[:12]}"
         return name, f'extern "C" __global__ void __launch_bounds__({bounds}) {name}{rest}'
-
-
-@dataclass(frozen=True)
-class Step:
-    """One launch of a kernel."""
-
-    kernel: Kernel
-    integers: tuple[int, ...] = ()
-    schemes: tuple["Scheme", ...] = ()
-    """How the kernel, or each of its parts, is laid out, if the cost model chose that."""
 
 
 class _Place(NamedTuple):

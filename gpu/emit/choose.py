@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from ...ir import Computation, Instruction
+from ..analysis.predicates import scan_axis
 from ..analysis.tiling import Region
 from ..codegen.elements import Elements
-from ..codegen.kernel import Kernel, Step
+from ..codegen.kernel import Kernel
 from ..options import Options
 from ..schemes import best_schemes, has_own_emitter
 from ..schemes.attention import AttentionScheme
@@ -19,9 +20,10 @@ from .horizontal import side_by_side
 from .loop import emit_loop, emit_update_slice
 from .matmul import emit_matmul
 from .rows import emit_rows
-from .scan import emit_block_scan, emit_serial_scan, scan_axis
+from .scan import emit_block_scan, emit_serial_scan
 from .scatter import emit_scatter
 from .sort import emit_sort
+from .steps import Step
 from .transpose import emit_transpose
 from .triangular import emit_cholesky, emit_triangular_solve
 
@@ -46,12 +48,6 @@ _OWN_EMITTERS = {
     "triangular-solve": emit_triangular_solve,
     "reduce-window": _emit_scan,
 }
-
-
-def updated_in_place(op: Instruction) -> tuple[Instruction, ...]:
-    """The operands that must be in the output's buffers before the kernel starts."""
-    count = {"dynamic-update-slice": 1, "scatter": len(op.operands) // 2}.get(op.opcode, 0)
-    return op.operands[:count]
 
 
 def emit_scheme(fusion: Computation, scheme: Scheme, options: Options) -> Kernel:

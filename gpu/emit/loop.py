@@ -5,9 +5,10 @@ from ..analysis.indexing import Index, delinearize, linearize
 from ..analysis.maps import clamped_starts
 from ..codegen.code import within
 from ..codegen.elements import Elements
-from ..codegen.kernel import Kernel, Step, block_size
+from ..codegen.kernel import Kernel, block_size
 from ..options import Options
 from ..schemes.loop import LoopScheme
+from .steps import Step
 
 
 def emit_loop(e: Elements, scheme: LoopScheme) -> Kernel:

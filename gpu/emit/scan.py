@@ -2,26 +2,17 @@
 
 from collections.abc import Sequence
 
-from ...ir import Computation, Instruction, WindowDim
-from ..analysis import marks
+from ...ir import Computation, Instruction
 from ..analysis.indexing import Index, Indices, linearize, placed, unflatten
+from ..analysis.predicates import scan_axis
 from ..codegen.code import within
 from ..codegen.elements import Elements
-from ..codegen.kernel import Step, block_size
+from ..codegen.kernel import block_size
 from ..codegen.scalars import ctype
 from ..lower.reduction import inits_of
 from ..options import Options
 from ..targets import WARP
-
-
-def scan_axis(op: Instruction) -> int | None:
-    dims, window = op.operands[0].shape.dims, op.attr("window")
-    axes = [axis for axis, w in enumerate(window) if w != WindowDim(1)]
-    if len(axes) != 1 or op.attr("backend_config") == marks.IN_ORDER:
-        return None
-    w, size = window[axes[0]], dims[axes[0]]
-    plain = w._replace(low=0, high=0) == WindowDim(size)
-    return axes[0] if plain and sorted((w.low, w.high)) == [0, size - 1] else None
+from .steps import Step
 
 
 class _Scan:

@@ -4,10 +4,11 @@ from ...ir import Computation, Instruction
 from ..analysis.indexing import Index
 from ..analysis.monoids import monoid_opcodes
 from ..codegen.elements import Elements, unsupported
-from ..codegen.kernel import Step, block_size
+from ..codegen.kernel import block_size
 from ..codegen.scalars import ctype, from_memory, to_memory
 from ..lower.indexing import is_flat_scatter
 from ..options import Options
+from .steps import Step
 
 _WORDS = ("s32", "u32", "s64", "u64")
 _NATIVE_ATOMICS = {

@@ -10,9 +10,10 @@ from ...ir import Computation, Instruction
 from ..analysis.indexing import Index, Indices, linearize, placed, unflatten
 from ..codegen.code import within
 from ..codegen.elements import Elements, unsupported
-from ..codegen.kernel import Kernel, Step, block_size, power_of_two_at_least
+from ..codegen.kernel import Kernel, block_size, power_of_two_at_least
 from ..codegen.scalars import ctype
 from ..options import Options
+from .steps import Step
 
 _SHARED_BYTES = 48 * 1024
 

@@ -5,10 +5,11 @@ import math
 from ...ir import Computation, Instruction
 from ..analysis.indexing import Index, Indices, delinearize, linearize
 from ..codegen.elements import Elements
-from ..codegen.kernel import Step, block_size
+from ..codegen.kernel import block_size
 from ..codegen.scalars import converted, ctype, literal
 from ..lower.elementwise import arithmetic
 from ..options import Options
+from .steps import Step
 
 
 def _conjugate(e: Elements, op: Instruction, x: str) -> str:

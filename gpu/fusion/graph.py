@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...ir import Computation, Instruction
+from ..analysis.predicates import is_ordered, updated_in_place
 from ..analysis.tiling import Region
-from ..emit.choose import updated_in_place
-from ..passes.cleanup import is_ordered
 from ..schemes.base import Scheme
 from .grouping import is_kernel_op
 

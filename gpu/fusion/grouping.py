@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from ...ir import Computation, Instruction
 from ...ir.ops.elementwise import is_elementwise
+from ..analysis.predicates import updated_in_place
 from ..analysis.tiling import Region
 from ..codegen.elements import EMITTERS
-from ..emit.choose import updated_in_place
 from ..schemes.base import HEROES, OWN_KERNELS
 
 _MOVES = frozenset("broadcast reshape transpose reverse slice dynamic-slice iota constant".split())

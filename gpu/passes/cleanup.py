@@ -3,23 +3,10 @@
 from collections.abc import Hashable
 
 from ...ir import Builder, Instruction, Module
-from ...ir.builder import has_effect, without_dead_code
-from ...ir.ops import RULES
+from ...ir.builder import without_dead_code
 from ...ir.rewrite import rewrite_module
+from ..analysis.predicates import is_ordered
 from ..analysis.structure import attributes_key
-
-
-def is_collective(op: Instruction) -> bool:
-    return RULES[op.opcode].family == "collective" and not op.opcode.endswith("-id")
-
-
-def is_ordered(op: Instruction) -> bool:
-    """Whether the host or another device can tell if and when it runs."""
-    return (
-        has_effect(op)
-        or is_collective(op)
-        or any(is_collective(i) for c in op.called for i in c.walk())
-    )
 
 
 def eliminate_dead_code(module: Module) -> Module:

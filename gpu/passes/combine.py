@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from ...ir import Builder, Computation, Instruction, Module
 from ..analysis.monoids import monoid_opcodes
-from .cleanup import is_ordered
+from ..analysis.predicates import is_ordered
 
 _MOST_BYTES = 1 << 20
 

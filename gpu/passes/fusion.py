@@ -5,6 +5,7 @@ from typing import Any
 
 from ...ir import Builder, Computation, Instruction, Module
 from ...ir.builder import without_dead_code
+from ..analysis.predicates import is_ordered
 from ..analysis.tiling import Region
 from ..fusion.graph import Graph
 from ..fusion.grouping import group
@@ -13,7 +14,6 @@ from ..fusion.log import FusionLog
 from ..fusion.merging import Merger, is_view
 from ..options import Options
 from ..schemes.base import HEROES
-from .cleanup import is_ordered
 
 _Values = dict[Instruction, Instruction]
 

@@ -6,10 +6,10 @@ from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED, element_type
 from ...ir.values import flatten
 from ..analysis import marks
+from ..analysis.predicates import is_collective
 from ..codegen.elements import unsupported
 from ..custom_calls import CUSTOM_KERNELS
 from ..lower.control import scan_as_loop
-from .cleanup import is_collective
 
 _IDENTITIES = frozenset(
     "copy opt-barrier domain add-dependency async-update all-reduce-done".split()

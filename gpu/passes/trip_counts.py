@@ -4,7 +4,7 @@ import json
 
 from ...ir import Builder, Instruction, Module
 from ...ir.rewrite import rewrite_module
-from .cleanup import is_ordered
+from ..analysis.predicates import is_ordered
 from .simplify import scalar_constant
 
 _MIRRORED = {"LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE"}

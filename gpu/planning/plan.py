@@ -11,6 +11,7 @@ from typing import Any
 
 from ...ir import Computation, Module, Shape
 from ...ir.values import flatten
+from ..analysis.predicates import is_collective
 from ..analysis.tiling import Region
 from ..codegen import nvrtc
 from ..codegen.kernel import Kernel, program_source
@@ -19,7 +20,6 @@ from ..emit.choose import Chooser
 from ..fusion.log import FusionLog
 from ..options import Options, Topology
 from ..passes import run_passes
-from ..passes.cleanup import is_collective
 from ..passes.dynamic import is_dynamic
 from ..runtime.executable import Executable
 from ..runtime.thunks import Collective, Copy, KernelLaunch, PeerCollective, Transfer, listing, walk

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ...ir import Computation, Instruction
-from ..emit.choose import updated_in_place
-from ..passes.cleanup import is_ordered
+from ..analysis.predicates import is_ordered, updated_in_place
 
 _VIEWS = frozenset(["tuple", "get-tuple-element", "reshape"])
 _MOST_FOR_GREEDY = 3000

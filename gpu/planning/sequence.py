@@ -13,15 +13,16 @@ from ...ir import Computation, Instruction, Module, Shape
 from ...ir.types import U32
 from ...ir.values import array_leaves, flatten
 from ..analysis import marks
+from ..analysis.predicates import is_collective, updated_in_place
 from ..analysis.structure import computation_key
 from ..codegen.elements import unsupported
-from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel, Step
+from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel
 from ..custom_calls import CUSTOM_KERNELS
-from ..emit.choose import Chooser, emit_fusion, updated_in_place
+from ..emit.choose import Chooser, emit_fusion
 from ..emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
+from ..emit.steps import Step
 from ..lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from ..options import Options, Topology
-from ..passes.cleanup import is_collective
 from ..passes.trip_counts import counted_trips
 from ..runtime import thunks
 from ..runtime.thunks import Await, Buffer, Collective, Copy, KernelLaunch, PeerArea, Thunk

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ...ir import Instruction
 from ..analysis.indexing import Index
 from ..analysis.maps import reduced_length
+from ..analysis.predicates import scan_axis
 from ..analysis.products import contraction_of
 from ..analysis.tiling import Region, Tile, UnfitError, tile_of
-from ..emit.scan import scan_axis
 from ..options import Options
 from ..targets import VECTOR_BYTES
 from .cost import Work
