@@ -1,0 +1,66 @@
+"""Inside a package, imports run one way."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MOST_LOOSE_FILES = 8
+# Each package's folders and loose files. One may import only those before it.
+LAYOUT = {
+    "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
+        lower emit fusion passes planning program.py __init__.py""".split(),
+}
+
+
+def imported(path, root):
+    """The line and full name of all that a file imports, in functions and for type checking too."""
+    package = ".".join(("hlocheck", *path.relative_to(root).parts[:-1]))
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
+
+
+def backward_imports(package, order, root=ROOT):
+    ranks = {entry.removesuffix(".py"): n for n, entry in enumerate(order)}
+    for path in sorted((root / package).rglob("*.py")):
+        own = path.relative_to(root / package).parts[0].removesuffix(".py")
+        for line, name in imported(path, root):
+            if f"{name}.".startswith(f"hlocheck.{package}."):
+                # Any other name is one that the package itself exports.
+                target = next((part for part in name.split(".")[2:3] if part in ranks), "__init__")
+                if ranks[target] > ranks[own]:
+                    yield f"{path.relative_to(root).as_posix()}:{line} imports {target}"
+
+
+@pytest.mark.parametrize("package", LAYOUT)
+def test_the_table_lists_all_of_a_package_and_few_files_are_loose(package):
+    found = {path.relative_to(ROOT / package).parts[0] for path in (ROOT / package).rglob("*.py")}
+    assert sorted(found) == sorted(LAYOUT[package])
+    assert sum(name.endswith(".py") for name in found) <= MOST_LOOSE_FILES
+
+
+@pytest.mark.parametrize("package", LAYOUT)
+def test_each_part_imports_only_those_before_it(package):
+    assert list(backward_imports(package, LAYOUT[package])) == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "target"),
+    [
+        ("def f(): from ..high.b import x", "high"),
+        ("from .. import high", "high"),
+        ("import hlocheck.p.high.b", "high"),
+        ("from ...p import exported", "__init__"),
+    ],
+)
+def test_a_backward_import_is_seen_however_it_is_spelled(tmp_path, statement, target):
+    (tmp_path / "p/low").mkdir(parents=True)
+    (tmp_path / "p/low/a.py").write_text(f"from . import other\n{statement}")
+    found = backward_imports("p", ["low", "high", "__init__.py"], tmp_path)
+    assert list(found) == [f"p/low/a.py:2 imports {target}"]
