@@ -10,7 +10,7 @@ from support import hlo
 from hlocheck import ref
 from hlocheck.gpu.analysis.indexing import Index, delinearize, linearize
 from hlocheck.gpu.analysis.maps import reads_of
-from hlocheck.gpu.analysis.tiling import Region, Tracer, axis, tile_of
+from hlocheck.gpu.analysis.tiling import FusionRegion, Tracer, axis, tile_of
 
 OPERATIONS = st.tuples(st.sampled_from(["+", "*", "//", "%", "+y"]), st.integers(-12, 24))
 
@@ -167,7 +167,7 @@ def test_the_map_of_an_all_gather_names_the_device():
 def test_a_tile_of_the_result_propagates_to_the_operand(text, tile):
     entry, row, column = hlo(text).entry, axis("row", 12), axis("column", 8)
     (x,) = entry.parameters
-    visits = Tracer(Region.of_fusion(entry)).trace([(entry.root, row * 8 + column)])
+    visits = Tracer(FusionRegion.of_fusion(entry)).trace([(entry.root, row * 8 + column)])
     (position,) = (visit.position for visit in visits if visit.op is x)
     found = tile_of(position, x.shape.dims, {row: 2, column: 4})
     assert str(found) == tile

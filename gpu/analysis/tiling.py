@@ -33,17 +33,17 @@ def size_of(op: Instruction) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class FusionRegion:
     """The ops that one kernel computes, operands first, and those whose values it stores."""
 
     members: tuple[Instruction, ...]
     outputs: tuple[Instruction, ...]
 
     @staticmethod
-    def of_fusion(fusion: Computation) -> "Region":
+    def of_fusion(fusion: Computation) -> "FusionRegion":
         root = fusion.root
         members = (op for op in fusion.instructions if op.opcode not in ("parameter", "tuple"))
-        return Region(tuple(members), root.operands if root.opcode == "tuple" else (root,))
+        return FusionRegion(tuple(members), root.operands if root.opcode == "tuple" else (root,))
 
     @cached_property
     def inside(self) -> frozenset[Instruction]:
@@ -119,7 +119,7 @@ class Tracer:
     """Follows a region's maps from some of its ops down to its inputs. It remembers where it
     has been, as the emitted code does."""
 
-    region: Region
+    region: FusionRegion
     stops: Collection[Instruction] = ()
     """Ops whose values the kernel supplies by other means."""
     seen: set[Visit] = field(default_factory=set)
@@ -177,7 +177,7 @@ def require_only_at(
 
 
 def _across(user: Instruction, position: Index, forwards: bool) -> Index:
-    """Carry a position over an edge of `Region.bijections`."""
+    """Carry a position over an edge of `FusionRegion.bijections`."""
     if keeps_position(user):
         return position
     dims, operand_dims = user.shape.dims, user.operands[0].shape.dims
@@ -190,7 +190,7 @@ def _across(user: Instruction, position: Index, forwards: bool) -> Index:
     return linearize(placed(len(dims), (order, delinearize(position, dims))), operand_dims)
 
 
-def place(region: Region, seeds: Mapping[Instruction, Index]) -> dict[Instruction, Index]:
+def place(region: FusionRegion, seeds: Mapping[Instruction, Index]) -> dict[Instruction, Index]:
     """Spread positions from `seeds` to every op whose elements match theirs one to one. If the
     axes reach each element of a seed once, they reach each of such an op once."""
     places, pending = dict(seeds), deque(seeds)

@@ -9,7 +9,7 @@ from ...ir.types import ElementType
 from ...ir.values import flatten
 from ..analysis.indexing import LONGEST_TEXT, Index, Indices, delinearize, linearize
 from ..analysis.maps import Read
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 from .kernel import KernelBuilder
 from .scalars import ctype
 
@@ -97,7 +97,11 @@ class Elements:
         return [self.code.read("auto", variable) for variable in variables]
 
     def store(
-        self, region: Region, output: Instruction, positions: Sequence[Index], lanes: Sequence[Any]
+        self,
+        region: FusionRegion,
+        output: Instruction,
+        positions: Sequence[Index],
+        lanes: Sequence[Any],
     ) -> None:
         """Store the values that one of a fusion's outputs has at some positions."""
         earlier = region.outputs[: region.outputs.index(output)]
@@ -106,7 +110,7 @@ class Elements:
             self.kernel.store_lanes(number, positions, values)
 
     def compute_and_store(
-        self, region: Region, runs: Sequence[tuple[Instruction, Sequence[Index]]]
+        self, region: FusionRegion, runs: Sequence[tuple[Instruction, Sequence[Index]]]
     ) -> None:
         """Every load comes before any store, so that the kernel can work in place."""
         values = [[self.at_position(op, p) for p in positions] for op, positions in runs]

@@ -40,15 +40,15 @@ class _Addresses:
 ADDRESSES = _Addresses()
 
 
-class _Address(NamedTuple):
+class _CapturedSpan(NamedTuple):
     number: int
     offset: int
     size: int
     writable: bool
 
     @staticmethod
-    def of(span: Span) -> "_Address":
-        return _Address(ADDRESSES.of(span.memory), span.offset, span.size, span.writable)
+    def of(span: Span) -> "_CapturedSpan":
+        return _CapturedSpan(ADDRESSES.of(span.memory), span.offset, span.size, span.writable)
 
     def span(self) -> Span:
         return Span(ADDRESSES.allocation(self.number), self.offset, self.size, self.writable)
@@ -66,10 +66,12 @@ class Recording(Queue):
             step()
 
     def copy(self, target: Span, source: Span) -> None:
-        self._steps.append(partial(_copy, self._device, _Address.of(target), _Address.of(source)))
+        self._steps.append(
+            partial(_copy, self._device, _CapturedSpan.of(target), _CapturedSpan.of(source))
+        )
 
     def discard(self, span: Span) -> None:
-        self._steps.append(partial(_discard, self._device, _Address.of(span)))
+        self._steps.append(partial(_discard, self._device, _CapturedSpan.of(span)))
 
     def launch(
         self,
@@ -84,18 +86,18 @@ class Recording(Queue):
         if measure or any(isinstance(argument, tuple) for argument in arguments):
             raise ExecutionError("a launch that waits for the host cannot be captured")
         start = partial(self._device.launch, binary, name, grid, block, shared_bytes=shared_bytes)
-        kept = [_Address.of(a) if isinstance(a, Span) else a for a in arguments]
+        kept = [_CapturedSpan.of(a) if isinstance(a, Span) else a for a in arguments]
         self._steps.append(partial(_launch, start, kept))
         return {}
 
 
-def _copy(device: Queue, target: _Address, source: _Address) -> None:
+def _copy(device: Queue, target: _CapturedSpan, source: _CapturedSpan) -> None:
     device.copy(target.span(), source.span())
 
 
-def _discard(device: Queue, place: _Address) -> None:
+def _discard(device: Queue, place: _CapturedSpan) -> None:
     device.discard(place.span())
 
 
 def _launch(start: partial[Any], arguments: Sequence[Any]) -> None:
-    start([a.span() if isinstance(a, _Address) else a for a in arguments])
+    start([a.span() if isinstance(a, _CapturedSpan) else a for a in arguments])

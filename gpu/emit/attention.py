@@ -38,7 +38,7 @@ class _Score(NamedTuple):
     is_valid: str
 
 
-class _Emitter:
+class _AttentionEmitter:
     def __init__(self, e: Elements, scheme: AttentionScheme, has_async_copies: bool) -> None:
         self.e, self.code, self.scheme, self.chain = e, e.code, scheme, scheme.chain
         chain, self.has_async_copies = scheme.chain, has_async_copies
@@ -245,4 +245,4 @@ class _Emitter:
 
 
 def emit_attention(e: Elements, scheme: AttentionScheme, has_async_copies: bool) -> Kernel:
-    return _Emitter(e, scheme, has_async_copies).emit()
+    return _AttentionEmitter(e, scheme, has_async_copies).emit()

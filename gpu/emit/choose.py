@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...ir import Computation, Instruction
 from ..analysis.predicates import scan_axis
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 from ..codegen.elements import Elements
 from ..codegen.kernel import Kernel
 from ..options import Options
@@ -67,7 +67,7 @@ def emit_scheme(fusion: Computation, scheme: Scheme, options: Options) -> Kernel
 def _emit_horizontal(fusion: Computation, parts: list[Instruction], options: Options) -> Step:
     kernels, schemes, first = [], [], len(fusion.parameters)
     for part in parts:
-        schemes.append(best_schemes(Region.of_fusion(part.attr("calls")), options)[0])
+        schemes.append(best_schemes(FusionRegion.of_fusion(part.attr("calls")), options)[0])
         count = len(part.shape.leaves())
         numbers = [*(x.attr("number") for x in part.operands), *range(first, first + count)]
         kernels.append((emit_scheme(part.attr("calls"), schemes[-1], options), numbers))
@@ -76,7 +76,7 @@ def _emit_horizontal(fusion: Computation, parts: list[Instruction], options: Opt
 
 
 def emit_fusion(fusion: Computation, options: Options, choose: Chooser | None = None) -> list[Step]:
-    region = Region.of_fusion(fusion)
+    region = FusionRegion.of_fusion(fusion)
     if parts := region.having("fusion"):
         return [_emit_horizontal(fusion, parts, options)]
     if hero := next((op for op in region.members if has_own_emitter(op, options)), None):

@@ -20,7 +20,7 @@ _Totals = dict[Instruction, list[Accumulator]]
 """For each reduction, an accumulator for each of the thread's rows."""
 
 
-class _Emitter:
+class _RowEmitter:
     def __init__(self, e: Elements, scheme: RowScheme) -> None:
         self.kernel, self.code, self.scheme = e.kernel, e.code, scheme
         layout = self.layout = scheme.layout
@@ -185,4 +185,4 @@ class _Emitter:
 
 
 def emit_rows(e: Elements, scheme: RowScheme) -> Kernel:
-    return _Emitter(e, scheme).emit()
+    return _RowEmitter(e, scheme).emit()

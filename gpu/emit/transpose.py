@@ -18,7 +18,7 @@ _BANK_BYTES = 4
 _MOST_UNROLLED = 8
 
 
-class _Emitter:
+class _TransposeEmitter:
     def __init__(self, e: Elements, scheme: TransposeScheme) -> None:
         self.e, self.scheme = e, scheme
         self.axes = scheme.down, scheme.across
@@ -103,4 +103,4 @@ def _cell_bytes(op: Instruction) -> int:
 
 
 def emit_transpose(e: Elements, scheme: TransposeScheme) -> Kernel:
-    return _Emitter(e, scheme).emit()
+    return _TransposeEmitter(e, scheme).emit()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...ir import Computation, Instruction
 from ..analysis.predicates import is_ordered, updated_in_place
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 from ..schemes.base import Scheme
 from .grouping import is_kernel_op
 
@@ -24,7 +24,7 @@ class Node:
 
     rank: int
     outputs: tuple[Instruction, ...]
-    regions: tuple[Region, ...] = ()
+    regions: tuple[FusionRegion, ...] = ()
     """Several if they run side by side."""
     scheme: Scheme | None = None
     seconds: float | None = None
@@ -34,7 +34,7 @@ class Node:
     is_alive: bool = True
 
     @property
-    def region(self) -> Region:
+    def region(self) -> FusionRegion:
         return self.regions[0]
 
     @property
@@ -44,8 +44,8 @@ class Node:
         return [x for region in self.regions for x in region.inputs]
 
 
-class Graph:
-    def __init__(self, computation: Computation, regions: Sequence[Region]) -> None:
+class KernelGraph:
+    def __init__(self, computation: Computation, regions: Sequence[FusionRegion]) -> None:
         self.computation = computation
         self.order = {op: n for n, op in enumerate(computation.instructions)}
         self.nodes: Nodes = {}
@@ -93,7 +93,9 @@ class Graph:
     def needed_outside(self, nodes: Sequence[Node], op: Instruction) -> bool:
         return op is self.computation.root or any(r not in nodes for r in self.readers[op])
 
-    def region_of(self, sources: Iterable[Region], outputs: Iterable[Instruction]) -> Region:
+    def region_of(
+        self, sources: Iterable[FusionRegion], outputs: Iterable[Instruction]
+    ) -> FusionRegion:
         """The ops of `sources` that `outputs` need."""
         outputs = sorted(outputs, key=self.order.__getitem__)
         pool = {op for region in sources for op in region.members}
@@ -102,7 +104,7 @@ class Graph:
             if op in wanted:
                 members.append(op)
                 wanted.update(op.operands)
-        return Region(tuple(members[::-1]), tuple(outputs))
+        return FusionRegion(tuple(members[::-1]), tuple(outputs))
 
     def window(self, nodes: Sequence[Node]) -> tuple[Nodes, Nodes] | None:
         """Among the ranks that `nodes` span, the others that come before one of them, and

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...ir import Computation, Instruction
 from ...ir.ops.elementwise import is_elementwise
 from ..analysis.predicates import updated_in_place
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 from ..codegen.elements import EMITTERS
 from ..schemes.base import HEROES, OWN_KERNELS
 
@@ -41,7 +41,7 @@ class _Path(NamedTuple):
 
 
 @dataclass
-class _Kernel:
+class _Group:
     members: set[Instruction]
     hero: Instruction | None
     size: int = 1
@@ -84,7 +84,7 @@ def _step(path: _Path, user: Instruction, operand: Instruction, number: int) -> 
 class _Planner:
     def __init__(self, computation: Computation, enabled: bool) -> None:
         self.enabled = enabled
-        self.kernels: dict[Instruction, _Kernel] = {}
+        self.kernels: dict[Instruction, _Group] = {}
         self.demands: dict[Instruction, _Demand] = defaultdict(_Demand)
         self.demands[computation.root].needs_buffer = True
         for op in reversed(computation.instructions):
@@ -142,7 +142,7 @@ class _Planner:
             kernel.size += len(paths)
             kernel.hero = op if op.opcode in HEROES else kernel.hero
         if needs_buffer and op.opcode != "constant":
-            self.kernels[op] = _Kernel({op}, op if op.opcode in HEROES else None)
+            self.kernels[op] = _Group({op}, op if op.opcode in HEROES else None)
             homes[op] = {_Path()}
         for number, operand in enumerate(op.operands):
             wanted = self.demands[operand]
@@ -151,10 +151,10 @@ class _Planner:
                 wanted.paths[root].update(_step(path, op, operand, number) for path in paths)
 
 
-def group(computation: Computation, enabled: bool) -> list[Region]:
+def group(computation: Computation, enabled: bool) -> list[FusionRegion]:
     """When not `enabled`, each instruction is a region of its own, with its constants."""
     order = {op: n for n, op in enumerate(computation.instructions)}
     return [
-        Region(tuple(sorted(kernel.members, key=order.__getitem__)), (root,))
+        FusionRegion(tuple(sorted(kernel.members, key=order.__getitem__)), (root,))
         for root, kernel in reversed(_Planner(computation, enabled).kernels.items())
     ]

@@ -8,7 +8,7 @@ from ..schemes.loop import LoopScheme
 from ..schemes.rows import RowScheme
 from ..schemes.transpose import TransposeScheme
 from ..targets import STATIC_SHARED_BYTES
-from .graph import Graph, Node
+from .graph import KernelGraph, Node
 
 _SMALL_SECONDS = 5 * LAUNCH_SECONDS
 _MOST_PARTS, _MOST_MEMBERS = 16, 512
@@ -36,7 +36,7 @@ def _batches(nodes: list[Node]) -> Iterator[list[Node]]:
     yield batch
 
 
-def _merge_level_by_level(graph: Graph, from_the_end: bool) -> bool:
+def _merge_level_by_level(graph: KernelGraph, from_the_end: bool) -> bool:
     """Launches equally far from the start, or from the end, cannot depend on each other."""
     levels: dict[Node, int] = {}
     alike: dict[int, list[Node]] = defaultdict(list)
@@ -55,7 +55,7 @@ def _merge_level_by_level(graph: Graph, from_the_end: bool) -> bool:
     return bool(batches)
 
 
-def fuse_horizontally(graph: Graph) -> bool:
+def fuse_horizontally(graph: KernelGraph) -> bool:
     """Returns whether anything changed. Ranks no longer rise along every edge afterwards."""
     early = _merge_level_by_level(graph, from_the_end=False)
     return _merge_level_by_level(graph, from_the_end=True) or early

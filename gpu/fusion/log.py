@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...ir import Instruction
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 
 _AT_ONCE = "it adds no traffic there, so the first sweep took it"
 
@@ -18,7 +18,9 @@ class FusionLog:
     edges: list[dict[str, Any]] = field(default_factory=list)
     _reasons: dict[tuple[Instruction, Instruction], str] = field(default_factory=dict)
 
-    def note_merge(self, old: Sequence[Region], new: Sequence[Region], reason: str) -> None:
+    def note_merge(
+        self, old: Sequence[FusionRegion], new: Sequence[FusionRegion], reason: str
+    ) -> None:
         if self.explains:
             inside = {op for region in new for op in region.members}
             for region in old:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from ...ir import Instruction
 from ..analysis.structure import graph_key
-from ..analysis.tiling import Region, UnfitError
+from ..analysis.tiling import FusionRegion, UnfitError
 from ..options import Options
 from ..schemes import schemes_for
 from ..schemes.attention import AttentionScheme
 from ..schemes.base import HEROES, Scheme
 from ..schemes.cost import LAUNCH_SECONDS
 from ..schemes.matmul import MatmulScheme
-from .graph import Graph, Node
+from .graph import KernelGraph, Node
 from .log import FusionLog
 
 _MOST_MEMBERS, _MOST_DEPTH, _MOST_OUTPUTS = 400, 128, 16
@@ -28,7 +28,7 @@ _WORTH_THE_MEMORY = 2
 """Attention that stores no scores is fused unless it would take this many times as long."""
 
 
-def is_view(region: Region) -> bool:
+def is_view(region: FusionRegion) -> bool:
     """The same bytes under other dimensions, which needs no kernel."""
     return len(region.outputs) == 1 and all(op.opcode == "reshape" for op in region.members)
 
@@ -54,7 +54,7 @@ def _microseconds(seconds: float) -> str:
 
 
 class Merger:
-    def __init__(self, graph: Graph, options: Options, log: FusionLog) -> None:
+    def __init__(self, graph: KernelGraph, options: Options, log: FusionLog) -> None:
         self.graph, self.options, self.log = graph, options, log
         self._queue: list[tuple[float, int, _Move, _Outcome | None]] = []
         self._count = itertools.count()
@@ -71,7 +71,7 @@ class Merger:
             node.scheme, node.seconds = self._fastest(node.region)
         return node
 
-    def _fastest(self, region: Region) -> tuple[Scheme, float]:
+    def _fastest(self, region: FusionRegion) -> tuple[Scheme, float]:
         """The scheme may be that of an earlier region with the same structure."""
         key = graph_key(region.inputs, region.members, region.outputs)
         if key not in self._priced or self.log.explains:  # A refusal names its region's ops.

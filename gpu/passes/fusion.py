@@ -6,8 +6,8 @@ from typing import Any
 from ...ir import Builder, Computation, Instruction, Module
 from ...ir.builder import without_dead_code
 from ..analysis.predicates import is_ordered
-from ..analysis.tiling import Region
-from ..fusion.graph import Graph
+from ..analysis.tiling import FusionRegion
+from ..fusion.graph import KernelGraph
 from ..fusion.grouping import group
 from ..fusion.horizontal import fuse_horizontally
 from ..fusion.log import FusionLog
@@ -18,7 +18,7 @@ from ..schemes.base import HEROES
 _Values = dict[Instruction, Instruction]
 
 
-def _outline(b: Builder, regions: Sequence[Region], values: _Values) -> Instruction:
+def _outline(b: Builder, regions: Sequence[FusionRegion], values: _Values) -> Instruction:
     """Several regions become a fusion of fusions."""
     region = regions[0]
     b.origin = region.outputs[-1]
@@ -39,7 +39,7 @@ def _outline(b: Builder, regions: Sequence[Region], values: _Values) -> Instruct
 
 
 def _take_apart(
-    b: Builder, fusion: Instruction, regions: Sequence[Region], values: _Values
+    b: Builder, fusion: Instruction, regions: Sequence[FusionRegion], values: _Values
 ) -> None:
     def element(whole: Instruction, number: int, count: int) -> Instruction:
         return b.element(whole, number) if count > 1 else whole
@@ -51,7 +51,7 @@ def _take_apart(
             values[op] = element(part, n, len(region.outputs))
 
 
-def _explain(graph: Graph, merger: Merger, log: FusionLog) -> None:
+def _explain(graph: KernelGraph, merger: Merger, log: FusionLog) -> None:
     noted: set[tuple[Instruction, Instruction, bool]] = set()
     for node in graph.in_order():
         reasons = {}
@@ -67,10 +67,10 @@ def _explain(graph: Graph, merger: Merger, log: FusionLog) -> None:
                 log.note_edge(x, op, reasons.get(producer))
 
 
-def _plan(computation: Computation, options: Options, log: FusionLog) -> Graph:
+def _plan(computation: Computation, options: Options, log: FusionLog) -> KernelGraph:
     is_enabled = "fusion" not in options.disable
     regions = group(computation, is_enabled)
-    graph = Graph(computation, regions)
+    graph = KernelGraph(computation, regions)
     if any(sum(op.opcode != "constant" for op in region.members) > 1 for region in regions):
         log.passes.add("fusion")
     if not log.explains and not (is_enabled and len(regions) > 1):

@@ -12,7 +12,7 @@ from typing import Any
 from ...ir import Computation, Module, Shape
 from ...ir.values import flatten
 from ..analysis.predicates import is_collective
-from ..analysis.tiling import Region
+from ..analysis.tiling import FusionRegion
 from ..codegen import nvrtc
 from ..codegen.kernel import Kernel, program_source
 from ..devices.base import Binary
@@ -196,7 +196,7 @@ class Plan:
                 "instructions": [
                     op.name
                     for c in _parts(fusion)
-                    for op in Region.of_fusion(c).members
+                    for op in FusionRegion.of_fusion(c).members
                     if op.opcode != "constant"
                 ],
                 "tiles": [

@@ -11,7 +11,7 @@ _MOST_FOR_GREEDY = 3000
 """Its time grows with the square of the instructions."""
 
 
-class _Graph:
+class _Dependencies:
     def __init__(self, computation: Computation) -> None:
         self.computation = computation
         self.needs: dict[Instruction, list[Instruction]] = {}
@@ -97,7 +97,7 @@ class _Graph:
 
 
 def schedule(computation: Computation) -> Sequence[Instruction]:
-    graph = _Graph(computation)
+    graph = _Dependencies(computation)
     orders = [computation.instructions, graph.depth_first()]
     if len(computation.instructions) <= _MOST_FOR_GREEDY:
         orders.insert(0, graph.greedy())

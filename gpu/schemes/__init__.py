@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ...ir import Instruction
-from ..analysis.tiling import Region, UnfitError, size_of
+from ..analysis.tiling import FusionRegion, UnfitError, size_of
 from ..options import Options
 from .attention import attention_schemes
 from .base import HEROES, Scheme, cooperative, is_serial
@@ -23,7 +23,7 @@ def has_own_emitter(op: Instruction, options: Options) -> bool:
     return op.opcode in HEROES and op.opcode not in shared and not is_serial(op, options)
 
 
-def _without_heroes(region: Region, options: Options) -> list[Scheme]:
+def _without_heroes(region: FusionRegion, options: Options) -> list[Scheme]:
     """Short reductions may be serial, but need not be."""
     found: list[Scheme] = []
     short = [] if options.reduction else region.having("reduce")
@@ -50,7 +50,9 @@ def _without_heroes(region: Region, options: Options) -> list[Scheme]:
     return found if is_wasteful else [loop, *found]
 
 
-def _with_reductions(region: Region, heroes: list[Instruction], options: Options) -> list[Scheme]:
+def _with_reductions(
+    region: FusionRegion, heroes: list[Instruction], options: Options
+) -> list[Scheme]:
     rows = size_of(heroes[0])
     alike = [op for op in region.having("reduce") if op in heroes or size_of(op) == rows]
     if alike != heroes:
@@ -59,7 +61,7 @@ def _with_reductions(region: Region, heroes: list[Instruction], options: Options
     return list(row_schemes(region, heroes, options))
 
 
-def schemes_for(region: Region, options: Options) -> list[Scheme]:
+def schemes_for(region: FusionRegion, options: Options) -> list[Scheme]:
     """Every scheme that the options allow, fastest first. Raises `UnfitError` if there is none."""
     if not all(map(size_of, region.outputs)):
         raise UnfitError("an empty array needs no kernel")
@@ -91,7 +93,7 @@ def _is_over_keys(op: Instruction, dot: Instruction) -> bool:
     )
 
 
-def best_schemes(region: Region, options: Options) -> list[Scheme]:
+def best_schemes(region: FusionRegion, options: Options) -> list[Scheme]:
     """For a fusion that has been formed. Where no scheme has room, threads work alone."""
     try:
         return schemes_for(region, options)

@@ -15,7 +15,7 @@ from ..analysis.maps import Read, reduced_length, reduced_reads
 from ..analysis.monoids import monoid_opcodes
 from ..analysis.products import contraction_of
 from ..analysis.tiling import (
-    Region,
+    FusionRegion,
     Tracer,
     UnfitError,
     Visit,
@@ -115,7 +115,7 @@ def _maximum_under(
 
 
 class _Finder:
-    def __init__(self, region: Region, heroes: list[Instruction], options: Options) -> None:
+    def __init__(self, region: FusionRegion, heroes: list[Instruction], options: Options) -> None:
         self.region, self.options = region, options
         self.first, self.second = (op for op in heroes if op.opcode != "reduce")
         self.reductions = [op for op in heroes if op.opcode == "reduce"]
@@ -270,7 +270,7 @@ class _Finder:
 
 
 def _scheme(
-    region: Region, chain: Chain, queries: int, keys: int, options: Options
+    region: FusionRegion, chain: Chain, queries: int, keys: int, options: Options
 ) -> AttentionScheme | None:
     first, second = chain.keys.engine, chain.values.engine
     batches, height, length, depth, breadth = (
@@ -325,7 +325,7 @@ def _scheme(
 
 
 def attention_schemes(
-    region: Region, heroes: list[Instruction], options: Options
+    region: FusionRegion, heroes: list[Instruction], options: Options
 ) -> Iterator[AttentionScheme]:
     if options.attention == "unfused":
         raise UnfitError("the option attention=unfused keeps two dots apart")

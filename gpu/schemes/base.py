@@ -8,7 +8,7 @@ from ..analysis.indexing import Index
 from ..analysis.maps import reduced_length
 from ..analysis.predicates import scan_axis
 from ..analysis.products import contraction_of
-from ..analysis.tiling import Region, Tile, UnfitError, tile_of
+from ..analysis.tiling import FusionRegion, Tile, UnfitError, tile_of
 from ..options import Options
 from ..targets import VECTOR_BYTES
 from .cost import Work
@@ -34,7 +34,7 @@ class Scheme:
     """How far one block reaches along the axes that it does not cover whole."""
 
     @property
-    def region(self) -> Region:
+    def region(self) -> FusionRegion:
         return self.work.region
 
     def tiles(self) -> list[tuple[Instruction, Tile]]:
@@ -63,18 +63,20 @@ def is_serial(op: Instruction, options: Options) -> bool:
     return op.opcode not in OWN_KERNELS
 
 
-def cooperative(region: Region, options: Options) -> list[Instruction]:
+def cooperative(region: FusionRegion, options: Options) -> list[Instruction]:
     """The ops that threads must compute together."""
     return [op for op in region.members if op.opcode in HEROES and not is_serial(op, options)]
 
 
-def itemsizes(region: Region, least: int) -> list[int]:
+def itemsizes(region: FusionRegion, least: int) -> list[int]:
     """Of the inputs and outputs that have at least so many elements."""
     shapes = (leaf for op in (*region.inputs, *region.outputs) for leaf in op.shape.leaves())
     return [s.type.dtype.itemsize for s in shapes if s.size >= least] or [4]
 
 
-def vector_width(region: Region, options: Options, length: int, points: int, code: int) -> int:
+def vector_width(
+    region: FusionRegion, options: Options, length: int, points: int, code: int
+) -> int:
     """Elements per access, dividing `length`. The widest large array moves 16 bytes."""
     width = VECTOR_BYTES // max(itemsizes(region, points)) if points >= _ENOUGH_FOR_VECTORS else 1
     width = options.vector_width or width

@@ -14,7 +14,7 @@ import numpy as np
 from ...ir import Instruction
 from ...ir.ops.elementwise import is_elementwise
 from ..analysis.indexing import Index
-from ..analysis.tiling import Region, Visit, footprint, lane_stride
+from ..analysis.tiling import FusionRegion, Visit, footprint, lane_stride
 from ..targets import SECTOR_BYTES, WARP, Target
 
 LAUNCH_SECONDS = 4e-6
@@ -77,7 +77,7 @@ def sector_bytes(position: Index, itemsize: int, order: tuple[Index, ...], width
 class Work:
     """A kernel's totals over all its threads."""
 
-    region: Region
+    region: FusionRegion
     blocks: int
     threads: int
     registers: int = 32

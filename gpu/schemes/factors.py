@@ -8,7 +8,7 @@ from ...ir.types import BF16, F16, F32, TYPES, U32, ElementType
 from ..analysis.indexing import ZERO, Index
 from ..analysis.maps import Read
 from ..analysis.products import contraction_of, may_use_tf32
-from ..analysis.tiling import Region, Tracer, Visit, lane_stride, moves_in_runs
+from ..analysis.tiling import FusionRegion, Tracer, Visit, lane_stride, moves_in_runs
 from ..options import Options
 from ..targets import VECTOR_BYTES, WARP
 from .cost import Work, instructions_for, sector_bytes
@@ -95,7 +95,7 @@ class Factor:
         """Whether its chunks run along `outer`, which only 16-bit `ldmatrix` can undo."""
         return _is_transposed(self.engine, self.along_depth)
 
-    def code(self, region: Region) -> int:
+    def code(self, region: FusionRegion) -> int:
         """The instructions for each element, on its way to shared memory."""
         inside = [visit.op for visit in self.visits if visit.op in region.inside]
         return 0 if self.source else 2 + sum(map(instructions_for, inside))
@@ -115,7 +115,7 @@ def _is_transposed(engine: Engine, along_depth: bool) -> bool:
 
 
 def factor_of(
-    region: Region,
+    region: FusionRegion,
     read: Read,
     outer: Index,
     depth: Index,

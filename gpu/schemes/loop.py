@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..analysis.tiling import Region, Tracer, UnfitError, axis, moves_in_runs, size_of
+from ..analysis.tiling import FusionRegion, Tracer, UnfitError, axis, moves_in_runs, size_of
 from ..codegen.kernel import block_size
 from ..options import Options
 from .base import HEROES, Scheme, ceil_div, vector_width
@@ -19,7 +19,7 @@ class LoopScheme(Scheme):
         return f"loop, {self.repeats} x {self.width} elements to a thread"
 
 
-def loop_scheme(region: Region, options: Options) -> LoopScheme:
+def loop_scheme(region: FusionRegion, options: Options) -> LoopScheme:
     size = size_of(region.outputs[0])
     if any(size_of(op) != size for op in region.outputs):
         raise UnfitError("its outputs would differ in size")

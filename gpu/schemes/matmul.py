@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...ir import Instruction
 from ..analysis.indexing import Index
 from ..analysis.products import Contraction, contraction_of
-from ..analysis.tiling import Region, Tracer, UnfitError, Visit, axis, place, require_only_at
+from ..analysis.tiling import FusionRegion, Tracer, UnfitError, Visit, axis, place, require_only_at
 from ..codegen.kernel import power_of_two_at_least
 from ..options import Options
 from ..targets import VECTOR_BYTES, WARP
@@ -44,7 +44,7 @@ class Epilogue:
 
 
 def epilogue_of(
-    region: Region,
+    region: FusionRegion,
     product: Contraction,
     axes: tuple[Index, Index, Index],
     outputs: list[Instruction],
@@ -105,7 +105,7 @@ def _warp_tile(engine: Engine, rows: int, columns: int) -> tuple[int, int]:
 
 
 def _scheme(
-    region: Region,
+    region: FusionRegion,
     factors: tuple[Factor, Factor],
     epilogue: Epilogue,
     rows: int,
@@ -145,7 +145,9 @@ def _scheme(
     return MatmulScheme(work, block, factors, epilogue, (rows, columns, depth), warp_tile, stages)
 
 
-def matmul_schemes(region: Region, hero: Instruction, options: Options) -> Iterator[MatmulScheme]:
+def matmul_schemes(
+    region: FusionRegion, hero: Instruction, options: Options
+) -> Iterator[MatmulScheme]:
     if any(op.shape.is_tuple for op in region.outputs):
         raise UnfitError("a product's epilogue cannot end in a variadic op")
     product, engine = contraction_of(hero), engine_for(hero, options)

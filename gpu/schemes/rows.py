@@ -13,7 +13,7 @@ from ...ir import Instruction
 from ..analysis.indexing import Index
 from ..analysis.maps import reduced_length, reduced_reads, reduces_minor_axis
 from ..analysis.tiling import (
-    Region,
+    FusionRegion,
     Tracer,
     UnfitError,
     Visit,
@@ -117,7 +117,7 @@ class RowScheme(Scheme):
 class _Rows:
     """What holds for a region however its threads are laid out."""
 
-    def __init__(self, region: Region, reductions: list[Instruction]) -> None:
+    def __init__(self, region: FusionRegion, reductions: list[Instruction]) -> None:
         self.region, self.reductions = region, reductions
         self.main = max(reductions, key=lambda op: op.operands[0].shape.size)
         self.rows, self.length = size_of(self.main), reduced_length(self.main)
@@ -298,7 +298,7 @@ def _scheme(rows: _Rows, layout: RowLayout, cache: str, options: Options) -> Row
 
 
 def row_schemes(
-    region: Region, reductions: list[Instruction], options: Options
+    region: FusionRegion, reductions: list[Instruction], options: Options
 ) -> Iterator[RowScheme]:
     rows = _Rows(region, reductions)
     kinds = ["row" if reduces_minor_axis(rows.main) else "column"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...ir import Instruction
 from ..analysis.indexing import Index, delinearize, linearize, placed
-from ..analysis.tiling import Region, Tracer, UnfitError, Visit, axis, place, stride_along
+from ..analysis.tiling import FusionRegion, Tracer, UnfitError, Visit, axis, place, stride_along
 from ..codegen.kernel import block_size, power_of_two_at_least
 from ..options import Options
 from ..targets import STATIC_SHARED_BYTES, WARP
@@ -71,7 +71,7 @@ def _tile(side: int, down: int, across: int) -> tuple[int, int]:
     return rows, columns
 
 
-def transpose_schemes(region: Region, options: Options) -> Iterator[TransposeScheme]:
+def transpose_schemes(region: FusionRegion, options: Options) -> Iterator[TransposeScheme]:
     size = region.outputs[0].shape.size
     heroes = (op for op in region.having("transpose") if op.shape.size == size)
     hero = next(filter(moves_minor_axis, heroes), None)
