@@ -160,8 +160,8 @@ def test_autotuning_keeps_the_fastest_and_remembers_it(tmp_path, monkeypatch):
 
     assert blocks(first) == max(first.timed.values()) > min(first.timed.values())
     assert blocks(second) == blocks(first)
-    (entry,) = tmp_path.glob("*.tuned")
-    entry.write_text("{")
+    assert not second.timed
+    (tmp_path / "cache.db").write_text("{" * 999)
     blocks(second, deterministic=True), blocks(second, autotune=False)
     assert not second.timed
     assert blocks(second) == max(second.timed.values())

@@ -1,6 +1,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import diskcache
 import numpy as np
 import pytest
 from support import bundled, hlo, normal
@@ -216,6 +217,11 @@ def test_the_profile_names_source_instructions(device):
     )
 
 
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the cache unpickled an entry",)
+
+
 def test_the_cache_survives_racing_writers_and_damage(device, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOCHECK_CACHE", str(tmp_path))
 
@@ -224,11 +230,17 @@ def test_the_cache_survives_racing_writers_and_damage(device, tmp_path, monkeypa
 
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(run, range(4)))
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:99])
-    results.append(run(0))
-    monkeypatch.setattr(nvrtc, "_compile", None)
-    assert [*results, run(0)] == [(normal(64) ** 2).tolist()] * 6
+    with diskcache.Cache(tmp_path) as disk:
+        (key,) = disk
+    for damage in (b"cut short", Trap()):
+        with diskcache.Cache(tmp_path) as disk:
+            disk[key] = damage
+        results.append(run(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(nvrtc, "_compile", None)
+        results.append(run(0))
+    (tmp_path / "cache.db").write_text("not a database" * 100)
+    assert [*results, run(0)] == [(normal(64) ** 2).tolist()] * 8
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from importlib import metadata
 import click
 
 from ... import ir
-from ...gpu.codegen import nvrtc
+from ...gpu.codegen import cache, nvrtc
 from ...gpu.devices import cuda, nccl
 from ..backends import backend_names
 from ..oracle.checking import check
@@ -53,7 +53,7 @@ def doctor(as_json: bool) -> Status:
         _installed("jax")
         or "missing: it comes with the `xla` extra, and is needed for StableHLO and protos"
     )
-    facts["cache"] = str(nvrtc.cache_folder() or "off")
+    facts["cache"] = cache.cache_folder() or "off"
     verdicts = [check(ir.parse(_TRIAL), backend=backend) for backend in ("ref", "gpu")]
     facts |= {
         v.backend: f"works, on {v.device}" if v else f"{v.verdict}: {v.message}" for v in verdicts

@@ -1,19 +1,13 @@
-"""Compiles CUDA C++ with NVRTC, which needs no GPU, and keeps the results on disk."""
+"""Compiles CUDA C++ with NVRTC, which needs no GPU."""
 
-import contextlib
-import hashlib
 import importlib
-import os
 import re
-import tempfile
-import zipfile
-import zlib
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError, UnsupportedError
 from ..devices.base import Binary
+from .cache import cached
 
 _FLAGS = [
     "--std=c++17",
@@ -24,7 +18,6 @@ _FLAGS = [
     "--fmad=false",
     "--ptxas-options=-v",
 ]
-_CACHE_BYTES = 1 << 30
 
 
 class CompileError(ExecutionError):
@@ -64,7 +57,8 @@ def check_arch(arch: str) -> None:
         raise InputError(f"cannot compile for {arch!r}; NVRTC {version()} has {', '.join(known)}")
 
 
-def _compile(source: str, flags: list[str]) -> Binary:
+def _compile(source: str, flags: list[str]) -> tuple[str, str, str]:
+    """The PTX, the cubin in hexadecimal, and the log."""
     nvrtc = _library()
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])[1]
 
@@ -80,55 +74,14 @@ def _compile(source: str, flags: list[str]) -> Binary:
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC failed ({status.name}):\n{log[:4000]}")
-        return Binary(fetch("PTX").decode().rstrip("\0"), fetch("CUBIN"), source, log)
+        return fetch("PTX").decode().rstrip("\0"), fetch("CUBIN").hex(), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cache_folder() -> Path | None:
-    """HLOCHECK_CACHE names it; an empty value turns the cache off."""
-    default = os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hlocheck"
-    )
-    folder = os.environ.get("HLOCHECK_CACHE", default)
-    return Path(folder) if folder else None
-
-
-def _store(path: Path, binary: Binary) -> None:
-    """A rename is atomic, so other processes see a whole entry or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with zipfile.ZipFile(Path(scratch, "entry"), "w", zipfile.ZIP_DEFLATED) as archive:
-            for name in ("ptx", "cubin", "log"):
-                archive.writestr(name, getattr(binary, name))
-        Path(scratch, "entry").replace(path)
-    if path.name.startswith("00"):  # One store in 256 also trims the cache.
-        total = 0
-        for entry in sorted(path.parent.glob("*.kernels"), key=lambda p: -p.stat().st_mtime):
-            total += entry.stat().st_size
-            if total > _CACHE_BYTES:
-                entry.unlink(missing_ok=True)
-
-
 def compile_cuda(source: str, arch: str, use_cache: bool = True) -> Binary:
     """Always builds the cubin too: PTX alone accepts bad assembly and too much shared memory."""
-    flags, folder = [f"--gpu-architecture={arch}", *_FLAGS], cache_folder() if use_cache else None
-    if folder is None:
-        return _compile(source, flags)
-    path = (
-        folder / f"{hashlib.sha256(repr((version(), flags, source)).encode()).hexdigest()}.kernels"
-    )
-    with (
-        contextlib.suppress(OSError, KeyError, zipfile.BadZipFile, zlib.error),
-        zipfile.ZipFile(path) as archive,
-    ):
-        return Binary(
-            archive.read("ptx").decode(),
-            archive.read("cubin"),
-            source,
-            archive.read("log").decode(),
-        )
-    binary = _compile(source, flags)
-    with contextlib.suppress(OSError):  # A read-only or full disk only costs time.
-        _store(path, binary)
-    return binary
+    flags = [f"--gpu-architecture={arch}", *_FLAGS]
+    identity = "kernels, version 2", version(), flags, source
+    ptx, cubin, log = cached(identity, lambda: _compile(source, flags), use_cache)
+    return Binary(ptx, bytes.fromhex(cubin), source, log)

@@ -1,22 +1,17 @@
 """Times the cost model's best few schemes on a GPU, and remembers which won."""
 
-import contextlib
-import hashlib
-import json
-import os
 import statistics
-import tempfile
-from pathlib import Path
+from functools import partial
 
 from ...ir import Computation
 from ..codegen import nvrtc
+from ..codegen.cache import cached
 from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel, program_source
 from ..devices.base import Device, OutOfMemoryError
 from ..emit.choose import emit_scheme
 from ..options import Options
 from ..schemes.base import Scheme
 
-_FORMAT = 1
 _CANDIDATES, _RUNS = 4, 7
 _WORTH_TIMING = 20e-6
 """Modelled seconds. A shorter kernel is mostly its launch."""
@@ -27,7 +22,7 @@ _FILLER = 0x3C
 class Tuner:
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.options = device, options
-        self._winners: dict[str, str] = {}
+        self._winners: dict[object, str] = {}
 
     def __call__(self, fusion: Computation, schemes: list[Scheme]) -> Scheme:
         is_short = schemes[0].work.seconds(self.options.machine) < _WORTH_TIMING
@@ -37,17 +32,21 @@ class Tuner:
             return schemes[0]
         emitted = [(emit_scheme(fusion, s, self.options), s) for s in schemes[:_CANDIDATES]]
         candidates = {kernel.source()[0]: (kernel, scheme) for kernel, scheme in emitted}
-        identity = (self.device.name, self.options.arch, nvrtc.version(), sorted(candidates))
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()
-        winner = self._winners.get(key) or self._recall(key)
-        if winner not in candidates:
+        kernels = {name: kernel for name, (kernel, _) in candidates.items()}
+        key = (
+            "winner, version 2",
+            self.device.name,
+            self.options.arch,
+            nvrtc.version(),
+            *sorted(kernels),
+        )
+        if key not in self._winners:
             try:
-                winner = self._fastest(fusion, {name: k for name, (k, _) in candidates.items()})
+                time = partial(self._fastest, fusion, kernels)
+                self._winners[key] = cached(key, time, self.options.cache)
             except OutOfMemoryError:
                 return schemes[0]
-            self._remember(key, winner)
-        self._winners[key] = winner
-        return candidates[winner][1]
+        return candidates[self._winners[key]][1]
 
     def _fastest(self, fusion: Computation, kernels: dict[str, Kernel]) -> str:
         device, shapes = self.device, [p.shape for p in fusion.parameters]
@@ -69,23 +68,3 @@ class Tuner:
             for span in spans:
                 device.fill(span, _FILLER)
             return min(kernels, key=milliseconds)
-
-    def _path(self, key: str) -> Path | None:
-        folder = nvrtc.cache_folder() if self.options.cache else None
-        return folder and folder / f"{key}.tuned"
-
-    def _recall(self, key: str) -> str | None:
-        if path := self._path(key):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                entry = json.loads(path.read_text(encoding="utf-8"))
-                return str(entry["kernel"]) if entry["version"] == _FORMAT else None
-        return None
-
-    def _remember(self, key: str, winner: str) -> None:
-        if path := self._path(key):
-            with contextlib.suppress(OSError):  # A read-only or full disk only costs time.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                handle, scratch = tempfile.mkstemp(dir=path.parent)
-                with os.fdopen(handle, "w", encoding="utf-8") as file:
-                    json.dump({"version": _FORMAT, "kernel": winner}, file)
-                os.replace(scratch, path)
