@@ -26,9 +26,8 @@ from .targets import TARGETS
 
 def compile(module: Module, device: Device | str | None = None, **options: Any) -> "Program":
     """Compile a module. `device` is as for `get_device`; `docs/gpu.md` lists the options."""
-    return Program(
-        module, device if isinstance(device, Device) else get_device(device), Options.of(**options)
-    )
+    device = device if isinstance(device, Device) else get_device(device)
+    return Program(module, device, Options.of(**options))
 
 
 class Program:
@@ -37,15 +36,12 @@ class Program:
     def __init__(self, module: Module, device: Device, options: Options) -> None:
         require_executable(module)
         self.module, self.device = module, device
-        self._arch = options.arch or device.arch
-        nvrtc.check_arch(self._arch)
+        nvrtc.check_arch(arch := options.arch or device.arch)
         named = next((name for name in TARGETS if name in device.name), None)
-        self._options = replace(options, arch=self._arch, target=options.target or named)
+        self._options = replace(options, arch=arch, target=options.target or named)
         # Which kernel wins decides the order of sums, and so their last bits.
         is_tuned = options.autotune and not options.deterministic and not device.is_simulated
-        self._tuner = (
-            Tuner(device, self._options) if is_tuned and self._arch == device.arch else None
-        )
+        self._tuner = Tuner(device, self._options) if is_tuned and arch == device.arch else None
         self._communicates, self._is_manual = depends_on_devices(module), has_manual_region(module)
         self._lock = threading.Lock()
         self._plans: dict[Topology, tuple[Plan, LoadedExecutable]] = {}
@@ -60,7 +56,7 @@ class Program:
             topology = Topology(*grid, cluster.nccl_version, cluster.peer_access)
         with self._lock:
             if topology not in self._plans:
-                plan = Plan(self.module, self._options, topology, self._arch, choose=self._tuner)
+                plan = Plan(self.module, self._options, topology, choose=self._tuner)
                 self._plans[topology] = plan, LoadedExecutable(plan.executable, self.device)
             self._latest, loaded = self._plans[topology]
             return loaded
@@ -87,7 +83,7 @@ class Program:
 
     def _replanned(self) -> Plan:
         topology = self._latest.topology
-        return Plan(self.module, self._options, topology, self._arch, True, self._tuner)
+        return Plan(self.module, self._options, topology, True, self._tuner)
 
     def run(
         self,

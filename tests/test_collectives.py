@@ -10,9 +10,9 @@ from hlocheck import gpu, ir, ref
 from hlocheck.difftest.backends import GpuBackend
 from hlocheck.difftest.oracle.partitioned import check_partitioned
 from hlocheck.gpu.devices.simulator import SimulatedNccl
-from hlocheck.gpu.options import Topology
+from hlocheck.gpu.options import Options, Topology
 from hlocheck.gpu.passes.combine import combine_all_reduces
-from hlocheck.gpu.passes.ragged import ragged_to_dense, split_ragged_by_host
+from hlocheck.gpu.passes.ragged import ragged_by_host, ragged_to_dense
 from hlocheck.ir.values import flatten
 
 SUM = "x = f32[40] parameter(0)\nr = f32[40] all-reduce(x), replica_groups={}, to_apply={add f32}"
@@ -124,8 +124,9 @@ def test_after_a_failure_or_a_timeout_the_next_run_works(device):
     with pytest.raises(ir.InputError, match="argument 0"):
         program.run_replicated([*ARGS[:3], [normal(3)]])
     forever = "x = f32[40] parameter(0)\nw = while(x), condition={ p = f32[40] parameter(0)\nc = pred[] constant(true) }, body={ p = f32[40] parameter(0)\nr = all-reduce(p), to_apply={add f32} }"
-    with pytest.raises(ir.ExecutionError, match="had not finished"):
+    with pytest.raises(ir.LimitError, match="had not finished") as caught:
         gpu.compile(hlo(forever), device).run_replicated(ARGS, timeout=0.2)
+    assert caught.value.limit == "timeout"
     assert all((result == 10).all() for result in program.run_replicated(ARGS))
     assert threading.active_count() <= threads
 
@@ -201,7 +202,7 @@ def test_the_simulated_communicator_keeps_nccls_rules():
 
 
 @pytest.mark.parametrize("channel", [False, True])
-@pytest.mark.parametrize("rewrite", [ragged_to_dense, partial(split_ragged_by_host, host_size=2)])
+@pytest.mark.parametrize("rewrite", [ragged_to_dense, ragged_by_host])
 @pytest.mark.parametrize("groups", ["{}", "{{5,0,4,1},{3,7,2,6}}"])
 def test_ragged_passes_keep_the_meaning(rewrite, channel, groups):
     peers = 8 if groups == "{}" else 4
@@ -228,7 +229,11 @@ def test_ragged_passes_keep_the_meaning(rewrite, channel, groups):
         ]
         for d in range(8)
     ]
-    after = rewrite(module, Topology(module.replica_count, module.num_partitions))
+    after = rewrite(
+        module,
+        Options(ragged="dense", host_size=2),
+        Topology(module.replica_count, module.num_partitions),
+    )
     channels = [op.attr("channel_id") for op in after.entry.walk() if "all-to-all" in op.opcode]
     assert len(channels) > 2
     assert (

@@ -177,3 +177,28 @@ def test_an_unknown_thunk_is_an_error(device):
         loaded.run([normal(16)], Host())
     with pytest.raises(ir.ExecutionError, match="cannot run a Thunk"):
         loaded.run_replicated([[normal(16)]] * 2, [Host(0), Host(1)])
+
+
+def with_kernel(name, body):
+    """Three launches in a row, so that later runs replay them. The second is `body`."""
+    for target, code in (("fine", "y[0] = x[0];"), (name, body)):
+        source = f'extern "C" __global__ void {target}(const int* x, int* y) {{ {code} }}'
+        gpu.register_custom_call(target, source, target, lambda op: (1, 1))
+    call = '{} = s32[] custom-call({}), custom_call_target="{}"\n'.format
+    calls = call("a", "x", "fine") + call("b", "a", name) + call("c", "b", "fine")
+    return gpu.compile(hlo(f"x = s32[] parameter(0)\n{calls}"), gpu.Simulator())
+
+
+def test_a_fault_in_a_replayed_graph_names_its_own_instruction(replays):
+    program = with_kernel("fine_until_told", "y[x[0]] = 0;")
+    gc.collect()
+    program.run(0)
+    with pytest.raises(ir.ExecutionError, match=r"\(%b\)") as caught:
+        program.run(5)
+    assert (caught.value.failure, len(replays)) == ("bounds", 1)
+
+
+def test_a_gap_in_the_simulator_is_unsupported():
+    program = with_kernel("counts_events", 'asm volatile("pmevent 1;"); y[0] = 0;')
+    with pytest.raises(ir.UnsupportedError, match=r"pmevent.*\(%b\)"):
+        program.run(0)

@@ -50,7 +50,7 @@ class _AfterPasses(ReferenceBackend):
         options = Options.of(**{k: v for k, v in self.options.items() if k in known})
         # One would change the order in which arguments are stored; the other only groups ops.
         options = replace(options, disable=(*options.disable, "layouts", "fusion"))
-        *_, (_, lowered) = run_passes(module, options, Topology())
+        *_, (_, lowered, _) = run_passes(module, options, Topology())
         return super().run(lowered, device_args)
 
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import Any
 
-from ...ir import ExecutionError
+from ...ir import ExecutionError, LimitError, UnsupportedError
 from ...ir.types import ElementType
 from .base import Device, Span
 
@@ -177,9 +177,11 @@ class Cluster:
             for thread in threads:
                 thread.start()
             if not over.wait(timeout):
-                raise ExecutionError(f"the devices had not finished after {timeout} s")
+                late = LimitError(f"the devices had not finished after the timeout of {timeout} s")
+                late.limit = "timeout"
+                raise late
         except RuntimeError as error:
-            self.failure = ExecutionError(f"cannot run {count:,} devices: {error}")
+            self.failure = UnsupportedError(f"cannot run {count:,} devices: {error}")
         except BaseException as error:
             self.failure = error
         if self.failure is None:

@@ -4,7 +4,6 @@ import heapq
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from ...ir import ExecutionError
@@ -46,12 +45,17 @@ class _CapturedSpan(NamedTuple):
     size: int
     writable: bool
 
-    @staticmethod
-    def of(span: Span) -> "_CapturedSpan":
-        return _CapturedSpan(ADDRESSES.of(span.memory), span.offset, span.size, span.writable)
 
-    def span(self) -> Span:
-        return Span(ADDRESSES.allocation(self.number), self.offset, self.size, self.writable)
+def _captured(value: Any) -> Any:
+    if isinstance(value, Span):
+        return _CapturedSpan(ADDRESSES.of(value.memory), value.offset, value.size, value.writable)
+    return list(map(_captured, value)) if isinstance(value, list) else value
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, _CapturedSpan):
+        return Span(ADDRESSES.allocation(value.number), *value[1:])
+    return list(map(_restored, value)) if isinstance(value, list) else value
 
 
 class Recording(Queue):
@@ -59,19 +63,17 @@ class Recording(Queue):
 
     def __init__(self, device: Queue) -> None:
         self._device = device
-        self._steps: list[partial[Any]] = []
+        self._calls: list[list[Any]] = []
 
     def __call__(self) -> None:
-        for step in self._steps:
-            step()
+        for method, *arguments in map(_restored, self._calls):
+            method(*arguments)
 
     def copy(self, target: Span, source: Span) -> None:
-        self._steps.append(
-            partial(_copy, self._device, _CapturedSpan.of(target), _CapturedSpan.of(source))
-        )
+        self._calls.append(_captured([self._device.copy, target, source]))
 
     def discard(self, span: Span) -> None:
-        self._steps.append(partial(_discard, self._device, _CapturedSpan.of(span)))
+        self._calls.append(_captured([self._device.discard, span]))
 
     def launch(
         self,
@@ -85,19 +87,6 @@ class Recording(Queue):
     ) -> dict[str, float]:
         if measure or any(isinstance(argument, tuple) for argument in arguments):
             raise ExecutionError("a launch that waits for the host cannot be captured")
-        start = partial(self._device.launch, binary, name, grid, block, shared_bytes=shared_bytes)
-        kept = [_CapturedSpan.of(a) if isinstance(a, Span) else a for a in arguments]
-        self._steps.append(partial(_launch, start, kept))
+        call = [self._device.launch, binary, name, grid, block, [*arguments], False, shared_bytes]
+        self._calls.append(_captured(call))
         return {}
-
-
-def _copy(device: Queue, target: _CapturedSpan, source: _CapturedSpan) -> None:
-    device.copy(target.span(), source.span())
-
-
-def _discard(device: Queue, place: _CapturedSpan) -> None:
-    device.discard(place.span())
-
-
-def _launch(start: partial[Any], arguments: Sequence[Any]) -> None:
-    start([a.span() if isinstance(a, _CapturedSpan) else a for a in arguments])

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError
+from ...ir import ExecutionError, UnsupportedError
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from .. import sim
@@ -50,7 +50,7 @@ def _as_hlo_errors(kernel: str = "") -> Iterator[None]:
         fault.failure, fault.kernel = error.check, kernel
         raise fault from None
     except sim.PtxError as error:
-        raise ExecutionError(str(error)) from None
+        raise UnsupportedError(f"the simulator cannot run this: {error}") from None
 
 
 class Simulator(Device):

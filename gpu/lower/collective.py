@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ...ir import Builder, ExecutionError, Instruction, Module
+from ...ir.devices import depends_on_devices
 from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
 from ...ir.rewrite import rewrite_module
 from ...ir.sharding import TO_GLOBAL, TO_LOCAL, Sharding, marker_shardings
@@ -86,11 +87,8 @@ def all_reduce_strategy(
 class _Lowering:
     def __init__(self, b: Builder, op: Instruction, options: Options, topology: Topology) -> None:
         self.b, self.op, self.options, self.topology = b, op, options, topology
-        self.mark = (
-            {"backend_config": op.attr("backend_config")}
-            if op.attr("backend_config") == marks.ASYNC
-            else {}
-        )
+        is_async = op.attr("backend_config") == marks.ASYNC
+        self.mark = {"backend_config": marks.ASYNC} if is_async else {}
 
     def groups(self) -> Groups:
         op, groups = self.op, device_groups(self.op, self.op.attr("replica_groups"), self.topology)
@@ -141,31 +139,21 @@ class _Lowering:
         b, (axis,), groups = self.b, self.op.attr("dimensions"), self.groups()
         if all_reduce_strategy(self.op, x, groups, self.options, self.topology) == "nccl":
             attributes = {
-                "dimensions": [0],
                 "replica_groups": groups,
                 "to_apply": self.op.attr("to_apply"),
+                **self.mark,
             }
-            return move_axis(
-                b,
-                b.op("reduce-scatter", move_axis(b, x, axis, 0), **attributes, **self.mark),
-                0,
-                axis,
-            )
+            part = b.op("reduce-scatter", move_axis(b, x, axis, 0), dimensions=[0], **attributes)
+            return move_axis(b, part, 0, axis)
         size = x.shape.dims[axis] // len(groups[0])
         starts = [g.index(d) * size for d in range(self.topology.devices) for g in groups if d in g]
         return window_at(b, self.all_reduce(x), axis, self.own_row(starts), size)
 
     def all_to_all(self, x: Instruction) -> Instruction:
         (axis,) = self.op.attr("dimensions") or (0,)
-        moved = move_axis(self.b, x, axis, 0)
-        return move_axis(
-            self.b,
-            self.b.op(
-                "all-to-all", moved, dimensions=[0], replica_groups=self.groups(), **self.mark
-            ),
-            0,
-            axis,
-        )
+        b, moved = self.b, move_axis(self.b, x, axis, 0)
+        mixed = b.op("all-to-all", moved, dimensions=[0], replica_groups=self.groups(), **self.mark)
+        return move_axis(b, mixed, 0, axis)
 
     def collective_broadcast(self, x: Instruction) -> Instruction:
         return self.b.op("collective-broadcast", x, replica_groups=self.groups(), **self.mark)
@@ -250,12 +238,8 @@ class _Lowering:
     def lowered(self) -> Instruction | None:
         b, op = self.b, self.op
         if op.opcode in ("replica-id", "partition-id"):
-            return apply(
-                b,
-                "divide" if op.opcode == "replica-id" else "remainder",
-                b.op("replica-id"),
-                self.topology.partitions,
-            )
+            opcode = "divide" if op.opcode == "replica-id" else "remainder"
+            return apply(b, opcode, b.op("replica-id"), self.topology.partitions)
         if op.opcode in ("send", "recv") and not op.attr("is_host_transfer"):
             pairs = ",".join(
                 f"{{{source},{target}}}" for source, target in self.pairs(transfer_pairs(op))
@@ -301,6 +285,8 @@ def lower_collectives(module: Module, options: Options, topology: Topology) -> M
         is_marker = op.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL
         return lowering.manual_boundary(module) if is_marker else lowering.lowered()
 
+    if not depends_on_devices(module):
+        return module
     lowered = rewrite_module(module, rewrite)
     counts = {"replica_count": topology.devices, "num_partitions": 1}
     return replace(lowered, attributes=MappingProxyType({**lowered.attributes, **counts}))

@@ -1,9 +1,10 @@
 """The passes, in order. Each takes a valid module to a valid module that means the same."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 from ...ir import InputError, Module, verify
-from ...ir.devices import depends_on_devices
 from ..codegen.elements import EMITTERS
 from ..fusion.log import FusionLog
 from ..lower.collective import PER_OPERAND, lower_collectives
@@ -12,41 +13,59 @@ from ..options import Options, Topology
 from ..schemes.base import HEROES
 from .cleanup import eliminate_common_subexpressions, eliminate_dead_code
 from .combine import combine_all_reduces
-from .dynamic import RESIZING, is_dynamic, pad_dynamic_shapes
+from .dynamic import RESIZING, pad_dynamic_shapes
 from .expand import expand
 from .fusion import fuse
 from .inline import INLINED, inline
 from .layouts import assign_layouts
-from .ragged import poison_ragged_outputs, ragged_to_dense, split_ragged_by_host
+from .ragged import poison_ragged_outputs, ragged_by_host, ragged_to_dense
 from .simplify import simplify
 from .split_reductions import split_reductions
 from .trip_counts import count_trips
 
-OPTIONAL_PASSES = (
-    "layouts",
-    "combine-all-reduces",
-    "simplify",
-    "cse",
-    "dce",
-    "split-reductions",
-    "trip-counts",
-    "fusion",
-    "priority-fusion",
-    "multi-output-fusion",
-    "sibling-fusion",
-    "horizontal-fusion",
-)
-"""Without the others, some instructions become unsupported."""
+
+class PassContext(NamedTuple):
+    source: Module
+    """As it was given. Passes do not keep the layouts of instructions."""
+    options: Options
+    topology: Topology
+    log: FusionLog
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Module, PassContext], Module] | None
+    """None for a part of `fusion`."""
+    opcodes: Collection[str] = ()
+    """If there are any, it runs only on a module that has one of them."""
+    is_optional: bool = True
+    """Without one that is not, some instructions become unsupported."""
+
+
+_RAGGED, _required = ["ragged-all-to-all"], partial(Pass, is_optional=False)
 PASSES = (
-    "inline",
-    "pad-dynamic",
-    "poison-ragged",
-    "ragged-by-host",
-    "ragged-to-dense",
-    "collectives",
-    "expand",
-    *OPTIONAL_PASSES,
+    _required("inline", lambda m, _: inline(m)),
+    Pass("layouts", lambda m, c: assign_layouts(m, c.source)),
+    _required("pad-dynamic", lambda m, _: pad_dynamic_shapes(m)),
+    Pass("dce", lambda m, _: eliminate_dead_code(m)),
+    _required("poison-ragged", lambda m, c: poison_ragged_outputs(m, c.options), _RAGGED),
+    _required("ragged-by-host", lambda m, c: ragged_by_host(m, c.options, c.topology), _RAGGED),
+    _required("ragged-to-dense", lambda m, c: ragged_to_dense(m, c.options, c.topology), _RAGGED),
+    Pass("combine-all-reduces", lambda m, _: combine_all_reduces(m), ["all-reduce"]),
+    _required("collectives", lambda m, c: lower_collectives(m, c.options, c.topology)),
+    _required("expand", lambda m, c: expand(m, c.options)),
+    Pass("split-reductions", lambda m, c: split_reductions(m, c.options)),
+    Pass("simplify", lambda m, _: simplify(m)),
+    Pass("cse", lambda m, _: eliminate_common_subexpressions(m)),
+    Pass("dce", lambda m, _: eliminate_dead_code(m)),
+    Pass("trip-counts", lambda m, _: count_trips(m), ["while", "scan"]),
+    Pass("fusion", lambda m, c: fuse(m, c.options, c.log)),
+    Pass("priority-fusion", None),
+    Pass("multi-output-fusion", None),
+    Pass("sibling-fusion", None),
+    Pass("horizontal-fusion", None),
 )
+OPTIONAL_PASSES = tuple({step.name: None for step in PASSES if step.is_optional})
 
 
 def lowerings() -> dict[str, str]:
@@ -65,49 +84,32 @@ def lowerings() -> dict[str, str]:
     }
 
 
+def _outline(module: Module) -> list[tuple[Any, ...]]:
+    """Enough of a module to tell whether a pass changed it."""
+    return [
+        (op.name, op.opcode, op.attr("backend_config"), *(x.name for x in op.operands))
+        for op in module.entry.walk()
+    ]
+
+
 def run_passes(
     module: Module, options: Options, topology: Topology, log: FusionLog | None = None
-) -> Iterator[tuple[str, Module]]:
-    """The module after each pass that has work to do."""
-    for name in set(options.disable) - set(PASSES):
-        raise InputError(f"there is no pass named {name!r}; the passes are {', '.join(PASSES)}")
-    opcodes = {op.opcode for op in module.entry.walk()}
-    layouts = module.entry_shapes  # Passes do not keep the layouts of instructions.
-    is_ragged, host_size = "ragged-all-to-all" in opcodes, options.host_size or 0
-    pipeline: list[tuple[str, object, Callable[[Module], Module]]] = [
-        ("inline", True, inline),
-        ("layouts", not is_dynamic(module), lambda m: assign_layouts(m, *layouts)),
-        ("pad-dynamic", True, pad_dynamic_shapes),
-        ("dce", True, eliminate_dead_code),
-        ("poison-ragged", is_ragged and options.poison_ragged_output, poison_ragged_outputs),
-        (
-            "ragged-by-host",
-            is_ragged and host_size,
-            lambda m: split_ragged_by_host(m, topology, host_size),
-        ),
-        (
-            "ragged-to-dense",
-            is_ragged and options.ragged == "dense",
-            lambda m: ragged_to_dense(m, topology),
-        ),
-        ("combine-all-reduces", "all-reduce" in opcodes, combine_all_reduces),
-        (
-            "collectives",
-            depends_on_devices(module),
-            lambda m: lower_collectives(m, options, topology),
-        ),
-        ("expand", True, lambda m: expand(m, options)),
-        ("split-reductions", True, lambda m: split_reductions(m, options)),
-        ("simplify", True, simplify),
-        ("cse", True, eliminate_common_subexpressions),
-        ("dce", True, eliminate_dead_code),
-        ("trip-counts", not opcodes.isdisjoint(["while", "scan"]), count_trips),
-    ]
-    enabled = [
-        (name, run) for name, applies, run in pipeline if applies and name not in options.disable
-    ]
-    for name, run in [*enabled, ("fusion", lambda m: fuse(m, options, log or FusionLog()))]:
-        module = run(module)
-        if options.verify_passes:
+) -> Iterator[tuple[str, Module, bool]]:
+    """Each pass that applies, the module after it, and whether it changed anything."""
+    names = list({step.name: None for step in PASSES})
+    for name in set(options.disable).difference(names):
+        raise InputError(f"there is no pass named {name!r}; the passes are {', '.join(names)}")
+    opcodes, outline = {op.opcode for op in module.entry.walk()}, _outline(module)
+    context = PassContext(module, options, topology, log or FusionLog())
+    for name, run, needed, _ in PASSES:
+        if name.endswith("fusion"):  # Even disabled, it makes each op a fusion, which is no change.
+            module = run(module, context) if run else module
+            changed = name in context.log.passes
+        elif run and (not needed or opcodes.intersection(needed)) and name not in options.disable:
+            before, module = module, run(module, context)
+            changed = module is not before and outline != (outline := _outline(module))
+        else:
+            continue
+        if run and options.verify_passes:
             verify(module)
-        yield name, module
+        yield name, module, changed

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ...ir import Builder, Instruction, Module, Shape
 from ...ir.rewrite import rewrite_computation
+from .dynamic import is_dynamic
 from .inline import inverse
 
 
@@ -13,9 +14,10 @@ def _physical(shape: Shape) -> Shape:
     return shape.with_dims(shape.dims[axis] for axis in shape.major_to_minor)
 
 
-def assign_layouts(module: Module, parameters: tuple[Shape, ...], result: Shape) -> Module:
+def assign_layouts(module: Module, source: Module) -> Module:
+    parameters, result = source.entry_shapes
     leaves = Shape.tuple_of([*parameters, result]).leaves()
-    if all(leaf.major_to_minor == tuple(range(leaf.rank)) for leaf in leaves):
+    if is_dynamic(source) or all(leaf.major_to_minor == tuple(range(leaf.rank)) for leaf in leaves):
         return module
 
     def rewrite(b: Builder, op: Instruction) -> Instruction | None:

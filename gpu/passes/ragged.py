@@ -9,7 +9,7 @@ from ...ir.rewrite import rewrite_module
 from ...ir.types import S64
 from ..lower.expanders import apply, compare, take
 from ..lower.indexing import FLAT_SCATTER
-from ..options import Topology
+from ..options import Options, Topology
 
 
 class _Ragged:
@@ -135,25 +135,26 @@ def _rewrite_each(module: Module, topology: Topology, rewrite: Any) -> Module:
     return rewrite_module(module, visit)
 
 
-def ragged_to_dense(module: Module, topology: Topology) -> Module:
-    return _rewrite_each(module, topology, _dense)
+def ragged_to_dense(module: Module, options: Options, topology: Topology) -> Module:
+    return _rewrite_each(module, topology, _dense) if options.ragged == "dense" else module
 
 
-def split_ragged_by_host(module: Module, topology: Topology, host_size: int) -> Module:
+def ragged_by_host(module: Module, options: Options, topology: Topology) -> Module:
     """Leaves alone an op whose groups lie on one host, or unevenly on several."""
+    host_size = options.host_size or 0
 
     def rewrite(r: _Ragged) -> Instruction | None:
         # Replica ids step over whole replicas' worth of devices.
         return _by_host(r, host_size if r.has_channel else max(1, host_size // topology.partitions))
 
-    return _rewrite_each(module, topology, rewrite)
+    return _rewrite_each(module, topology, rewrite) if host_size else module
 
 
-def poison_ragged_outputs(module: Module) -> Module:
+def poison_ragged_outputs(module: Module, options: Options) -> Module:
     def rewrite(b: Builder, op: Instruction) -> Instruction | None:
         if op.opcode != "ragged-all-to-all":
             return None
         poison = b.broadcast(b.convert(b.constant(-1, S64), op.shape.type), op.shape.dims)
         return b.copy(op, [op.operands[0], poison, *op.operands[2:]])
 
-    return rewrite_module(module, rewrite)
+    return rewrite_module(module, rewrite) if options.poison_ragged_output else module

@@ -74,12 +74,8 @@ class Liveness:
                     before |= self._flow(branch, live)
                 after = before
             else:
-                before, after = (
-                    live & ~writes | reads,
-                    live
-                    | writes
-                    | reads & ~self._set([old for old, _ in self._reuse.get(thunk, ())]),
-                )
+                reusable = self._set([old for old, _ in self._reuse.get(thunk, ())])
+                before, after = live & ~writes | reads, live | writes | reads & ~reusable
             self._live[2 * self.order[thunk] : 2 * self.order[thunk] + 2] = before, after
             live = before
         return live
@@ -99,9 +95,8 @@ def _clashes(reuse: Overwritable) -> dict[Buffer, list[Buffer]]:
 
 
 def _innermost_first(thunks: Sequence[Thunk]) -> list[Thunk]:
-    return [inner for t in thunks for body in t.bodies for inner in _innermost_first(body)] + list(
-        thunks
-    )
+    inner = [t for outer in thunks for body in outer.bodies for t in _innermost_first(body)]
+    return [*inner, *thunks]
 
 
 def _coalesce(

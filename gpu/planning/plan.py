@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from ...ir import Computation, Module, Shape
+from ...ir import Computation, Instruction, Module, Shape
 from ...ir.values import flatten
-from ..analysis.predicates import is_collective
 from ..analysis.tiling import FusionRegion
 from ..codegen import nvrtc
 from ..codegen.kernel import Kernel, program_source
@@ -30,24 +29,12 @@ from .sequence import Sequencer
 _UNIT_CHARACTERS = 100_000
 """Of source. NVRTC has a fixed cost per program, but separate programs compile in parallel."""
 
-
-_COLLECTIVE_REWRITES = ("ragged-by-host", "ragged-to-dense", "combine-all-reduces")
-
-
-def _collectives(module: Module) -> int:
-    return sum(map(is_collective, module.entry.walk()))
+_COMMUNICATION_PASSES = {"ragged-by-host", "ragged-to-dense", "combine-all-reduces"}
 
 
-def _outline(module: Module) -> list[tuple[Any, ...]]:
-    """Enough of a module to tell whether a pass changed it."""
-    return [
-        (op.name, op.opcode, op.attr("backend_config"), *(x.name for x in op.operands))
-        for op in module.entry.walk()
-    ]
-
-
-def _parts(fusion: Computation) -> list[Computation]:
-    return [op.attr("calls") for op in fusion.instructions if op.opcode == "fusion"] or [fusion]
+def _members(fusion: Computation) -> list[Instruction]:
+    parts = [op.attr("calls") for op in fusion.instructions if op.opcode == "fusion"] or [fusion]
+    return [op for part in parts for op in FusionRegion.of_fusion(part).members]
 
 
 def _row_major(shape: Shape) -> Shape:
@@ -72,39 +59,30 @@ class Plan:
         module: Module,
         options: Options,
         topology: Topology,
-        arch: str,
         keep_stages: bool = False,
         choose: Chooser | None = None,
     ) -> None:
-        self.topology, self.arch = topology, arch
+        self.topology, self.options, self.arch = topology, options, str(options.arch)
         self.stages = [("input", module)]
-        options = self.options = replace(options, arch=arch)
-        self._rewrites: set[str] = set()
-        self._log, before = FusionLog(explains=keep_stages), _outline(module)
-        for name, result in run_passes(module, options, topology, self._log):
-            previous, after = self.stages[-1][1], _outline(result)
-            if name in _COLLECTIVE_REWRITES and _collectives(result) != _collectives(previous):
-                self._rewrites.add(name.replace("-", "_"))
-            if after != before and name != "fusion":
-                self._rewrites.add(f"pass:{name}")
-            self.stages, before = [*(self.stages if keep_stages else ()), (name, result)], after
-        self._rewrites |= {f"pass:{name}" for name in self._log.passes}
-        sequence = Sequencer(self.stages[-1][1], options, topology, choose)
+        self._log, self._changed, lowered = FusionLog(explains=keep_stages), set[str](), module
+        for name, lowered, changed in run_passes(module, options, topology, self._log):
+            self._changed |= {name} if changed else set()
+            if keep_stages and lowered is not self.stages[-1][1]:
+                self.stages.append((name, lowered))
+        sequence = Sequencer(lowered, options, topology, choose)
         self._steps, thunks = sequence.steps, sequence.thunks
-        temp_bytes = assign_buffers(
-            thunks, [b for b in sequence.results if b], sequence.overwritable
-        )
+        results = list(filter(None, sequence.results))
+        temp_bytes = assign_buffers(thunks, results, sequence.overwritable)
         for before, buffer in pairwise(sequence.constants):
             buffer.offset = before.offset + aligned(before.size)
         self._resources: dict[str, tuple[int, int]] = {}
         binaries = self._compile(self._steps)
         # The assembler may spill a little to fit one more block in, which seldom pays.
         spilling = [launch for launch in self._steps if self._resources[launch.name][1]]
-        binaries |= self._compile(spilling, is_roomy=True)
+        binaries |= self._compile(spilling, roomy=True)
         self._resources = {launch.name: self._resources[launch.name] for launch in self._steps}
         for source in {t.binary for t in walk(thunks) if isinstance(t, KernelLaunch)} - {""}:
-            binaries[source] = nvrtc.compile_cuda(source, arch, options.cache)
-            self._resources |= nvrtc.resources(binaries[source])
+            binaries[source] = self._binary(source)
         (parameters, result), is_padded = module.entry_shapes, is_dynamic(module)
         if is_padded:
             parameters = [parameter.shape for parameter in module.entry.parameters]
@@ -116,48 +94,38 @@ class Plan:
             module, parameters, result, thunks, binaries, *buffers, *sizes, is_padded
         )
 
-    def _compile(
-        self, launches: Iterable[KernelLaunch], is_roomy: bool = False
-    ) -> dict[str, Binary]:
+    def _compile(self, launches: Iterable[KernelLaunch], roomy: bool = False) -> dict[str, Binary]:
         sources: dict[str, str] = {}
-        units: dict[str, list[str]] = {}
         for launch in launches:
             kernel = self._steps[launch].kernel
-            launch.name, source = kernel.source(_aliased(launch, kernel), is_roomy)
+            launch.name, source = kernel.source(_aliased(launch, kernel), roomy)
             sources[launch.name] = source
-        ends = accumulate(map(len, sources.values()))
-        for _, group in groupby(
-            zip(sources, ends, strict=True), lambda pair: pair[1] // _UNIT_CHARACTERS
+        units: dict[int, list[str]] = {}
+        for source, end in zip(
+            sources.values(), accumulate(map(len, sources.values())), strict=True
         ):
-            chosen = [name for name, _ in group]
-            units[program_source([sources[name] for name in chosen])] = chosen
+            units.setdefault(end // _UNIT_CHARACTERS, []).append(source)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             mapper: Any = pool.map if len(units) > 1 else map
-            binaries = list(
-                mapper(
-                    lambda source: nvrtc.compile_cuda(source, self.arch, self.options.cache), units
-                )
-            )
-        for binary in binaries:
-            self._resources |= nvrtc.resources(binary)
-        return {
-            key: binary
-            for binary, keys in zip(binaries, units.values(), strict=True)
-            for key in keys
-        }
+            binaries = list(mapper(self._binary, map(program_source, units.values())))
+        return {name: binary for binary in binaries for name in binary.kernels}
+
+    def _binary(self, source: str) -> Binary:
+        binary = nvrtc.compile_cuda(source, self.arch, self.options.cache)
+        self._resources.update(nvrtc.resources(binary))
+        return binary
 
     def summary(self) -> dict[str, Any]:
         """Loop bodies and branches count once. Bytes are each launch's distinct buffers, whole."""
         kinds = KernelLaunch | Copy | Collective | PeerCollective | Transfer
         work = [thunk for thunk in walk(self.executable.thunks) if isinstance(thunk, kinds)]
         resources = self._resources
+        accessed = (b for t in work for b in (*set(t.reads) - set(t.writes), *t.writes))
         return {
             "arch": self.arch,
             "launches": len(work),
             "kernels": len(resources),
-            "bytes_accessed": sum(
-                b.size for t in work for b in (*set(t.reads) - set(t.writes), *t.writes)
-            ),
+            "bytes_accessed": sum(buffer.size for buffer in accessed),
             "temp_bytes": self.executable.temp_bytes,
             "spill_bytes": sum(spills for _, spills in resources.values()),
             "max_registers": max((registers for registers, _ in resources.values()), default=0),
@@ -165,7 +133,8 @@ class Plan:
 
     def strategies(self) -> set[str]:
         """Its emitters, its kinds of communication, and the passes that changed the module."""
-        found = set(self._rewrites)
+        found = {f"pass:{name}" for name in self._changed}
+        found |= {name.replace("-", "_") for name in self._changed & _COMMUNICATION_PASSES}
         for step in self._steps.values():
             found |= {step.kernel.emitter, *step.kernel.parts} - {"barrier"}
         for thunk in walk(self.executable.thunks):
@@ -185,6 +154,7 @@ class Plan:
                 continue
             (registers, spills), schemes = self._resources[launch.name], step.schemes
             fusion, works = launch.op.attr("calls"), [scheme.work for scheme in schemes]
+            tiles = [pair for scheme in schemes for pair in scheme.tiles()]
             row = {
                 "kernel": launch.name,
                 "fusion": launch.op.name,
@@ -193,15 +163,8 @@ class Plan:
                 "threads": step.kernel.threads,
                 "registers": registers,
                 "spill_bytes": spills,
-                "instructions": [
-                    op.name
-                    for c in _parts(fusion)
-                    for op in FusionRegion.of_fusion(c).members
-                    if op.opcode != "constant"
-                ],
-                "tiles": [
-                    f"{x.shape} in {tile}" for s in schemes for x, tile in s.tiles() if x.shape.dims
-                ],
+                "instructions": [op.name for op in _members(fusion) if op.opcode != "constant"],
+                "tiles": [f"{x.shape} in {tile}" for x, tile in tiles if x.shape.dims],
             }
             if works:
                 seconds = sum(work.seconds(self.options.machine) - LAUNCH_SECONDS for work in works)
@@ -213,22 +176,16 @@ class Plan:
 
     def explain(self) -> dict[str, Any]:
         """Only a plan that keeps its stages knows the edges."""
-        return {
-            "target": self.options.machine.name,
-            "kernels": self.kernels(),
-            "edges": self._log.edges,
-        }
+        target = self.options.machine.name
+        return {"target": target, "kernels": self.kernels(), "edges": self._log.edges}
 
     def dump(self, folder: Path) -> None:
         executable = self.executable
         folder.mkdir(parents=True, exist_ok=True)
         files = {f"{n:02}-{name}.hlo": str(module) for n, (name, module) in enumerate(self.stages)}
         for n, binary in enumerate(dict.fromkeys(executable.binaries.values())):
-            files |= {
-                f"kernels-{n}.cu": binary.source,
-                f"kernels-{n}.ptx": binary.ptx,
-                f"kernels-{n}.log": binary.log,
-            }
+            texts = {"cu": binary.source, "ptx": binary.ptx, "log": binary.log}
+            files |= {f"kernels-{n}.{suffix}": text for suffix, text in texts.items()}
         buffers = dict.fromkeys(b for t in walk(executable.thunks) for b in t.reads + t.writes)
         files["buffers.txt"] = "".join(
             [f"arena: {executable.temp_bytes} bytes\n", *(f"{b.name}: {b}\n" for b in buffers)]

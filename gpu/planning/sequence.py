@@ -90,12 +90,9 @@ class Sequencer:
 
     @staticmethod
     def _fresh(shape: Shape, name: str, kind: Any = "temporary") -> Any:
-        return shape.nest(
-            Buffer(name + "".join(f".{n}" for n in path), leaf.nbytes, kind)
-            if leaf.is_array
-            else None
-            for leaf, path in zip(shape.leaves(), shape.paths(), strict=True)
-        )
+        names = (name + "".join(f".{n}" for n in path) for path in shape.paths())
+        pairs = zip(names, shape.leaves(), strict=True)
+        return shape.nest(Buffer(n, s.nbytes, kind) if s.is_array else None for n, s in pairs)
 
     def _add(self, thunk: Thunk) -> None:
         flying = self._in_flight
@@ -114,11 +111,8 @@ class Sequencer:
     def _move(self, op: Instruction, sources: Any, targets: Any) -> None:
         """Copy as if all at once: a source may be another copy's target."""
         self._land()
-        pairs = [
-            (s, t)
-            for s, t in zip(buffers_of(sources), buffers_of(targets), strict=True)
-            if s is not t and t.size
-        ]
+        moves = zip(buffers_of(sources), buffers_of(targets), strict=True)
+        pairs = [(s, t) for s, t in moves if s is not t and t.size]
         overwritten = {target for _, target in pairs}
         for n, (source, target) in enumerate(pairs):
             if source in overwritten:
@@ -157,11 +151,8 @@ class Sequencer:
         if op.opcode == "reshape":
             return operands[0]
         if op.opcode == "constant":
-            value = op.attr("value")
-            return op.shape.nest(
-                self._constant(op, s, b"" if value is None else value.tobytes())
-                for s in op.shape.leaves()
-            )
+            data = b"" if op.attr("value") is None else op.attr("value").tobytes()
+            return op.shape.nest(self._constant(op, leaf, data) for leaf in op.shape.leaves())
         if op.opcode == "while":
             return self._while(op, operands[0])
         if op.opcode.startswith(("send", "recv")):
@@ -236,18 +227,10 @@ class Sequencer:
             )
         self._move(op, initial, state)
         trips, predicate = counted_trips(op), Buffer(f"{op.name}.predicate", 1)
-        condition = (
-            self._nested(op, op.attr("condition"), state, predicate) if trips is None else []
-        )
+        reads = [predicate] if trips is None else []
+        condition = self._nested(op, op.attr("condition"), state, predicate) if reads else []
         self._add(
-            thunks.Loop(
-                op,
-                [predicate] * (trips is None),
-                [],
-                condition,
-                self._nested(op, body, state, state),
-                trips,
-            )
+            thunks.Loop(op, reads, [], condition, self._nested(op, body, state, state), trips)
         )
         return state
 
@@ -273,11 +256,8 @@ class Sequencer:
                 self._constant(op, s, bytes(s.nbytes)) if s.is_array else None
                 for s in shape.leaves()
             )
-        return (
-            operand if op.opcode == "send" else data,
-            self._constant(op, Shape(U32), bytes(4)),
-            None,
-        )
+        context = self._constant(op, Shape(U32), bytes(4))
+        return operand if op.opcode == "send" else data, context, None
 
     def _area(self, op: Instruction, copies: int) -> PeerArea:
         groups = op.attr("replica_groups")
