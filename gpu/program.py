@@ -11,7 +11,7 @@ from typing import Any
 from ..ir import Module
 from ..ir.devices import depends_on_devices, device_grid, implied_devices
 from ..ir.limiting import limits, trips_limited_to
-from ..ir.sharding import has_manual_region
+from ..ir.manual import has_manual_region
 from ..ir.values import require_executable
 from .codegen import nvrtc
 from .devices import Device, get_device

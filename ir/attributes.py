@@ -1,14 +1,13 @@
 """Attribute values, and how each is read from text and written back."""
 
-import itertools
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .limiting import current_limits
+from .meshes import listed, number, read_axes, read_device_ids, read_mesh
+from .scanner import Scanner
 
 
 class Raw(str):
@@ -73,11 +72,6 @@ class Codec(NamedTuple):
     read: Callable[[str], Any]
     write: Callable[[Any], str]
     expected: str
-
-
-_MOST_MESH_AXES = 64
-_IDS_PER_DEVICE = 64
-"""A module may name this many times more devices than a run may have."""
 
 
 def _inside(text: str, brackets: str = "{}") -> str:
@@ -192,52 +186,17 @@ def _write_dim_labels(dims: ConvDims) -> str:
     return f"{sides[0]}_{sides[1]}->{sides[2]}"
 
 
-def read_device_ids(text: str) -> np.ndarray[Any, Any]:
-    """A flat list of ids, written `0,1,2` or as a transposed iota, `[2,4]T(1,0)`."""
-    iota = re.fullmatch(r"\[([\d,]*)\](?:T\(([\d,]*)\))?", "".join(text.split()))
-    if not iota:
-        return np.array(_split_ints(text), np.int64)
-    dims = _split_ints(iota[1])
-    limits = current_limits()
-    if math.prod(dims) > _IDS_PER_DEVICE * limits.max_devices:
-        what = f"{text[:60]} names over {_IDS_PER_DEVICE} times the devices that a run may have"
-        raise limits.error("max_devices", what)
-    order = _split_ints(iota[2]) if iota[2] else range(len(dims))
-    return np.arange(math.prod(dims)).reshape(dims).transpose(order).ravel()
-
-
-def _mesh_groups(text: str) -> np.ndarray[Any, Any]:
-    """Groups vary the listed axes, where `'x':(p)s` is the factor s of x that follows p."""
-    mesh = re.fullmatch(r"mesh\[(.*?)\](?:,device_ids=\((.*)\))?\{(.*)\}", "".join(text.split()))
-    if not mesh:
-        raise ValueError
-    sizes = {name: int(n) for name, n in re.findall(r"['\"]([^'\"]*)['\"]=(\d+)", mesh[1])}
-    if len(sizes) > _MOST_MESH_AXES:
-        raise ValueError
-    ids = read_device_ids(mesh[2] or f"[{math.prod(sizes.values())}]")
-    varied = []
-    for name, before, size in re.findall(r"['\"]([^'\"]*)['\"](?::\((\d+)\)(\d+))?", mesh[3]):
-        axis = name if name in sizes else list(sizes)[int(name)]
-        varied.append((axis, int(before or 1), int(before or 1) * int(size or sizes[axis])))
-    factors = []
-    for axis, size in sizes.items():
-        cuts = sorted({1, size, *(cut for a, *span in varied if a == axis for cut in span)})
-        factors += [(axis, low, high) for low, high in itertools.pairwise(cuts)]
-    minor = [factors.index(factor) for factor in varied if factor[1] != factor[2]]
-    order = [i for i in range(len(factors)) if i not in minor] + minor
-    ids = ids.reshape([high // low for _, low, high in factors]).transpose(order)
-    return ids.reshape(-1, math.prod(high // low for _, low, high in varied))
-
-
 def _read_replica_groups(text: str) -> tuple[tuple[int, ...], ...]:
     if text.startswith("{"):
         return _read_int_lists(text)
-    if text.startswith("mesh"):
-        ids = _mesh_groups(text)
+    scanner = Scanner(text, "replica_groups")
+    if scanner.accept("mesh"):
+        mesh = read_mesh(scanner)
+        ids = mesh.grid([read_axes(scanner, mesh)]).T
     else:
-        shape, iota = text.split("<=")
-        count, size = _split_ints(_inside(shape, "[]"))
-        ids = read_device_ids(iota).reshape(count, size)
+        count, size = listed(scanner, "[]", number)
+        scanner.expect("<=")
+        ids = np.reshape(read_device_ids(scanner), (count, size))
     groups = ReplicaGroups(map(tuple, ids.tolist()))
     groups.text = text
     return groups

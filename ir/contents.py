@@ -17,7 +17,9 @@ STANDARD_INPUT = "-"
 MLIR_BYTECODE = b"ML\xefR"
 
 _CHUNK_BYTES = 1 << 20
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh91AY": bz2, b"\xfd7zXZ": lzma}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma} | {
+    b"BZh%d" % level: bz2 for level in range(1, 10)
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -79,6 +81,11 @@ def is_proto(data: bytes) -> bool:
     """Every message that holds a module starts with its first field, whose tag is a line feed."""
     is_binary = _encoding(data) == "utf-8" and _CONTROL_BYTES.search(data, 0, 4096) is not None
     return is_binary and data.startswith(b"\n") and not data.lstrip().startswith(b"HloModule")
+
+
+def is_exported(data: bytes) -> bool:
+    """A flatbuffer starts with the small offset of its root, and JAX's holds MLIR's bytecode."""
+    return data[1:4] == bytes(3) and MLIR_BYTECODE in data
 
 
 def decode(data: bytes, name: str) -> str:

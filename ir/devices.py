@@ -1,11 +1,20 @@
 """How many devices a module is for."""
 
-from .errors import InputError
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+from .errors import HloError, InputError
+from .fields import read_fields
 from .limiting import current_limits
-from .module import Module
+from .manual import has_manual_region, shardy_meshes
+from .module import Instruction, Module
 from .ops import RULES
 from .ops.collective import HAS_GLOBAL_IDS
-from .sharding import has_manual_region
+
+TRANSFER_PAIRS = "_xla_send_recv_source_target_pairs"
 
 
 def depends_on_devices(module: Module) -> bool:
@@ -14,21 +23,62 @@ def depends_on_devices(module: Module) -> bool:
     )
 
 
+def named_ids(op: Instruction) -> Sequence[Sequence[int]]:
+    """A collective's groups, or its pairs of a source and a target."""
+    if op.opcode not in ("send", "recv"):
+        return op.attr("replica_groups") or op.attr("source_target_pairs") or ()
+    pairs = read_fields(op.attr("frontend_attributes")).get(TRANSFER_PAIRS, "")
+    return [(int(a), int(b)) for a, b in re.findall(r"(\d{1,18})\s*,\s*(\d{1,18})", pairs)]
+
+
+def _id_count(op: Instruction) -> int:
+    """The fewest ids with which a collective's lists and shapes make sense."""
+    if lists := named_ids(op):
+        return 1 + max((member for members in lists for member in members), default=0)
+    if op.opcode == "all-to-all" and op.shape.is_tuple:
+        return len(op.operands)
+    result = (
+        op.shape.elements[-1] if op.opcode == "all-gather-start" and op.shape.elements else op.shape
+    )
+    if op.opcode.startswith(("all-gather", "reduce-scatter")) and op.operands and result.leaves():
+        sizes = result.leaves()[0].size, op.operands[0].shape.size
+        return max(sizes) // min(sizes) if min(sizes) > 0 and not op.opcode.endswith("-done") else 1
+    return 1
+
+
+def _partitions_named(module: Module) -> Iterator[int]:
+    ops = list(module.entry.walk())
+    collectives = [op for op in ops if RULES[op.opcode].family == "collective"]
+    opcodes = {op.opcode for op in collectives if op.opcode.endswith("-id")}
+    is_by_partition = opcodes == {"partition-id"} and "replica_count" not in module.attributes
+    for op in collectives:
+        is_global = is_by_partition and op.attr("use_global_device_ids")
+        if "channel_id" in op.attributes and (op.opcode not in HAS_GLOBAL_IDS or is_global):
+            yield _id_count(op)
+    if has_manual_region(module) or not collectives:
+        yield from (1 + max(s.devices) for op in ops for s in op.shardings if s.tiles)
+        yield from (math.prod(dict(mesh.axes).values()) for mesh in shardy_meshes(module).values())
+
+
+def with_implied_partitions(module: Module) -> Module:
+    """A header may leave out num_partitions, which the ids and the shardings then give."""
+    if "num_partitions" in module.attributes:
+        return module
+    try:
+        count = max(_partitions_named(module), default=1)
+    except (ValueError, ArithmeticError, HloError):  # The verifier says what is wrong.
+        return module
+    attributes = MappingProxyType({**module.attributes, "num_partitions": count})
+    return replace(module, attributes=attributes) if count > 1 else module
+
+
 def implied_devices(module: Module) -> int:
     """The fewest devices on which a per-device program's ids and shapes make sense."""
     replicas, partitions = module.replica_count, module.num_partitions
     for op in module.entry.walk():
-        lists = op.attr("replica_groups") or op.attr("source_target_pairs") or ()
-        count = 1 + max((member for members in lists for member in members), default=0)
-        if (
-            not lists
-            and op.opcode in ("all-gather", "reduce-scatter")
-            and op.shape.leaves()[0].size
-        ):
-            sizes = op.shape.leaves()[0].size, op.operands[0].shape.size
-            count = max(sizes) // min(sizes) // (partitions if "channel_id" in op.attributes else 1)
-        if not lists and op.opcode == "all-to-all" and op.shape.is_tuple:
-            count = len(op.operands)
+        count = _id_count(op)
+        if "channel_id" in op.attributes and not named_ids(op):
+            count //= partitions
         if op.attr("use_global_device_ids"):
             replicas = max(replicas, -(-count // partitions))
         elif "channel_id" not in op.attributes or op.opcode in HAS_GLOBAL_IDS:

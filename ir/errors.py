@@ -1,6 +1,6 @@
 """The exceptions that hlocheck raises, and the source locations that they carry."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LONGEST_MESSAGE = 2000
 
@@ -57,6 +57,13 @@ class VerifyError(_TextError):
 
 class InputError(HloError):
     """The arguments do not fit the module, or a file cannot be read."""
+
+
+class SymbolicShapeError(InputError):
+    """The module has sizes that only its arguments can fix."""
+
+    signature: Any = None
+    """A module with the same parameters, in which those sizes are `?`."""
 
 
 class UnsupportedError(HloError):

@@ -8,8 +8,17 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from . import jax_bridge
-from .contents import MLIR_BYTECODE, STANDARD_INPUT, decode, is_proto, read_bytes, shown_name
+from .contents import (
+    MLIR_BYTECODE,
+    STANDARD_INPUT,
+    decode,
+    is_exported,
+    is_proto,
+    read_bytes,
+    shown_name,
+)
 from .errors import HloError, InputError, Location, ParseError
+from .jax_bridge import Arguments
 from .module import Module
 from .parser import parse_piece
 from .pasted import Piece, pieces
@@ -23,17 +32,18 @@ class Source(NamedTuple):
 
     name: str
     """A path, with `#2` for the second of a file's modules. `load` takes it."""
-    load: Callable[[], Module]
+    load: Callable[..., Module]
+    """It may be given the arguments, as `load` may."""
 
 
-def _fail(error: HloError) -> NoReturn:
+def _fail(error: HloError, _: Arguments = None) -> NoReturn:
     raise error
 
 
-def _parse(piece: Piece, file: str) -> Module:
-    return (
-        jax_bridge.from_stablehlo(piece.text, file) if piece.is_mlir else parse_piece(piece, file)
-    )
+def _parse(piece: Piece, file: str, arguments: Arguments = None) -> Module:
+    if piece.is_mlir:
+        return jax_bridge.from_stablehlo(piece.text, file, arguments, piece.line)
+    return parse_piece(piece, file)
 
 
 def _listed(names: list[str]) -> str:
@@ -54,8 +64,10 @@ def _in_file(path: str, only_one: bool = False) -> list[Source]:
     data, name = read_bytes(path), shown_name(path)
     if data.startswith(MLIR_BYTECODE):
         return [Source(name, partial(jax_bridge.from_stablehlo, data, name))]
+    if is_exported(data):
+        return [Source(name, partial(jax_bridge.from_exported, data, name))]
     if is_proto(data):
-        return [Source(name, partial(jax_bridge.from_proto, data, name))]
+        return [Source(name, lambda _=None: jax_bridge.from_proto(data, name))]
     found = pieces(decode(data, name))
     chosen = [
         (n, piece)
@@ -116,8 +128,15 @@ def find_modules(*paths: str | os.PathLike[str]) -> Iterator[Source]:
         yield from found
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """Read the one module in a file or a folder. `docs/files.md` lists the formats."""
+def load(path: str | os.PathLike[str], arguments: Arguments = None) -> Module:
+    """Read the one module in a file or a folder. `docs/files.md` lists the formats.
+
+    Symbolic sizes are taken from `arguments`, of which only the shapes are read.
+    """
+    return only_module(path).load(arguments)
+
+
+def only_module(path: str | os.PathLike[str]) -> Source:
     file = os.fspath(path)
     if file != STANDARD_INPUT and os.path.isdir(file):
         files = _in_folder(Path(file))
@@ -125,4 +144,4 @@ def load(path: str | os.PathLike[str]) -> Module:
             names = _listed([os.path.relpath(found, file) for found in files])
             raise InputError(f"{file} holds {len(files):,} modules; choose one of {names}")
         file = files[0]
-    return _in_file(file, only_one=True)[0].load()
+    return _in_file(file, only_one=True)[0]

@@ -1,60 +1,195 @@
-"""Converts other formats to HLO text through jaxlib, whose private interfaces stay in this file."""
+"""Converts other formats to modules through jax, whose private interfaces stay here and in mlir."""
 
-import importlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
-from .errors import ParseError, UnsupportedError
-from .module import Module
+import numpy as np
+
+from .builder import Builder
+from .errors import InputError, ParseError, SymbolicShapeError
+from .fields import read_fields
+from .mlir import Program, bytecode_of, imported
+from .module import ENTRY_ATTRIBUTES, Instruction, Module
+from .ops.external import is_python_callback
 from .parser import parse
+from .rewrite import rewrite_module
+from .shapes import TOKEN_SHAPE, UNBOUNDED, Shape
+from .types import element_type
+from .values import flatten
+
+Arguments = Sequence[Any] | None
+"""Arrays, or anything else with a `shape`, which fix a module's symbolic sizes."""
 
 
-def _import(name: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise UnsupportedError(f"{purpose} needs jax: install hlocheck's `xla` extra") from None
-
-
-def _reparse(xla_module: Any, file: str) -> Module:
-    options = _import("jaxlib._hlo", file).HloPrintOptions()
+def _reparse(xla_module: Any, file: str, header: str = "") -> Module:
+    options = imported("jaxlib._hlo", file).HloPrintOptions()
     options.print_large_constants = True
     options.print_operand_shape = False
-    return parse(xla_module.to_string(options), f"{file} (as HLO)")
+    text = xla_module.to_string(options).replace("\n", f"{header}\n", 1)
+    # MLIR names the text that it was given `-`.
+    return parse(
+        text.replace('source_file="-"', f"source_file={json.dumps(file, ensure_ascii=False)}"),
+        f"{file} (as HLO)",
+    )
 
 
-def from_stablehlo(source: str | bytes, file: str) -> Module:
-    mlir = _import("jaxlib._jax", f"{file} is StableHLO, and reading it").mlir
-    try:
-        computation = mlir.mlir_module_to_xla_computation(source, False, False)
-    except RuntimeError as error:
-        raise ParseError(f"cannot read {file} as StableHLO: {error}") from None
-    return _reparse(computation.get_hlo_module(), file)
+def _converted(program: Program) -> Module:
+    names = {"num_partitions": "num_partitions", "replica_count": "num_replicas"}
+    header = "".join(f", {k}={n}" for k, v in names.items() if (n := program.count(v)) != 1)
+    return _reparse(program.to_xla(), program.file, header)
+
+
+def _sizes(file: str, shapes: Sequence[Shape], arguments: Arguments) -> list[Shape]:
+    """The parameters' shapes, with each `?` as the arguments have it."""
+    if not any(shape.totals.is_unbounded for shape in shapes):
+        return list(shapes)
+    listed = ", ".join(map(str, shapes))
+    if arguments is None:
+        error = SymbolicShapeError(
+            f"{file} has symbolic shapes, ({listed}), and takes its sizes from its inputs: "
+            "give --inputs, or give ir.load the arguments"
+        )
+        b = Builder()
+        b.op("tuple", *(b.parameter(shape, f"Arg_{n}") for n, shape in enumerate(shapes)))
+        error.signature = b.module()
+        raise error
+    given = iter(np.shape(x) for x in flatten(tuple(arguments)) if x is not None)
+    fixed = [shape.with_dims(next(given, ())) if shape.is_array else shape for shape in shapes]
+    fits = (
+        old.rank == new.rank
+        and all(a in (b, UNBOUNDED) for a, b in zip(old.dims, new.dims, strict=True))
+        for old, new in zip(shapes, fixed, strict=True)
+    )
+    if not all(fits) or next(given, None) is not None:
+        raise InputError(f"{file} takes ({listed}), not {[list(np.shape(x)) for x in arguments]}")
+    return fixed
+
+
+def from_stablehlo(
+    source: str | bytes, file: str, arguments: Arguments = None, first_line: int = 1
+) -> Module:
+    program = Program(source, file, first_line)
+    if program.is_symbolic:
+        try:
+            program.refine(_sizes(file, program.parameters, arguments))
+        except InputError as error:
+            if arguments is not None:
+                raise
+            try:  # HLO can write some such modules, with `?`, though nothing runs them.
+                return _converted(program)
+            except ParseError:
+                raise error from None
+    return _converted(program)
 
 
 def from_proto(data: bytes, file: str) -> Module:
-    hlo = _import("jaxlib._hlo", f"{file} is binary, and reading it as an HLO proto")
+    purpose = f"{file} is binary, and reading it as an HLO proto"
+    hlo = imported("jaxlib._hlo", purpose)
+    first_field = imported("google.protobuf.wrappers_pb2", purpose).BytesValue.FromString
     # An HloSnapshot holds an HloProto in its first field, and that an HloModuleProto in its own.
-    for _ in range(3):
-        try:
-            return _reparse(hlo.HloModule.from_serialized_hlo_module_proto(data), file)
-        except RuntimeError:
-            data = _first_field(data)
+    with suppress(imported("google.protobuf.message", purpose).DecodeError):
+        for _ in range(3):
+            with suppress(RuntimeError):
+                return _reparse(hlo.HloModule.from_serialized_hlo_module_proto(data), file)
+            data = first_field(data).value
     raise ParseError(f"{file} is neither text, StableHLO bytecode nor a serialised HLO proto")
 
 
-def _first_field(message: bytes) -> bytes:
-    length = 0
-    for count, byte in enumerate(message[1:11] if message[:1] == b"\n" else b""):
-        length |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return message[count + 2 : count + 2 + length]
-    return b""
+def _as_called(
+    module: Module, shapes: Sequence[Shape], kept: Collection[int], constants: Sequence[Any]
+) -> Module:
+    """The function's own signature, in place of the one that JAX lowers it to.
+
+    That one lacks unused arguments, and leads with a token for each ordered effect and with
+    constants, such as the number of the platform.
+    """
+    parameters, hidden = module.entry.parameters, iter(constants)
+    leading = parameters[: len(parameters) - len(kept)]
+    if not leading and len(kept) == len(shapes):
+        return module
+    b, used = Builder(module.entry.name), iter(parameters[len(leading) :])
+    given = [
+        b.copy(next(used), (), number=n) if n in kept else b.parameter(shape, f"unused.{n}")
+        for n, shape in enumerate(shapes)
+    ]
+    made = [
+        b.constant(next(hidden), p.shape.type) if p.shape.is_array else b.op("after-all")
+        for p in leading
+    ]
+    root = b.inline(module.entry, made + [given[n] for n in sorted(kept)])
+    if tokens := sum(p.shape == TOKEN_SHAPE for p in leading):
+        root = b.one_or_tuple(b.leaves(root)[tokens:])
+    return module.with_entry(b.build(root), without=ENTRY_ATTRIBUTES)
+
+
+def _shape_of(dims: Sequence[Any], dtype: Any) -> Shape:
+    """A typed key is its words, and a symbolic size is `?`."""
+    core = imported("jax._src.core", "tracing")
+    sizes = [int(size) if str(size).isdigit() else UNBOUNDED for size in dims]
+    array = core.physical_aval(core.ShapedArray((), dtype))
+    is_float0 = array.dtype.kind == "V" and not array.dtype.itemsize
+    return Shape(element_type(bool if is_float0 else array.dtype), (*sizes, *array.shape))
+
+
+def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module:
+    """Read field by field, since `jax.export.deserialize` wants the program's own classes."""
+    purpose = f"{file} is from jax.export, and reading it"
+    imported("flatbuffers", purpose)
+    serialization = imported("jax._src.export.serialization", purpose)
+    try:
+        exported = serialization.ser_flatbuf.Exported.GetRootAs(data)
+
+        def each(name: str) -> list[Any]:
+            return list(map(getattr(exported, name), range(getattr(exported, f"{name}Length")())))
+
+        avals = each("InAvals") or list(map(exported.UniqueAvals, each("InAvalsIdxs")))
+        symbols = [[x.Shape(n).decode() for n in range(x.ShapeLength())] for x in avals]
+        dtypes = [serialization._dtype_kind_to_dtype[x.Dtype()] for x in avals]
+        shapes = list(map(_shape_of, symbols, dtypes))
+        kept, platforms = each("ModuleKeptVarIdx"), each("Platforms")
+        source = exported.MlirModuleSerializedAsNumpy().tobytes()
+    except Exception as error:  # Flatbuffers check nothing, so damage draws any exception.
+        raise ParseError(f"cannot read {file} as a jax.export artefact: {error!r}") from None
+    program, shapes = Program(source, file), _sizes(file, shapes, arguments)
+    sizes: dict[str, int] = {}
+    for names, shape in zip(symbols, shapes, strict=True):
+        for name, size in zip(names, shape.dims, strict=False):
+            if sizes.setdefault(name, size) != size:
+                raise InputError(f"in {file}, the inputs make {name} both {sizes[name]} and {size}")
+    if program.is_symbolic:
+        hidden = program.parameters[: len(program.parameters) - len(kept)]
+        program.refine(hidden + [shapes[n] for n in kept])
+    platform = platforms.index(b"cpu") if b"cpu" in platforms else 0
+    return _as_called(_converted(program), shapes, kept, [platform])
+
+
+def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
+    """What `jax.jit(f).lower(…)` gives. The parameters are all the leaves of f's arguments."""
+    facts = lowered._lowering.compile_args
+    module = from_stablehlo(bytecode_of(lowered.compiler_ir()), name)
+
+    def with_callback(b: Builder, op: Instruction) -> Instruction | None:
+        if not is_python_callback(op):
+            return None
+        index = int(read_fields(op.attr("backend_config"))["index"].split()[0])
+        return b.copy(op, op.operands, callback=facts["host_callbacks"][index])
+
+    if facts["host_callbacks"]:
+        module = rewrite_module(module, with_callback)
+    leaves = imported("jax", "from_lowered").tree.leaves(lowered.in_avals)
+    constants = getattr(lowered._lowering, "const_args", ())
+    kept = {n - len(constants) for n in facts["kept_var_idx"] if n >= len(constants)}
+    return _as_called(module, [_shape_of(x.shape, x.dtype) for x in leaves], kept, constants)
 
 
 def from_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """Trace a JAX function on example arguments. Its parameters are their leaves, in order."""
-    jax = _import("jax", "from_jax")
+    jax = imported("jax", "from_jax")
     jitted = function if hasattr(function, "lower") else jax.jit(function, keep_unused=True)
     lowered = getattr(jitted, "lower")(*args, **kwargs)  # noqa: B009
-    return from_stablehlo(lowered.as_text(debug_info=True), getattr(function, "__name__", "<jax>"))
+    # Equinox wraps JAX's own.
+    return from_lowered(
+        getattr(lowered, "lowered", lowered), getattr(function, "__name__", "<jax>")
+    )

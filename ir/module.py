@@ -9,6 +9,7 @@ from typing import Any
 from .attributes import DEFAULTS
 from .errors import InputError, Location
 from .shapes import Shape
+from .sharding import Kind, Sharding, read_sharding
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -40,6 +41,16 @@ class Instruction:
             elif type(value) is tuple and value and type(value[0]) is Computation:
                 found.extend(value)
         return found
+
+    @property
+    def shardings(self) -> list[Sharding]:
+        """One for each leaf of the shape, or none. The attribute is a Sharding, or its text."""
+        given = self.attributes.get("sharding")
+        if given is None:
+            return []
+        found = given if isinstance(given, Sharding) else read_sharding(given)
+        each = list(found.elements) if found.kind is Kind.TUPLE else [found]
+        return each * len(self.shape.leaves()) if len(each) == 1 else each
 
     @property
     def branches(self) -> tuple["Computation", ...]:

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from .attributes import CALLEE_LISTS, CALLEES, CODECS, Raw
+from .devices import with_implied_partitions
 from .errors import LimitError, Location, ParseError, VerifyError
 from .literals import read_literal
 from .module import Computation, Instruction, Module
@@ -120,9 +121,10 @@ class _Parser:
         computations = tuple(self.computations.values())
         entry = entry or computations[-1]
         frozen = MappingProxyType(attributes)
-        return Module(
+        module = Module(
             name or entry.name, computations, entry, frozen, "\n\n".join(tables), location
         )
+        return with_implied_partitions(module)
 
     def _fragment(self) -> Computation:
         """Bare instructions, whose undefined operands are parameters if they carry shapes."""
@@ -326,7 +328,7 @@ class _Parser:
                 return _decode(name, text)
             except LimitError as error:
                 scanner.fail(error.message, start)
-            except (ValueError, LookupError, TypeError, ArithmeticError):
+            except (ParseError, ValueError, LookupError, TypeError, ArithmeticError):
                 scanner.fail(f"{name} must be {CODECS[name].expected}, not {text[:60]}", start)
         if name in CALLEES:
             return self._callee()

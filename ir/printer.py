@@ -31,7 +31,9 @@ def instruction_text(op: Instruction, names: Mapping[Computation, str] | None = 
         arguments = literal_text(op.attr("value"), op.shape)
     else:
         arguments = op.attr(inside) if inside else ", ".join(f"%{o.name}" for o in op.operands)
-    rest = _attributes({k: v for k, v in op.attributes.items() if k != inside}, names or {})
+    rest = _attributes(
+        {k: v for k, v in op.attributes.items() if k not in (inside, "callback")}, names or {}
+    )
     return f"%{op.name} = {op.shape.text()} {op.opcode}({arguments}){rest}"
 
 

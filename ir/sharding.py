@@ -1,98 +1,181 @@
-"""The syntax of shardings, in XLA's spelling and in Shardy's."""
+"""Shardings, in XLA's spellings and in Shardy's. What a device holds is for each executor."""
 
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from .attributes import read_device_ids
-from .module import Instruction, Module
+from .meshes import Axis, Mesh, listed, number, read_axes, read_device_ids, read_mesh
+from .scanner import Scanner
 
-_METADATA = re.compile(r'metadata=\{(?:[^{}"]|"(?:[^"\\]|\\.)*"|\{[^{}]*\})*\}')
-_TILED = re.compile(r"devices=\[([\d,]+)\](?:<=(\[[\d,]+\](?:T\([\d,]+\))?)|([\d,]+))(.*)")
+_WORD = re.compile(r"[a-z_]+")
+_PRIORITY = re.compile(r"p\d+")
+_REDUCTION = re.compile(r"=\s*(?:max|min|sum)?")
 
 
-class Sharding(NamedTuple):
-    """How one array is laid over devices."""
+class Kind(StrEnum):
+    TILED = auto()
+    REPLICATED = auto()
+    MAXIMAL = auto()
+    """All of it is on one device."""
+    MANUAL = auto()
+    UNREDUCED = auto()
+    UNKNOWN = auto()
+    TUPLE = auto()
 
-    kind: str
-    """`tiled`, or the text of any other: `replicated`, `manual`, `maximaldevice=0`."""
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a value is laid over devices. `str` gives the text that it was read from, or XLA's."""
+
+    kind: Kind = Kind.REPLICATED
     tiles: tuple[int, ...] = ()
-    """The grid of devices: an axis per dimension of the array, then those named by `trailing`."""
+    """The grid of devices: an axis per dimension of the array, then one for each of `trailing`."""
     devices: tuple[int, ...] = ()
-    trailing: tuple[str, ...] = ()
+    trailing: tuple[Kind, ...] = ()
+    elements: tuple["Sharding", ...] = ()
+    """Of a tuple, one for each leaf."""
+    text: str = field(default="", compare=False, repr=False)
+
+    @staticmethod
+    def tiled(grid: Any, trailing: Sequence[Kind] = ()) -> "Sharding":
+        """From an array of device ids."""
+        devices = tuple(np.ravel(grid).tolist())
+        if not devices or len(set(devices)) < len(devices) or len(trailing) > np.ndim(grid):
+            raise ValueError(f"the sharding's {list(np.shape(grid))} tiles need distinct devices")
+        return Sharding(Kind.TILED, np.shape(grid), devices, tuple(trailing))
+
+    @staticmethod
+    def over(
+        mesh: Mesh,
+        dims: Sequence[Sequence[Axis | str]],
+        others: Mapping[Kind, Sequence[Axis | str]] | None = None,
+    ) -> "Sharding":
+        """The axes that split each dimension, and the manual or unreduced ones."""
+        if not mesh.axes:
+            return (
+                Sharding(Kind.MAXIMAL, devices=mesh.device_ids) if mesh.device_ids else Sharding()
+            )
+        others = others or {}
+        grid, trailing = mesh.grid([*dims, *others.values()]), [*others, Kind.REPLICATED]
+        if grid.shape[-1] == grid.size:
+            return Sharding()
+        if grid.shape[-1] == 1:
+            return Sharding.tiled(grid[..., 0], trailing[:-1])
+        return Sharding.tiled(grid, trailing)
+
+    def __str__(self) -> str:
+        if self.text:
+            return self.text
+        tiles, devices = (",".join(map(str, ns)) for ns in (self.tiles, self.devices))
+        last = f" last_tile_dims={{{', '.join(self.trailing)}}}" if self.trailing else ""
+        if self.trailing == (Kind.REPLICATED,):
+            last = " last_tile_dim_replicate"
+        special = {
+            Kind.TUPLE: ", ".join(map(str, self.elements)),
+            Kind.MAXIMAL: f"maximal device={devices}",
+            Kind.TILED: f"devices=[{tiles}]{devices}{last}",
+        }
+        return f"{{{special.get(self.kind, self.kind)}}}"
 
 
-def read_shardings(text: str) -> list[Sharding]:
-    """One sharding per leaf, or one for all of them. Raises ValueError on bad syntax."""
-    compact = "".join(_METADATA.sub("", text).split())[1:-1]
-    if not compact.startswith("{"):
-        return [_read_one(compact)] if compact else []
-    return [_read_one(leaf) for leaf in re.findall(r"\{((?:[^{}]|\{[^{}]*\})*)\}", compact)]
+@lru_cache(maxsize=4096)
+def read_sharding(text: str) -> Sharding:
+    """XLA's spelling. Raises ParseError or ValueError, without a place in any file."""
+    scanner = Scanner(text, "sharding")
+    if text[1:].lstrip()[:1] in ("{", "}"):
+        found = Sharding(Kind.TUPLE, elements=tuple(listed(scanner, "{}", _leaf)))
+    else:
+        found = _leaf(scanner)
+    return replace(found, text=text)
 
 
-def _read_one(text: str) -> Sharding:
-    if not text.startswith("devices"):
-        if not text.startswith(("replicated", "manual", "maximal", "unknown", "unreduced", "mesh")):
-            raise ValueError(f"unknown sharding {{{text}}}")
-        return Sharding(text)
-    tiled = _TILED.fullmatch(text)
-    if not tiled:
-        raise ValueError(f"cannot read the sharding {{{text}}}")
-    tiles = tuple(map(int, tiled[1].split(",")))
-    devices = tuple(read_device_ids(tiled[2] or tiled[3]).tolist())
-    if math.prod(tiles) != len(devices) or len(set(devices)) != len(devices):
-        raise ValueError(f"the sharding's {list(tiles)} tiles need as many distinct devices")
-    named = re.search(r"last_tile_dims=\{(.*?)\}", tiled[4])
-    replicated = ("replicated",) if "last_tile_dim_replicate" in tiled[4] else ()
-    return Sharding("tiled", tiles, devices, tuple(named[1].split(",")) if named else replicated)
+def _leaf(scanner: Scanner) -> Sharding:
+    scanner.expect("{")
+    if scanner.accept("mesh"):
+        return _over_mesh(scanner, read_mesh(scanner), "}")
+    kind, tiles, devices, trailing = Kind.MAXIMAL, [], [], []
+    while not scanner.accept("}"):
+        word = (scanner.match(_WORD) or scanner.fail_expected("a sharding"))[0]
+        scanner.match(_REDUCTION)
+        if word == "devices":
+            kind, tiles = Kind.TILED, listed(scanner, "[]", number)
+            scanner.accept("<=")
+            devices = read_device_ids(scanner)
+        elif word in ("device", "maximal_mesh"):
+            devices = [number(scanner)] if word == "device" else listed(scanner, "[]", _device_id)
+        elif word == "last_tile_dim_replicate":
+            trailing = [Kind.REPLICATED]
+        elif word == "last_tile_dims":
+            trailing = listed(scanner, "{}", lambda s: Kind(s.name("a kind of sharding")))
+        elif word in ("metadata", "shard_as", "shard_like"):
+            scanner.raw_value()
+        elif word in ("replicated", "maximal", "manual", "unreduced", "unknown"):
+            kind = Kind(word)
+        else:
+            scanner.fail(f"unknown sharding {word!r}")
+        scanner.accept(",")
+    if kind is not Kind.TILED:
+        return Sharding(kind, devices=tuple(devices))
+    if math.prod(tiles) != len(devices):
+        scanner.fail(f"the sharding's {tiles} tiles need as many distinct devices")
+    return Sharding.tiled(np.reshape(devices, tiles), trailing)
 
 
-def shardy_manual_shardings(module: Module, op: Instruction, key: str) -> list[Sharding]:
-    """A Shardy marker's `in_shardings` or `out_shardings`, over its manual axes alone."""
-    attributes = str(op.attr("frontend_attributes")).replace('\\"', "'")
-    meshes = str(module.attributes.get("frontend_attributes")).replace('"', "'").replace("\\", "")
-    values = re.search(rf'xla\.sdy\.{key}="([^"]*)"', attributes)
-    manual = re.search(r"manual_axes\{(.*?)\}", attributes)
-    if not values or not manual or re.search(r"':\(", values[1]):
-        raise ValueError(f"cannot read xla.sdy.{key}")
-    shardings = []
-    for mesh_name, dims in re.findall(r"<@([\w.]+), \[(.*?)\]", values[1]):
-        mesh = re.search(
-            rf"\b{re.escape(mesh_name)} = #sdy.mesh<\[(.*?)\](?:, device_ids=\[(.*?)\])?", meshes
-        )
-        if not mesh:
-            raise ValueError(f"the module does not define the mesh {mesh_name}")
-        sizes = {name: int(size) for name, size in re.findall(r"('[^']*')=(\d+)", mesh[1])}
-        per_dim = [
-            [axis for axis in re.findall(r"'[^']*'", dim) if axis in manual[1]]
-            for dim in re.findall(r"\{(.*?)\}", dims)
-        ]
-        used = [axis for axes in per_dim for axis in axes]
-        order = [list(sizes).index(axis) for axis in used + [a for a in sizes if a not in used]]
-        ids = read_device_ids(mesh[2] or f"[{math.prod(sizes.values())}]")
-        ids = np.transpose(ids.reshape(list(sizes.values())), order).ravel()
-        tiles = [math.prod(sizes[axis] for axis in axes) for axes in per_dim]
-        grid = (*tiles, ids.size // math.prod(tiles))
-        shardings.append(Sharding("tiled", grid, tuple(ids.tolist()), ("replicated",)))
-    return shardings
+def _device_id(scanner: Scanner) -> int:
+    scanner.expect("device_id")
+    scanner.expect("=")
+    return number(scanner)
 
 
-TO_LOCAL = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
-TO_GLOBAL = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
+def _over_mesh(scanner: Scanner, mesh: Mesh, end: str) -> Sharding:
+    def dimension(scanner: Scanner) -> list[Axis]:
+        axes = read_axes(scanner, mesh)
+        scanner.match(_PRIORITY)
+        return axes
+
+    scanner.accept(",")
+    dims, others, whole = listed(scanner, "[]", dimension) if scanner.sees("[") else [], {}, None
+    while not scanner.accept(end):
+        scanner.accept(",")
+        word = (scanner.match(_WORD) or scanner.fail_expected("a kind of axes"))[0]
+        scanner.match(_REDUCTION)
+        if word == "metadata":
+            scanner.raw_value()
+        elif scanner.sees("{"):
+            others[Kind(word)] = read_axes(scanner, mesh)
+        else:
+            whole = Sharding(Kind(word))
+    others.pop(Kind.REPLICATED, None)
+    return whole or Sharding.over(mesh, dims, others)
 
 
-def has_manual_region(module: Module) -> bool:
-    """Whether part of a module of global arrays is written per device, as by shard_map."""
-    return any(i.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL for i in module.entry.walk())
+def read_shardy_mesh(text: str) -> Mesh:
+    scanner = Scanner(text, "mesh")
+    scanner.expect("#sdy.mesh<")
+    return read_mesh(scanner)
 
 
-def marker_shardings(module: Module, op: Instruction) -> list[Sharding]:
-    """The sharding of each global array that enters or leaves a manual region at `op`."""
-    target = op.attr("custom_call_target")
-    if target.startswith("xla.sdy"):
-        key = "in_shardings" if target in TO_LOCAL else "out_shardings"
-        return shardy_manual_shardings(module, op, key) if op.operands else []
-    annotated = op.operands[0] if target in TO_LOCAL else op
-    return read_shardings(annotated.attr("sharding") or "{replicated}")
+def read_shardy(text: str, meshes: Mapping[str, Mesh]) -> list[Sharding]:
+    """A `#sdy.sharding`, or each of a `#sdy.sharding_per_value`."""
+
+    def one(scanner: Scanner) -> Sharding:
+        scanner.expect("<")
+        if scanner.accept("mesh<"):
+            mesh = read_mesh(scanner)
+            scanner.expect(">")
+            return _over_mesh(scanner, mesh, ">")
+        scanner.expect("@")
+        name = scanner.name("a mesh")
+        if name not in meshes:
+            scanner.fail(f"the module does not define the mesh {name}")
+        return _over_mesh(scanner, meshes[name], ">")
+
+    scanner = Scanner(text, "sharding")
+    scanner.expect("#sdy.sharding")
+    return listed(scanner, "[]", one) if scanner.accept("_per_value<") else [one(scanner)]

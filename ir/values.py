@@ -30,7 +30,10 @@ def require_executable(module: Module) -> None:
     require_few_instructions(module)
     for op in module.entry.walk():
         if op.shape.totals.is_unbounded:
-            message = f"%{op.name} has an unbounded dynamic shape, {op.shape}"
+            message = (
+                f"%{op.name} has an unbounded dynamic shape, {op.shape}; "
+                "only in StableHLO are such sizes fixed, by the arrays of --inputs"
+            )
             raise UnsupportedError(message, op.location)
         if op.shape.rank > _MOST_DIMENSIONS:
             message = f"%{op.name} has {op.shape.rank} dimensions; NumPy allows {_MOST_DIMENSIONS}"

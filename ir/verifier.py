@@ -1,18 +1,17 @@
 """Checks that a module is well formed."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NoReturn
 from weakref import WeakSet
 
 from .attributes import Alias
-from .errors import LimitError, VerifyError
+from .errors import HloError, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
 from .parser import suggestion
 from .shapes import Shape
-from .sharding import Sharding, read_shardings
+from .sharding import Kind, Sharding
 
 _ON_ANY_INSTRUCTION = frozenset(
     """metadata sharding frontend_attributes backend_config control-predecessors statistics
@@ -87,18 +86,11 @@ def _check_instruction(op: Instruction) -> None:
         _check_same_sharding(op, [op, *(branch.root for branch in op.branches)])
 
 
-_read_shardings = lru_cache(maxsize=1024)(read_shardings)
-
-
 def _shardings(op: Instruction) -> list[Sharding]:
-    """One sharding per leaf of `op`."""
     try:
-        shardings = _read_shardings(op.attr("sharding"))
-    except (ValueError, LimitError) as error:
-        _fail(op, str(error))
-    leaves = op.shape.leaves()
-    if len(shardings) == 1:
-        shardings = shardings * len(leaves)
+        shardings, leaves = op.shardings, op.shape.leaves()
+    except (ValueError, ArithmeticError, HloError) as error:
+        _fail(op, f"bad sharding: {getattr(error, 'message', error)}")
     if len(shardings) != len(leaves):
         # XLA gives an empty tuple a sharding of its own.
         if "()" in str(op.shape):
@@ -106,7 +98,7 @@ def _shardings(op: Instruction) -> list[Sharding]:
         _fail(op, f"the sharding has {len(shardings)} entries for {len(leaves)} arrays")
     for sharding, leaf in zip(shardings, leaves, strict=True):
         tiled = len(sharding.tiles) - len(sharding.trailing)
-        if sharding.kind == "tiled" and leaf.is_array and tiled != leaf.rank:
+        if sharding.kind is Kind.TILED and leaf.is_array and tiled not in (0, leaf.rank):
             _fail(op, f"the sharding tiles {tiled} dimensions of {leaf}")
     return shardings
 

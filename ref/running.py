@@ -10,8 +10,8 @@ from ..ir import InputError, Instruction, Module
 from ..ir.demands import require_small_arrays
 from ..ir.devices import device_grid
 from ..ir.limiting import limits, trips_limited_to
+from ..ir.manual import has_manual_region
 from ..ir.parser import suggestion
-from ..ir.sharding import has_manual_region
 from ..ir.values import (
     checked_arguments,
     elided_constant_error,

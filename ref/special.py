@@ -32,6 +32,28 @@ def erf(x: Array) -> Array:
     return np.where(np.isnan(x), x, np.copysign(total, x))
 
 
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # A pole, or past the range.
+        return math.inf
+
+
+lgamma = np.vectorize(_lgamma, [np.float64])
+
+
+def digamma(x: Array) -> Array:
+    """Reflected to the right of a half, stepped up to where the asymptotic series is exact."""
+    z = np.where(x < 0.5, 1 - x, x)
+    steps, z = sum(1 / (z + n) for n in range(12)), z + 12
+    series = np.polyval(
+        [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], z**-2
+    )
+    reflection = np.where(x < 0.5, np.pi / np.tan(np.pi * (x - np.rint(x))), 0)
+    value = np.log(z) - 1 / (2 * z) - series - steps - reflection
+    return np.where(x == 0, -1 / x, np.where((x < 0) & (x == np.rint(x)), np.nan, value))
+
+
 def logistic(x: Array) -> Array:
     negative = x.real < 0
     small = np.exp(np.where(negative, x, -x))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir import ExecutionError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import depends_on_devices, device_grid
-from ...ir.sharding import has_manual_region
+from ...ir.manual import has_manual_region
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import XLA, XLA_GPU, Profile

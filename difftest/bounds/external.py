@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from ...ir import Instruction
+from ...ir.manual import TO_GLOBAL, TO_LOCAL
 from ...ir.ops.external import PASS_THROUGH_TARGETS
-from ...ir.sharding import TO_GLOBAL, TO_LOCAL
 from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.dynamic import resized

@@ -18,15 +18,25 @@ def module_and_inputs(
     from ... import corpus, ir
     from ...ir.demands import require_small_arrays
     from ...ir.devices import device_grid
+    from ...ir.errors import SymbolicShapeError
+    from ...ir.files import only_module
     from ..inputs.arguments import make_inputs, with_filled_constants
 
-    module = ir.load(file) if isinstance(file, str) else file.load()
+    source = only_module(file) if isinstance(file, str) else file
+    paths = [] if not inputs else [inputs] if os.path.lexists(inputs) else inputs.split(",")
+    try:
+        module = source.load()
+    except SymbolicShapeError as error:
+        if not paths:
+            raise
+        module = error.signature
+    if paths and any(p.shape.totals.is_unbounded for p in module.entry.parameters):
+        module = source.load(corpus.load_inputs(paths, module)[0])
     ir.verify(module)
     if fill_constants:
         require_small_arrays(module)
         module = with_filled_constants(module, seed)
-    if inputs:
-        paths = [inputs] if os.path.lexists(inputs) else inputs.split(",")
+    if paths:
         return module, corpus.load_inputs(paths, module)
     if devices and devices > 1:
         device_grid(module, devices)

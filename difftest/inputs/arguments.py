@@ -7,8 +7,8 @@ import numpy as np
 
 from ...ir import Builder, ExecutionError, Instruction, LimitError, Module, Shape
 from ...ir.devices import depends_on_devices, implied_devices
+from ...ir.manual import has_manual_region
 from ...ir.rewrite import rewrite_module
-from ...ir.sharding import has_manual_region
 from ...ir.types import PRED
 from ...ir.values import flatten
 from ...ref.numerics import Array, convert, make_complex

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import InputError, Instruction, Module, Shape, verify
-from ...ir.sharding import Sharding, read_shardings
+from ...ir.sharding import Sharding
 from ...ir.types import TYPES
 from ...ir.values import flatten
 from ..backends import Backend
@@ -22,8 +22,7 @@ def _annotated(op: Instruction) -> list[Sharding | None]:
     """Each leaf's sharding, where the text gives one."""
     count = len(op.shape.leaves())
     if "sharding" in op.attributes:
-        found: list[Any] = read_shardings(op.attr("sharding"))
-        return found * count if len(found) == 1 else found
+        return [*op.shardings]
     if op.opcode == "get-tuple-element":
         first = sum(len(s.leaves()) for s in op.operands[0].shape.elements[: op.attr("index")])
         return _annotated(op.operands[0])[first : first + count]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import Computation, ExecutionError, Instruction, Module
+from ...ir.manual import has_manual_region
 from ...ir.ops import RULES
-from ...ir.sharding import has_manual_region
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
 from ...ref.ops.control import chosen_branch

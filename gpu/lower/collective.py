@@ -13,9 +13,10 @@ from typing import Any
 
 from ...ir import Builder, ExecutionError, Instruction, Module
 from ...ir.devices import depends_on_devices
+from ...ir.manual import TO_GLOBAL, TO_LOCAL, marker_shardings
 from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
 from ...ir.rewrite import rewrite_module
-from ...ir.sharding import TO_GLOBAL, TO_LOCAL, Sharding, marker_shardings
+from ...ir.sharding import Sharding
 from ...ir.types import S32
 from ..analysis import marks
 from ..analysis.monoids import monoid_opcodes
@@ -204,36 +205,23 @@ class _Lowering:
 
     def to_global(self, x: Instruction, sharding: Sharding, dims: tuple[int, ...]) -> Instruction:
         b, rank, width = self.b, x.shape.rank, self.topology.partitions
+        *counts, copies = sharding.tiles
         groups = tuple(
-            tuple(range(first, first + width)) for first in range(0, self.topology.devices, width)
+            tuple(first + partition for partition in sharding.devices[copy::copies])
+            for first in range(0, self.topology.devices, width)
+            for copy in range(copies)
         )
-        counts = sharding.tiles[:rank] or (1,) * rank
-        holders = sharding.devices or (0,)
-        copies = len(holders) // x.shape.with_dims(counts).size
-        chosen = [min(holders[n : n + copies]) for n in range(0, len(holders), copies)]
-        tiles = b.reshape(
-            take(b, self.gather_stacked(x, groups), b.constant(chosen, S32)), counts + x.shape.dims
-        )
+        tiles = b.reshape(self.gather_stacked(x, groups), (*counts, *x.shape.dims))
         return b.reshape(
             b.transpose(tiles, [d + side for d in range(rank) for side in (0, rank)]), dims
         )
 
     def manual_boundary(self, module: Module) -> Instruction:
-        b, op, results = self.b, self.op, []
+        b, op = self.b, self.op
+        cross = self.to_global if op.attr("custom_call_target") in TO_GLOBAL else self.to_local
         arrays = [leaf for x in op.operands for leaf in b.leaves(x)]
-        try:
-            for x, sharding, shape in zip(
-                arrays, marker_shardings(module, op), op.shape.leaves(), strict=True
-            ):
-                if op.attr("custom_call_target") in TO_GLOBAL:
-                    results.append(self.to_global(x, sharding, shape.dims))
-                else:
-                    results.append(
-                        self.to_local(x, sharding, shape.dims) if sharding.kind == "tiled" else x
-                    )
-        except ValueError as error:
-            raise unsupported(op, f"cannot follow this sharding: {error}") from None
-        return b.pack(op.shape, results)
+        crossing = zip(arrays, marker_shardings(module, op), op.shape.leaves(), strict=True)
+        return b.pack(op.shape, [cross(x, how, shape.dims) for x, how, shape in crossing])
 
     def lowered(self) -> Instruction | None:
         b, op = self.b, self.op

@@ -1,5 +1,7 @@
 """Ops that reach outside the module: custom calls, infeed and outfeed."""
 
+import re
+
 from ..module import Instruction
 from ..shapes import TOKEN_SHAPE, Shape
 from .rule import declared, require, require_equal, rule
@@ -10,6 +12,20 @@ PASS_THROUGH_TARGETS = frozenset(
 )
 """Custom calls that only annotate their operand."""
 
+_CALLBACK = re.compile(r"xla_(ffi_|buffer_)?(partitioned_)?python_[cg]pu_callback")
+_CHECKS = frozenset(["InspectSharding", "__xla_gpu_assert", "__xla_gpu_debug_print"])
+
+
+def is_python_callback(op: Instruction) -> bool:
+    """Traced from a function, it has that as `callback`: arrays in, a sequence of arrays out."""
+    return _CALLBACK.fullmatch(op.attr("custom_call_target") or "") is not None
+
+
+def is_ignorable_effect(op: Instruction) -> bool:
+    """A call that prints, logs or checks, on which no array depends."""
+    is_effect = is_python_callback(op) or op.attr("custom_call_target") in _CHECKS
+    return is_effect and not any(leaf.is_array for leaf in op.shape.leaves())
+
 
 @rule(
     "custom-call",
@@ -17,7 +33,7 @@ PASS_THROUGH_TARGETS = frozenset(
     "custom_call_target",
     """custom_call_has_side_effect api_version operand_layout_constraints literal schedule
     output_to_operand_aliasing called_computations to_apply window dim_labels padding_type
-    feature_group_count batch_group_count operand_precision opaque""",
+    feature_group_count batch_group_count operand_precision opaque callback""",
     arrays_only=False,
 )
 def _custom_call(op: Instruction) -> Shape:

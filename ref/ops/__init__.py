@@ -13,4 +13,5 @@ from . import (  # noqa: F401 - importing a family registers its evaluators
     random,
     reduction,
     sorting,
+    sparse,
 )

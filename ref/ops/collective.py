@@ -1,12 +1,13 @@
 """Collectives. Each device posts its operands, and works out its own result from everyone's."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError, Instruction
+from ...ir import ExecutionError, Instruction, UnsupportedError
+from ...ir.devices import TRANSFER_PAIRS, named_ids
+from ...ir.fields import read_fields
 from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
 from ..interpreter import Interpreter, evaluates
 from ..numerics import Array
@@ -214,14 +215,9 @@ def _ragged_all_to_all(
 
 
 def _transfer_pairs(run: Interpreter, op: Instruction) -> list[list[int]]:
-    found = re.search(
-        r'_xla_send_recv_source_target_pairs="?(\{[\d,{}\s]*)', str(op.attr("frontend_attributes"))
-    )
-    if not found:
-        raise ExecutionError(f"%{op.name} has no _xla_send_recv_source_target_pairs", op.location)
-    return _pairs(
-        run, op, [(int(a), int(b)) for a, b in re.findall(r"(\d{1,18})\s*,\s*(\d{1,18})", found[1])]
-    )
+    if TRANSFER_PAIRS not in read_fields(op.attr("frontend_attributes")):
+        raise UnsupportedError(f"%{op.name} has no {TRANSFER_PAIRS} to name its peer", op.location)
+    return _pairs(run, op, named_ids(op))
 
 
 @evaluates("send")

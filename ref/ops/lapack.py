@@ -3,13 +3,13 @@
 Each routine takes one matrix in f64 or c128; batching and rounding are added when it is registered.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...ir import Instruction
+from ...ir.fields import read_fields
 from ..numerics import Array, convert, widest
 from .external import register_custom_call
 from .linalg import adjoint, cholesky, solve_triangular
@@ -21,8 +21,9 @@ Routine = Callable[..., list[Any]]
 def _routine(names: str, core_rank: int = 2) -> Callable[[Routine], Routine]:
     def register(routine: Routine) -> Routine:
         def batched(op: Instruction, *operands: Array) -> Any:
-            config = re.findall(r"(\w+) = (\d+)", str(op.attr("backend_config")))
-            options = {key: int(value) for key, value in config}
+            config = read_fields(op.attr("backend_config")).items()
+            words = {key: value.partition(":")[0].strip() for key, value in config}
+            options = {key: int(w) if w.isdigit() else w == "true" for key, w in words.items()}
             results = [np.zeros(leaf.dims, leaf.type.dtype) for leaf in op.shape.leaves()]
             for at in np.ndindex(operands[0].shape[:-core_rank]):
                 try:
@@ -122,6 +123,13 @@ def _orgqr(_: Options, a: Array, taus: Array) -> list[Any]:
         v = np.concatenate([[1], a[j + 1 :, j]])
         q[j:] -= taus[j] * np.outer(v, v.conj() @ q[j:])
     return [q]
+
+
+@_routine("ormqr unmqr")
+def _ormqr(options: Options, a: Array, taus: Array, c: Array) -> list[Any]:
+    (q,) = _orgqr(options, np.pad(a[:, : len(taus)], [(0, 0), (0, len(a) - len(taus))]), taus)
+    q = adjoint(q) if options["transpose"] else q
+    return [q @ c if options["left"] else c @ q]
 
 
 @_routine("gehrd")
