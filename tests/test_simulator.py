@@ -201,7 +201,7 @@ def test_an_endless_kernel_is_stopped():
 
 
 def test_an_unknown_instruction_is_an_error():
-    with pytest.raises(ir.ExecutionError, match="does not implement nanosleep"):
+    with pytest.raises(ir.UnsupportedError, match="does not implement nanosleep"):
         launch(gpu.Simulator(), "__nanosleep(5); out[i] = 0;", 32)
 
 

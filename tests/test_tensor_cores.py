@@ -208,7 +208,7 @@ def test_dynamic_shared_memory_beyond_48_kb(device):
 def test_dynamic_shared_memory_is_bounded():
     with pytest.raises(KernelFault, match="bounds"):
         launch(gpu.Simulator(), DYNAMIC, 64, shared_bytes=63 * 1600)
-    with pytest.raises(ir.ExecutionError, match="a block on sm_90 can have 232,448"):
+    with pytest.raises(ir.UnsupportedError, match="a block on sm_90 can have 232,448"):
         launch(gpu.Simulator(), DYNAMIC, 64, shared_bytes=232_449)
 
 

@@ -19,7 +19,7 @@ MAX_DIRECT_ARGUMENTS = 480
 
 _HEADERS = {
     "integers": ("Int<",),
-    "floats": ("float_", "to_", "from_", "Minifloat"),
+    "floats": ("float_", "to_", "from_", "Minifloat", "complex_"),
     "complex": ("complex_",),
     "atomics": ("atomic_update",),
     "tiles": ("multiply_tiles",),

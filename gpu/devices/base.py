@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,8 +54,25 @@ class Span:
         return replace(self, writable=False)
 
 
-Argument = Span | np.generic | tuple[Span, ...]
-"""A pointer, a value, or a pointer to a table of pointers."""
+Memory = TypeVar("Memory")
+
+
+@dataclass(frozen=True)
+class TiledTensor(Generic[Memory]):
+    """What `cuTensorMapEncodeTiled` makes a tensor map from. Dimensions go innermost first."""
+
+    memory: Memory
+    element_size: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, without the innermost."""
+    box: tuple[int, ...]
+    swizzle: int = 0
+    """Its span in bytes."""
+
+
+Argument = Span | np.generic | tuple[Span, ...] | TiledTensor[Span]
+"""A pointer, a value, a pointer to a table of pointers, or a tensor map."""
 
 
 Graph = Callable[[], None]

@@ -4,11 +4,12 @@ import heapq
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...ir import ExecutionError
 from ..sim import Allocation
-from .base import Argument, Binary, Dim3, Queue, Span
+from .base import Argument, Binary, Dim3, Queue, Span, TiledTensor
 
 
 class _Addresses:
@@ -49,12 +50,16 @@ class _CapturedSpan(NamedTuple):
 def _captured(value: Any) -> Any:
     if isinstance(value, Span):
         return _CapturedSpan(ADDRESSES.of(value.memory), value.offset, value.size, value.writable)
+    if isinstance(value, TiledTensor):
+        return replace(value, memory=_captured(value.memory))
     return list(map(_captured, value)) if isinstance(value, list) else value
 
 
 def _restored(value: Any) -> Any:
     if isinstance(value, _CapturedSpan):
         return Span(ADDRESSES.allocation(value.number), *value[1:])
+    if isinstance(value, TiledTensor):
+        return replace(value, memory=_restored(value.memory))
     return list(map(_restored, value)) if isinstance(value, list) else value
 
 

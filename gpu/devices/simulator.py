@@ -14,7 +14,7 @@ from ...ir import ExecutionError, UnsupportedError
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from .. import sim
-from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span
+from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span, TiledTensor
 from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .nccl import can_reduce
@@ -29,6 +29,7 @@ class KernelFault(ExecutionError):
     """The simulator caught a kernel doing something undefined. `failure` says what."""
 
     kernel = ""
+    place: sim.PtxPlace | None = None
 
 
 def _pointer(span: Span) -> sim.Pointer:
@@ -38,7 +39,16 @@ def _pointer(span: Span) -> sim.Pointer:
 def _kernel_argument(argument: Argument) -> Any:
     if isinstance(argument, tuple):
         return sim.PointerTable(tuple(map(_pointer, argument)))
+    if isinstance(argument, TiledTensor):
+        geometry = argument.element_size, argument.dims, argument.strides, argument.box
+        return sim.TensorMap(_pointer(argument.memory), *geometry, argument.swizzle)
     return _pointer(argument) if isinstance(argument, Span) else argument
+
+
+def _fault(error: sim.SanitizerError, kernel: str) -> KernelFault:
+    fault = KernelFault(str(error))
+    fault.failure, fault.kernel, fault.place = error.check, kernel, error.place
+    return fault
 
 
 @contextmanager
@@ -46,9 +56,7 @@ def _as_hlo_errors(kernel: str = "") -> Iterator[None]:
     try:
         yield
     except sim.SanitizerError as error:
-        fault = KernelFault(str(error))
-        fault.failure, fault.kernel = error.check, kernel
-        raise fault from None
+        raise _fault(error, kernel) from None
     except sim.PtxError as error:
         raise UnsupportedError(f"the simulator cannot run this: {error}") from None
 
@@ -56,7 +64,9 @@ def _as_hlo_errors(kernel: str = "") -> Iterator[None]:
 class Simulator(Device):
     """`seed` draws the order in which several devices, and their blocks, take turns.
 
-    An allocation of more than `memory_limit` bytes fails, as on a GPU that is full.
+    An allocation of more than `memory_limit` bytes fails, as on a GPU that is full. With
+    `on_discarded_read`, a read of garbage is a fault only if it changes a result; that function is
+    told of the harmless ones that are out of bounds.
     """
 
     name, arch, is_simulated = "PTX simulator", "sm_90", True
@@ -67,9 +77,11 @@ class Simulator(Device):
         peer_access: bool = True,
         nccl_version: int = 22700,
         memory_limit: int | None = None,
+        on_discarded_read: Callable[[KernelFault], None] | None = None,
     ) -> None:
         self.seed, self.peer_access, self.nccl_version = seed, peer_access, nccl_version
-        self.memory_limit = memory_limit
+        self.memory_limit, self.on_discarded_read = memory_limit, on_discarded_read
+        self._variables: WeakKeyDictionary[Binary, dict[str, sim.Allocation]] = WeakKeyDictionary()
         self.clock = sim.Clock((0, -1))
         self._home: tuple[Cluster, int] | None = None
         self._clusters: dict[int, Cluster] = {}
@@ -123,7 +135,7 @@ class Simulator(Device):
         measure: bool = False,
         shared_bytes: int = 0,
     ) -> dict[str, float]:
-        values = list(map(_kernel_argument, arguments))
+        tell = self.on_discarded_read
         peers: dict[str, Any] = {}
         if self._home:
             turns, number = self._home[0].turns, self._home[1]
@@ -135,17 +147,20 @@ class Simulator(Device):
         with _as_hlo_errors(name):
             if binary not in _parsed:
                 _parsed[binary] = sim.parse_ptx(binary.ptx)
-            for span in (a for a in flatten(tuple(arguments)) if isinstance(a, Span)):
-                self.side.access(span, writes=span.writable)
+            for leaf in flatten(tuple(arguments)):
+                if isinstance(span := leaf.memory if isinstance(leaf, TiledTensor) else leaf, Span):
+                    self.side.access(span, writes=span.writable)
             counters = sim.launch(
                 _parsed[binary],
                 name,
                 grid,
                 block,
-                values,
+                list(map(_kernel_argument, arguments)),
                 shared_bytes=shared_bytes,
                 budget=current_budget(),
                 profile=measure,
+                variables=self._variables.setdefault(binary, {}),
+                discarded=(lambda error: tell(_fault(error, name))) if tell else None,
                 **peers,
             )
         return dataclasses.asdict(counters) if measure else {}
@@ -166,7 +181,10 @@ class Simulator(Device):
 
     def cluster(self, count: int) -> Cluster:
         if count not in self._clusters:
-            devices = [Simulator(memory_limit=self.memory_limit) for _ in range(count)]
+            devices = [
+                Simulator(memory_limit=self.memory_limit, on_discarded_read=self.on_discarded_read)
+                for _ in range(count)
+            ]
             cluster = Cluster(
                 devices,
                 SimulatedNccl.connect,

@@ -24,9 +24,8 @@ _FLOAT = {
         for name in """acos acosh asin asinh atanh cbrt ceil cosh erf exp2
         floor log log2 rsqrt sinh sqrt tan tanh""".split()
     },
-    **{name: f"float_{name}({{0}})" for name in ("sign", "logistic")},
+    **{name: f"float_{name}({{0}})" for name in ("abs", "negate", "sign", "logistic")},
     **{name: f"float_{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
-    "abs": "fabs({0})",
     "add": "{0} + {1}",
     "atan2": "atan2({0}, {1})",
     "cosine": "cos({0})",
@@ -36,7 +35,6 @@ _FLOAT = {
     "imag": "0.f",
     "log-plus-one": "log1p({0})",
     "multiply": "{0} * {1}",
-    "negate": "-{0}",
     "power": "pow({0}, {1})",
     "real": "{0}",
     "remainder": "fmod({0}, {1})",

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir import ExecutionError, HloError, UnsupportedError
 from ...ir.limiting import Limits, current_limits
-from ..devices.base import Device, Queue, Span
+from ..devices.base import Device, Queue, Span, TiledTensor
 from ..devices.simulator import KernelFault
 from ..devices.work import current_budget
 from . import thunks as kinds
@@ -125,6 +125,8 @@ class Runner:
     def _bound(self, argument: Any, writes: list[Span]) -> Any:
         if isinstance(argument, tuple):
             return tuple(self._bound(buffer, writes) for buffer in argument)
+        if isinstance(argument, TiledTensor):
+            return replace(argument, memory=self._bound(argument.memory, writes))
         if not isinstance(argument, Buffer):
             return argument
         return span if (span := self.span(argument)) in writes else span.read_only()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...ir import Instruction, Shape
 from ...ir.types import ElementType
-from ..devices.base import Dim3
+from ..devices.base import Dim3, TiledTensor
 
 Groups = tuple[tuple[int, ...], ...]
 """Of device numbers."""
@@ -63,8 +63,8 @@ class KernelLaunch(Thunk):
     name: str
     grid: Dim3
     block: Dim3
-    arguments: Sequence[Buffer | np.generic | tuple[Buffer, ...]] = ()
-    """Each is a pointer, a value of its own NumPy type, or a pointer to a table of pointers."""
+    arguments: Sequence[Buffer | np.generic | tuple[Buffer, ...] | TiledTensor[Buffer]] = ()
+    """Each is a pointer, a value of its own NumPy type, a table of pointers, or a tensor map."""
     shared_bytes: int = 0
     binary: str = ""
     """Its key among the executable's binaries, if that is not its name."""

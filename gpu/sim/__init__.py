@@ -4,9 +4,9 @@ It checks bounds, alignment, uninitialised reads, races and barriers. It says no
 """
 
 from .budget import Budget
-from .errors import BudgetError, PtxError, SanitizerError
+from .errors import BudgetError, PtxError, PtxPlace, SanitizerError
 from .launching import launch
-from .memory import Allocation, Pointer, PointerTable
+from .memory import Allocation, Pointer, PointerTable, TensorMap
 from .ordering import Clock
 from .ptx import PtxModule, parse_ptx
 from .state import Counters
@@ -21,7 +21,9 @@ __all__ = [
     "PointerTable",
     "PtxError",
     "PtxModule",
+    "PtxPlace",
     "SanitizerError",
+    "TensorMap",
     "launch",
     "parse_ptx",
 ]

@@ -7,72 +7,29 @@ arrays with one element per thread (or one for all).
 import operator
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from . import floats
-from .errors import PtxError
-from .floats import Array
+from .conversions import conversion
+from .floats import Array, bits_of
+from .forms import (
+    DTYPES,
+    F32,
+    F64,
+    HELD_AS_BITS,
+    PAIRS,
+    PRED,
+    ROUNDINGS,
+    SHARED,
+    U32,
+    Form,
+    Operation,
+)
+from .small_floats import FORMATS, halves, on_pairs, paired
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{
-        f"{ptx}{n}": np.dtype(f"{kind}{n // 8}")
-        for ptx, kind in ("bu", "uu", "si")
-        for n in (8, 16, 32, 64)
-    },
-    **{f"f{n}": np.dtype(f"f{n // 8}") for n in (16, 32, 64)},
-    "bf16": np.dtype("u2"),
-    **dict.fromkeys(["tf32", "f16x2", "bf16x2"], np.dtype("u4")),
-    "pred": np.dtype(bool),
-}
-HELD_AS_BITS = frozenset(["bf16", "tf32", "f16x2", "bf16x2"])
-"""Float types that NumPy lacks. Nothing may do integer arithmetic on them by mistake."""
-U32, F32, F64, PRED = (DTYPES[name] for name in ("u32", "f32", "f64", "pred"))
-_ROUNDINGS = frozenset(["rn", "rz", "rm", "rp"])
-
-
-class Operation(NamedTuple):
-    reads: list[np.dtype[Any]]
-    compute: Callable[..., Any]
-
-
-class Form:
-    """An opcode's parts. Each modifier must be taken, so that none is silently ignored."""
-
-    def __init__(self, opcode: str) -> None:
-        self.opcode = opcode
-        self.name, *parts = opcode.split(".")
-        self.types = [part for part in parts if part in DTYPES]
-        self.modifiers = [part for part in parts if part not in DTYPES]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        if not self.types:
-            raise self.unknown()
-        return DTYPES[self.types[-1]]
-
-    def take(self, choices: Any) -> str | None:
-        for modifier in self.modifiers:
-            if modifier in (choices.split() if isinstance(choices, str) else choices):
-                self.modifiers.remove(modifier)
-                return modifier
-        return None
-
-    def require(self, *modifiers: str) -> None:
-        if not all(map(self.take, modifiers)):
-            raise self.unknown()
-
-    def unknown(self) -> PtxError:
-        return PtxError(f"the simulator does not implement {self.opcode}")
-
-    def finish(self) -> None:
-        if self.modifiers:
-            raise self.unknown()
-
-
-def _unsigned(x: Array) -> Array:
-    return x.view(f"u{x.itemsize}")
+_HALVES = frozenset(["f16", "bf16", "f16x2", "bf16x2"])
 
 
 def _widened(x: Array) -> Array:
@@ -82,7 +39,7 @@ def _widened(x: Array) -> Array:
 def multiply_high(a: Array, b: Array) -> Array:
     if a.itemsize < 8:
         return (_widened(a) * b >> 8 * a.itemsize).astype(a.dtype)
-    a_low, b_low = _unsigned(a) & 0xFFFFFFFF, _unsigned(b) & 0xFFFFFFFF
+    a_low, b_low = bits_of(a) & 0xFFFFFFFF, bits_of(b) & 0xFFFFFFFF
     a_high, b_high = a >> 32, b >> 32
     first = a_high * b_low.view(a.dtype) + (a_low * b_low >> 32).view(a.dtype)
     second = a_low.view(a.dtype) * b_high + (first & 0xFFFFFFFF)
@@ -99,6 +56,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _shift(shift: Callable[..., Array], a: Array, count: Array) -> Array:
     # NumPy, like PTX, shifts everything out when the count reaches the width.
+    if count.size == 1:
+        return shift(a, min(count.item(), 64))
     return shift(a, np.minimum(count, 64).astype(a.dtype))
 
 
@@ -165,12 +124,14 @@ _INTEGER: dict[str, tuple[str, Callable[..., Any]]] = {
     "shr": ("tu", partial(_shift, np.right_shift)),
     "popc": ("t", lambda a: np.bitwise_count(a).astype(U32)),
     "clz": ("t", lambda a: 8 * a.itemsize - _bit_length(a)),
-    "bfind": ("t", lambda a: _bit_length(_unsigned(np.where(a < 0, ~a, a))) - 1),
+    "bfind": ("t", lambda a: _bit_length(bits_of(np.where(a < 0, ~a, a))) - 1),
     "brev": ("t", _reverse_bits),
     "bfe": ("tuu", _bit_field_extract),
     "bfi": ("ttuu", _bit_field_insert),
     "prmt": ("ttt", _permute_bytes),
     "lop3": ("tttt", _lookup_table),
+    "cnot": ("t", lambda a: (a == 0).astype(a.dtype)),
+    "sad": ("ttt", lambda a, b, c: c + np.where(a < b, b - a, a - b)),
 }
 
 
@@ -189,12 +150,27 @@ def _packed_dot(form: Form) -> Operation:
     return Operation([DTYPES[form.types[0]], form.dtype, U32], compute)
 
 
+def _bit_range(form: Form) -> Operation:
+    wraps = form.one_of("wrap clamp") == "wrap"
+
+    def limited(count: Array) -> Array:
+        return count & 31 if wraps else np.minimum(count, 32)
+
+    if form.name == "szext":
+        zero = np.zeros(1, U32)
+        return Operation([form.dtype, U32], lambda a, n: _bit_field_extract(a, zero, limited(n)))
+    ones = ~np.zeros(1, U32)
+    return Operation(
+        [U32, U32], lambda a, n: _bit_field_insert(ones, ~ones, limited(a), limited(n))
+    )
+
+
 def _integer(form: Form) -> Operation:
     dtype = form.dtype
     if form.name in ("dp2a", "dp4a"):
         return _packed_dot(form)
     if form.name in ("mul", "mad"):
-        half = form.take("lo hi wide") or "lo"
+        half = form.one_of("lo hi wide")
         product = {"lo": np.multiply, "hi": multiply_high, "wide": lambda a, b: _widened(a) * b}[
             half
         ]
@@ -203,23 +179,35 @@ def _integer(form: Form) -> Operation:
         total = np.dtype(f"{dtype.kind}{2 * dtype.itemsize}") if half == "wide" else dtype
         return Operation([dtype, dtype, total], lambda a, b, c: product(a, b) + c)
     if form.name == "shf":
-        left, wraps = form.take("l r") == "l", form.take("wrap clamp") == "wrap"
+        left, wraps = form.one_of("l r") == "l", form.one_of("wrap clamp") == "wrap"
 
         def funnel(low: Array, high: Array, count: Array) -> Array:
             count = count & 31 if wraps else np.minimum(count, 32)
             return ((high.astype("u8") << 32 | low) >> (32 - count if left else count)).astype(U32)
 
         return Operation([U32] * 3, funnel)
+    if form.name in ("bmsk", "szext"):
+        return _bit_range(form)
+    if form.name == "bfind" and form.take("shiftamt"):
+        find, top = _INTEGER["bfind"][1], 8 * dtype.itemsize - 1
+        return Operation([dtype], lambda a: np.where(find(a) > top, find(a), top - find(a)))
     if form.name not in _INTEGER:
         raise form.unknown()
-    signature, compute = _INTEGER[form.name]
+    signature, plain = _INTEGER[form.name]
+    clamps = form.name in ("min", "max") and form.take("relu")
+    compute = (lambda a, b: np.maximum(plain(a, b), 0)) if clamps else plain
+    if form.types[0] in PAIRS:
+        if form.name not in ("add", "min", "max"):
+            raise form.unknown()
+        half = DTYPES[form.types[0][:3]]
+        return Operation([U32, U32], on_pairs(lambda a, b: compute(a.view(half), b.view(half))))
     return Operation([dtype if letter == "t" else U32 for letter in signature], compute)
 
 
 def _extreme(largest: bool, propagates_nan: bool, a: Array, b: Array) -> Array:
     """-0 counts as less than +0."""
     pair = (np.maximum, np.minimum) if propagates_nan else (np.fmax, np.fmin)
-    tied = _unsigned(a) & _unsigned(b) if largest else _unsigned(a) | _unsigned(b)
+    tied = bits_of(a) & bits_of(b) if largest else bits_of(a) | bits_of(b)
     return np.where(a == b, tied.view(a.dtype), pair[not largest](a, b))
 
 
@@ -252,8 +240,9 @@ _APPROXIMATE: dict[str, Callable[..., Array]] = {
     "div": np.divide,
 }
 _EXACT = {
-    "neg": (1, np.negative),
-    "abs": (1, np.abs),
+    # These two are additions on hardware, which leave an f64 NaN its sign.
+    "neg": (1, lambda a: np.where(np.isnan(a), a, -a) if a.dtype == F64 else -a),
+    "abs": (1, lambda a: np.where(np.isnan(a), a, np.abs(a)) if a.dtype == F64 else np.abs(a)),
     "copysign": (2, lambda a, b: np.copysign(b, a)),
 }
 _CLASSES: dict[str, Callable[..., Array]] = {
@@ -261,6 +250,8 @@ _CLASSES: dict[str, Callable[..., Array]] = {
     "infinite": np.isinf,
     "notanumber": np.isnan,
     "number": lambda a: ~np.isnan(a),
+    "normal": lambda a: np.isfinite(a) & (floats.flush(a) == a),
+    "subnormal": lambda a: np.isfinite(a) & (floats.flush(a) != a),
 }
 
 
@@ -268,14 +259,13 @@ def _approximation(name: str, coarse: bool, *operands: Array) -> Array:
     """Correctly rounded, where hardware is within a few ULP. The coarse f64 forms keep 20 bits."""
     if coarse:
         cut = np.uint64(0xFFFFFFFF00000000)
-        return (_unsigned(_APPROXIMATE[name]((_unsigned(operands[0]) & cut).view(F64))) & cut).view(
-            F64
-        )
+        return (bits_of(_APPROXIMATE[name]((bits_of(operands[0]) & cut).view(F64))) & cut).view(F64)
     return _APPROXIMATE[name](*(x.astype(F64) for x in operands)).astype(operands[0].dtype)
 
 
-def _saturate(x: Array) -> Array:
-    return np.where(x > 0, np.minimum(x, 1), 0).astype(x.dtype)
+def _fast_quotient(a: Array, b: Array) -> Array:
+    """`div.approx` multiplies by a reciprocal, which it flushes."""
+    return np.where(np.abs(b) > 2.0**126, a * (0 / b), a / b)
 
 
 def _with_modes(form: Form, reads: list[np.dtype[Any]], compute: Callable[..., Array]) -> Operation:
@@ -289,32 +279,66 @@ def _with_modes(form: Form, reads: list[np.dtype[Any]], compute: Callable[..., A
 
     def modal(*operands: Array) -> Array:
         result = flushed(compute(*map(flushed, operands)))
-        return _saturate(result) if saturates and result.dtype.kind == "f" else result
+        return floats.saturate(result) if saturates and result.dtype.kind == "f" else result
 
     return Operation(reads, modal)
 
 
 def _floating(form: Form) -> Operation:
     name, dtype = form.name, form.dtype
-    if dtype not in (F32, F64):
-        raise form.unknown()
-    if form.take("approx full") and name in _APPROXIMATE:
+    if name == "div" and dtype == F32 and form.take("approx"):
+        count, compute = 2, _fast_quotient
+    elif name in _APPROXIMATE and form.take("full" if name == "div" else "approx"):
         coarse = dtype == F64 and "ftz" in form.modifiers
         count, compute = 2 if name == "div" else 1, partial(_approximation, name, coarse)
     elif name in _DIRECTED:
-        mode, (count, compute) = form.take(_ROUNDINGS) or "rn", _DIRECTED[name]
+        mode, (count, compute) = form.take(ROUNDINGS) or "rn", _DIRECTED[name]
         compute = (
             _NEAREST[name] if mode == "rn" and name in _NEAREST else partial(compute, mode=mode)
         )
     elif name in ("min", "max"):
         count, compute = 2, partial(_extreme, name == "max", bool(form.take("NaN")))
-    elif name == "testp" and (kind := form.take(_CLASSES)):
-        count, compute = 1, _CLASSES[kind]
+    elif name == "testp":
+        count, compute = 1, _CLASSES[form.one_of(_CLASSES)]
     elif name in _EXACT:
         count, compute = _EXACT[name]
     else:
         raise form.unknown()
-    return _with_modes(form, [dtype] * count, compute)
+    reads, modal = _with_modes(form, [dtype] * count, compute)
+    if dtype == F64 or name in ("testp", "copysign"):
+        return Operation(reads, modal)
+    return Operation(reads, lambda *operands: floats.with_hardware_nans(modal(*operands)))
+
+
+_IN_F64: dict[str, tuple[int, Callable[..., Array]]] = {
+    # Exact, or marked as inexact, so that rounding to 16 bits is the only rounding.
+    "add": (2, floats.sum_to_odd),
+    "sub": (2, lambda a, b: floats.sum_to_odd(a, -b)),
+    "mul": (2, np.multiply),
+    "fma": (3, lambda a, b, c: floats.sum_to_odd(a * b, c)),
+    "neg": (1, np.negative),
+    "abs": (1, np.abs),
+    "ex2": (1, np.exp2),
+    "tanh": (1, np.tanh),
+}
+
+
+def _half_precision(form: Form) -> Operation:
+    small = FORMATS[form.types[0].removesuffix("x2")]
+    if form.name in ("min", "max"):
+        count, exact = 2, partial(_extreme, form.name == "max", bool(form.take("NaN")))
+    elif form.name in _IN_F64:
+        form.take("approx" if form.name in _APPROXIMATE else "rn")
+        count, exact = _IN_F64[form.name]
+    else:
+        raise form.unknown()
+    flushed = small.flush if form.take("ftz") else np.asarray
+    limited = {"sat": floats.saturate, "relu": floats.relu, None: np.asarray}[form.take("sat relu")]
+
+    def compute(*operands: Array) -> Array:
+        return flushed(small.encode(limited(exact(*(small.decode(flushed(x)) for x in operands)))))
+
+    return Operation([form.dtype] * count, on_pairs(compute) if form.types[0] in PAIRS else compute)
 
 
 _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
@@ -335,74 +359,42 @@ _COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def _comparison(form: Form) -> Operation:
-    relation, joiner = form.take(_COMPARISONS), form.take("and or xor")
-    if not relation or HELD_AS_BITS.intersection(form.types):
+def _test(form: Form) -> Callable[[Array, Array], Array]:
+    """Gives a column for each half of a pair."""
+    relation, source = _COMPARISONS[form.one_of(_COMPARISONS)], form.types[-1]
+    if source not in HELD_AS_BITS:
+        return _with_modes(form, [], relation).compute
+    if source not in _HALVES:
         raise form.unknown()
-    test, reads = _COMPARISONS[relation], [form.dtype] * 2
-    if joiner:
-        join = _INTEGER[joiner][1]
-        return _with_modes(form, [*reads, PRED], lambda a, b, c: join(test(a, b), c))
-    if form.name == "set":
-        result = DTYPES[form.types[0]]
-        true = np.ones(1, result) if result.kind == "f" else ~np.zeros(1, result)
-        return _with_modes(form, reads, lambda a, b: true * test(a, b))
-    return _with_modes(form, reads, test)
+    small = FORMATS[source.removesuffix("x2")]
+    flushed = small.flush if form.take("ftz") else np.asarray
+    parts = halves if source in PAIRS else np.asarray
+    return lambda a, b: relation(*(small.decode(flushed(parts(x))) for x in (a, b)))
 
 
-_TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+@cache
+def comparison(opcode: str, results: int) -> Operation:
+    """`setp` or `set`. With two results, the function gives a pair."""
+    form = Form(opcode)
+    joiner, reads, is_pair = form.take("and or xor"), [form.dtype] * 2, form.types[-1] in PAIRS
+    test = _test(form)
+    join: Any = _INTEGER[joiner][1] if joiner else lambda flags: flags
+    form.finish(types=1 + (form.name == "set"))
+    reads += [PRED] * bool(joiner)
+    if form.name == "setp" and results == 1 and not is_pair:
+        return Operation(reads, (lambda a, b, c: join(test(a, b), c)) if joiner else test)
+    target = form.types[0].removesuffix("x2")
+    one = FORMATS[target].encode(np.ones(1)) if target in FORMATS else np.ones(1, DTYPES[target])
+    true = one if target[0] in "fb" else np.full(1, 0xFFFF, "u2") if is_pair else ~(one - one)
 
+    def compute(a: Array, b: Array, *c: Array) -> Any:
+        flags = test(a, b)
+        both = [join(x, *c) for x in (flags.T if is_pair else (flags, ~flags))]
+        if form.name == "setp":
+            return both if results == 2 else both[0]
+        return paired(true * np.stack(both, 1)) if is_pair else true * both[0]
 
-def _float_to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
-    limits, wide = np.iinfo(dtype), x.astype(F64)
-    result = np.where((wide > limits.min) & (wide < float(limits.max)), wide, 0).astype(dtype)
-    result[wide <= limits.min], result[wide >= float(limits.max)] = limits.min, limits.max
-    if x.dtype == F64 or dtype.itemsize == 8:  # For these, the manual gives NaN the top bit alone.
-        _unsigned(result)[np.isnan(wide)] = 1 << 8 * dtype.itemsize - 1
-    return result
-
-
-def _conversion_of_bits(form: Form) -> Operation:
-    if form.types == ["f32", "bf16"]:
-        return Operation([form.dtype], floats.from_bfloat16)
-    target = form.types[0]
-    mode = form.take("rna rn rz" if target == "tf32" else "rn rz")
-    if form.dtype != F32 or mode is None:
-        raise form.unknown()
-    if target == "tf32":
-        return Operation([F32], partial(floats.to_tf32, mode=mode))
-
-    def half(x: Array) -> Array:
-        if target == "f16x2":
-            return _unsigned(floats.narrow(x.astype(F64), np.float16, mode))
-        return floats.to_bfloat16(x, mode)
-
-    if target == "bf16":
-        return Operation([F32], half)
-    return Operation([F32, F32], lambda high, low: half(high).astype(U32) << 16 | half(low))
-
-
-def _conversion(form: Form) -> Operation:
-    if len(form.types) != 2:
-        raise form.unknown()
-    if HELD_AS_BITS.intersection(form.types):
-        return _conversion_of_bits(form)
-    (target_name, source_name), mode = form.types, form.take(_ROUNDINGS) or "rn"
-    target, source = DTYPES[target_name], DTYPES[source_name]
-    whole = _TO_WHOLE.get(form.take(_TO_WHOLE) or "", lambda x: x)
-    if source.kind == "f" and target.kind == "f":
-        return _with_modes(
-            form, [source], lambda x: floats.narrow(whole(x).astype(F64), target, mode)
-        )
-    if source.kind == "f":
-        return _with_modes(form, [source], lambda x: _float_to_integer(whole(x), target))
-    if target.kind == "f":
-        return _with_modes(form, [source], lambda x: floats.from_integer(x, target, mode))
-    if form.take("sat"):
-        low = max(np.iinfo(source).min, np.iinfo(target).min)
-        high = min(np.iinfo(source).max, np.iinfo(target).max)
-        return Operation([source], lambda x: np.clip(x, low, high).astype(target))
-    return Operation([source], lambda x: x.astype(target))
+    return Operation(reads, compute)
 
 
 @cache
@@ -410,20 +402,22 @@ def operation(opcode: str) -> Operation:
     form = Form(opcode)
     if form.name in ("mov", "cvta"):
         # Every space shares one range of addresses, so converting between them changes nothing.
-        while form.name == "cvta" and form.take("to global shared local const"):
+        while form.name == "cvta" and form.take(f"to global local const param {SHARED}"):
             pass
         found = Operation([form.dtype], lambda a: a)
     elif form.name == "selp":
         found = Operation([form.dtype, form.dtype, PRED], lambda a, b, p: np.where(p, a, b))
-    elif form.name in ("setp", "set"):
-        found = _comparison(form)
     elif form.name == "cvt":
-        found = _conversion(form)
-    elif form.dtype.kind == "f" or HELD_AS_BITS.intersection(form.types):
+        found = conversion(form)
+    elif form.dtype.kind == "f":
         found = _floating(form)
+    elif form.types[0] in _HALVES:
+        found = _half_precision(form)
+    elif HELD_AS_BITS.intersection(form.types) - {"s16x2", "u16x2"}:
+        raise form.unknown()
     else:
         found = _integer(form)
-    form.finish()
+    form.finish(types=2 if form.name in ("cvt", "dp2a", "dp4a") else 1)
     return found
 
 
@@ -434,14 +428,16 @@ def with_carry(opcode: str) -> tuple[Operation, bool]:
     """
     form = Form(opcode)
     reads_carry, writes_carry = form.name.endswith("c"), bool(form.take("cc"))
-    high, dtype = form.take("lo hi") == "hi", form.dtype
+    high, dtype = form.name[:3] == "mad" and form.one_of("lo hi") == "hi", form.dtype
+    if form.name[:3] not in ("add", "sub", "mad") or form.types[0][0] not in "su":
+        raise form.unknown()
     form.finish()
 
     def compute(*operands: Array) -> tuple[Array, Array]:
         *terms, carry = operands
         if len(terms) == 3:
             terms = [(multiply_high if high else np.multiply)(terms[0], terms[1]), terms[2]]
-        a, b, carry = _unsigned(terms[0]), _unsigned(terms[1]), carry & reads_carry
+        a, b, carry = bits_of(terms[0]), bits_of(terms[1]), carry & reads_carry
         if form.name.startswith("sub"):
             return a - b - carry, (a < b) | ((a == b) & carry)
         total = a + b + carry

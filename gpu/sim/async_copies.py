@@ -6,28 +6,20 @@ wait, and it counts as a write both when it starts and when it is awaited.
 
 import numpy as np
 
-from .access import require_written
-from .alu import PRED, U32, Form
+from .access import fetch
 from .errors import PtxError, SanitizerError
 from .floats import Array
+from .forms import PRED, U32, Form
 from .operands import Reader, Step, address_reader, reader
 from .ptx import Statement, integer_literal
-from .races import READ, WRITE
+from .races import WRITE
 from .state import PendingCopy, Threads
 
 _BYTE = np.dtype(np.uint8)
 
 
 def _read(t: Threads, addresses: Array, threads: Array, width: int) -> Array:
-    values = np.empty((addresses.size, width), _BYTE)
-    for region, offsets, chosen in t.locate(addresses, width, READ, threads=threads):
-        if region.space != "global":
-            raise SanitizerError("bounds", f"{region.name} is not in global memory")
-        (data, written), rows = region.rows(_BYTE, width), offsets // width
-        if not region.is_filled:
-            require_written(t, region, offsets, written.take(rows, 0), threads[chosen])
-        values[chosen] = data.take(rows, 0)
-    return values
+    return fetch(t, addresses, threads, _BYTE, width, "global")
 
 
 def _zero_filled(t: Threads, addresses: Array, threads: Array, sizes: Array, width: int) -> Array:
@@ -64,7 +56,7 @@ def _start(statement: Statement, form: Form) -> Step:
     level, width = form.take("ca cg"), integer_literal(operands[2])
     form.take("L2::64B L2::128B L2::256B")
     form.require("async", "shared::cta" if "shared::cta" in form.modifiers else "shared", "global")
-    form.finish()
+    form.finish(types=0)
     if level is None or width not in ((16,) if level == "cg" else (4, 8, 16)):
         raise PtxError(f"{statement.opcode} cannot copy {width} bytes")
     targets_of, sources_of = (address_reader(statement.scope, text) for text in operands[:2])
@@ -73,13 +65,12 @@ def _start(statement: Statement, form: Form) -> Step:
     def step(t: Threads) -> None:
         threads = t.running
         values = _zero_filled(t, sources_of(t), threads, t.of_active(sizes_of(t)), width)
-        for region, offsets, chosen in t.locate(targets_of(t), width, WRITE):
-            if region.space != "shared":
-                raise SanitizerError("bounds", f"{region.name} is not in shared memory")
+        for region, offsets, chosen in t.locate(targets_of(t), width, WRITE, values=values):
+            region.require_space("shared")
             region.rows(_BYTE, width)[1][offsets // width] = False
             owners = threads[chosen]
             t.copies.append(
-                PendingCopy(region, offsets, owners, t.copy_groups[owners], values[chosen])
+                PendingCopy(region, offsets, owners, t.committed("cp")[owners], values[chosen])
             )
 
     return step
@@ -88,22 +79,23 @@ def _start(statement: Statement, form: Form) -> Step:
 def _land(t: Threads, copy: PendingCopy) -> None:
     width = copy.values.shape[1]
     (data, written), rows = copy.region.rows(_BYTE, width), copy.offsets // width
-    if (overwritten := written.take(rows, 0)).any():
+    # Threads may copy the same bytes to one place, and one's copy may have landed already.
+    if (overwritten := written.take(rows, 0) & (data.take(rows, 0) != copy.values)).any():
         thread = t.describe(copy.threads[overwritten.any(1).argmax()])
         raise SanitizerError(
             "race", f"{copy.region.name} is written while a copy by {thread} is on its way there"
         )
     data[rows], written[rows] = copy.values, True
-    t.record(copy.region, copy.offsets, width, copy.threads, WRITE)
+    t.record(copy.region, copy.offsets, width, copy.threads, WRITE, copy.values)
 
 
 def _commit(t: Threads) -> None:
-    t.copy_groups = t.copy_groups + t.active
+    t.commit("cp")
 
 
 def _wait(t: Threads, groups_left: int) -> None:
     """Land the active threads' committed copies, but for those of their newest groups."""
-    first_left = np.where(t.active, t.copy_groups - groups_left, 0)
+    first_left = np.where(t.active, t.committed("cp") - groups_left, 0)
     copies, t.copies = t.copies, []
     for copy in copies:
         due = copy.groups < first_left[copy.threads]

@@ -1,29 +1,50 @@
 """Turns a statement into a step, or into an instruction to the scheduler."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import access
-from .alu import PRED, U32, Form, operation, with_carry
+from .alu import comparison, operation, with_carry
 from .async_copies import asynchronous_copy
+from .barriers import Wait, mbarrier, named_barrier
+from .bulk_copies import bulk_copy
 from .errors import PtxError
-from .floats import Array
+from .forms import PRED, U32, Form
+from .lanes import AMONG_MEMBERS, warp_barrier
 from .operands import Reader, Step, elements, reader, writer
 from .ptx import Function, Statement
-from .state import WARP, Threads
-from .tensor_cores import load_matrix, multiply_accumulate
+from .state import Threads
+from .tensor_cores import move_matrix, multiply_accumulate, transpose_matrix
+from .warpgroups import warpgroup_instruction
 
-_POISON = 0xDEADBEEF
-"""What a shuffle reads from a thread that takes no part in it."""
+_NO_EFFECT = re.compile(
+    # Memory here is sequentially consistent already, and kernels run one after another.
+    r"membar\.(cta|gl|sys)|fence(\.(sc|acq_rel|acquire|release))?\.(cta|cluster|gpu|sys)"
+    r"|fence\.mbarrier_init\.release\.cluster|griddepcontrol\.(wait|launch_dependents)"
+    r"|prefetch(\.(global|const|param))?\.(L1|L2|tensormap)|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
+)
+_PROXY_FENCE = re.compile(r"fence\.proxy\.async(?:\.(global)|\.(shared)::(?:cta|cluster))?")
+_BARRIER = re.compile(r"(?:bar|barrier)(?:\.cta)?\.(sync|arrive)(\.aligned)?")
+_CONTROL = frozenset("bra brx ret exit trap call bar barrier".split())
+_MEMORY = {"ld": access.load, "st": access.store, "atom": access.atomic, "red": access.atomic}
+_WARP_WIDE = {
+    "ldmatrix": move_matrix,
+    "stmatrix": move_matrix,
+    "movmatrix": transpose_matrix,
+    "mma": multiply_accumulate,
+}
 
 
 class Decoded(NamedTuple):
     control: str | None
-    """`branch`, `return`, `barrier`, `warp`, `call` or `trap`; None if the step is all there is."""
+    """`branch`, `switch`, `return`, `barrier`, `warp`, `warpgroup`, `wait`, `call` or `trap`; None
+    if the step is all there is."""
     step: Any
     guard: Reader | None
     target: Any = None
+    wait: Wait | None = None
 
 
 def _pack(statement: Statement) -> Step:
@@ -34,6 +55,8 @@ def _pack(statement: Statement) -> Step:
         statement.scope,
     )
     names = elements(target if target[0] == "{" else source)
+    if statement.opcode not in ("mov.b16", "mov.b32", "mov.b64"):
+        raise Form(statement.opcode).unknown()
     part = np.dtype(f"u{dtype.itemsize // len(names)}")
     if target[0] == "{":
         read, writers = reader(scope, source, dtype), [writer(scope, name) for name in names]
@@ -51,13 +74,29 @@ def _pack(statement: Statement) -> Step:
 
 
 def _arithmetic(statement: Statement) -> Step:
-    (target, *sources), scope = statement.operands, statement.scope
+    arguments = statement.arguments
+    if "|" in arguments:
+        statement = statement._replace(arguments=re.sub(r"\s*\|\s*", "|", arguments))
+    (target, *sources), scope = statement.operands or [""], statement.scope
+    if not sources:
+        raise Form(statement.opcode).unknown()
     carries = ".cc" in statement.opcode or statement.opcode[:5] in ("addc.", "subc.", "madc.")
-    (reads, compute), sets_carry = (
-        with_carry(statement.opcode) if carries else (operation(statement.opcode), False)
-    )
+    writers = [writer(scope, name) for name in target.split("|")]
+    if statement.opcode.startswith(("setp.", "set.")):
+        (reads, compute), sets_carry = comparison(statement.opcode, len(writers)), False
+    else:
+        (reads, compute), sets_carry = (
+            with_carry(statement.opcode) if carries else (operation(statement.opcode), False)
+        )
     readers = [reader(scope, text, dtype) for text, dtype in zip(sources, reads, strict=True)]
-    write = writer(scope, target)
+    if len(writers) == 2 and statement.opcode.startswith("setp."):
+
+        def both(t: Threads) -> None:
+            for write, flags in zip(writers, compute(*(r(t) for r in readers)), strict=True):
+                write(t, flags)
+
+        return both
+    (write,) = writers
     if carries:
 
         def chained(t: Threads) -> None:
@@ -69,117 +108,101 @@ def _arithmetic(statement: Statement) -> Step:
                 t.assign("carry", carry)
 
         return chained
+    if len(readers) == 1:
+        (only,) = readers
+        return lambda t: write(t, compute(only(t)))
+    if len(readers) == 3:
+        a, b, c = readers
+        return lambda t: write(t, compute(a(t), b(t), c(t)))
     if len(readers) == 2:
         first, second = readers
         return lambda t: write(t, compute(first(t), second(t)))
     return lambda t: write(t, compute(*[read(t) for read in readers]))
 
 
-def _everywhere(t: Threads, value: Array) -> Array:
-    return np.broadcast_to(value, (t.count,))
+def _label(statement: Statement, name: str) -> int:
+    if (target := statement.scope.look_up("labels", name)) is None:
+        raise PtxError(f"there is no label {name} in this block or around it")
+    return target
 
 
-def _shuffle(statement: Statement, form: Form) -> Step:
-    mode, (targets, *sources, _) = form.take("up down bfly idx"), statement.operands
-    writers = [writer(statement.scope, name) for name in targets.split("|")]
-    value_of, delta_of, limits_of = (reader(statement.scope, text, U32) for text in sources)
-
-    def step(t: Threads) -> None:
-        lane, delta, limits = (
-            t.rank % WARP,
-            (delta_of(t) & 31).astype(int),
-            limits_of(t).astype(int),
-        )
-        segment = limits >> 8 & 31
-        limit = lane & segment | limits & 31 & ~segment
-        if mode in ("up", "down"):
-            source = lane - delta if mode == "up" else lane + delta
-        else:
-            source = lane ^ delta if mode == "bfly" else lane & segment | delta & ~segment
-        valid = source >= limit if mode == "up" else source <= limit
-        thread = np.where(valid, t.numbers - lane + source, t.numbers)
-        value = np.where(t.active[thread], _everywhere(t, value_of(t))[thread], np.uint32(_POISON))
-        for write, result in zip(writers, (value, valid), strict=False):
-            write(t, result)
-
-    return step
-
-
-def warp_bits(flags: Array) -> Array:
-    """For each thread, its warp's flags as a 32-bit mask."""
-    return np.repeat(np.packbits(flags, bitorder="little").view(U32), WARP)
-
-
-def _vote(statement: Statement, form: Form) -> Step:
-    mode, (target, source, members) = form.take("all any uni ballot"), statement.operands
-    write, scope = writer(statement.scope, target), statement.scope
-    flag_of, members_of = reader(scope, source, PRED), reader(scope, members, U32)
-
-    def step(t: Threads) -> None:
-        present = warp_bits(t.active) & members_of(t)
-        ballot = warp_bits(t.active & flag_of(t)) & present
-        results = {"all": ballot == present, "any": ballot != 0, "ballot": ballot}
-        write(t, results.get(mode or "", results["all"] | ~results["any"]))
-
-    return step
-
-
-def _warp_barrier(members_of: Reader) -> Step:
-    def step(t: Threads) -> None:
-        if (t.active & (warp_bits(t.alive) & ~members_of(t) != 0)).any():
-            raise PtxError("the simulator does not implement a barrier for a part of a warp")
-        t.warp_barriers = t.active + (0 if t.warp_barriers is None else t.warp_barriers)
-
-    return step
-
-
-def _decode(function: Function, statement: Statement) -> Decoded:
-    name, guard = statement.opcode.partition(".")[0], None
-    if statement.guard:
-        guard = reader(statement.scope, "!" * statement.negated + statement.guard, PRED)
-    if name == "bra":
-        target = function.labels[statement.arguments.strip()]
+def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
+    opcode, scope, function = (
+        statement.opcode.replace(".uni", ""),
+        statement.scope,
+        statement.function,
+    )
+    if opcode == "bra":
+        target = _label(statement, statement.arguments.strip())
         landing = function.statements[target]
         returns = landing.opcode == "ret" and not landing.guard
         return Decoded("return" if returns else "branch", None, guard, target)
-    if name == "ret" or (name == "exit" and function.is_kernel):
+    if opcode == "brx.idx":
+        index, table = statement.operands
+        targets = [_label(statement, name) for name in scope.look_up("branch_targets", table)]
+        return Decoded("switch", reader(scope, index, U32), guard, targets)
+    if opcode == "ret" or (opcode == "exit" and function.is_kernel):
         return Decoded("return", None, guard)
-    if name == "trap":
+    if opcode == "trap":
         return Decoded("trap", None, guard)
-    if (
-        statement.opcode in ("bar.sync", "barrier.sync", "barrier.sync.aligned")
-        and len(statement.operands) == 1
-    ):
-        return Decoded("barrier", None, guard)
-    if name == "call":
+    if opcode == "call":
         parts = statement.operands
         results = elements(parts.pop(0)) if parts[0][0] == "(" else []
         return Decoded(
             "call", None, guard, (parts[0], elements(parts[1]) if parts[1:] else [], results)
         )
-    if name in ("shfl", "vote") and (form := Form(statement.opcode)).take("sync"):
-        step = (_shuffle if name == "shfl" else _vote)(statement, form)
-        form.finish()
-        return Decoded("warp", step, guard, reader(statement.scope, statement.operands[-1], U32))
-    if statement.opcode == "bar.warp.sync":
-        members_of = reader(statement.scope, statement.operands[0], U32)
-        return Decoded("warp", _warp_barrier(members_of), guard, members_of)
-    if name in ("ldmatrix", "mma"):
-        step = (load_matrix if name == "ldmatrix" else multiply_accumulate)(statement)
-        return Decoded("warp", step, guard, reader(statement.scope, "-1", U32))
+    if barrier := _BARRIER.fullmatch(opcode):
+        if len(statement.operands) == 1 and barrier[1] == "sync":
+            is_aligned = opcode.startswith("bar.") or bool(barrier[2])
+            return Decoded("barrier", reader(scope, statement.operands[0], U32), guard, is_aligned)
+        step, wait = named_barrier(statement, waits=barrier[1] == "sync")
+        return Decoded("warp", step, guard, reader(scope, "-1", U32), wait)
+    return None
+
+
+def _decode(statement: Statement) -> Decoded:
+    opcode, scope, guard = statement.opcode, statement.scope, None
+    name = opcode.partition(".")[0]
+    if statement.guard:
+        guard = reader(scope, "!" * statement.negated + statement.guard, PRED)
+    if name in _MEMORY:
+        return Decoded(None, _MEMORY[name](statement), guard)
+    if name in _CONTROL and (found := _control(statement, guard)):
+        return found
+    if name in AMONG_MEMBERS:
+        form = Form(opcode)
+        form.require("sync")
+        step = AMONG_MEMBERS[name](statement, form)
+        form.finish(types=int(name != "elect"))
+        return Decoded("warp", step, guard, reader(scope, statement.operands[-1], U32))
+    if opcode == "bar.warp.sync":
+        members_of = reader(scope, statement.operands[0], U32)
+        return Decoded("warp", warp_barrier(members_of), guard, members_of)
+    if name in _WARP_WIDE:
+        return Decoded("warp", _WARP_WIDE[name](statement), guard, reader(scope, "-1", U32))
+    if name == "wgmma":
+        return Decoded("warpgroup", warpgroup_instruction(statement), guard)
+    if name == "mbarrier":
+        action = mbarrier(statement)
+        if isinstance(action, Wait):
+            return Decoded("wait", None, guard, wait=action)
+        return Decoded(None, action, guard)
     if name == "cp":
-        return Decoded(None, asynchronous_copy(statement), guard)
-    if name in ("membar", "fence"):  # Memory here is sequentially consistent already.
+        make = bulk_copy if opcode.startswith("cp.async.bulk") else asynchronous_copy
+        return Decoded(None, make(statement), guard)
+    if name == "fence" and (fence := _PROXY_FENCE.fullmatch(opcode)):
+        space = fence[1] or fence[2]
+        return Decoded(None, lambda t: t.proxy and t.proxy.fence(t.active, space), guard)
+    if _NO_EFFECT.fullmatch(opcode):
         return Decoded(None, lambda _: None, guard)
-    make = {"ld": access.load, "st": access.store, "atom": access.atomic, "red": access.atomic}
     is_vector = name == "mov" and "{" in statement.arguments
-    return Decoded(None, (_pack if is_vector else make.get(name, _arithmetic))(statement), guard)
+    return Decoded(None, (_pack if is_vector else _arithmetic)(statement), guard)
 
 
 def decode(function: Function, pc: int) -> Decoded:
     statement = function.statements[pc]
     try:
-        decoded = function.decoded[pc] = _decode(function, statement)
+        decoded = function.decoded[pc] = _decode(statement)
     except (ValueError, LookupError, TypeError, ZeroDivisionError):
         raise PtxError(f"cannot read the operands of {statement.opcode}") from None
     return decoded

@@ -1,5 +1,16 @@
 """What the simulator reports."""
 
+from typing import NamedTuple
+
+
+class PtxPlace(NamedTuple):
+    function: str
+    line: int
+    instruction: str
+
+    def __str__(self) -> str:
+        return f"{self.function} at line {self.line}, `{self.instruction}`"
+
 
 class PtxError(Exception):
     """The PTX is malformed, or uses something that the simulator does not implement."""
@@ -8,16 +19,16 @@ class PtxError(Exception):
 class SanitizerError(Exception):
     """A kernel did something that is undefined on a GPU.
 
-    `check` is `bounds`, `alignment`, `uninitialised`, `race`, `barrier`, `trap` or `hang`.
+    `check` is `bounds`, `alignment`, `uninitialised`, `race`, `barrier`, `trap`, `hang` or
+    `discarded-read`.
     """
 
-    def __init__(self, check: str, message: str) -> None:
-        super().__init__(check, message)
-        self.check = check
-        self.message = message
+    def __init__(self, check: str, message: str, place: PtxPlace | None = None) -> None:
+        super().__init__(check, message, place)
+        self.check, self.message, self.place = check, message, place
 
     def __str__(self) -> str:
-        return f"{self.check}: {self.message}"
+        return f"{self.check}: {self.message}" + (f", in {self.place}" if self.place else "")
 
 
 class BudgetError(Exception):

@@ -10,6 +10,25 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 TF32_BITS = np.uint32(0xFFFFE000)
+_HARDWARE_NAN = np.uint32(0x7FFFFFFF).view(np.float32)
+
+
+def bits_of(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def with_hardware_nans(x: Array) -> Array:
+    """An f32 unit makes only one NaN, whatever went in."""
+    squares = x.dot(x)  # The quickest way to learn whether there is any.
+    return x if squares == squares else np.where(np.isnan(x), _HARDWARE_NAN, x)
+
+
+def saturate(x: Array) -> Array:
+    return np.where(x > 0, np.minimum(x, 1), 0).astype(x.dtype)
+
+
+def relu(x: Array) -> Array:
+    return np.where(x <= 0, 0, x)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -86,7 +105,15 @@ def _exactly(
 
 def fma(a: Array, b: Array, c: Array, mode: str) -> Array:
     if a.dtype == np.float32:
-        product, wide = a.astype(np.float64) * b, c.astype(np.float64)
+        product = a.astype(np.float64) * b
+        if mode == "rn":
+            # Rounding twice goes wrong only where the first lands on a tie, or among subnormals.
+            total = product + c
+            result = total.astype(np.float32)
+            is_tie = total.view(np.uint64) << 35 == 1 << 63
+            if not np.count_nonzero(is_tie | (result.view(np.uint32) * 2 - 1 < 1 << 24)):
+                return result
+        wide = c.astype(np.float64)
         return narrow(_zero_sign(sum_to_odd(product, wide), product, wide, mode), np.float32, mode)
     # Boldo and Melquiond's emulation, which needs the product's error to be representable.
     product, product_error = _two_product(a, b)
@@ -126,20 +153,25 @@ def flush(x: Array) -> Array:
     return np.where(np.abs(x) < np.finfo(x.dtype).smallest_normal, x * 0, x)
 
 
+def _in_two_parts(x: Array) -> tuple[Array, Array]:
+    return (x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)
+
+
+def integer_to_odd(x: Array) -> Array:
+    return x.astype(np.float64) if x.itemsize < 8 else sum_to_odd(*_in_two_parts(x))
+
+
 def from_integer(x: Array, dtype: Any, mode: str) -> Array:
-    if x.itemsize < 8:
-        return narrow(x.astype(np.float64), dtype, mode)
-    high, low = (x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)
-    if dtype != np.float64:
-        return narrow(sum_to_odd(high, low), dtype, mode)
+    if x.itemsize < 8 or dtype != np.float64:
+        return narrow(integer_to_odd(x), dtype, mode)
+    high, low = _in_two_parts(x)
     return high + low if mode == "rn" else redirect(*two_sum(high, low), mode)
 
 
-def to_bfloat16(x: Array, mode: str) -> Array:
-    """The bits of an f32 rounded to nearest even or toward zero."""
+def to_bfloat16(x: Array) -> Array:
+    """The bits of an f32 rounded to nearest even."""
     bits = x.view(np.uint32)
-    rounded = bits + 0x7FFF + (bits >> 16 & 1) if mode == "rn" else bits
-    return np.where(np.isnan(x), 0x7FFF, rounded >> 16).astype(np.uint16)
+    return np.where(np.isnan(x), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16)
 
 
 def from_bfloat16(bits: Array) -> Array:

@@ -9,12 +9,13 @@ import numpy as np
 
 from .budget import Budget
 from .errors import PtxError, SanitizerError
-from .memory import GLOBAL_SHIFT, Allocation, Pointer, PointerTable, Region
+from .memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
 from .ordering import Clock
 from .ptx import Function, PtxModule
 from .races import RaceDetector
 from .scheduler import Execution
-from .state import Counters, Launch, Threads
+from .state import Counters, LaunchState, Threads
+from .stray_reads import StrayReads, tolerating
 
 CHUNK_THREADS = 1 << 14
 """Threads that run as one set of arrays. Beyond this, the arrays fall out of the cache."""
@@ -22,7 +23,8 @@ MAX_STEPS = 50_000_000
 _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
 """The most shared memory that a block can opt in to, from each compute capability on."""
 
-Argument = Pointer | PointerTable | np.generic
+Argument = Pointer | PointerTable | TensorMap | np.generic | bytes
+_TENSOR_MAP_BYTES = 128
 
 
 def _three(extent: int | Sequence[int]) -> tuple[int, int, int]:
@@ -32,8 +34,8 @@ def _three(extent: int | Sequence[int]) -> tuple[int, int, int]:
 
 def _bind(
     kernel: Function, arguments: Sequence[Argument]
-) -> tuple[dict[int, Region], dict[str, Any]]:
-    regions: dict[int, Region] = {}
+) -> tuple[dict[int, MemoryRegion], dict[str, Any], dict[str, tuple[TensorMap, int]]]:
+    regions: dict[int, MemoryRegion] = {}
 
     def address(argument: Pointer | PointerTable, name: str) -> int:
         if isinstance(argument, PointerTable):
@@ -44,7 +46,7 @@ def _bind(
 
     def place(argument: Pointer, name: str) -> int:
         base, memory = len(regions) + 1 << GLOBAL_SHIFT, argument.allocation
-        regions[base] = Region(
+        regions[base] = MemoryRegion(
             name, "global", memory, base, argument.offset, argument.size, argument.writable
         )
         regions[base].is_filled = bool(memory.written[argument.span].all())
@@ -54,18 +56,19 @@ def _bind(
         raise PtxError(
             f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}"
         )
-    parameters = {}
+    parameters, tensor_maps = {}, {}
     for n, (parameter, argument) in enumerate(zip(kernel.parameters, arguments, strict=True)):
-        value = (
-            argument
-            if isinstance(argument, np.generic)
-            else np.uint64(address(argument, f"argument {n}"))
-        )
-        if value.itemsize != parameter.size:
+        if isinstance(argument, TensorMap):
+            tensor_maps[parameter.name] = argument, place(argument.pointer, f"argument {n}")
+            argument = bytes(_TENSOR_MAP_BYTES)
+        elif isinstance(argument, Pointer | PointerTable):
+            argument = np.uint64(address(argument, f"argument {n}"))
+        value = argument.tobytes() if isinstance(argument, np.generic) else argument
+        if len(value) != parameter.size:
             raise PtxError(
-                f"argument {n} of {kernel.name} has {value.itemsize} bytes, not {parameter.size}"
+                f"argument {n} of {kernel.name} has {len(value)} bytes, not {parameter.size}"
             )
-        parameters[parameter.name] = np.array([[value]]).view(np.uint8)
+        parameters[parameter.name] = np.frombuffer(value, np.uint8)[None]
     writable = [region for region in regions.values() if region.writable]
     for region in regions.values():
         region.watched = any(
@@ -74,20 +77,65 @@ def _bind(
             and region.start < w.start + w.size
             for w in writable
         )
-    return regions, parameters
+    return regions, parameters, tensor_maps
 
 
-def _run_blocks(
-    state: Launch, kernel: Function, blocks: range, clock: Clock | None
-) -> Iterator[None]:
+def _run_blocks(state: LaunchState, blocks: range, clock: Clock | None) -> Iterator[None]:
     threads = Threads(state, blocks, clock)
-    yield from Execution(threads, kernel, threads.alive).run()
+    yield from Execution(threads, state.kernel, threads.alive).run()
     state.budget.spend(threads.work)
     threads.count_fetched()
-    try:
-        threads.synchronize()
-    except SanitizerError as error:
-        raise SanitizerError(error.check, f"{error.message}, in {kernel.name}") from None
+    threads.synchronize()
+    if threads.proxy:
+        threads.proxy.require_idle()
+
+
+def _run_in_chunks(state: LaunchState) -> None:
+    blocks, step = math.prod(state.grid), max(1, CHUNK_THREADS // math.prod(state.block))
+    budget, spent_before = state.budget, state.budget.spent
+    for first in range(0, blocks, step):
+        if first:  # Blocks do much the same, so a hopeless launch is known early.
+            budget.require((budget.spent - spent_before) * (blocks - first) // first)
+        for _ in _run_blocks(state, range(first, min(blocks, first + step)), None):
+            pass
+
+
+def _run_beside_peers(
+    state: LaunchState, clock: Clock, pause: Callable[[], None], schedule: random.Random | None
+) -> None:
+    clocks = [Clock((clock.agent[0], n), clock.known) for n in range(math.prod(state.grid))]
+    running = [_run_blocks(state, range(n, n + 1), own) for n, own in enumerate(clocks)]
+    while running:
+        pause()
+        chosen = schedule.choice(running) if schedule else running[0]
+        running.remove(chosen)
+        if next(chosen, "done") != "done":
+            running.append(chosen)
+    for finished in clocks:
+        clock.learn(finished)
+
+
+def _require_launchable(
+    kernel: Function, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+) -> None:
+    name, target = kernel.name, kernel.module.target
+    if kernel.required_block not in (None, block):
+        raise PtxError(f"{name} requires a block of {kernel.required_block}, not {block}")
+    if (
+        min(*grid, *block) < 1
+        or math.prod(block) > kernel.max_threads
+        or block[2] > 64
+        or grid[0] >> 31
+        or max(grid[1:]) >> 16
+    ):
+        raise PtxError(f"{name} cannot be launched with grid {grid} and block {block}")
+    most = 1024 * _SHARED_KIB[max((n for n in _SHARED_KIB if n <= target), default=60)]
+    static = sum(variable.size for variable in kernel.shared_variables)
+    if not 0 <= shared_bytes <= most - static:
+        raise PtxError(
+            f"{name} asks for {static + shared_bytes:,} bytes of shared memory, "
+            f"but a block on sm_{target} can have {most:,}"
+        )
 
 
 def launch(
@@ -104,68 +152,45 @@ def launch(
     clock: Clock | None = None,
     pause: Callable[[], None] = lambda: None,
     schedule: random.Random | None = None,
+    variables: dict[str, Allocation] | None = None,
+    discarded: Callable[[SanitizerError], None] | None = None,
 ) -> Counters:
     """Run a kernel to its end, with `shared_bytes` of dynamic shared memory for each block.
 
     A kernel that is given memory shared with peers runs block by block, in an order drawn from
     `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its
-    device's.
+    device's. `variables` keeps the module's global variables from one launch to the next.
+
+    With `discarded`, a read of garbage is an error only if it changes a result, and one that is out
+    of bounds but changes nothing is passed to that function.
     """
     kernel = module.functions.get(name)
     if kernel is None or not kernel.is_kernel:
         raise PtxError(f"there is no kernel named {name}")
     grid, block = _three(grid), _three(block)
-    blocks, threads = math.prod(grid), math.prod(block)
-    if (
-        min(*grid, *block) < 1
-        or threads > kernel.max_threads
-        or grid[0] >> 31
-        or max(grid[1:]) >> 16
-    ):
-        raise PtxError(f"{name} cannot be launched with grid {grid} and block {block}")
-    most = 1024 * _SHARED_KIB[max((n for n in _SHARED_KIB if n <= module.target), default=60)]
-    if not 0 <= shared_bytes <= most - kernel.shared_bytes:
-        raise PtxError(
-            f"{name} asks for {kernel.shared_bytes + shared_bytes:,} bytes of shared memory, "
-            f"but a block on sm_{module.target} can have {most:,}"
+    _require_launchable(kernel, grid, block, shared_bytes)
+    regions, parameters, tensor_maps = _bind(kernel, arguments)
+    variables, budget, runs = {} if variables is None else variables, budget or Budget(), []
+
+    def state(strays: StrayReads | None) -> LaunchState:
+        races = RaceDetector([region for region in regions.values() if region.watched])
+        runs.append(
+            LaunchState(
+                *(kernel, grid, block, regions, parameters, races, Counters(), profile, max_steps),
+                *(shared_bytes, budget, variables, tensor_maps, strays),
+            )
         )
-    budget = budget or Budget()
-    regions, parameters = _bind(kernel, arguments)
-    races = RaceDetector([region for region in regions.values() if region.watched])
-    state = Launch(
-        module,
-        grid,
-        block,
-        regions,
-        parameters,
-        races,
-        Counters(),
-        profile,
-        max_steps,
-        shared_bytes,
-        budget,
-    )
+        return runs[-1]
+
     with np.errstate(all="ignore"):
         if clock and any(region.allocation.history for region in regions.values()):
-            clocks = [Clock((clock.agent[0], n), clock.known) for n in range(blocks)]
-            running = [
-                _run_blocks(state, kernel, range(n, n + 1), clocks[n]) for n in range(blocks)
-            ]
-            while running:
-                pause()
-                chosen = schedule.choice(running) if schedule else running[0]
-                running.remove(chosen)
-                if next(chosen, "done") != "done":
-                    running.append(chosen)
-            for finished in clocks:
-                clock.learn(finished)
-        else:
-            step = max(1, CHUNK_THREADS // threads)
-            spent_before = budget.spent
-            for first in range(0, blocks, step):
-                if first:  # Blocks do much the same, so a hopeless launch is known early.
-                    budget.require((budget.spent - spent_before) * (blocks - first) // first)
-                for _ in _run_blocks(state, kernel, range(first, min(blocks, first + step)), None):
-                    pass
-    state.counters.distinct_global_bytes = sum(int(flags.sum()) for flags in state.touched.values())
-    return state.counters
+            _run_beside_peers(state(None), clock, pause, schedule)
+        elif discarded is None:
+            _run_in_chunks(state(None))
+        elif found := tolerating(
+            lambda s: _run_in_chunks(state(s)), [*regions.values()], variables
+        ):
+            discarded(found)
+    counters = runs[0].counters
+    counters.distinct_global_bytes = sum(int(flags.sum()) for flags in runs[0].touched.values())
+    return counters

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import SanitizerError
+from .errors import PtxError, SanitizerError
 from .floats import Array
 from .ordering import PeerHistory
 
@@ -72,12 +72,54 @@ class PointerTable:
     pointers: tuple[Pointer, ...]
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """A kernel argument that describes a tiled tensor, as `cuTensorMapEncodeTiled` would make it.
+
+    Dimensions are listed innermost first. `strides`, in bytes, leaves the innermost out.
+    """
+
+    pointer: Pointer
+    element_size: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int = 0
+    """Its span in bytes."""
+
+    def __post_init__(self) -> None:
+        row = self.box[0] * self.element_size if self.box else 0
+        rules = {
+            "have 1 to 5 dimensions": 0
+            < len(self.dims)
+            == len(self.box)
+            == len(self.strides) + 1
+            < 6,
+            "have a box of 1 to 256 a side": all(0 < side <= 256 for side in self.box),
+            "start, step and have box rows at multiples of 16 bytes": not any(
+                n % 16 for n in (self.pointer.offset, row, *self.strides)
+            ),
+            "have box rows within its swizzle": self.swizzle in (0, 32, 64, 128)
+            and row <= (self.swizzle or row),
+        }
+        for rule in (rule for rule, holds in rules.items() if not holds):
+            raise SanitizerError("alignment", f"a tensor map must {rule}")
+        if row < self.swizzle:
+            raise PtxError("the simulator does not implement box rows shorter than their swizzle")
+
+
+def swizzled(addresses: Array, span: int) -> Array:
+    """Each 128 bytes of shared memory permute their 16-byte parts, within spans of this size."""
+    return addresses ^ (addresses >> 3 & span - 16) if span else addresses
+
+
 @dataclass(eq=False)
-class Region:
+class MemoryRegion:
     """An argument's buffer or a variable. A variable has a copy for each block or thread."""
 
     name: str
     space: str
+    """As in PTX, but `global` is for arguments only: the module's own variables are `static`."""
     allocation: Allocation
     base: int
     """The address of the allocation's first byte."""
@@ -89,6 +131,10 @@ class Region:
     """Whether this launch can write these bytes, so that races are possible."""
     is_filled: bool = False
     _views: dict[tuple[Any, int], tuple[Array, Array]] = field(default_factory=dict)
+
+    def require_space(self, space: str) -> None:
+        if (self.space if self.space != "static" else "global") != space:
+            raise SanitizerError("bounds", f"{self.name} is not in {space} memory")
 
     def rows(self, dtype: np.dtype[Any], count: int) -> tuple[Array, Array]:
         """The data as vectors of `count` elements, and the written flags of each vector's bytes."""

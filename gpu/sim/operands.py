@@ -8,7 +8,7 @@ import numpy as np
 
 from .errors import PtxError
 from .floats import Array
-from .ptx import Scope, integer_literal
+from .ptx import BlockScope, integer_literal
 from .state import Threads
 
 Reader = Callable[[Threads], Array]
@@ -38,19 +38,25 @@ def _literal(text: str, dtype: np.dtype[Any]) -> Array:
         raise PtxError(f"cannot read the number {text!r}") from None
     if dtype.kind == "b":
         return np.array([bits != 0])
+    if (
+        text[:2].lower() in ("0f", "0d")
+        and len(text) - 2 != 2 * dtype.itemsize
+        and dtype.kind != "f"
+    ):
+        raise PtxError(f"{text} is not a number of {8 * dtype.itemsize} bits")
     if dtype.kind == "f":
         size = 4 if text[1] in "fF" else 8
         return np.array([bits], f"u{size}").view(f"f{size}").astype(dtype)
     return np.array([bits % (1 << 8 * dtype.itemsize)], f"u{dtype.itemsize}").view(dtype)
 
 
-def reader(scope: Scope, text: str, dtype: np.dtype[Any]) -> Reader:
+def reader(scope: BlockScope, text: str, dtype: np.dtype[Any]) -> Reader:
     return scope.accessors.get((text, dtype)) or scope.accessors.setdefault(
         (text, dtype), _reader(scope, text, dtype)
     )
 
 
-def _reader(scope: Scope, text: str, dtype: np.dtype[Any]) -> Reader:
+def _reader(scope: BlockScope, text: str, dtype: np.dtype[Any]) -> Reader:
     if register := scope.find(text):
         name, width = register
         undefined = _zero(dtype)
@@ -71,13 +77,15 @@ def _reader(scope: Scope, text: str, dtype: np.dtype[Any]) -> Reader:
         return lambda t: ~plain(t)
     if text[0] == "%":
         return lambda t: t.special(text).astype(dtype)
-    if text[0] in "-0123456789":
+    if text[0] in "-0123456789" or text == "WARP_SZ":
+        text = text.replace("WARP_SZ", "32")
         value = _literal(text, dtype)
         return lambda _: value
-    return lambda t: np.array([t.address_of(text)], dtype)
+    name = scope.look_up("variables", text) or text
+    return lambda t: np.array([t.address_of(name)], dtype)
 
 
-def writer(scope: Scope, text: str) -> Writer:
+def writer(scope: BlockScope, text: str) -> Writer:
     if text == "_":
         return lambda *_: None
     register = scope.find(text)
@@ -92,7 +100,7 @@ def writer(scope: Scope, text: str) -> Writer:
             value = (value if value.dtype.kind == "i" else value.view(f"u{value.itemsize}")).astype(
                 f"u{size}"
             )
-        if t.keeps_inactive:
+        if t.keeps_inactive and name in t.registers:
             t.assign(name, value)
         else:
             t.registers[name] = value
@@ -101,14 +109,14 @@ def writer(scope: Scope, text: str) -> Writer:
 
 
 def split_address(text: str) -> tuple[str, int]:
-    base, _, offset = text.strip("[]").replace(" ", "").partition("+")
+    base, _, offset = "".join(text.strip("[]").split()).partition("+")
     try:
         return base, int(offset or "0", 0)
     except ValueError:
         raise PtxError(f"cannot read the address {text}") from None
 
 
-def address_reader(scope: Scope, text: str) -> Reader:
+def address_reader(scope: BlockScope, text: str) -> Reader:
     """Gives one address per active thread."""
     base, offset = split_address(text)
     register = scope.find(base)

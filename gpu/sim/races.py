@@ -1,32 +1,54 @@
 """Finds data races within one launch.
 
 Threads run in lockstep here, which would hide a missing barrier, so accesses are logged instead.
-Two race if they touch the same byte, come from different threads with no barrier between them,
-are not both reads and are not both atomic. A warp barrier counts for the threads of that warp.
+Two race if they touch the same byte, come from different threads with nothing ordering them, are
+not both reads and are not both atomic.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .errors import SanitizerError
 from .floats import Array
-from .memory import Allocation, Region
+from .memory import Allocation, MemoryRegion
+from .ptx import Statement
+from .warp_clocks import WARP, widened
 
-WARP = 32
 READ, WRITE, ATOMIC = range(3)
-_VERBS = ("reads", "writes", "atomically updates")
+VERBS = ("reads", "writes", "atomically updates")
+AT_ONCE, START, END = range(3)
 _NOBODY, _SEVERAL = -1, -2
 
 
 class Access(NamedTuple):
-    region: Region
+    region: MemoryRegion
     offsets: Array
     width: int
     threads: Array
     kind: int
-    warp_barriers: Array | None
-    """For every thread, how many it had passed since the block's last barrier."""
+    statement: Statement
+    known: Array
+    time: int
+    """The warps' clocks, and their time."""
+    values: Array | None = None
+    """What a plain store wrote, with a row for each thread."""
+    moment: int = AT_ONCE
+    """Work in the background is logged when it starts, and again when it is seen to have ended."""
+    column: int = -1
+    """In the clocks, for an end that is not its own thread's to announce."""
+
+    def part(self, chosen: Array) -> "Access":
+        values = None if self.values is None else self.values[chosen]
+        return self._replace(
+            offsets=self.offsets[chosen], threads=self.threads[chosen], values=values
+        )
+
+    def byte(self, row: int) -> str:
+        region = self.region
+        offset = (self.offsets[row] - region.start) % (region.stride or region.allocation.data.size)
+        return f"byte {offset} of {region.name}"
 
 
 class Owners:
@@ -51,7 +73,7 @@ class Owners:
         before = own[cells]
         own[cells] = agents
         contested = (own[cells] != agents) | ((before != agents) & (before != _NOBODY))
-        if contested.any():
+        if np.count_nonzero(contested):
             lane = int(contested.argmax())
             if access.kind == WRITE:
                 rival = own[cells[lane]] if own[cells[lane]] != agents[lane] else before[lane]
@@ -61,62 +83,146 @@ class Owners:
         for kind in self.kinds - {access.kind}:
             rivals = self.table[kind][cells]
             clash = (rivals != agents) & (rivals != _NOBODY)
-            if clash.any():
+            if np.count_nonzero(clash):
                 return int(clash.argmax()) // span, int(rivals[clash.argmax()]), kind
         return None
 
 
-def _report(
-    access: Access, agents: Array, clash: tuple[int, int, int], role: str
-) -> SanitizerError:
-    lane, rival, kind = clash
-    region, other = access.region, f"another {role}" if rival == _SEVERAL else f"{role} {rival}"
-    byte = (access.offsets[lane] - region.start) % (region.stride or region.allocation.data.size)
-    return SanitizerError(
-        "race",
-        f"{role} {agents[lane]} {_VERBS[access.kind]} byte {byte} of {region.name}, which {other} "
-        f"{_VERBS[kind]} with no barrier between them",
-    )
-
-
-def _check_within_blocks(accesses: list[Access], blocks: Array, block_size: int, role: str) -> None:
-    """Look for a race between two agents, which are the `thread`s or the `warp`s."""
+def _may_clash(accesses: list[Access]) -> bool:
+    """A quick test that knows of no order but each thread's own."""
     if {a.kind for a in accesses} in ({READ}, {ATOMIC}):
-        return
-    size = WARP if role == "warp" else 1
+        return False
+    if any(a.moment != AT_ONCE for a in accesses):
+        return True
     low = min(int(a.offsets.min()) for a in accesses) // 16 * 16
     high = max(int(a.offsets.max()) + a.width for a in accesses)
     owners = Owners(low, high, min(a.width for a in accesses))
-    for access in accesses:
-        agents = access.threads.astype(np.int32) // size
-        if clash := owners.claim(access, agents):
-            lane, rival, kind = clash
-            if rival >= 0 and blocks[rival * size] != blocks[access.threads[lane]]:
-                clash = lane, int(blocks[rival * size]), kind
-                raise _report(access, blocks[access.threads], clash, "block")
-            per_block = block_size // size
-            clash = lane, rival % per_block if rival >= 0 else rival, kind
-            raise _report(access, agents % per_block, clash, role)
+    return any(owners.claim(a, a.threads.astype(np.int32)) for a in accesses)
 
 
-def _between_warp_barriers(accesses: list[Access]) -> list[list[Access]]:
-    """The accesses, grouped by how many warp barriers their threads had passed."""
-    phases: dict[int, list[Access]] = {}
-    for access in accesses:
-        if access.warp_barriers is None:
-            phases.setdefault(0, []).append(access)
-            continue
-        passed = access.warp_barriers[access.threads]
-        for phase in np.flatnonzero(np.bincount(passed)).tolist():
-            chosen = passed == phase
-            part = access._replace(offsets=access.offsets[chosen], threads=access.threads[chosen])
-            phases.setdefault(phase, []).append(part)
-    return list(phases.values())
+class _CellHistory:
+    """An entry for each cell of each access, sorted by cell and then in the order that they ran.
+
+    Order is transitive, so it is enough to hold each entry against the writes on either side.
+    """
+
+    def __init__(self, accesses: list[Access], block_size: int) -> None:
+        self.accesses, self.block_size = accesses, block_size
+        self.cell = min(a.width for a in accesses)
+        spans = [a.width // self.cell for a in accesses]
+        cells = np.concatenate(
+            [
+                ((a.offsets // self.cell)[:, None] + np.arange(span)).ravel()
+                for a, span in zip(accesses, spans, strict=True)
+            ]
+        )
+        counts = [a.offsets.size * span for a, span in zip(accesses, spans, strict=True)]
+        self.order = np.argsort(cells, kind="stable")
+        self.firsts = np.cumsum([0, *counts])
+        self.cells = cells[self.order]
+        self.access = np.repeat(np.arange(len(accesses), dtype=np.int32), counts)[self.order]
+        threads = [np.repeat(a.threads, span) for a, span in zip(accesses, spans, strict=True)]
+        self.threads = np.concatenate(threads)[self.order]
+
+    def _field(self, name: str, entries: Array | slice) -> Array:
+        return np.array([getattr(a, name) for a in self.accesses], np.int32)[self.access[entries]]
+
+    def _neighbours(self) -> Iterator[tuple[Array, Array]]:
+        """Pairs of entries in one cell, the earlier first."""
+        kinds, present = self._field("kind", slice(None)), {a.kind for a in self.accesses}
+        for kind, others in ((WRITE, kinds != WRITE), (ATOMIC, kinds == READ)):
+            if kind in present:
+                marked, rest = np.flatnonzero(kinds == kind), np.flatnonzero(others)
+                following = np.cumsum(kinds == kind)[rest]
+                before, after = following > 0, following < marked.size
+                pairs = [(marked[following[before] - 1], rest[before])]
+                pairs.append((rest[after], marked[following[after]]))
+                for a, b in pairs + [(marked[:-1], marked[1:])] * (kind == WRITE):
+                    together = self.cells[a] == self.cells[b]
+                    yield a[together], b[together]
+
+    def _are_ordered(self, a: Array, b: Array) -> Array:
+        first, second = self.threads[a], self.threads[b]
+        earlier, later = self._field("moment", a), self._field("moment", b)
+        # What runs between a start and its end is caught as it runs.
+        ordered = (earlier == START) | (later == END)
+        by_warpgroup = np.array([x.statement.opcode[:5] == "wgmma" for x in self.accesses])
+        ordered |= (
+            (first == second) & ~by_warpgroup[self.access[b]] & (self._field("column", a) < 0)
+        )
+        clocks = {id(access.known): access.known for access in self.accesses}
+        places = {key: n for n, key in enumerate(clocks)}
+        columns = max(clock.shape[1] for clock in clocks.values())
+        known = np.stack([widened(clock, columns) for clock in clocks.values()])
+        clock = np.array([places[id(access.known)] for access in self.accesses])[self.access[b]]
+        column = self._field("column", a)
+        column = np.where(column < 0, first % self.block_size // WARP, column)
+        is_local = first // self.block_size == second // self.block_size
+        return ordered | (
+            is_local & (known[clock, second // WARP, column] >= self._field("time", a))
+        )
+
+    def _stores_the_same(self, a: Array, b: Array) -> Array:
+        """Threads that hold copies of a value may all store it, with one instruction."""
+        stored = np.zeros((self.firsts[-1], self.cell), np.uint8)
+        for access, first, end in zip(self.accesses, self.firsts, self.firsts[1:], strict=False):
+            if access.values is not None:
+                data = np.ascontiguousarray(access.values).view(np.uint8)
+                stored[first:end] = data.reshape(-1, self.cell)
+        places = np.array([-1 if x.values is None else x.statement.position for x in self.accesses])
+        first, second = places[self.access[a]], places[self.access[b]]
+        are_equal = (stored[self.order[a]] == stored[self.order[b]]).all(1)
+        return (first == second) & (first >= 0) & are_equal
+
+    def _writer_read_it_too(self, a: Array, b: Array) -> Array:
+        """A warp's load of global memory is over before a lane that took part stores there."""
+        if self.accesses[0].region.space != "global":
+            return np.zeros(a.size, bool)
+        starts = np.ones(self.cells.size, bool)
+        starts[1:] = (np.diff(self.cells) != 0) | (np.diff(self.access) != 0)
+        loads = np.cumsum(starts) << 32
+        took_part = np.isin(loads[a] + self.threads[b], loads + self.threads)
+        is_read_then_write = (self._field("kind", a) == READ) & (self._field("kind", b) == WRITE)
+        return took_part & is_read_then_write & (self.threads[a] // WARP == self.threads[b] // WARP)
+
+    def _row(self, entry: int) -> tuple[Access, int]:
+        access = self.accesses[self.access[entry]]
+        index = self.order[entry] - self.firsts[self.access[entry]]
+        return access, int(index) // (access.width // self.cell)
+
+    def check(self, blocks: Array) -> None:
+        for a, b in self._neighbours():
+            for is_safe in (self._are_ordered, self._stores_the_same, self._writer_read_it_too):
+                if a.size:
+                    unsafe = ~is_safe(a, b)
+                    a, b = a[unsafe], b[unsafe]
+            if a.size:
+                (earlier, _), (later, row) = self._row(a[0]), self._row(b[0])
+                threads = self.threads[[a[0], b[0]]]
+                rival, agent = (
+                    (f"thread {n % self.block_size}" for n in threads)
+                    if blocks[threads[0]] == blocks[threads[1]]
+                    else (f"block {blocks[n]}" for n in threads)
+                )
+                rival = f"{rival}, at line {earlier.statement.place.line},"
+                lacking = "wait" if earlier.moment == END else "barrier"
+                raise _race(later, row, agent, rival, earlier.kind, lacking)
+
+
+def _race(
+    access: Access, row: int, agent: str, rival: str, kind: int, lacks: str
+) -> SanitizerError:
+    return SanitizerError(
+        "race",
+        f"{agent} {VERBS[access.kind]} {access.byte(row)}, which {rival} {VERBS[kind]} "
+        f"with no {lacks} between them",
+        access.statement.place,
+    )
 
 
 class RaceDetector:
-    def __init__(self, watched: list[Region]) -> None:
-        self._spans: dict[Region, tuple[Allocation, int, int]] = {}
+    def __init__(self, watched: list[MemoryRegion]) -> None:
+        self._spans: dict[MemoryRegion, tuple[Allocation, int, int]] = {}
         for region in watched:
             start, stop = region.start, region.start + region.size
             for other in sorted(watched, key=lambda r: r.start) * 2:
@@ -129,7 +235,7 @@ class RaceDetector:
             self._spans[region] = (region.allocation, start // 16 * 16, -(-stop // 16) * 16)
         self._by_block: dict[tuple[Allocation, int, int], Owners] = {}
 
-    def _span(self, region: Region) -> tuple[Allocation, int, int]:
+    def _span(self, region: MemoryRegion) -> tuple[Allocation, int, int]:
         return self._spans.get(region) or (region.allocation, 0, region.allocation.data.size)
 
     def settle(self, log: list[Access], blocks: Array, block_size: int) -> None:
@@ -138,15 +244,15 @@ class RaceDetector:
         for access in log:
             groups.setdefault(self._span(access.region), []).append(access)
         for span, accesses in groups.items():
-            phases = _between_warp_barriers(accesses)
-            if len(phases) > 1:
-                _check_within_blocks(accesses, blocks, block_size, "warp")
-            for phase in phases:
-                _check_within_blocks(phase, blocks, block_size, "thread")
+            if _may_clash(accesses):
+                _CellHistory(accesses, block_size).check(blocks)
             # Nothing orders two blocks, unless they signal through memory shared with peers.
-            if accesses[0].region.space == "global" and not span[0].history:
+            if accesses[0].region.space != "shared" and not span[0].history:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
                 for access in accesses:
                     if clash := self._by_block[span].claim(access, blocks[access.threads]):
-                        raise _report(access, blocks[access.threads], clash, "block")
+                        row, other, kind = clash
+                        agent = f"block {blocks[access.threads[row]]}"
+                        rival = "another block" if other == _SEVERAL else f"block {other}"
+                        raise _race(access, row, agent, rival, kind, "barrier")

@@ -1,18 +1,30 @@
 """The state of some blocks that run together, with one array element per thread."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .async_proxy import AsyncProxy, Transfer
 from .budget import STEP_OVERHEAD, Budget
 from .errors import PtxError, SanitizerError
 from .floats import Array
-from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, Region
+from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, MemoryRegion, TensorMap
 from .ordering import Clock
-from .ptx import PtxModule
-from .races import READ, WARP, Access, RaceDetector
+from .ptx import Function, Statement, Variable
+from .races import AT_ONCE, END, READ, Access, RaceDetector
+from .stray_reads import StrayReads
+from .warp_clocks import WARP, WarpClocks
+
+_LANE_MASKS: dict[str, Callable[[Array], Array]] = {
+    "eq": lambda bit: bit,
+    "lt": lambda bit: bit - 1,
+    "le": lambda bit: bit - 1 | bit,
+    "gt": lambda bit: ~(bit - 1 | bit),
+    "ge": lambda bit: ~(bit - 1),
+}
 
 
 @dataclass
@@ -37,11 +49,11 @@ class Counters:
 
 
 @dataclass
-class Launch:
-    module: PtxModule
+class LaunchState:
+    kernel: Function
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
-    regions: dict[int, Region]
+    regions: dict[int, MemoryRegion]
     parameters: dict[str, Array]
     races: RaceDetector
     counters: Counters
@@ -50,6 +62,11 @@ class Launch:
     shared_bytes: int
     """Of dynamic shared memory, for each block."""
     budget: Budget
+    variables: dict[str, Allocation]
+    """The module's global variables, which outlive the launch."""
+    tensor_maps: dict[str, tuple[TensorMap, int]]
+    """By parameter, with the tensor's address."""
+    strays: StrayReads | None
     touched: dict[tuple[int, bool], Array] = field(default_factory=dict)
     """When profiling, a flag for each byte that was read (True) or written, by region."""
 
@@ -57,7 +74,7 @@ class Launch:
 class PendingCopy(NamedTuple):
     """A `cp.async` that has not been waited for, with a row for each of its threads."""
 
-    region: Region
+    region: MemoryRegion
     offsets: Array
     threads: Array
     groups: Array
@@ -67,10 +84,22 @@ class PendingCopy(NamedTuple):
         return PendingCopy(self.region, *(rows[chosen] for rows in self[1:]))
 
 
+def by_region(addresses: Array) -> list[tuple[Any, Array, int, int]]:
+    """Which of the addresses fall in each region, those addresses, and their least and greatest."""
+    low, high = int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()])
+    shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
+    if (low + (1 << shift - 1)) >> shift == (high + (1 << shift - 1)) >> shift:
+        return [(slice(None), addresses, low, high)]
+    shifts = np.where(addresses >> 32, GLOBAL_SHIFT, STATIC_SHIFT)
+    bases = addresses + (1 << shifts - 1) >> shifts << shifts
+    parts = [(bases == base, addresses[bases == base]) for base in np.unique(bases)]
+    return [(chosen, part, int(part.min()), int(part.max())) for chosen, part in parts]
+
+
 class Threads:
     """`active` is the mask of running threads, and `lanes` their numbers (None for all of them)."""
 
-    def __init__(self, launch: Launch, blocks: range, clock: Clock | None) -> None:
+    def __init__(self, launch: LaunchState, blocks: range, clock: Clock | None) -> None:
         self.launch, self.clock = launch, clock
         used = launch.block[0] * launch.block[1] * launch.block[2]
         self.block_size = -(-used // WARP) * WARP
@@ -86,11 +115,16 @@ class Threads:
         self.log: list[Access] = []
         self.fetched: dict[tuple[int, bool], list[Array]] = {}
         """When profiling, the bytes that each block read (True) or wrote, by region."""
-        self.warp_barriers: Array | None = None
-        """How many each thread has passed since its block's last barrier, if any has."""
+        self.statement: Statement = launch.kernel.statements[0]
+        self.clocks = WarpClocks(len(blocks), self.block_size // WARP)
+        self.proxy = (
+            AsyncProxy(self.clocks, self.describe) if launch.kernel.uses_async_proxy else None
+        )
         self.copies: list[PendingCopy] = []
-        self.copy_groups: Array = np.zeros(self.count, np.int32)
-        """How many groups of copies each thread has committed."""
+        self.products: list[Any] = []
+        self.named_barriers: dict[int, Any] = {}
+        self.mbarriers: dict[int, Any] = {}
+        self._committed: dict[str, Array] = {}
         self.polled = False
         self.steps = 0
         self.active: Array = self.alive
@@ -109,7 +143,7 @@ class Threads:
     def activate(self, mask: Array, alone: bool) -> None:
         """`alone` says that the other threads have exited, so their registers do not matter."""
         self.active = mask
-        self.lanes = None if mask.all() else np.flatnonzero(mask)
+        self.lanes = None if np.count_nonzero(mask) == self.count else mask.nonzero()[0]
         self.keeps_inactive = self.lanes is not None and not alone
 
     def assign(self, name: str, value: Array) -> None:
@@ -134,6 +168,8 @@ class Threads:
         family, _, axis = name.partition(".")
         if family in ("%laneid", "%warpid"):
             return np.divmod(self.rank, WARP)[family == "%laneid"].astype(np.uint32)
+        if family.startswith("%lanemask_") and family[10:] in _LANE_MASKS:
+            return _LANE_MASKS[family[10:]](np.uint32(1) << (self.rank % WARP).astype(np.uint32))
         if name == "%dynamic_smem_size":
             return np.array([self.launch.shared_bytes], np.uint32)
         if family not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
@@ -146,35 +182,95 @@ class Threads:
 
     def address_of(self, name: str) -> int:
         if name not in self.addresses:
-            variable = self.launch.module.variables.get(name)
-            if variable is None:
+            kernel = self.launch.kernel
+            if name in self.launch.parameters:
+                contents = self.launch.parameters[name].tobytes()
+                variable = Variable(name, "param", len(contents), contents)
+            elif (variable := kernel.module.variables.get(name)) is None:
                 raise PtxError(f"unknown name {name}")
             if variable.is_dynamic:  # All such arrays are the same memory.
-                for other, base in self.addresses.items():
-                    if self.launch.module.variables[other].is_dynamic:
-                        return base
+                for other in kernel.shared_variables:
+                    if other.is_dynamic and other.name in self.addresses:
+                        return self.addresses[other.name]
                 variable = variable._replace(size=self.launch.shared_bytes)
-            copies = {"shared": self.count // self.block_size, "local": self.count}.get(
-                variable.space
-            )
-            stride = -(-variable.size // 16) * 16
+            window = len(self.addresses) + 1 << STATIC_SHIFT
+            # Matrix descriptors and swizzles read the low bits of a shared address.
+            self.addresses[name] = window + kernel.shared_layout.get(name, 0)
+            self.regions[window] = self._region(variable, self.addresses[name])
+        return self.addresses[name]
+
+    def _region(self, variable: Variable, base: int) -> MemoryRegion:
+        space, is_global = variable.space, variable.space == "global"
+        copies = {"shared": self.clocks.blocks, "local": self.count}.get(space)
+        stride = -(-variable.size // 16) * 16
+        allocation = self.launch.variables.get(variable.name) if is_global else None
+        if allocation is None:
             allocation = Allocation(stride * (copies or 1))
             if variable.contents is not None:
                 allocation.data[: variable.size] = np.frombuffer(variable.contents, np.uint8)
-            base = self.addresses[name] = len(self.addresses) + 1 << STATIC_SHIFT
-            self.regions[base] = Region(
-                f"{variable.space} variable {name}",
-                variable.space if copies else "const",
-                allocation,
-                base,
-                start=0,
-                size=variable.size,
-                writable=bool(copies),
-                stride=stride if copies else 0,
-                watched=variable.space == "shared",
-                is_filled=not copies,
+                allocation.written[:] = True
+            if is_global:
+                self.launch.variables[variable.name] = allocation
+        return MemoryRegion(
+            f"{space} variable {variable.name}",
+            "static" if is_global else space,
+            allocation,
+            base,
+            start=0,
+            size=variable.size,
+            writable=bool(copies) or is_global,
+            stride=stride if copies else 0,
+            watched=space == "shared" or is_global,
+            is_filled=not copies,
+        )
+
+    def shared_addresses(self, low_bits: Array) -> Array:
+        """From offsets in the block's shared memory, as a matrix descriptor holds them."""
+        addresses = low_bits.copy()
+        for name, start in self.launch.kernel.shared_layout.items():
+            addresses = np.where(
+                low_bits >= start, self.address_of(name) - start + low_bits, addresses
             )
-        return self.addresses[name]
+        return addresses
+
+    def tensor_map_at(self, address: int) -> tuple[TensorMap, int]:
+        for name, found in self.launch.tensor_maps.items():
+            if self.address_of(name) == address:
+                return found
+        raise PtxError("the simulator implements tensor maps only as a kernel's parameters")
+
+    def committed(self, queue: str) -> Array:
+        """How many groups each thread has committed to a queue of work in the background."""
+        if queue not in self._committed:
+            self._committed[queue] = np.zeros(self.count, np.int32)
+        return self._committed[queue]
+
+    def commit(self, queue: str) -> None:
+        self._committed[queue] = self.committed(queue) + self.active
+
+    @contextmanager
+    def transfers(self, queue: Hashable, grouped_by: str = "") -> Iterator[None]:
+        """The accesses made inside go on in the background."""
+        first = len(self.log)
+        yield
+        assert self.proxy
+        for access in self.log[first:]:
+            self.proxy.start(access, queue, self.committed(grouped_by))
+
+    def finish_transfers(
+        self, queue: Hashable, is_due: Callable[[Transfer], Array], agent: Hashable = None
+    ) -> int:
+        """Gives the time of their end. With no `agent`, their own threads are the ones to know."""
+        clocks = self.clocks
+        column, time = -1 if agent is None else clocks.column(agent), clocks.time
+        for access in self.proxy.finish(queue, is_due) if self.proxy else ():
+            self.log.append(access._replace(moment=END, column=column, time=time))
+        clocks.time += 1
+        return time
+
+    def region_at(self, address: int) -> MemoryRegion | None:
+        shift = GLOBAL_SHIFT if address >> 32 else STATIC_SHIFT
+        return self.regions.get(address + (1 << shift - 1) >> shift << shift)
 
     def describe(self, thread: Any) -> str:
         return f"thread {self.rank[thread]} of block {self.blocks[thread]}"
@@ -186,28 +282,23 @@ class Threads:
         kind: int,
         whole_word: bool = False,
         threads: Array | None = None,
-    ) -> Iterator[tuple[Region, Array, Any]]:
+        values: Array | None = None,
+        moment: int = AT_ONCE,
+    ) -> Iterator[tuple[MemoryRegion, Array, Any]]:
         """Check the active threads' accesses, and give each region, its offsets and who uses it.
 
         With `whole_word`, a buffer's last bytes may be reached through the word that holds them.
         `threads` says whose the addresses are, if not every active thread has one.
         """
         threads = self.running if threads is None else threads
-        low, high = int(addresses.min()), int(addresses.max())
-        shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
-        if (low + (1 << shift - 1)) >> shift == (high + (1 << shift - 1)) >> shift:
-            yield self._check(addresses, low, high, threads, width, kind, whole_word) + (
-                slice(None),
-            )
-            return
-        shifts = np.where(addresses >> 32, GLOBAL_SHIFT, STATIC_SHIFT)
-        bases = addresses + (1 << shifts - 1) >> shifts << shifts
-        for base in np.unique(bases):
-            chosen = bases == base
-            part = addresses[chosen]
-            yield self._check(
-                part, int(part.min()), int(part.max()), threads[chosen], width, kind, whole_word
-            ) + (chosen,)
+        for chosen, part, low, high in by_region(addresses):
+            users = threads[chosen]
+            region, offsets = self._check(part, low, high, users, width, kind, whole_word)
+            if region.watched:
+                stored = None if values is None else values[chosen]
+                self.record(region, offsets, width, users, kind, stored, moment)
+            self._count(region, offsets, users, width, kind)
+            yield region, offsets, chosen
 
     def _check(
         self,
@@ -218,9 +309,8 @@ class Threads:
         width: int,
         kind: int,
         whole_word: bool,
-    ) -> tuple[Region, Array]:
-        shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
-        region = self.regions.get(low + (1 << shift - 1) >> shift << shift)
+    ) -> tuple[MemoryRegion, Array]:
+        region = self.region_at(low)
         verb = "reads" if kind == READ else "writes"
         if region is None:
             raise SanitizerError(
@@ -233,7 +323,7 @@ class Threads:
         check = lane = None
         if low < first or high + width > first + size:
             check, lane = "bounds", addresses.argmin() if low < first else addresses.argmax()
-        elif int(np.bitwise_or.reduce(addresses)) % width:
+        elif width > 1 and int(np.bitwise_or.reduce(addresses)) % width:
             check, lane = "alignment", (addresses % width != 0).argmax()
         elif kind != READ and not region.writable:
             check, lane = "bounds", 0
@@ -252,15 +342,29 @@ class Threads:
                 + (self.local_block[threads] if region.space == "shared" else threads)
                 * region.stride
             )
-        if region.watched:
-            self.record(region, offsets, width, threads, kind)
-        self._count(region, offsets, threads, width, kind)
         return region, offsets
 
-    def record(self, region: Region, offsets: Array, width: int, threads: Array, kind: int) -> None:
-        self.log.append(Access(region, offsets, width, threads, kind, self.warp_barriers))
+    def record(
+        self,
+        region: MemoryRegion,
+        offsets: Array,
+        width: int,
+        threads: Array,
+        kind: int,
+        values: Array | None = None,
+        moment: int = AT_ONCE,
+    ) -> None:
+        known, time = self.clocks.known, self.clocks.time
+        access = Access(
+            region, offsets, width, threads, kind, self.statement, known, time, values, moment
+        )
+        if self.proxy:
+            self.proxy.check(access)
+        self.log.append(access)
 
-    def _count(self, region: Region, offsets: Array, threads: Array, width: int, kind: int) -> None:
+    def _count(
+        self, region: MemoryRegion, offsets: Array, threads: Array, width: int, kind: int
+    ) -> None:
         counters = self.launch.counters
         if region.space == "global":
             counters.global_bytes_read += offsets.size * width * (kind == READ)
@@ -272,7 +376,7 @@ class Threads:
                 starts = np.unique((threads // self.block_size << GLOBAL_SHIFT) + offsets)
                 every = (starts[:, None] + np.arange(width)).ravel()
                 self.fetched.setdefault((region.base, kind == READ), []).append(every)
-        elif region.space == "shared" and self.launch.profile:
+        elif region.space == "shared" and self.launch.profile and not self._is_in_background():
             # Wide accesses are served a half or a quarter of a warp at a time.
             unit, phases = max(width, 4), threads // (WARP * 4 // max(width, 4))
             words = np.unique((phases << GLOBAL_SHIFT) + offsets // unit)
@@ -283,6 +387,9 @@ class Threads:
             passes = demand.reshape(-1, banks).max(1)
             counters.shared_accesses += int(np.count_nonzero(passes))
             counters.bank_conflicts += int(passes.sum()) - int(np.count_nonzero(passes))
+
+    def _is_in_background(self) -> bool:
+        return self.statement.opcode.startswith(("wgmma", "cp.async.bulk", "mbarrier"))
 
     def count_fetched(self) -> None:
         """Once these blocks have ended."""
@@ -298,6 +405,6 @@ class Threads:
         """Every thread has reached a barrier or the end."""
         self.launch.races.settle(self.log, self.blocks, self.block_size)
         self.log.clear()
-        self.warp_barriers = None
+        self.clocks.pass_barrier()
         if self.clock:
             self.clock.tick()

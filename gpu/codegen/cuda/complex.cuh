@@ -11,7 +11,7 @@ template <class F> inline bool complex_less(Complex<F> a, Complex<F> b) {
 
 COMPLEX_FUNCTION complex_add(Complex<F> a, Complex<F> b) { return {a.re + b.re, a.im + b.im}; }
 COMPLEX_FUNCTION complex_subtract(Complex<F> a, Complex<F> b) { return {a.re - b.re, a.im - b.im}; }
-COMPLEX_FUNCTION complex_negate(Complex<F> a) { return {-a.re, -a.im}; }
+COMPLEX_FUNCTION complex_negate(Complex<F> a) { return {float_negate(a.re), float_negate(a.im)}; }
 COMPLEX_FUNCTION complex_conjugate(Complex<F> a) { return {a.re, -a.im}; }
 COMPLEX_FUNCTION complex_times_i(Complex<F> a) { return {-a.im, a.re}; }
 COMPLEX_FUNCTION complex_over_i(Complex<F> a) { return {a.im, -a.re}; }

@@ -68,6 +68,13 @@ inline float fma_to_odd(float a, float b, float c) {
   return marked(__fmaf_rz(a, b, c), __fmaf_rd(a, b, c) < __fmaf_ru(a, b, c));
 }
 
+// Hardware's neg and abs are additions, which lose a NaN's sign. The compiler would turn plain bit
+// operations back into them.
+inline float float_negate(float a) { asm("xor.b32 %0, %0, 0x80000000;" : "+f"(a)); return a; }
+inline float float_abs(float a) { asm("and.b32 %0, %0, 0x7fffffff;" : "+f"(a)); return a; }
+inline double float_negate(double a) { asm("xor.b64 %0, %0, 0x8000000000000000;" : "+d"(a)); return a; }
+inline double float_abs(double a) { asm("and.b64 %0, %0, 0x7fffffffffffffff;" : "+d"(a)); return a; }
+
 template <class F> inline F float_maximum(F a, F b) { return a < b || b != b ? b : a; }
 template <class F> inline F float_minimum(F a, F b) { return b < a || b != b ? b : a; }
 template <class F> inline F float_sign(F a) { return a > 0 ? F(1) : a < 0 ? F(-1) : a; }

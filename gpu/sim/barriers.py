@@ -1,0 +1,211 @@
+"""Barriers for a part of a block: named barriers, which count warps, and mbarriers."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import SanitizerError
+from .floats import Array
+from .forms import PRED, SHARED, U32, Form
+from .operands import Reader, Step, address_reader, reader, writer
+from .ptx import Statement
+from .races import ATOMIC, WRITE
+from .state import WARP, Threads
+from .warp_clocks import widened
+
+_NAMED_BARRIERS, _MOST_PENDING = 16, (1 << 20) - 1
+_U64 = np.dtype(np.uint64)
+
+
+class Wait(NamedTuple):
+    attempt: Callable[[Threads], Array]
+    """Lets through those of the active threads that need wait no longer, and gives their mask."""
+    explain: Callable[[Threads], str]
+    """What the first active thread waits for."""
+    time_out: Step | None = None
+
+
+class _NamedBarrier:
+    def __init__(self, t: Threads) -> None:
+        self.arrived = np.zeros(t.clocks.blocks, int)
+        self.waiting = np.zeros(t.count, bool)
+        self.clocks = t.clocks.nothing()
+
+    def arrive(self, t: Threads, threads: Array, expected: Array, waits: bool) -> None:
+        warps, first = np.unique(threads // WARP, return_index=True)
+        blocks, expected = warps // t.clocks.warps_per_block, expected[first]
+        np.add.at(self.arrived, blocks, WARP)
+        if (wrong := (self.arrived[blocks] > expected) | (expected % WARP != 0)).any():
+            n = wrong.argmax()
+            raise SanitizerError(
+                "barrier", f"{self.arrived[blocks[n]]} threads come to a barrier for {expected[n]}"
+            )
+        self.clocks, self.waiting[threads] = t.clocks.release(threads, self.clocks), waits
+        complete = np.zeros(t.clocks.blocks, bool)
+        complete[blocks] = self.arrived[blocks] == expected
+        freed = self.waiting & complete[t.local_block]
+        t.clocks.acquire(np.flatnonzero(freed), self.clocks)
+        self.waiting[freed], self.arrived[complete], self.clocks[complete] = False, 0, 0
+
+
+def named_barrier(statement: Statement, waits: bool) -> tuple[Step, Wait | None]:
+    number_of, count_of = (reader(statement.scope, text, U32) for text in statement.operands)
+
+    def step(t: Threads) -> None:
+        numbers, counts = t.of_active(number_of(t)), t.of_active(count_of(t))
+        for number in np.unique(numbers).tolist():
+            if number >= _NAMED_BARRIERS:
+                raise SanitizerError("barrier", f"a block has no barrier {number}")
+            barrier = t.named_barriers.get(number) or _NamedBarrier(t)
+            t.named_barriers[number], chosen = barrier, numbers == number
+            barrier.arrive(t, t.running[chosen], counts[chosen], waits)
+
+    def attempt(t: Threads) -> Array:
+        return t.active & ~np.logical_or.reduce([b.waiting for b in t.named_barriers.values()])
+
+    def explain(t: Threads) -> str:
+        return f"{t.of_active(count_of(t))[0]} threads at barrier {t.of_active(number_of(t))[0]}"
+
+    return step, Wait(attempt, explain) if waits else None
+
+
+class Mbarrier:
+    """The object at one address, in each block."""
+
+    def __init__(self, t: Threads) -> None:
+        self.expected, self.pending, self.bytes, self.phase = np.zeros((4, t.clocks.blocks), int)
+        self.copied = np.zeros(t.clocks.blocks, int)
+        """Bytes of the copies in flight. They land as late as they can, when a wait needs them."""
+        self.column = t.clocks.column(self)
+        self.gathered, self.completed = t.clocks.nothing(), t.clocks.nothing()
+
+    def initialise(self, blocks: Array, counts: Array) -> None:
+        if ((counts < 1) | (counts > _MOST_PENDING)).any():
+            raise SanitizerError("barrier", f"an mbarrier cannot count {counts[0]} arrivals")
+        self.expected[blocks] = self.pending[blocks] = counts
+        self.bytes[blocks] = self.phase[blocks] = 0
+
+    def arrive(self, t: Threads, threads: Array, counts: Array, releases: bool) -> None:
+        np.subtract.at(self.pending, t.local_block[threads], counts)
+        if (surplus := self.pending[t.local_block[threads]] < 0).any():
+            thread = t.describe(threads[surplus.argmax()])
+            raise SanitizerError("barrier", f"{thread} arrives at an mbarrier that expects no more")
+        if releases:
+            self.gathered = t.clocks.release(threads, self.gathered)
+        self._advance()
+
+    def _advance(self) -> None:
+        done = (self.pending == 0) & (self.bytes == 0) & (self.expected > 0)
+        self.completed = widened(self.completed, self.gathered.shape[1])
+        self.completed[done], self.pending[done] = self.gathered[done], self.expected[done]
+        self.phase += done
+
+    def land(self, t: Threads, threads: Array) -> None:
+        """Finish the copies that are all that these threads still wait for."""
+        due = np.zeros(t.clocks.blocks, bool)
+        due[t.local_block[threads]] = True
+        due &= (self.pending == 0) & (self.copied > 0)
+        if due.any():
+            time = t.finish_transfers(self, lambda x: due[t.local_block[x.access.threads]], self)
+            self.gathered[due, self.column] = time
+            self.bytes[due] -= self.copied[due]
+            self.copied[due] = 0
+            self._advance()
+
+
+def mbarriers_at(
+    t: Threads, addresses: Array, kind: int = ATOMIC, is_new: bool = False
+) -> Iterator[tuple[Mbarrier, Array]]:
+    """Each mbarrier that the active threads name, and which of them do."""
+    for region, _, _ in t.locate(addresses, 8, kind):
+        region.require_space("shared")
+    for address in np.unique(addresses).tolist():
+        barrier, chosen = t.mbarriers.get(address) or Mbarrier(t), addresses == address
+        t.mbarriers[address], threads = barrier, t.running[chosen]
+        if not is_new and (unset := barrier.expected[t.local_block[threads]] == 0).any():
+            thread = t.describe(threads[unset.argmax()])
+            raise SanitizerError("uninitialised", f"{thread} uses an mbarrier that has no init")
+        yield barrier, chosen
+
+
+def _wait(statement: Statement, by_parity: bool, acquires: bool) -> Wait:
+    target, address, phase, *_ = statement.operands
+    write, addresses_of = writer(statement.scope, target), address_reader(statement.scope, address)
+    phase_of = reader(statement.scope, phase, U32 if by_parity else _U64)
+
+    def attempt(t: Threads) -> Array:
+        phases, passed = t.of_active(phase_of(t)).astype(int), np.zeros(t.count, bool)
+        for barrier, chosen in mbarriers_at(t, addresses_of(t)):
+            threads = t.running[chosen]
+            # Like hardware, this can tell only the current phase from the one before.
+            is_over = (barrier.phase[t.local_block[threads]] ^ phases[chosen]) & 1 == 1
+            barrier.land(t, threads[~is_over])
+            is_over = (barrier.phase[t.local_block[threads]] ^ phases[chosen]) & 1 == 1
+            passed[threads] = is_over
+            if acquires:
+                t.clocks.acquire(threads[is_over], barrier.completed)
+        write(t, passed)
+        return passed
+
+    def explain(t: Threads) -> str:
+        barrier, block = t.mbarriers[int(addresses_of(t)[0])], t.local_block[t.running[0]]
+        lacking = f"{barrier.pending[block]} arrivals and {barrier.bytes[block]} bytes"
+        return f"an mbarrier that lacks {lacking}"
+
+    return Wait(attempt, explain, lambda t: write(t, np.zeros(1, PRED)))
+
+
+def _arrival(statement: Statement, form: Form, releases: bool) -> Step:
+    (target, address, *extra), scope = statement.operands, statement.scope
+    write, addresses_of = writer(scope, target), address_reader(scope, address)
+    amounts: list[Reader] = [reader(scope, text, U32) for text in (*extra, "1")]
+    bytes_of = amounts.pop(0) if form.take("expect_tx") else reader(scope, "0", U32)
+
+    def step(t: Threads) -> None:
+        phases = np.empty(t.running.size, _U64)
+        for barrier, chosen in mbarriers_at(t, addresses_of(t)):
+            threads = t.running[chosen]
+            phases[chosen] = barrier.phase[t.local_block[threads]]
+            np.add.at(barrier.bytes, t.local_block[threads], t.of_active(bytes_of(t))[chosen])
+            barrier.arrive(t, threads, t.of_active(amounts[0](t))[chosen], releases)
+        write(t, t.spread(phases))
+
+    return step
+
+
+def _upkeep(statement: Statement, action: str) -> Step:
+    address, amount = statement.operands + ["0"] * (action == "inval")
+    addresses_of = address_reader(statement.scope, address)
+    amount_of = reader(statement.scope, amount, U32)
+
+    def step(t: Threads) -> None:
+        kind = ATOMIC if action == "expect_tx" else WRITE
+        for barrier, chosen in mbarriers_at(t, addresses_of(t), kind, is_new=action == "init"):
+            blocks, amounts = t.local_block[t.running[chosen]], t.of_active(amount_of(t))[chosen]
+            if action == "expect_tx":
+                np.add.at(barrier.bytes, blocks, amounts)
+            elif barrier.copied[blocks].any():
+                raise SanitizerError("race", "an mbarrier is reset while a copy is still due at it")
+            elif action == "init":
+                barrier.initialise(blocks, amounts)
+            else:
+                barrier.expected[blocks] = 0
+
+    return step
+
+
+def mbarrier(statement: Statement) -> Step | Wait:
+    form = Form(statement.opcode)
+    action = form.one_of("init inval expect_tx arrive try_wait test_wait")
+    orders = form.take("relaxed acquire release") != "relaxed"
+    form.take(SHARED)
+    form.take("cta cluster")
+    if action == "arrive":
+        found = _arrival(statement, form, orders)
+    elif action.endswith("wait"):
+        found = _wait(statement, bool(form.take("parity")), orders)
+    else:
+        found = _upkeep(statement, action)
+    form.finish()
+    return found

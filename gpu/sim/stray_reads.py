@@ -1,0 +1,86 @@
+"""Tells reads of garbage that matter from those that a kernel discards.
+
+Other compilers widen loads past a buffer's end, hoist them above their guards, and move padding
+that holds nothing. Such a launch runs again with other garbage, and its results are compared.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from enum import Enum, auto
+
+import numpy as np
+
+from .errors import SanitizerError
+from .floats import Array
+from .memory import Allocation, MemoryRegion
+
+_GARBAGE = (0xFF, 0x7B)
+"""After zeros: NaN or -1, and a large positive number."""
+
+
+class Stray(Enum):
+    OVERHANG = auto()
+    """An aligned load that starts inside its buffer, and so cannot fault."""
+    OUTSIDE = auto()
+    UNSET_SCRATCH = auto()
+    UNSET_GLOBAL = auto()
+
+
+class StrayReads:
+    def __init__(self, kind: Stray | None = None, byte: int = 0) -> None:
+        self._kind, self._byte = kind, byte
+        self.first: dict[Stray, SanitizerError] = {}
+
+    def garbage(self, kind: Stray, error: Callable[[], SanitizerError]) -> int:
+        if kind not in self.first:
+            self.first[kind] = error()
+        return self._byte if kind is self._kind else 0
+
+
+def tolerating(
+    run: Callable[[StrayReads], None], regions: list[MemoryRegion], variables: dict[str, Allocation]
+) -> SanitizerError | None:
+    """Raises for a stray read that changes a result. Returns a discarded read out of bounds.
+
+    What is computed from global memory that holds nothing is left holding nothing.
+    """
+    spans = [(r.allocation, slice(r.start, r.start + r.size)) for r in regions if r.writable]
+
+    def contents() -> list[tuple[Array, Array]]:
+        return [(memory.data[span].copy(), memory.written[span].copy()) for memory, span in spans]
+
+    def restore(saved: list[tuple[Array, Array]]) -> None:
+        for (memory, span), (data, written) in zip(spans, saved, strict=True):
+            memory.data[span], memory.written[span] = data, written
+
+    before, variables_before, strays = contents(), deepcopy(variables), StrayReads()
+    try:
+        run(strays)
+    except SanitizerError as error:
+        # Garbage may be what led to it, unless the kernel breaks a rule of order.
+        if strays.first and error.check in ("bounds", "trap", "hang"):
+            raise next(iter(strays.first.values())) from None
+        raise
+    if not strays.first:
+        return None
+    after = contents()
+    defined = [written.copy() for _, written in after]
+    for kind, error in strays.first.items():
+        for byte in _GARBAGE:
+            restore(before)
+            variables.clear()
+            variables.update(deepcopy(variables_before))
+            try:
+                run(StrayReads(kind, byte))
+            except SanitizerError:
+                raise error from None
+            for kept, (data, written), other in zip(defined, after, contents(), strict=True):
+                differs = (written != other[1]) | (written & (data != other[0]))
+                if kind is not Stray.UNSET_GLOBAL and np.any(differs):
+                    raise error
+                kept &= ~differs
+    restore([(data, kept) for (data, _), kept in zip(after, defined, strict=True)])
+    if outside := strays.first.get(Stray.OUTSIDE):
+        message = f"{outside.message}, and discards the value"
+        return SanitizerError("discarded-read", message, outside.place)
+    return None
