@@ -19,11 +19,14 @@ MAX_DIRECT_ARGUMENTS = 480
 
 _HEADERS = {
     "integers": ("Int<",),
-    "floats": ("float_", "to_", "from_", "Minifloat", "complex_"),
-    "complex": ("complex_",),
+    "floats": ("float_", "to_", "from_", "Minifloat", "complex_", "linalg::"),
+    "complex": ("complex_", "linalg::"),
     "atomics": ("atomic_update",),
     "tiles": ("multiply_tiles",),
     "peers": ("peer_barrier",),
+    "matrices": ("linalg::",),
+    "factorizations": ("linalg::",),
+    "jacobi": ("linalg::eigh", "linalg::svd"),
 }
 
 

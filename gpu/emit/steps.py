@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...ir import Shape
 from ..codegen.kernel import Kernel
 from ..schemes.base import Scheme
 
@@ -14,3 +15,5 @@ class Step:
     integers: tuple[int, ...] = ()
     schemes: tuple[Scheme, ...] = ()
     """How the kernel, or each of its parts, is laid out, if the cost model chose that."""
+    scratch: tuple[Shape, ...] = ()
+    """Work space, whose buffers follow the outputs'."""

@@ -10,6 +10,7 @@ from ..analysis.predicates import is_collective
 from ..codegen.elements import unsupported
 from ..custom_calls import CUSTOM_KERNELS
 from ..lower.control import scan_as_loop
+from ..lower.lapack import routine_of, triangular_solve
 
 _IDENTITIES = frozenset(
     "copy opt-barrier domain add-dependency async-update all-reduce-done".split()
@@ -67,6 +68,8 @@ def _custom_call(b: Builder, op: Instruction) -> Instruction | None:
         return b.copy(
             op, [b.op("reshape", *op.operands, shape=op.operands[0].shape, sharding=sharding)]
         )
+    if target.startswith("lapack_") and routine_of(op) == "trsm":
+        return triangular_solve(b, op)
     if target == "TopK":
         return b.op("topk", *op.operands, k=op.shape.elements[0].dims[-1])
     return zeros(b, op.shape) if target in ("AllocateBuffer", "CreateBuffer") else None

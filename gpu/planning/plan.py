@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from ...ir import Computation, Instruction, Module, Shape
+from ...ir import Instruction, Module, Shape
 from ...ir.values import flatten
 from ..analysis.tiling import FusionRegion
 from ..codegen import nvrtc
@@ -32,9 +32,15 @@ _UNIT_CHARACTERS = 100_000
 _COMMUNICATION_PASSES = {"ragged-by-host", "ragged-to-dense", "combine-all-reduces"}
 
 
-def _members(fusion: Computation) -> list[Instruction]:
-    parts = [op.attr("calls") for op in fusion.instructions if op.opcode == "fusion"] or [fusion]
-    return [op for part in parts for op in FusionRegion.of_fusion(part).members]
+def _members(op: Instruction) -> list[Instruction]:
+    """What its kernel computes. A horizontal fusion holds other fusions."""
+    if op.opcode != "fusion":
+        return [op]
+    inside = op.attr("calls").instructions
+    members = [x for x in inside if x.opcode == "fusion"] or FusionRegion.of_fusion(
+        op.attr("calls")
+    ).members
+    return [member for x in members for member in _members(x)]
 
 
 def _row_major(shape: Shape) -> Shape:
@@ -153,7 +159,7 @@ class Plan:
             if not launch.arguments:
                 continue
             (registers, spills), schemes = self._resources[launch.name], step.schemes
-            fusion, works = launch.op.attr("calls"), [scheme.work for scheme in schemes]
+            works = [scheme.work for scheme in schemes]
             tiles = [pair for scheme in schemes for pair in scheme.tiles()]
             row = {
                 "kernel": launch.name,
@@ -163,7 +169,7 @@ class Plan:
                 "threads": step.kernel.threads,
                 "registers": registers,
                 "spill_bytes": spills,
-                "instructions": [op.name for op in _members(fusion) if op.opcode != "constant"],
+                "instructions": [op.name for op in _members(launch.op) if op.opcode != "constant"],
                 "tiles": [f"{x.shape} in {tile}" for x, tile in tiles if x.shape.dims],
             }
             if works:

@@ -17,9 +17,12 @@ from ..analysis.predicates import is_collective, updated_in_place
 from ..analysis.structure import computation_key
 from ..codegen.elements import unsupported
 from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel
-from ..custom_calls import CUSTOM_KERNELS
+from ..custom_calls import CUSTOM_KERNELS, Extent
+from ..devices.base import Dim3
 from ..emit.choose import Chooser, emit_fusion
+from ..emit.lapack import emit_factorization
 from ..emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
+from ..emit.sparse import CSR_PRODUCT, emit_csr_product
 from ..emit.steps import Step
 from ..lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from ..options import Options, Topology
@@ -46,13 +49,16 @@ def _overwritable(kernel: Kernel, buffers: list[Buffer]) -> list[tuple[Buffer, B
     ]
 
 
-def _custom_call(op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> Thunk:
-    kernel = CUSTOM_KERNELS.get(op.attr("custom_call_target"))
-    if kernel is None:
-        raise unsupported(op, f"no kernel is registered for {op.attr('custom_call_target')!r}")
-    grid, block = ((*map(int, np.ravel(extent)), 1, 1)[:3] for extent in kernel.launch(op))
-    launch = kernel.name, grid, block, reads + writes
-    return KernelLaunch(op, reads, writes, *launch, binary=kernel.source)  # pyright: ignore
+def _users_kernel(op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> Thunk:
+    kernel = CUSTOM_KERNELS[op.attr("custom_call_target")]
+    grid, block = (_dim3(extent) for extent in kernel.launch(op))
+    arguments = reads + writes
+    return KernelLaunch(op, reads, writes, kernel.name, grid, block, arguments, 0, kernel.source)
+
+
+def _dim3(extent: Extent) -> Dim3:
+    x, y, z, *_ = *map(int, np.ravel(extent)), 1, 1
+    return x, y, z
 
 
 class Sequencer:
@@ -176,7 +182,7 @@ class Sequencer:
         elif op.opcode == "rng-get-and-update-state":
             self._add(thunks.RngUpdate(op, [], writes, op.attr("delta")))
         elif op.opcode == "custom-call":
-            self._add(_custom_call(op, reads, writes))
+            self._custom_call(op, reads, writes)
         elif is_collective(op) and "collectives" not in self.options.disable and op.shape.is_array:
             self._collective(op, reads, writes)
         elif op.opcode != "after-all":
@@ -207,6 +213,20 @@ class Sequencer:
             copied_to = dict(zip(starts, outputs, strict=False))
             launches[0].operands = [b if b in read else copied_to.get(b) for b in inputs]
             launches[-1].results = outputs
+
+    def _custom_call(self, op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> None:
+        target = op.attr("custom_call_target")
+        if target in CUSTOM_KERNELS:
+            self._add(_users_kernel(op, reads, writes))
+            return
+        steps = emit_csr_product(op) if target == CSR_PRODUCT else emit_factorization(op)
+        if steps is None:
+            raise unsupported(op, f"no kernel is registered for {target!r}")
+        for step in steps:
+            written = writes + [Buffer(f"{op.name}.scratch", s.nbytes) for s in step.scratch]
+            launch = self._launch(op, reads, written, step)
+            launch.arguments = [(reads + written)[number] for number, _ in step.kernel.buffers]
+            self._add(launch)
 
     def _launch(
         self, op: Instruction, reads: list[Buffer], writes: list[Buffer], step: Step
