@@ -82,14 +82,19 @@ def test_attention(module, emitter, options):
 
 
 @pytest.mark.parametrize(
-    ("opcode", "emitter"), [("copy", "online_attention"), ("negate", "attention")]
+    ("opcode", "init", "emitter"),
+    [
+        ("copy", "-inf", "online_attention"),
+        ("negate", "-inf", "attention"),
+        ("copy", 5, "attention"),
+    ],
 )
-def test_only_a_maximum_over_the_same_scores_is_found_online(opcode, emitter):
+def test_only_a_maximum_over_the_same_scores_is_found_online(opcode, init, emitter):
     """Through reshapes, as jax.nn.dot_product_attention has them."""
     module = hlo(f"""q = f32[32,16] parameter(0)\nk = f32[32,16] parameter(1)
         s = dot(q, k), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}
         tall = f32[32,1,32] reshape(s)\nwide = f32[1,32,32] reshape(s)
-        most = reduce(tall, f32[] constant(-inf)), dimensions={{2}}, to_apply={{maximum f32}}
+        most = reduce(tall, f32[] constant({init})), dimensions={{2}}, to_apply={{maximum f32}}
         shift = f32[1,32,32] broadcast(f32[32] reshape(most)), dimensions={{1}}
         x = f32[1,32,32] {opcode}(wide)
         e = exponential(f32[1,32,32] subtract(x, shift))

@@ -5,6 +5,7 @@ in each sweep. The last sweep weights the values. So the scores are never stored
 between the dots rounds as it is written.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -108,6 +109,9 @@ def _maximum_under(
         return None
     x, shift = exponent.operands[0], _beneath(exponent.operands[1], "broadcast", "reshape")
     if shift not in rows or monoid_opcodes(shift.attr("to_apply")) != ["maximum"]:
+        return None
+    # A term of exactly 1 hides what rescaling does to the others. A greater init leaves none.
+    if shift.operands[1].opcode != "constant" or shift.operands[1].attr("value") != -math.inf:
         return None
     positions = {reduced_reads(op, rows[op], key)[0].position for op in (shift, total)}
     is_of_x = _beneath(shift.operands[0], "reshape") is _beneath(x, "reshape")
