@@ -1,7 +1,7 @@
 """Removes what the compiler chooses for itself: calls, fusions, copies and layouts."""
 
 from ...ir import Builder, Instruction, Module, Shape
-from ...ir.ops.external import PASS_THROUGH_TARGETS
+from ...ir.ops.external import PASS_THROUGH_TARGETS, is_ignorable_effect
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED, element_type
 from ...ir.values import flatten
@@ -72,7 +72,8 @@ def _custom_call(b: Builder, op: Instruction) -> Instruction | None:
         return triangular_solve(b, op)
     if target == "TopK":
         return b.op("topk", *op.operands, k=op.shape.elements[0].dims[-1])
-    return zeros(b, op.shape) if target in ("AllocateBuffer", "CreateBuffer") else None
+    is_idle = target in ("AllocateBuffer", "CreateBuffer") or is_ignorable_effect(op)
+    return zeros(b, op.shape) if is_idle else None
 
 
 def _started(b: Builder, op: Instruction) -> Instruction:

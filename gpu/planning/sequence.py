@@ -5,11 +5,13 @@ copy. That is always right; buffer assignment then removes the copies that it ca
 """
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...ir import Computation, Instruction, Module, Shape
+from ...ir.ops.external import is_python_callback
 from ...ir.types import U32
 from ...ir.values import array_leaves, flatten
 from ..analysis import marks
@@ -30,6 +32,7 @@ from ..passes.trip_counts import counted_trips
 from ..runtime import thunks
 from ..runtime.thunks import Await, Buffer, Collective, Copy, KernelLaunch, PeerArea, Thunk
 from .buffers import aligned
+from .callbacks import call_back
 from .schedule import schedule
 
 
@@ -218,6 +221,9 @@ class Sequencer:
         target = op.attr("custom_call_target")
         if target in CUSTOM_KERNELS:
             self._add(_users_kernel(op, reads, writes))
+            return
+        if is_python_callback(op):
+            self._add(thunks.HostCall(op, reads, writes, partial(call_back, op)))
             return
         steps = emit_csr_product(op) if target == CSR_PRODUCT else emit_factorization(op)
         if steps is None:
