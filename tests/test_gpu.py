@@ -249,3 +249,18 @@ def test_the_cache_survives_racing_writers_and_damage(device, tmp_path, monkeypa
 def test_bad_options_are_refused(device, options):
     with pytest.raises(ir.InputError):
         gpu.compile(hlo(SQUARE), device, **options)
+
+
+@pytest.mark.parametrize("name", ["lgamma", "digamma"])
+def test_jaxs_gamma_functions(device, name):
+    mpmath = pytest.importorskip("mpmath")
+    x = np.array(
+        [1e-300, 0.3, 1, 3.5, 15.9, 1e6, 1e300, -0.5, -1e-9, -40.25, 0, -3, np.inf, np.nan]
+    )
+    text = (
+        f'x = f64[14] parameter(0)\nr = f64[14] custom-call(x), custom_call_target="cpu_{name}_ffi"'
+    )
+    exact = mpmath.digamma if name == "digamma" else mpmath.loggamma
+    edges = [-np.inf, np.nan] if name == "digamma" else [np.inf, np.inf]
+    expected = [*(float(exact(v).real) for v in x[:10]), *edges, np.inf, np.nan]
+    np.testing.assert_allclose(gpu.compile(hlo(text), device).run(x), expected, 1e-15, 1e-15)

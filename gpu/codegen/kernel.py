@@ -24,6 +24,7 @@ _HEADERS = {
     "atomics": ("atomic_update",),
     "tiles": ("multiply_tiles",),
     "peers": ("peer_barrier",),
+    "digamma": ("digamma(",),
     "matrices": ("linalg::",),
     "factorizations": ("linalg::",),
     "jacobi": ("linalg::eigh", "linalg::svd"),

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError, InputError
+from ...ir import ExecutionError, InputError, UnsupportedError
 from . import nccl
-from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span
+from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span, TiledTensor
 from .cluster import Cluster
 from .copying import CopyingCommunicator
 from .loading import LoadedKernels
@@ -132,6 +132,8 @@ class CudaDevice(Device):
     def _kernel_argument(self, argument: Argument, tables: list[Span]) -> Any:
         if isinstance(argument, np.generic):
             return argument
+        if isinstance(argument, TiledTensor):
+            raise UnsupportedError("only the simulator can pass a tensor map to a kernel")
         if isinstance(argument, tuple):
             tables.append(self.allocate(8 * len(argument)))
             self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))

@@ -1,11 +1,11 @@
-"""Picks the emitter for a fusion."""
+"""Picks the emitter for a fusion or a custom call."""
 
 from collections.abc import Callable
 
 from ...ir import Computation, Instruction
 from ..analysis.predicates import scan_axis
 from ..analysis.tiling import FusionRegion
-from ..codegen.elements import Elements
+from ..codegen.elements import Elements, unsupported
 from ..codegen.kernel import Kernel
 from ..options import Options
 from ..schemes import best_schemes, has_own_emitter
@@ -17,12 +17,15 @@ from ..schemes.rows import RowScheme
 from ..schemes.transpose import TransposeScheme
 from .attention import emit_attention
 from .horizontal import side_by_side
+from .lapack import emit_factorization, is_factorization
 from .loop import emit_loop, emit_update_slice
 from .matmul import emit_matmul
 from .rows import emit_rows
 from .scan import emit_block_scan, emit_serial_scan
 from .scatter import emit_scatter
 from .sort import emit_sort
+from .sparse import CSR_PRODUCT, emit_csr_product
+from .special import SPECIAL_FUNCTIONS, emit_special_function
 from .steps import Step
 from .transpose import emit_transpose
 from .triangular import emit_cholesky, emit_triangular_solve
@@ -84,3 +87,15 @@ def emit_fusion(fusion: Computation, options: Options, choose: Chooser | None = 
     schemes = best_schemes(region, options)
     scheme = choose(fusion, schemes) if choose else schemes[0]
     return [Step(emit_scheme(fusion, scheme, options), schemes=(scheme,))]
+
+
+def emit_custom_call(op: Instruction) -> list[Step]:
+    """For the targets that the compiler has kernels of its own for."""
+    target = op.attr("custom_call_target")
+    if target == CSR_PRODUCT:
+        return emit_csr_product(op)
+    if target in SPECIAL_FUNCTIONS:
+        return emit_special_function(op)
+    if is_factorization(op):
+        return emit_factorization(op)
+    raise unsupported(op, f"no kernel is registered for {target!r}")

@@ -147,7 +147,9 @@ def _svd(c: _Call) -> list[Step]:
     return c.launch("svd", [c.matrix], results, [*scratch, *sorting], [mode != "N"])
 
 
-def emit_factorization(op: Instruction) -> list[Step] | None:
-    """None if the custom call is not one of these."""
-    routine = _ROUTINES.get(routine_of(op))
-    return routine(_Call(op)) if routine else None
+def is_factorization(op: Instruction) -> bool:
+    return routine_of(op) in _ROUTINES
+
+
+def emit_factorization(op: Instruction) -> list[Step]:
+    return _ROUTINES[routine_of(op)](_Call(op))

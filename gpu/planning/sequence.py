@@ -21,10 +21,8 @@ from ..codegen.elements import unsupported
 from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, Kernel
 from ..custom_calls import CUSTOM_KERNELS, Extent
 from ..devices.base import Dim3
-from ..emit.choose import Chooser, emit_fusion
-from ..emit.lapack import emit_factorization
+from ..emit.choose import Chooser, emit_custom_call, emit_fusion
 from ..emit.peer import MAX_BLOCKS, emit_barrier, emit_one_shot_all_reduce, emit_one_shot_ragged
-from ..emit.sparse import CSR_PRODUCT, emit_csr_product
 from ..emit.steps import Step
 from ..lower.collective import ONE_SHOT_PEERS, transfer_pairs
 from ..options import Options, Topology
@@ -218,21 +216,16 @@ class Sequencer:
             launches[-1].results = outputs
 
     def _custom_call(self, op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> None:
-        target = op.attr("custom_call_target")
-        if target in CUSTOM_KERNELS:
+        if op.attr("custom_call_target") in CUSTOM_KERNELS:
             self._add(_users_kernel(op, reads, writes))
-            return
-        if is_python_callback(op):
+        elif is_python_callback(op):
             self._add(thunks.HostCall(op, reads, writes, partial(call_back, op)))
-            return
-        steps = emit_csr_product(op) if target == CSR_PRODUCT else emit_factorization(op)
-        if steps is None:
-            raise unsupported(op, f"no kernel is registered for {target!r}")
-        for step in steps:
-            written = writes + [Buffer(f"{op.name}.scratch", s.nbytes) for s in step.scratch]
-            launch = self._launch(op, reads, written, step)
-            launch.arguments = [(reads + written)[number] for number, _ in step.kernel.buffers]
-            self._add(launch)
+        else:
+            for step in emit_custom_call(op):
+                written = writes + [Buffer(f"{op.name}.scratch", s.nbytes) for s in step.scratch]
+                launch = self._launch(op, reads, written, step)
+                launch.arguments = [(reads + written)[n] for n, _ in step.kernel.buffers]
+                self._add(launch)
 
     def _launch(
         self, op: Instruction, reads: list[Buffer], writes: list[Buffer], step: Step
