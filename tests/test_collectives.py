@@ -282,3 +282,14 @@ def test_mixture_of_experts_on_two_hosts(device, options):
     np.testing.assert_array_equal(
         gpu.compile(module, device, **options).run_replicated(device_args), expected
     )
+
+
+def test_a_region_may_be_manual_along_only_some_axes(device):
+    """Devices 0 and 2 have the first two rows. The columns' axis is left to the partitioner."""
+    text = """x = s32[4,2] parameter(0), sharding={devices=[2,2]0,2,1,3}
+        part = s32[2,2] custom-call(x), custom_call_target="SPMDFullToShardShape", sharding={devices=[1,2,2]0,1,2,3 last_tile_dims={manual}}, backend_config="unspecified_dims=[1]"
+        turned = reverse(part), dimensions={0}
+        r = s32[4,2] custom-call(turned), custom_call_target="SPMDShardToFullShape", sharding={devices=[2,2]0,2,1,3}, backend_config="unspecified_dims=[1]" """
+    x = np.arange(8, dtype=np.int32).reshape(4, 2)
+    result = gpu.compile(hlo(text, "num_partitions=4"), device).run(x)
+    np.testing.assert_array_equal(result, x[[1, 0, 3, 2]])
