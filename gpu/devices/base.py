@@ -139,6 +139,10 @@ class Device(Queue):
     def cluster(self, count: int) -> "Cluster":
         """This many devices, the first of which is like this one."""
 
+    def read_partial(self, span: Span) -> NDArray[Any]:
+        """As a masked array. Only the simulator knows which bytes hold nothing."""
+        return np.ma.array(self.read(span), mask=False)
+
     def activate(self, stream: Any = None) -> AbstractContextManager[Any]:
         """Make this the calling thread's device."""
         return nullcontext()

@@ -105,6 +105,12 @@ class Simulator(Device):
         return _pointer(span).read()
 
     @_as_hlo_errors()
+    def read_partial(self, span: Span) -> NDArray[Any]:
+        self.side.access(span, writes=False)
+        place = _pointer(span).span
+        return np.ma.array(span.memory.data[place], mask=~span.memory.written[place], copy=True)
+
+    @_as_hlo_errors()
     def copy(self, target: Span, source: Span) -> None:
         for span in (source, target):
             self.side.access(span, writes=span is target)

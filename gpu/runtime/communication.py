@@ -1,7 +1,7 @@
 """Runs the thunks that involve other devices."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -11,7 +11,17 @@ from ...ir import ExecutionError
 from ..devices.base import Span
 from ..devices.cluster import Cluster, Communicator
 from .executable import Executable
-from .thunks import ABORT_BYTES, Collective, KernelLaunch, PeerArea, PeerCollective, Transfer, walk
+from .thunks import (
+    ABORT_BYTES,
+    Buffer,
+    Collective,
+    KernelLaunch,
+    PeerArea,
+    PeerCollective,
+    PeerLaunch,
+    Transfer,
+    walk,
+)
 
 Communicating = Collective | PeerCollective | Transfer
 
@@ -22,7 +32,7 @@ class SharedState:
     def __init__(self, executable: Executable, cluster: Cluster) -> None:
         self.cluster = cluster
         self.memory: list[Span] = []
-        self.epochs: Counter[tuple[int, PeerArea]] = Counter()
+        self.epochs: Counter[tuple[int, PeerArea | PeerLaunch]] = Counter()
         for device in cluster.devices if executable.symmetric_bytes else ():
             with device.activate():
                 self.memory.append(device.allocate(executable.symmetric_bytes, symmetric=True))
@@ -204,6 +214,23 @@ class Communication:
         arguments = [*buffers, np.int32(rank), np.int64(epoch).astype(np.int32)]
         binary = self.binaries[kernel.name]
         self.device.launch(binary, kernel.name, kernel.grid, kernel.block, arguments)
+
+    def launch(self, thunk: PeerLaunch, bind: Callable[[Buffer], Span]) -> None:
+        group, kernel = next(g for g in thunk.groups if self.number in g), thunk.kernel
+        self.shared.epochs[self.number, thunk] += thunk.increment
+        numbers = {
+            "rank": group.index(self.number),
+            "count": self.shared.epochs[self.number, thunk],
+        }
+
+        def bound(argument: Buffer | range | str) -> Any:
+            if isinstance(argument, range):
+                memory = self.shared.memory
+                return tuple(memory[peer].part(argument.start, len(argument)) for peer in group)
+            return np.int32(numbers[argument]) if isinstance(argument, str) else bind(argument)
+
+        launch = self.binaries[kernel.binary or kernel.name], kernel.name, kernel.grid, kernel.block
+        self.device.launch(*launch, list(map(bound, thunk.arguments)), False, kernel.shared_bytes)
 
     def _flags(self, thunk: PeerCollective) -> tuple[list[Span], int]:
         """A peer kernel's first buffers, and the number of this launch."""

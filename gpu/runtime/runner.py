@@ -40,6 +40,8 @@ class Runner:
     limits: Limits = field(default_factory=current_limits)
     _operands: list[Any] = field(default_factory=list)
     """Of the fusion that is being observed."""
+    _trips: list[int] = field(default_factory=list)
+    """How many each running loop has finished, the innermost last."""
 
     def span(self, buffer: Buffer) -> Span:
         own, offset = buffer, 0
@@ -96,7 +98,9 @@ class Runner:
             case kinds.Copy():
                 queue.copy(writes[0], reads[0])
             case Loop():
+                self._trips.append(0)
                 self._loop(thunk, reads)
+                self._trips.pop()
             case kinds.Branch():
                 selector = self.device.read(reads[0])
                 chosen = not selector[0] if selector.size == 1 else selector.view(np.uint32)[0]
@@ -106,7 +110,16 @@ class Runner:
             case kinds.Outfeed():
                 self.host.outfeed.append(read_value(self.device, reads, thunk.shape))
             case kinds.HostCall():
-                self._write(writes, thunk.function(*map(self.device.read, reads)))
+                read = self.device.read_partial if thunk.is_partial else self.device.read
+                self._write(writes, thunk.function(*map(read, reads)))
+            case kinds.Sliced():
+                self.spans |= {window.view: self._window(window) for window in thunk.windows}
+                self._run_each(thunk.body, queue)
+            case kinds.Background():
+                with self.device.side_stream():
+                    self._run_each(thunk.body, queue)
+            case kinds.PeerLaunch() if self.peers:
+                self.peers.launch(thunk, lambda buffer: self._bound(buffer, writes))
             case kinds.DeviceId():
                 self._write(writes, [np.array(thunk.ids[self.host.number], np.uint32)])
             case kinds.RngUpdate():
@@ -117,6 +130,12 @@ class Runner:
                 self.peers.run(thunk, reads, writes)
             case _:
                 raise ExecutionError(f"the runtime cannot run a {type(thunk).__name__} here")
+
+    def _window(self, window: kinds.Window) -> Span:
+        is_inside = window.loop is not None and window.loop < len(self._trips)
+        trip, size = self._trips[~(window.loop or 0)] if is_inside else 0, window.view.size
+        start = window.table[trip] if window.table else window.start + trip * window.stride
+        return self.span(window.whole).part(max(0, min(start, window.whole.size - size)), size)
 
     def _write(self, spans: Sequence[Span], arrays: Sequence[Any]) -> None:
         for span, array in zip(spans, arrays, strict=True):
@@ -169,7 +188,7 @@ class Runner:
             if thunk.trips is None:
                 self._require_an_end(thunk, trips, time.thread_time() - started)
             self._run_stretches(body)
-            trips += 1
+            trips = self._trips[-1] = trips + 1
             if thunk.trips:
                 budget.require((budget.spent - spent_before) * (thunk.trips - trips) // trips)
 

@@ -112,6 +112,44 @@ class Outfeed(Thunk):
 class HostCall(Thunk):
     function: Callable[..., Sequence[NDArray[Any]]]
     """Takes the bytes of each buffer that is read, and gives an array for each that is written."""
+    is_partial: bool = False
+    """It takes masked arrays, in which the bytes that hold nothing are masked and no error."""
+
+
+@dataclass(eq=False)
+class Window:
+    """A part of a buffer that moves with the trips of a loop, and is clamped to stay inside."""
+
+    view: Buffer
+    """Stands for that part, and has no home."""
+    whole: Buffer
+    loop: int | None
+    """0 is the innermost loop that is running."""
+    start: int
+    stride: int = 0
+    table: Sequence[int] = ()
+    """If there is one, it gives the start at each trip."""
+
+
+@dataclass(eq=False)
+class Sliced(Thunk):
+    windows: Sequence[Window]
+    body: list[Thunk]
+
+    @property
+    def bodies(self) -> Sequence[list[Thunk]]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Background(Thunk):
+    """Runs on the side stream, until an `Await`."""
+
+    body: list[Thunk]
+
+    @property
+    def bodies(self) -> Sequence[list[Thunk]]:
+        return (self.body,)
 
 
 @dataclass(eq=False)
@@ -186,6 +224,18 @@ class PeerCollective(Thunk):
     barrier: KernelLaunch | None = None
 
 
+@dataclass(eq=False)
+class PeerLaunch(Thunk):
+    """A kernel that each device of a group launches, with arguments in any order."""
+
+    groups: Groups
+    kernel: KernelLaunch
+    arguments: Sequence[Buffer | range | Literal["rank", "count"]]
+    """A range is of the symmetric allocation, and is passed as a table of each peer's pointer."""
+    increment: int = 1
+    """`count` rises by this before each launch."""
+
+
 def walk(thunks: Sequence[Thunk]) -> Iterator[Thunk]:
     for thunk in thunks:
         yield thunk
@@ -212,6 +262,7 @@ def listing(thunks: Sequence[Thunk], indent: str = "") -> Iterator[str]:
         what = f"{type(thunk).__name__}{_detail(thunk)}"
         yield f"{indent}{what} %{thunk.op.name} ({reads}) -> ({writes})"
         for number, body in enumerate(thunk.bodies):
-            label = ("condition", "body")[number] if isinstance(thunk, Loop) else f"branch {number}"
+            labels = ("condition", "body") if isinstance(thunk, Loop) else ("body",)
+            label = f"branch {number}" if isinstance(thunk, Branch) else labels[number]
             yield f"{indent}  {label}:"
             yield from listing(body, indent + "    ")
