@@ -9,7 +9,9 @@ from ...ir.parser import suggestion
 from .base import Backend
 from .iree import IreeBackend
 from .local import GpuBackend, ReferenceBackend
+from .pjrt import PjrtBackend
 from .xla import XlaBackend
+from .xla_gpu import XlaGpuBackend
 
 __all__ = ["Backend", "GpuBackend", "IreeBackend", "ReferenceBackend", "XlaBackend", "get_backend"]
 
@@ -26,7 +28,9 @@ _BUILT_IN: dict[str, Callable[..., Backend]] = {
     "gpu": lambda **options: GpuBackend(options),
     "ref": _reference,
     "xla": XlaBackend,
+    "xla-gpu": XlaGpuBackend,
     "iree": IreeBackend,
+    "pjrt": PjrtBackend,
 }
 
 

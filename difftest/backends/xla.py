@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ...ir import ExecutionError, InputError, Module, UnsupportedError, parse
+from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import depends_on_devices, device_grid
 from ...ir.manual import has_manual_region
 from ...ir.values import array_leaves, checked_arguments
@@ -46,6 +46,16 @@ _descriptions: dict[tuple[RunnerProcess, str | None], str] = {}
 def _portable_text(module: Module) -> str:
     check_runnable(module)
     return str(portable(module))
+
+
+def sorted_out(error: ExecutionError) -> HloError:
+    """A bad option, a refusal of the module, or a crash."""
+    if "compile option" in error.message or "While setting option" in error.message:
+        return InputError(f"XLA refuses an option: {error}")
+    first_line = error.message.splitlines()[0]
+    # An exception that nothing caught is a crash, whatever it says.
+    is_refusal = _REFUSAL.search(first_line) and "what(): " not in first_line
+    return UnsupportedError(error.message[:2000]) if is_refusal else error
 
 
 class XlaBackend:
@@ -123,7 +133,7 @@ class XlaBackend:
             reason = error.message.splitlines()[0]
             raise UnsupportedError(f"jaxlib cannot convert it to StableHLO: {reason}") from None
 
-    def _options(self, *also_disabled: str) -> dict[str, Any]:
+    def compile_options(self, *also_disabled: str) -> dict[str, Any]:
         options = dict(self.xla_options)
         passes = [*split_names(options.pop("xla_disable_hlo_passes", "")), *also_disabled]
         for name in self.disable:
@@ -151,7 +161,7 @@ class XlaBackend:
                 flat_arguments(checked_arguments(module, args)) for args in device_args
             ],
             "grid": list(grid),
-            "options": self._options(*["spmd-partitioner"] * is_partitioned),
+            "options": self.compile_options(*["spmd-partitioner"] * is_partitioned),
             "platform": self.platform,
             "global_shapes": [list(shape.dims) for shape in results] if is_global else None,
         }
@@ -164,13 +174,7 @@ class XlaBackend:
         try:
             return self._worker(devices).call(function, self.timeout, **arguments)
         except ExecutionError as error:
-            if "compile option" in error.message or "While setting option" in error.message:
-                raise InputError(f"XLA refuses an option: {error}") from None
-            first_line = error.message.splitlines()[0]
-            # An exception that nothing caught is a crash, whatever it says.
-            if _REFUSAL.search(first_line) and "what(): " not in first_line:
-                raise UnsupportedError(error.message[:2000]) from None
-            raise
+            raise sorted_out(error) from None
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         results = self._call("run", **self.request(module, device_args))

@@ -12,6 +12,7 @@ _FUNCTIONS = {
     "Error_Message": (1, "error message message_size"),
     "Error_GetCode": (2, "error code:int"),
     "Plugin_Initialize": (3, ""),
+    "Plugin_Attributes": (4, "values values_size"),
     "Event_Destroy": (5, "event"),
     "Event_Await": (8, "event"),
     "Client_Create": (10, "options options_size get get_with put put_with client try try_with"),
@@ -24,8 +25,6 @@ _FUNCTIONS = {
         "client data type:int dims dims_size strides strides_size semantics:int device memory "
         "layout event buffer",
     ),
-    "DeviceDescription_Id": (23, "description id:int"),
-    "Device_GetDescription": (29, "device description"),
     "Executable_Destroy": (40, "executable"),
     "Executable_NumOutputs": (44, "executable count"),
     "Executable_Serialize": (49, "executable data data_size owner deleter"),
@@ -63,7 +62,8 @@ def record(fields: str, **values: Any) -> Any:
     for name, value in values.items():
         if isinstance(value, bytes | ctypes.Array):
             setattr(made, f"{name}_size", len(value))
-            value = ctypes.cast(value, c_void_p).value or 0
+            start: Any = value
+            value = ctypes.cast(start, c_void_p).value or 0
         elif isinstance(value, ctypes.Structure):
             value = ctypes.addressof(value)
         setattr(made, name, value)
@@ -123,6 +123,7 @@ class Plugin:
         major, minor = ctypes.cast(self._table, POINTER(c_int))[8:10]
         if major != 0:
             raise OSError(f"{path} has PJRT {major}.{minor}, and hlocheck knows only 0.x")
+        self._topologies: dict[Any, int] = {}
         self.version = f"{major}.{minor}"
         self.call("Plugin_Initialize")
 
@@ -145,6 +146,14 @@ class Plugin:
         status = _CODES[code] if 0 <= code < len(_CODES) else f"status {code}"
         raise PjrtError(f"{status}: {message.decode(errors='replace')}")
 
+    def numbers(self, attribute: str) -> list[int]:
+        """An attribute of the plugin that is a list, or nothing."""
+        made = self.call("Plugin_Attributes")
+        for entry in ctypes.cast(made.values, POINTER(_NamedValue))[: made.values_size]:
+            if entry.type == 2 and entry.name[: entry.name_size] == attribute.encode():
+                return ctypes.cast(entry.whole, POINTER(c_int64))[: entry.value_size]
+        return []
+
     def wait(self, event: int) -> None:
         if event:
             try:
@@ -152,7 +161,20 @@ class Plugin:
             finally:
                 self.call("Event_Destroy", event=event)
 
-    def serialized(self, executable: int) -> bytes:
+    def compile_for(self, topology: Mapping[str, str], code: Any, options: bytes) -> bytes:
+        """With no client and no device. Gives the serialized executable."""
+        if (key := tuple(topology.items())) not in self._topologies:
+            made = self.call(
+                "TopologyDescription_Create", name=b"-", options=named_values(topology)
+            )
+            self._topologies[key] = made.topology
+        made = self.call("Compile", topology=self._topologies[key], program=code, options=options)
+        try:
+            return self._serialized(made.executable)
+        finally:
+            self.call("Executable_Destroy", executable=made.executable)
+
+    def _serialized(self, executable: int) -> bytes:
         made = self.call("Executable_Serialize", executable=executable)
         data = text(made, "data")
         ctypes.CFUNCTYPE(None, c_void_p)(made.deleter)(made.owner)

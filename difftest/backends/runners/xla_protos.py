@@ -10,6 +10,7 @@ import cramjam
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 1 << 16, 24, 40
+_RIEGELI_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 _LAST_DESCRIPTOR_FIELD = 14
 
 
@@ -66,9 +67,11 @@ class Messages:
     def __call__(self, name: str, **fields: Any) -> Any:
         return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(name))(**fields)
 
-    def from_records(self, name: str, data: bytes) -> Any:
-        """A message that XLA split into records, of which the first says how to join the rest."""
+    def read(self, name: str, data: bytes) -> Any:
+        """XLA may split a message into records, of which the first says how to join the rest."""
         manifest, whole = self("xla.SplitProtoManifest"), self(name)
+        if not data.startswith(_RIEGELI_SIGNATURE):
+            return whole.FromString(data)
         first, *parts = _riegeli_records(data)
         manifest.ParseFromString(first)
         for record, part in zip(manifest.records, parts, strict=True):

@@ -1,0 +1,162 @@
+"""Compiles HLO text with XLA's CUDA plugin, for a GPU that is only described."""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import pjrt_api  # pyright: ignore[reportMissingImports]
+import xla_protos  # pyright: ignore[reportMissingImports]
+from google.protobuf import text_format
+from jaxlib import _hlo, xla_client  # pyright: ignore[reportAttributeAccessIssue]
+
+_PLUGIN = distribution("jax-cuda12-pjrt")
+_LIBRARY = str(_PLUGIN.locate_file("jax_plugins/xla_cuda12/xla_cuda_plugin.so"))
+_TOOLKIT = str(distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc"))
+_message = xla_protos.Messages(
+    _LIBRARY,
+    "xla/service/gpu/gpu_executable.proto",
+    "xla/pjrt/proto/compile_options.proto",
+    "xla/util/split_proto/split_proto.proto",
+)
+_FLAGS = _message("xla.DebugOptions").DESCRIPTOR.fields_by_name
+_OWN_FLAGS = {
+    "xla_gpu_cuda_data_dir": _TOOLKIT,  # Or XLA would prefer a system's CUDA.
+    "xla_dump_hlo_as_text": True,
+    "xla_dump_large_constants": True,
+    "xla_dump_compact_gte": False,
+    "xla_dump_full_hlo_config": False,
+    "xla_dump_buffer_assignment_analysis": False,
+    "xla_dump_emitter_re": "ptx",
+    # ptxas still vets the PTX, but nothing runs its cubin.
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
+_UNUSED_FIELDS = frozenset(["cubin", "assigned", "canonical_hlo", "layout", "gemm_config"])
+_OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: "double_field"}
+
+
+@functools.cache
+def _plugin() -> Any:
+    """It starts threads, so it must not be loaded before this process forks."""
+    return pjrt_api.Plugin(_LIBRARY)
+
+
+@functools.cache
+def _target(spec: str) -> str:
+    """Without the fields that are newer than this plugin."""
+    target = _message("stream_executor.GpuTargetConfigProto")
+    text_format.Parse(spec, target, allow_unknown_field=True)
+    device = target.gpu_device_info
+    if not (device.cuda_compute_capability.major and device.core_count):
+        raise ValueError("its gpu_device_info needs a cuda_compute_capability and a core_count")
+    return text_format.MessageToString(target)
+
+
+def describe(spec: str) -> dict[str, Any]:
+    _target(spec)
+    return {"version": _PLUGIN.version, "flags": list(_FLAGS)}
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    """The fields that are set. Enums are numbers."""
+    found = {}
+    for field, value in message.ListFields():
+        if field.name in _UNUSED_FIELDS:
+            continue
+        if not field.message_type:
+            found[field.name] = value if isinstance(value, str | bytes | int | float) else [*value]
+        elif field.message_type.GetOptions().map_entry:
+            found[field.name] = {k: _plain(v) for k, v in value.items() if hasattr(v, "ListFields")}
+        else:
+            found[field.name] = (
+                _plain(value) if hasattr(value, "ListFields") else [*map(_plain, value)]
+            )
+    return found
+
+
+def _options(grid: list[int], flags: dict[str, Any], as_is: bool, uses_shardy: bool) -> bytes:
+    replicas, partitions = grid
+    columns = [range(n, replicas * partitions, partitions) for n in range(partitions)]
+    build = {
+        "device_ordinal": -1,
+        "num_replicas": replicas,
+        "num_partitions": partitions,
+        "use_spmd_partitioning": partitions > 1,
+        "use_shardy_partitioner": uses_shardy,
+        "run_backend_only": as_is,
+        "device_assignment": {
+            "replica_count": replicas,
+            "computation_count": partitions,
+            "computation_devices": [{"replica_device_ids": column} for column in columns],
+        },
+    }
+    overrides = {name: {_OVERRIDES[type(value)]: value} for name, value in flags.items()}
+    return _message(
+        "xla.CompileOptionsProto", executable_build_options=build, env_option_overrides=overrides
+    ).SerializeToString()
+
+
+@contextlib.contextmanager
+def _compiled(
+    hlo: str, spec: str, grid: list[int], options: dict[str, Any], as_is: bool, dump: str | None
+) -> Iterator[tuple[bytes, Path]]:
+    """The serialized executable, and the folder of XLA's dumps."""
+    with (
+        contextlib.nullcontext(tempfile.mkdtemp(dir=dump, prefix="module_"))
+        if dump
+        else tempfile.TemporaryDirectory()
+    ) as folder:
+        own = {name: value for name, value in _OWN_FLAGS.items() if name in _FLAGS}
+        flags = {**own, **options, "xla_dump_to": folder}
+        proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
+        topology = {"target_config": _target(spec), "topology": f"1x1x{grid[0] * grid[1]}"}
+        settings = _options(grid, flags, as_is, "xla.sdy" in hlo)
+        yield (
+            _plugin().compile_for(topology, pjrt_api.program(proto, "hlo"), settings),
+            Path(folder),
+        )
+
+
+def _sharding(proto: Any) -> str:
+    copy = xla_client.OpSharding()
+    copy.ParseFromString(proto.SerializeToString())
+    return str(xla_client.HloSharding.from_proto(copy))
+
+
+def compile_module(**request: Any) -> dict[str, Any]:
+    with _compiled(**request) as (data, folder):
+        # The executable holds cubins only, and its constants are empty.
+        ptx = {str(path): path.read_text() for path in sorted(folder.glob("*.ptx"))}
+        hlo = max(folder.glob("*_gpu_after_optimizations.txt")).read_text()
+    outer = _message.read("xla.ExecutableAndOptionsProto", data)
+    executable = _message.read("xla.gpu.GpuExecutableProto", outer.serialized_executable)
+    module = executable.hlo_module_with_config.hlo_module
+    outputs = module.spmd_output_sharding
+    allocations = (
+        executable.buffer_allocations.values or executable.buffer_assignment.buffer_allocations
+    )
+    return {
+        "hlo": hlo,
+        "ptx": ptx,
+        "thunks": [*map(_plain, executable.thunks)],
+        "allocations": [*map(_plain, allocations)],
+        "outputs": [*map(_plain, executable.output_info_map)],
+        "constants": [*map(_plain, executable.constants)],
+        "parameter_shardings": [*map(_sharding, module.spmd_parameters_shardings)],
+        "result_shardings": [*map(_sharding, outputs.tuple_shardings or [outputs])],
+    }
+
+
+def changing_passes(**request: Any) -> list[str]:
+    """The passes that change this module, in order. XLA dumps a file after each."""
+    request["options"]["xla_dump_hlo_pass_re"] = ".*"
+    with _compiled(**request) as (_, folder):
+        found = (
+            re.search(r"\.after_([^.]+)\.before_", name) for name in sorted(os.listdir(folder))
+        )
+        return list(dict.fromkeys(m[1] for m in found if m and m[1] != "pipeline-start"))

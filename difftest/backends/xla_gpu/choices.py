@@ -1,0 +1,52 @@
+"""Draws XLA's own choices, so that a campaign reaches more than its defaults."""
+
+import random
+from collections.abc import Collection
+from typing import Any
+
+from .targets import CARDS
+
+_TILE_SIDES = ((16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128))
+"""XLA's autotuner never gives 8-bit factors a K of 16, and Triton miscompiles that."""
+TRITON = {"triton_warps": (2, 4, 8), "triton_stages": (1, 2, 3, 4), "triton_tma": (False, True)}
+_FLAGS: dict[str, tuple[Any, ...]] = {
+    # Each keeps a module's meaning, and is one that people set.
+    "xla_allow_excess_precision": (False,),
+    "xla_gpu_enable_triton_gemm": (False,),
+    "xla_gpu_gemm_rewrite_size_threshold": (0, 1 << 30),
+    "xla_gpu_deterministic_ops": (True,),
+    "xla_gpu_enable_scatter_determinism_expander": (True,),
+    "xla_gpu_enable_dynamic_slice_fusion": (True, False),
+    "xla_gpu_enable_latency_hiding_scheduler": (True,),
+    "xla_gpu_enable_while_loop_double_buffering": (True,),
+    "xla_gpu_copy_insertion_use_region_analysis": (True,),
+    "xla_gpu_experimental_disable_binary_libraries": (True,),
+    "xla_gpu_experimental_enable_triton_heroless_priority_fusion": (True,),
+    "xla_gpu_unsupported_enable_triton_multi_output_fusion": (True,),
+    "xla_gpu_force_conv_nchw": (True,),
+}
+_FLAGS_FOR_SEVERAL: dict[str, tuple[Any, ...]] = {
+    "xla_gpu_all_reduce_combine_threshold_bytes": (0,),
+    "xla_gpu_unsupported_use_all_reduce_one_shot_kernel": (True, False),
+    "xla_gpu_unsupported_enable_ragged_all_to_all_decomposer": (True,),
+    "xla_gpu_collective_permute_decomposer_threshold": (0,),
+}
+
+
+def draw_options(
+    source: random.Random, devices: int, wanted: Collection[str], known_flags: Collection[str]
+) -> dict[str, Any]:
+    flags = _FLAGS | (_FLAGS_FOR_SEVERAL if devices > 1 else {})
+    choices = {name: values for name, values in flags.items() if name in known_flags}
+    share = source.choice([0, 0.1, 0.3])
+    options = {
+        name: source.choice(values) for name, values in choices.items() if source.random() < share
+    }
+    options["target"] = source.choices(list(CARDS), [3, 1, 6])[0]
+    if source.random() < 0.5:
+        options["triton_tile"] = "x".join(str(source.choice(sides)) for sides in _TILE_SIDES)
+        options |= {name: source.choice(values) for name, values in TRITON.items()}
+    if source.random() < 0.1:
+        options["discarded_reads"] = "fail"
+    choices |= {**TRITON, "target": tuple(CARDS)}
+    return options | {k: v for k, values in choices.items() for v in values if f"{k}={v}" in wanted}

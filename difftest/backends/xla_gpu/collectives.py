@@ -1,0 +1,128 @@
+"""XLA's collective thunks. NCCL is taken by its meaning, and XLA's own kernels run."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....gpu.runtime import thunks as kinds
+from ....gpu.runtime.thunks import Buffer, Groups, Thunk
+from ....ir import Instruction, UnsupportedError, element_type
+from ....ir.types import ElementType
+from .memory import Arena, Proto, part
+
+_CROSS_REPLICA, _CROSS_PARTITION, _CROSS_REPLICA_AND_PARTITION = range(3)
+_REDUCTIONS = {1: np.add, 2: np.multiply, 3: np.minimum, 4: np.maximum}
+_INPUT, _OUTPUT, _RANK, _COUNT, _SCRATCH = range(5)
+"""XLA stores its C++ enum, which is one less than the message's own."""
+_BYTE = element_type("u8")
+
+
+def _reducer(reduction: Any, element: ElementType, peers: int) -> Callable[..., Any]:
+    def reduce(gathered: Any) -> list[Any]:
+        """Like a ring, it rounds after each step."""
+        with np.errstate(all="ignore"):
+            return [functools.reduce(reduction, gathered.view(element.dtype).reshape(peers, -1))]
+
+    return reduce
+
+
+@dataclass
+class CollectiveTranslator:
+    grid: tuple[int, int]
+    temporaries: Arena
+    symmetric: Arena
+
+    def _devices(self, config: Proto, lists: list[list[int]]) -> Groups:
+        """A device's number is `replica * partitions + partition`."""
+        ids, mode = np.arange(math.prod(self.grid)).reshape(self.grid), config.get("group_mode", 0)
+        if mode in (_CROSS_REPLICA, _CROSS_PARTITION):
+            rows = ids.T if mode == _CROSS_REPLICA else ids
+            groups = [row[members] for row in rows for members in lists or [slice(None)]]
+        elif mode == _CROSS_REPLICA_AND_PARTITION:
+            groups = [ids[members].ravel() for members in lists or [slice(None)]]
+        else:
+            groups = [ids.ravel()[members] for members in lists or [slice(None)]]
+        return tuple(tuple(group.tolist()) for group in groups)
+
+    def groups(self, thunk: Proto) -> Groups:
+        config = thunk["collective_config"]
+        return self._devices(config, [g["replica_ids"] for g in config.get("replica_groups", [])])
+
+    def pairs(self, thunk: Proto) -> Groups:
+        listed = thunk.get("source_target_pairs", [])
+        pairs = [[pair.get("source", 0), pair.get("target", 0)] for pair in listed]
+        return self._devices(thunk["collective_config"], pairs) if pairs else ()
+
+    def by_nccl(
+        self, kind: str, thunk: Proto, op: Instruction, sources: list[Buffer], targets: list[Buffer]
+    ) -> list[Thunk]:
+        opcode, found = kind.replace("_", "-"), []
+        groups = self.pairs(thunk) if kind == "collective_permute" else self.groups(thunk)
+
+        def call(opcode: str, source: Buffer, target: Buffer) -> Thunk:
+            return kinds.Collective(op, [source], [target], opcode, groups, _BYTE)
+
+        if thunk.get("has_dynamic_root"):
+            raise UnsupportedError(f"%{op.name} broadcasts from a root that is found as it runs")
+        if kind == "ragged_all_to_all":
+            data, offsets = op.operands[0].shape, op.operands[2].shape.type
+            row = thunk.get("num_row_elements", 0) * data.type.dtype.itemsize
+            return [kinds.Collective(op, sources, targets[1:2], opcode, groups, offsets, "", row)]
+        if kind == "all_to_all" and not thunk.get("has_split_dimension"):
+            size = sources[0].size
+            sent, got = (self.temporaries.temporary(op.name, size * len(sources)) for _ in range(2))
+            return [
+                *(kinds.Copy(op, [x], [part(sent, n * size, size)]) for n, x in enumerate(sources)),
+                call(opcode, sent, got),
+                *(kinds.Copy(op, [part(got, n * size, size)], [x]) for n, x in enumerate(targets)),
+            ]
+        for source, target, operand in zip(sources, targets, op.operands, strict=False):
+            if not target.size:
+                continue
+            if kind not in ("all_reduce", "reduce_scatter"):
+                found.append(call(opcode, source, target))
+                continue
+            parts = self.temporaries.temporary(op.name, target.size * len(groups[0]))
+            if len(set(map(len, groups))) > 1:
+                raise UnsupportedError(f"%{op.name} reduces over groups of unequal sizes")
+            reduce = _reducer(
+                _REDUCTIONS[thunk["reduction_kind"]], operand.shape.type, len(groups[0])
+            )
+            found.append(
+                call("all-gather" if kind == "all_reduce" else "all-to-all", source, parts)
+            )
+            found.append(kinds.HostCall(op, [parts], [target], reduce))
+        return found
+
+    def _scratch(self, size: int, copies: int) -> range:
+        start = self.symmetric.take(size * copies)
+        return range(start, start + size * copies)
+
+    def by_kernel(
+        self, thunk: Proto, kernel: kinds.KernelLaunch, sources: list[Buffer], targets: list[Buffer]
+    ) -> Thunk:
+        op, groups, spec = kernel.op, self.groups(thunk), thunk.get("kernel_spec")
+        if spec is None:  # Older plugins have one signature, and leave it unsaid.
+            flags = self._scratch(4 * len(groups[0]) * math.prod(kernel.grid), 2)
+            staging = self._scratch(sources[0].size + -sources[0].size % 256, 2)
+            arguments: list[Any] = [sources[0], targets[0], "rank", "count", flags, staging]
+            return kinds.PeerLaunch(op, sources, targets, groups, kernel, arguments, 2)
+        buffers = [*spec.get("input_buffer_specs", []), *spec.get("output_buffer_specs", [])]
+        if any(buffers) or spec.get("copy_input_to_scratch"):
+            raise UnsupportedError(
+                f"%{op.name} is a kernel that shares its own operands with peers"
+            )
+        scratch = [
+            self._scratch(area.get("size_bytes", 0), 1 + area.get("should_double_buffer", 0))
+            for area in spec.get("scratch_buffers", [])
+        ]
+        choices = {_INPUT: sources, _OUTPUT: targets, _SCRATCH: scratch}
+        choices |= {_RANK: ["rank"], _COUNT: ["count"]}
+        listed = spec["argument_descriptors"]
+        arguments = [choices[x.get("type", 0)][x.get("index", 0)] for x in listed]
+        increment = spec.get("invocation_count_increment", 0)
+        return kinds.PeerLaunch(op, sources, targets, groups, kernel, arguments, increment)

@@ -1,0 +1,106 @@
+"""What XLA compiled, loaded on the simulator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....gpu.devices.simulator import KernelFault, Simulator
+from ....gpu.runtime.host import Host
+from ....gpu.runtime.loaded import LoadedExecutable
+from ....ir import ExecutionError, HloError, Shape, UnsupportedError, parse
+from ....ir.sharding import Kind, Sharding, read_sharding
+from ....ir.values import array_leaves
+from .kernels import Observer, describe_kernel
+from .memory import Proto, from_bytes, to_bytes
+from .translation import Translation
+
+
+def _region(sharding: Sharding, local: Shape, device: int) -> tuple[Any, ...]:
+    """The part of a global array that a device holds. The last tile may be short."""
+    if sharding.kind is not Kind.TILED:
+        return (...,)
+    tile = np.unravel_index(sharding.devices.index(device), sharding.tiles)
+    return tuple(slice(n * size, (n + 1) * size) for n, size in zip(tile, local.dims, strict=False))
+
+
+def _shard(array: Any, sharding: Sharding, local: Shape, device: int) -> Any:
+    own, padded = array[_region(sharding, local, device)], np.zeros(local.dims, array.dtype)
+    padded[(*map(slice, own.shape), ...)] = own
+    return padded
+
+
+def _assembled(parts: Sequence[Any], sharding: Sharding, local: Shape, dims: list[int]) -> Any:
+    whole, seen = np.zeros(dims, local.type.dtype), {}
+    for device in sharding.devices or range(len(parts)):
+        region = _region(sharding, local, device)
+        own = parts[device][(*map(slice, whole[region].shape), ...)]
+        first, data = seen.setdefault(str(region), (device, own.tobytes()))
+        if data != own.tobytes():
+            error = ExecutionError(
+                f"devices {first} and {device} hold different copies of a result"
+            )
+            error.failure = "wrong result"
+            raise error
+        whole[region] = own
+    return whole
+
+
+class XlaProgram:
+    def __init__(self, compiled: Proto, grid: tuple[int, int]) -> None:
+        try:
+            self.module = parse(compiled["hlo"])
+        except HloError as error:
+            raise UnsupportedError(f"hlocheck cannot read what XLA compiled: {error}") from None
+        self._compiled, self._grid = compiled, grid
+        parameters = Shape.tuple_of(x.shape for x in self.module.entry.parameters)
+        self._inputs, self._outputs = map(array_leaves, (parameters, self.module.entry.root.shape))
+        if any(shape.is_dynamic for shape in (*self._inputs, *self._outputs)):
+            raise UnsupportedError("an array of dynamic size cannot be passed in or out")
+        self.translation = Translation(compiled, self.module, grid, None)
+        self.discarded_reads: list[KernelFault] = []
+
+    def describe(self, name: str, with_stores: bool = True) -> str:
+        """The kernel of this name, or that of the instruction of this name."""
+        for launch in self.translation.launches:
+            if name in (launch.name, launch.op.name):
+                return describe_kernel(launch, self.translation.binaries[launch.name], with_stores)
+        return ""
+
+    def explained(self, fault: KernelFault) -> KernelFault:
+        fault.message = "\n".join(filter(None, [fault.message, self.describe(fault.kernel, False)]))
+        fault.location, fault.args = None, (fault.message, None)
+        return fault
+
+    def run(
+        self, device_args: Sequence[Sequence[Any]], observe: Observer | None
+    ) -> list[list[Any]]:
+        """Arguments and results are flat lists of arrays."""
+        translation = self.translation
+        if observe:
+            translation = Translation(self._compiled, self.module, self._grid, observe)
+        self.discarded_reads = []
+        device = Simulator(on_discarded_read=self.discarded_reads.append)
+        loaded = LoadedExecutable(translation.executable, device)
+        data = [[*map(to_bytes, arrays, self._inputs)] for arrays in device_args]
+        try:
+            if len(data) == 1 and not translation.communicates:
+                results = [loaded.run(data[0], Host())]
+            else:
+                results = loaded.run_replicated(data, [Host(n) for n in range(len(data))])
+        except KernelFault as fault:
+            raise self.explained(fault) from None
+        return [[*map(from_bytes, result, self._outputs)] for result in results]
+
+    def run_global(
+        self, args: Sequence[Any], dims: Sequence[list[int]], observe: Observer | None
+    ) -> list[Any]:
+        """For a module that XLA has partitioned. `dims` are those of the whole results."""
+        given, returned = (
+            [*map(read_sharding, self._compiled[f"{role}_shardings"])]
+            for role in ("parameter", "result")
+        )
+        inputs = list(zip(args, given or [Sharding()] * len(args), self._inputs, strict=True))
+        results = self.run([[_shard(*x, n) for x in inputs] for n in range(self._grid[1])], observe)
+        shardings = returned * len(dims) if len(returned) == 1 else returned
+        return [*map(_assembled, zip(*results, strict=True), shardings, self._outputs, dims)]

@@ -1,0 +1,86 @@
+"""The GPUs that XLA can compile for, from NVIDIA's data sheets and CUDA's programming guide."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ....ir import InputError
+from ....ir.contents import decode, read_bytes
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    lanes: int
+    """f32 units in each multiprocessor."""
+    threads: int
+    shared_kib: int
+    l2_mib: int
+    memory_gib: int
+    gigabytes_per_second: int
+    ghz: float
+    f16_products: int
+    """What each of a multiprocessor's four tensor cores does in a cycle."""
+
+
+CARDS = {
+    "A100": Card((8, 0), 108, 64, 2048, 164, 40, 80, 2039, 1.41, 256),
+    "L4": Card((8, 9), 58, 128, 1536, 100, 48, 24, 300, 2.04, 128),
+    "H100": Card((9, 0), 132, 128, 2048, 228, 50, 80, 3352, 1.98, 512),
+}
+_TENSOR_RATES = {
+    # By XLA's number for the type, against f16's: s8, u8, f16, f32 (as TF32), bf16 and two fp8s.
+    2: 2, 6: 2, 10: 1, 11: 0.5, 16: 1, 19: 2, 20: 2,
+}  # fmt: skip
+_SPEC = """platform_name: "CUDA" device_description_str: "NVIDIA {name}"
+gpu_device_info {{
+  name: "NVIDIA {name}" device_vendor: "NVIDIA Corporation"
+  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
+  core_count: {card.multiprocessors} fpus_per_core: {card.lanes} clock_rate_ghz: {card.ghz}
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {card.threads}
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  max_blocks_per_multiprocessor: {blocks}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_core: {shared}
+  shared_memory_per_block_optin: {opt_in} reserved_shared_memory_per_block: 1024
+  l2_cache_size: {l2} device_memory_size: {memory} memory_bandwidth: {bandwidth}
+  device_address_bits: 64 collective_memory_granularity: 2097152
+  device_interconnect_info {{ active_links: {links} }}
+  driver_version: "12.9.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
+  dnn_version: "9.10.1"
+  matrix_unit_description {{ {rates} }}
+}}"""
+
+
+def _spec(name: str, card: Card) -> str:
+    rates = (
+        f"rate_infos {{ key: {key} value {{ clock_rate_ghz: {card.ghz} units_per_core: 4 "
+        f"ops_per_clock: {int(card.f16_products * rate)} }} }}"
+        for key, rate in _TENSOR_RATES.items()
+    )
+    major, minor = card.capability
+    return _SPEC.format(
+        name=name,
+        card=card,
+        major=major,
+        minor=minor,
+        extension="ACCELERATED_FEATURES" if major == 9 else "NONE",
+        blocks=card.threads // 64,
+        shared=card.shared_kib << 10,
+        opt_in=card.shared_kib - 1 << 10,
+        l2=card.l2_mib << 20,
+        memory=card.memory_gib << 30,
+        bandwidth=card.gigabytes_per_second * 10**9,
+        links={"A100": 12, "H100": 18}.get(name, 0),
+        rates=" ".join(rates),
+    )
+
+
+def target_spec(target: str) -> tuple[str, str]:
+    """A name for reports, and XLA's `GpuTargetConfigProto` as text."""
+    if card := CARDS.get(target.upper()):
+        return target.upper(), _spec(target.upper(), card)
+    path = Path(target).expanduser()
+    if not path.is_file():
+        raise InputError(f"target={target} is neither a spec file nor one of {', '.join(CARDS)}")
+    return path.name, decode(read_bytes(str(path)), target)

@@ -1,0 +1,210 @@
+"""The real XLA:GPU, on the simulator. Most of these need the `xla-gpu` extra."""
+
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from support import bundled, hlo, normal
+
+from hlocheck import difftest, ir
+from hlocheck.difftest.backends import get_backend
+from hlocheck.difftest.backends.xla_gpu import memory
+from hlocheck.difftest.backends.xla_gpu.targets import target_spec
+from hlocheck.difftest.findings.reproducer import standalone_script
+from hlocheck.difftest.oracle.checking import quick_check
+from hlocheck.difftest.oracle.kernels import judge_kernels
+from hlocheck.difftest.transform.runs import Run
+
+needs_plugin = pytest.mark.skipif(
+    not (find_spec("jax_plugins") and find_spec("jax_plugins.xla_cuda12")),
+    reason="needs the xla-gpu extra",
+)
+SQUARE = "x = f32[40,3] parameter(0)\ny = multiply(x, x)"
+
+
+def ptx_of(backend, module, args):
+    return "".join(x.ptx for x in backend.program(module, [args]).translation.binaries.values())
+
+
+def test_arrays_lie_as_their_layouts_say():
+    shape = hlo("x = s4[2,3]{0,1:E(4)} parameter(0)").entry.root.shape
+    array = np.array([[1, 2, 3], [-1, -2, -3]], shape.type.dtype)
+    data = memory.to_bytes(array, shape)
+    assert data.tolist() == [0xF1, 0xE2, 0xD3]
+    assert memory.from_bytes(data, shape).tolist() == array.tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"taget": "A100"}, "no option 'taget'.*target"),
+        ({"target": "H1000"}, "neither a spec file nor one of A100"),
+        ({"triton_tile": "64x48x32"}, "powers of two"),
+        ({"as_is": "yes"}, "true or false"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ir.InputError, match=message):
+        get_backend("xla-gpu", **options)
+
+
+@needs_plugin
+def test_a_spec_file_and_flags(tmp_path):
+    (path := tmp_path / "mine.txtpb").write_text(
+        "from_the_future: 1\n" + target_spec("L4")[1], "utf-16"
+    )
+    backend, module, args = get_backend("xla-gpu", target=str(path)), hlo(SQUARE), [normal(40, 3)]
+    assert ".target sm_89" in ptx_of(backend, module, args)
+    assert backend.device.endswith("for mine.txtpb, on the simulator")
+    assert "mul.rn.ftz" in ptx_of(get_backend("xla-gpu", xla_gpu_ftz=True), module, args)
+    with pytest.raises(ir.InputError, match="no flag xla_gpu_ftzz"):
+        get_backend("xla-gpu", xla_gpu_ftzz=True).require_available()
+    path.write_text("platform_name: 'ROCM'")
+    with pytest.raises(ir.InputError, match="needs a cuda_compute_capability"):
+        get_backend("xla-gpu", target=str(path)).require_available()
+
+
+@needs_plugin
+@pytest.mark.parametrize(
+    ("element", "tma", "marks"),
+    [("bf16", True, ["wgmma", "cp.async.bulk.tensor"]), ("f32", False, ["wgmma", "cp.async.cg"])],
+)
+def test_tritons_hopper_kernels(element, tma, marks):
+    """They are right on hardware, so they test the simulator's reading of these instructions."""
+    module = hlo(
+        f"a = {element}[72,96] parameter(0)\nb = {element}[96,40] parameter(1)\n"
+        "d = f32[72,40] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+    )
+    a, b = (np.round(normal(*dims) * 4) for dims in [(72, 96), (96, 40)])
+    args = [x.astype(ir.element_type(element).dtype) for x in (a, b)]
+    backend = get_backend("xla-gpu", triton_tile="64x32x32", triton_stages=3, triton_tma=tma)
+    assert (backend.run(module, [args])[0] == a @ b).all()
+    assert all(mark in ptx_of(backend, module, args) for mark in marks)
+
+
+@needs_plugin
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("models/lstm_scan", {"target": "A100"}),
+        ("collectives/psum_2", {"xla_gpu_unsupported_use_all_reduce_one_shot_kernel": True}),
+        ("collectives/ragged_all_to_all_4", {}),
+        ("collectives/all_to_all_strided_2x4", {}),
+        ("collectives/psum_scatter_4", {}),
+    ],
+)
+def test_loops_and_collectives(name, options):
+    case = bundled(name)
+    assert quick_check(case.module, case.device_args, get_backend("xla-gpu", **options))
+
+
+@needs_plugin
+def test_a_global_module_goes_through_the_partitioner():
+    module = hlo(
+        "x = f32[6,4] parameter(0), sharding={devices=[1,2]1,0}\nz = f32[] constant(0)\n"
+        "s = f32[6] reduce(x, z), dimensions={1}, to_apply={add f32}, sharding={devices=[2]0,1}",
+        "num_partitions=2",
+    )
+    x, backend = np.round(normal(6, 4) * 9), get_backend("xla-gpu")
+    assert backend.run(module, [[x]])[0].tolist() == x.sum(1).tolist()
+    assert str(backend.program(module, [[x]]).module.entry.root.shape) == "f32[3]"
+
+
+@needs_plugin
+def test_a_library_call_is_evaluated_by_its_meaning_and_named():
+    module = hlo("x = f32[3,8] parameter(0)\ny = c64[3,5] fft(x), fft_type=RFFT, fft_length={8}")
+    assert difftest.check(module, normal(3, 8), backend=(backend := get_backend("xla-gpu")))
+    assert backend.notes(module) == ["evaluated by their meaning, not run: cuFFT"]
+
+
+FUSED = """HloModule m, is_scheduled=true
+body { p = f32[4,3]{1,0} parameter(0)
+  b = f32[3,4]{0,1} bitcast(p)
+  ROOT n = f32[3,4]{0,1} negate(b) }
+ENTRY e { x = f32[4,3]{1,0} parameter(0)
+  ROOT mine = f32[3,4]{0,1} fusion(x), kind=kLoop, calls=body }"""
+
+
+@needs_plugin
+def test_as_is_keeps_fusions_and_layouts():
+    module, x = ir.parse(FUSED), normal(4, 3)
+    kept, afresh = get_backend("xla-gpu", as_is=True), get_backend("xla-gpu")
+    assert all((backend.run(module, [[x]])[0] == -x.T).all() for backend in (kept, afresh))
+    assert ".entry mine(" in ptx_of(kept, module, [x]) and not kept.notes(module)
+    assert "compiled afresh" in afresh.notes(module)[0]
+
+
+def with_edited_ptx(monkeypatch, old, new):
+    backend = get_backend("xla-gpu")
+    compile_ = type(backend)._compile
+
+    def edited(self, function, *args):
+        found = compile_(self, function, *args)
+        if function != "compile_module":
+            return ["fusion"]
+        return found | {"ptx": {k: re.sub(old, new, v) for k, v in found["ptx"].items()}}
+
+    monkeypatch.setattr(type(backend), "_compile", edited)
+    return backend
+
+
+@needs_plugin
+def test_a_wrong_kernel_is_named_with_its_emitter_and_line(monkeypatch):
+    """The fault shows only where the two ops share a kernel."""
+    backend = with_edited_ptx(monkeypatch, r"(?s)(mul\.rn\.f32.*)add\.rn\.f32", r"\1sub.rn.f32")
+    module, args = hlo(f"{SQUARE}\nz = add(y, x)"), [[normal(40, 3)]]
+    found = judge_kernels(module, args, backend, backend.profile)
+    said = backend.describe_kernel(found.culprit)
+    assert re.search(r"kernel \w+ is from XLA's loop emitter; it starts at line \d+", said)
+
+
+@needs_plugin
+def test_a_stray_read_is_a_fault_a_note_or_a_finding(monkeypatch):
+    module, args = hlo(SQUARE), [[normal(40, 3)]]
+    load = r"(ld\.global\.nc\.b32\s+%r\d+, \[(%rd\d+))\];"
+    with monkeypatch.context() as patch:
+        verdict = quick_check(module, args, with_edited_ptx(patch, load, r"\1+4];"))
+    assert verdict.failure == "bounds" and re.search(r"at line \d+, `ld\.global", verdict.message)
+    backend = with_edited_ptx(monkeypatch, load, r"\1]; { .reg .b32 v; ld.global.b32 v, [\2+4]; }")
+    assert quick_check(module, args, backend) and "discards the value" in backend.notes(module)[0]
+    strict = get_backend("xla-gpu", discarded_reads="fail")
+    assert quick_check(module, args, strict).failure == "discarded-read"
+
+
+@needs_plugin
+def test_passes_can_be_listed_and_left_out():
+    module, args = hlo("x = f32[9] parameter(0)\ny = negate(x)\nz = negate(y)"), [normal(9)]
+    backend = get_backend("xla-gpu")
+    simplifiers = [name for name in backend.passes(module, [args]) if "simp" in name]
+    without = backend.without(["algsimp", *simplifiers])
+    assert simplifiers and ["negate" in str(b.program(module, [args]).module) for b in (backend, without)] == [False, True]  # fmt: skip
+
+
+@needs_plugin
+def test_drawn_choices_compile():
+    backend, module = get_backend("xla-gpu"), hlo(SQUARE)
+    draws = [backend.draw_options(random.Random(n), 2, ())[0] for n in range(60)]
+    everything = {name: value for options in draws for name, value in options.items()}
+    assert {
+        "target",
+        "triton_tile",
+        "triton_warps",
+        "xla_gpu_enable_triton_gemm",
+    } <= everything.keys()
+    assert quick_check(module, [[normal(40, 3)]], get_backend("xla-gpu", **everything))
+
+
+@needs_plugin
+def test_the_script_is_for_a_real_gpu_and_needs_only_jax():
+    run = Run(hlo(SQUARE), [[normal(40, 3)]], {"target": "A100"})
+    script = standalone_script(run, "xla-gpu")
+    assert "on the simulator" in script and not re.search("(import|from) hlocheck", script)
+    as_is = standalone_script(replace(run, module=ir.parse(FUSED), device_args=[[normal(4, 3)]], options={"as_is": True}), "xla-gpu")  # fmt: skip
+    assert compile(as_is, "script", "exec") and "calls=%body" in as_is
+    ended = subprocess.run([sys.executable, "-"], input=script.replace("'cuda'", "'cpu'"), capture_output=True, text=True)  # fmt: skip
+    assert ended.stdout == "right\n", ended.stderr
