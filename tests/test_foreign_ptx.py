@@ -212,6 +212,12 @@ def test_bits_may_be_swapped_into_a_word_that_holds_nothing():
     body = """ld.global.b32 %r0, [%out]; shl.b32 %r1, %i, 2;
     L: bfi.b32 %r2, %i, %r0, %r1, 4; atom.global.cas.b32 %r3, [%out], %r0, %r2; setp.ne.b32 %p0, %r3, %r0; mov.b32 %r0, %r3; @%p0 bra L;"""
     assert run(body, 1, threads=8).tolist() == [0x76543210]
+    in_place = f"ld.global.u8 %r5, [%out+1]; {body}"
+    assert run(in_place, u32([0]), threads=8).tolist() == [0x76543210]
+    onlooker = in_place.replace(
+        "; ld.global.b32", "; setp.eq.u32 %p1, %i, 7; @%p1 ret; ld.global.b32"
+    )
+    trips("race", "reads", onlooker, u32([0]), threads=8)
     assert run(body, 1, threads=7)[0] >> 28 not in (0, 7)
     trips("uninitialised", "nothing has written", body.replace("bfi.b32 %r2, %i, %r0, %r1, 4", "add.u32 %r2, %i, %r0"), 1, threads=8)  # fmt: skip
 

@@ -58,4 +58,6 @@ def seed_kind(load: Statement) -> Seed | None:
         if s.position in users and s not in updates
     )
     inserts = only_bits and all(".cas" in s.opcode for s in updates)
+    if inserts:
+        function.insertions.update(s.position for s in (load, *updates))
     return Seed.INSERTION if inserts else Seed.UPDATE

@@ -112,6 +112,8 @@ class Function:
     variables: list[str] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
     decoded: dict[int, Any] = field(default_factory=dict)
+    insertions: set[int] = field(default_factory=set)
+    """The positions of the loads and swaps that only put bits into a word, once decoded."""
 
     def reached(self) -> list["Function"]:
         """It and all that it calls."""

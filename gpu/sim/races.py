@@ -185,6 +185,16 @@ class _CellHistory:
         is_read_then_write = (self._field("kind", a) == READ) & (self._field("kind", b) == WRITE)
         return took_part & is_read_then_write & (self.threads[a] // WARP == self.threads[b] // WARP)
 
+    def _reads_its_own_bits(self, a: Array, b: Array) -> Array:
+        """Threads that each swap their own bits into a word may first read those bits there."""
+        statements = [access.statement for access in self.accesses]
+        inserts = np.array([s.position in s.function.insertions for s in statements])[self.access]
+        reads = self._field("kind", a) == READ
+        reader, other = np.where(reads, a, b), np.where(reads, b, a)
+        keys = (self.cells << 32) + self.threads
+        is_read = self._field("kind", reader) == READ
+        return is_read & inserts[other] & np.isin(keys[reader], keys[inserts])
+
     def _row(self, entry: int) -> tuple[Access, int]:
         access = self.accesses[self.access[entry]]
         index = self.order[entry] - self.firsts[self.access[entry]]
@@ -192,7 +202,8 @@ class _CellHistory:
 
     def check(self, blocks: Array) -> None:
         for a, b in self._neighbours():
-            for is_safe in (self._are_ordered, self._stores_the_same, self._writer_read_it_too):
+            excuses = self._stores_the_same, self._writer_read_it_too, self._reads_its_own_bits
+            for is_safe in (self._are_ordered, *excuses):
                 if a.size:
                     unsafe = ~is_safe(a, b)
                     a, b = a[unsafe], b[unsafe]

@@ -43,7 +43,14 @@ _OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: 
 @functools.cache
 def _plugin() -> Any:
     """It starts threads, so it must not be loaded before this process forks."""
-    return pjrt_api.Plugin(_LIBRARY)
+    log = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:  # It says that there is no driver, which is known.
+            os.dup2(nowhere.fileno(), 2)
+            return pjrt_api.Plugin(_LIBRARY)
+    finally:
+        os.dup2(log, 2)
+        os.close(log)
 
 
 @functools.cache

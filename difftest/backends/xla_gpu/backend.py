@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ....ir import ExecutionError, InputError, Instruction, Module, parse
+from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
 from ....ir.devices import device_grid
 from ....ir.parser import suggestion
 from ....ir.values import checked_arguments
@@ -31,6 +31,8 @@ _DEFAULT_FLAGS = {
 _TILE_FLAGS = ("xla_gpu_override_triton_config", "xla_gpu_override_gemm_autotuner")
 _SWITCHES = {"triton-gemm": {"xla_gpu_enable_triton_gemm": False}}
 """What is not a pass of XLA's, but can be left out like one."""
+_BAD_INPUT = re.compile(r"Failed after pipeline-start|Could not convert JSON string to proto")
+"""XLA's verifier refuses the module as it came, or it was compiled for another kind of device."""
 _OWN_OPTIONS = """python target as_is flags disable timeout dump discarded_reads triton_tile
 triton_warps triton_stages triton_tma""".split()
 
@@ -86,7 +88,8 @@ class XlaGpuBackend:
 
     def _environment(self) -> dict[str, str]:
         flags = [os.environ.get("XLA_FLAGS", ""), str(self.options.get("flags", ""))]
-        return {"XLA_FLAGS": " ".join(filter(None, flags))}
+        # A dead process is judged by its last words, which must not be chatter.
+        return {"XLA_FLAGS": " ".join(filter(None, flags)), "TF_CPP_MIN_LOG_LEVEL": "2"}
 
     def _call(self, function: str, timeout: float, **arguments: Any) -> Any:
         process = shared_process("xla_gpu_runner", self._xla.python, self._environment())
@@ -153,6 +156,8 @@ class XlaGpuBackend:
                 dump=dump,
             )
         except ExecutionError as error:
+            if _BAD_INPUT.search(error.message) and not error.signal:
+                raise UnsupportedError(error.message[:2000]) from None
             raise sorted_out(error) from None
 
     def program(self, module: Module, device_args: DeviceArgs) -> XlaProgram:

@@ -12,7 +12,7 @@ from ....gpu.runtime import thunks as kinds
 from ....gpu.runtime.thunks import Buffer, Groups, Thunk
 from ....ir import Instruction, UnsupportedError, element_type
 from ....ir.types import ElementType
-from .memory import Arena, Proto, part
+from .memory import GARBAGE, Arena, Proto, part
 
 _CROSS_REPLICA, _CROSS_PARTITION, _CROSS_REPLICA_AND_PARTITION = range(3)
 _REDUCTIONS = {1: np.add, 2: np.multiply, 3: np.minimum, 4: np.maximum}
@@ -21,11 +21,13 @@ _INPUT, _OUTPUT, _RANK, _COUNT, _SCRATCH = range(5)
 _BYTE = element_type("u8")
 
 
-def _reducer(reduction: Any, element: ElementType, peers: int) -> Callable[..., Any]:
+def _reducer(reduction: Any, element: ElementType, size: int) -> Callable[..., Any]:
     def reduce(gathered: Any) -> list[Any]:
-        """Like a ring, it rounds after each step."""
+        """Like a ring, it rounds after each step. A small group leaves the last rows empty."""
+        rows = gathered.reshape(-1, size)
+        parts = rows.filled(GARBAGE)[: 1 + np.flatnonzero(rows.count(1)).max(initial=0)]
         with np.errstate(all="ignore"):
-            return [functools.reduce(reduction, gathered.view(element.dtype).reshape(peers, -1))]
+            return [functools.reduce(reduction, parts.view(element.dtype))]
 
     return reduce
 
@@ -86,16 +88,12 @@ class CollectiveTranslator:
             if kind not in ("all_reduce", "reduce_scatter"):
                 found.append(call(opcode, source, target))
                 continue
-            parts = self.temporaries.temporary(op.name, target.size * len(groups[0]))
-            if len(set(map(len, groups))) > 1:
-                raise UnsupportedError(f"%{op.name} reduces over groups of unequal sizes")
-            reduce = _reducer(
-                _REDUCTIONS[thunk["reduction_kind"]], operand.shape.type, len(groups[0])
-            )
+            parts = self.temporaries.temporary(op.name, target.size * max(map(len, groups)))
+            reduce = _reducer(_REDUCTIONS[thunk["reduction_kind"]], operand.shape.type, target.size)
             found.append(
                 call("all-gather" if kind == "all_reduce" else "all-to-all", source, parts)
             )
-            found.append(kinds.HostCall(op, [parts], [target], reduce))
+            found.append(kinds.HostCall(op, [parts], [target], reduce, is_partial=True))
         return found
 
     def _scratch(self, size: int, copies: int) -> range:

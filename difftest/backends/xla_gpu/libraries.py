@@ -11,12 +11,10 @@ from .... import ref
 from ....gpu.runtime.thunks import Buffer, HostCall
 from ....ir import Builder, Instruction, Module, Shape, UnsupportedError
 from ....ir.values import flatten
-from .memory import Proto, byte_size, from_bytes, to_bytes
+from .memory import GARBAGE, Proto, byte_size, from_bytes, to_bytes
 
 Places = tuple[list[Proto], list[Proto]]
 """Of the instruction's operands, and of its results without the workspace."""
-
-_GARBAGE = 0x7B
 
 
 def _present(thunk: Proto, names: str) -> list[Proto]:
@@ -85,7 +83,7 @@ def library_call(op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> 
 
     def evaluate(*data: Any) -> Sequence[Any]:
         # The padding of a dynamic array holds nothing, and is passed along with the rest.
-        arrays = map(from_bytes, (x.filled(_GARBAGE) for x in data), inputs)
+        arrays = map(from_bytes, (x.filled(GARBAGE) for x in data), inputs)
         return [*map(to_bytes, flatten(ref.run(module, *operands.nest(arrays))), outputs)]
 
     return HostCall(op, reads, writes, evaluate, is_partial=True)

@@ -12,6 +12,8 @@ from ....ir import Shape, UnsupportedError
 Proto = Mapping[str, Any]
 """One of XLA's messages, without the fields that have their defaults."""
 
+GARBAGE = 0x7B
+"""For bytes that hold nothing, such as a dynamic array's padding, when the host must read them."""
 _ALIGNMENT = 256
 
 
