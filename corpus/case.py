@@ -2,7 +2,7 @@
 
 import io
 import os
-import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from ..ir.devices import depends_on_devices, device_grid
 from ..ir.limiting import current_limits
 from ..ir.types import TYPES
 from ..ir.values import array_leaves, flatten
+from .naming import keys_by_name
 from .storage import Array, read_arrays, write_atomically
 
 FORMAT_VERSION = 1
@@ -42,9 +43,7 @@ class _Stored:
         files = list(map(read_arrays, paths))
         self.arrays = files[0]
         if len(files) > 1:
-            if any(list(arrays) != ["arg0"] for arrays in files):
-                raise InputError(f"{self.name}: give one .npz, or an .npy for each argument")
-            self.arrays = {f"arg{n}": arrays["arg0"] for n, arrays in enumerate(files)}
+            self.arrays = self._merged(paths, files)
         if self._integer("version") > FORMAT_VERSION:
             raise InputError(
                 f"{self.name} has format version {self.arrays['version']}; "
@@ -52,6 +51,22 @@ class _Stored:
             )
         self.devices = self._integer("devices")
         current_limits().require("max_devices", self.devices, f"{self.name} is for {{}} devices")
+
+    def _merged(self, paths: Sequence[Path], files: list[dict[str, Array]]) -> dict[str, Array]:
+        """Beside files of named arrays, an `.npy` has the name of its file."""
+        if all(list(arrays) == ["arg0"] for arrays in files):
+            return {f"arg{n}": arrays["arg0"] for n, arrays in enumerate(files)}
+        named = [
+            (path.stem if list(arrays) == ["arg0"] else key, array)
+            for path, arrays in zip(paths, files, strict=True)
+            for key, array in arrays.items()
+        ]
+        if len(dict(named)) < len(named) or {"arg0", "arr_0"} & dict(named).keys():
+            raise InputError(
+                f"{self.name}: give one .npz, or an .npy for each argument, "
+                "or files of arrays with distinct names"
+            )
+        return dict(named)
 
     def _integer(self, key: str) -> int:
         value = self.arrays.get(key, np.array(0))
@@ -72,13 +87,21 @@ class _Stored:
 
     def _argument_keys(self, module: Module, shapes: Sequence[Shape]) -> list[str]:
         """`arg0`, …; from a plain np.savez, `arr_0`, … or the parameters' names."""
-        names = [parameter.name for parameter in module.entry.parameters]
-        stems = [re.sub(r"\.\d+$", "", name) for name in names]
-        if "arg0" not in self.arrays and "arr_0" not in self.arrays:
-            for keys in (names, stems):
-                if len(keys) == len(shapes) and sorted(keys) == sorted(self.arrays):
-                    return keys
+        is_numbered = "arg0" in self.arrays or "arr_0" in self.arrays
+        parameters = [p for p in module.entry.parameters if p.shape.is_array]
+        if not is_numbered and shapes and len(parameters) == len(shapes):
+            return keys_by_name(self.name, parameters, self.arrays)
         return self._numbered("arr_" if "arr_0" in self.arrays else "arg", shapes)
+
+    def _check_untyped(self, key: str, shape: Shape) -> None:
+        """A byte may be of any of the types that NumPy lacks. Its high bits rule some out."""
+        lost = f"{self.name}: np.save did not keep the type of {key}"
+        remedy = 'name the types in the .npz, as with arg_types=["int4", "float32"]'
+        bits = int(self.arrays[key].view(np.uint8).max(initial=0)).bit_length()
+        is_narrower = shape.type.bits == 8 and 0 < bits <= 4 and self.arrays[key].size > 1
+        if bits > shape.type.bits or is_narrower or shape.type.dtype.kind in "biu":
+            raise InputError(f"{lost}, and its bytes do not look like {shape.type}; {remedy}")
+        warnings.warn(f"{lost}, which is taken to be {shape.type}; {remedy}", stacklevel=1)
 
     def _typed(self, key: str, shape: Shape, declared: Any) -> Array:
         array = self.arrays[key]
@@ -96,6 +119,8 @@ class _Stored:
                 f"{self.name}: {key} is {array.dtype}{list(array.shape)}{stated}, but the module "
                 f"needs {shape}{f' for each of {self.devices} devices' * bool(self.devices)}"
             )
+        if declared is None and array.dtype.kind == "V" and array.itemsize == 1:
+            self._check_untyped(key, shape)
         native = array.astype(array.dtype.newbyteorder("="), copy=False)
         return native.view(dtype.newbyteorder("="))
 
@@ -130,7 +155,7 @@ class _Stored:
 
 
 def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:
-    """Each device's arguments, from a case's `.npz`, a plain one, or an `.npy` for each."""
+    """Each device's arguments, from a case's `.npz`, a plain one, `.npy`s or safetensors."""
     paths = [path] if isinstance(path, str | os.PathLike) else path
     return _Stored(*map(Path, paths)).arguments(module)
 

@@ -8,13 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+import safetensors
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ..ir import HloError, InputError
 from ..ir.limiting import current_limits
+from ..ir.types import TYPES
 
 Array = NDArray[Any]
+
+_SAFETENSORS_TYPES = {"bool": "pred", "f8e4m3": "f8e4m3fn", "f8e8m0": "f8e8m0fnu"}
 
 
 def _read_array(file: IO[bytes], path: Path, bytes_so_far: int) -> Array:
@@ -30,13 +35,27 @@ def _read_array(file: IO[bytes], path: Path, bytes_so_far: int) -> Array:
     return npy.read_array(file, allow_pickle=False)
 
 
+def _read_safetensors(file: IO[bytes], path: Path) -> dict[str, Array]:
+    current_limits().require("max_array_bytes", path.stat().st_size, f"{path} holds {{}} bytes")
+    arrays = {}
+    for name, tensor in safetensors.deserialize(file.read()):
+        spelled = tensor["dtype"].lower().replace("_", "")
+        element = TYPES.get(_SAFETENSORS_TYPES.get(spelled) or spelled.replace("i", "s"))
+        if element is None or 1 < element.bits < 8:
+            raise ValueError(f"{name} has the type {tensor['dtype']}, which is not read")
+        arrays[name] = np.frombuffer(tensor["data"], element.dtype).reshape(tensor["shape"])
+    return arrays
+
+
 def _read_arrays(file: IO[bytes], path: Path) -> dict[str, Array]:
-    start = file.read(len(npy.MAGIC_PREFIX))
+    start = file.read(9)
     file.seek(0)
-    if start == npy.MAGIC_PREFIX:
+    if start[4:] == b"\0\0\0\0{":  # The length of a header, and the start of its JSON.
+        return _read_safetensors(file, path)
+    if start.startswith(npy.MAGIC_PREFIX):
         return {"arg0": _read_array(file, path, 0)}
     if not start.startswith(b"PK"):
-        raise ValueError("it is not a plain .npz or .npy file")
+        raise ValueError("it is not a plain .npz or .npy file, nor safetensors")
     arrays, size = {}, 0
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
@@ -49,7 +68,7 @@ def _read_arrays(file: IO[bytes], path: Path) -> dict[str, Array]:
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """Those of an `.npz` by name, or that of an `.npy` as `arg0`. Nothing is unpickled."""
+    """By name; that of an `.npy` is `arg0`. Nothing is unpickled."""
     try:
         with path.open("rb") as file:
             return _read_arrays(file, path)

@@ -173,12 +173,17 @@ def _labels(letters: str, rank: int) -> str:
     return letters + "".join(map(str, range(rank - 2)))
 
 
-def _read_dim_labels(text: str) -> ConvDims:
+def _read_dim_labels(text: str) -> ConvDims | Raw:
+    if "?" in text:  # Only a custom call may leave a dimension without a label.
+        _read_dim_labels(text.replace("?", ""))
+        return Raw(text)
     sides = zip(re.split("_|->", text), ("bf", "io", "bf"), strict=True)
     return ConvDims(*(tuple(map(side.index, _labels(ab, len(side)))) for side, ab in sides))
 
 
-def _write_dim_labels(dims: ConvDims) -> str:
+def _write_dim_labels(dims: ConvDims | Raw) -> str:
+    if isinstance(dims, Raw):
+        return dims
     sides = [
         "".join(label for _, label in sorted(zip(axes, _labels(ab, len(axes)), strict=True)))
         for axes, ab in zip(dims, ("bf", "io", "bf"), strict=True)
@@ -255,7 +260,7 @@ _ALIASES = Codec(_read_aliases, _write_aliases, "aliases such as { {0}: (1, {}) 
 _OPTIONAL_LISTS = """lhs_batch_dims lhs_contracting_dims rhs_batch_dims rhs_contracting_dims
     lhs_ragged_dims rhs_group_dims operand_batching_dims start_indices_batching_dims
     input_batching_dims scatter_indices_batching_dims dimensions""".split()
-_REQUIRED_LISTS = """offset_dims collapsed_slice_dims start_index_map slice_sizes fft_length
+_REQUIRED_LISTS = """offset_dims collapsed_slice_dims start_index_map fft_length
     update_window_dims inserted_window_dims scatter_dims_to_operand_dims
     dynamic_slice_sizes shifts""".split()
 _INTEGERS = """index iota_dimension index_vector_dim channel_id exponent_bits mantissa_bits k delta
@@ -268,6 +273,11 @@ CODECS: dict[str, Codec] = {
     **dict.fromkeys(_OPTIONAL_LISTS + _REQUIRED_LISTS, _INTS),
     **dict.fromkeys(_INTEGERS, _INT),
     **dict.fromkeys([*_FLAGS, "largest"], _BOOL),
+    "slice_sizes": Codec(  # A collective-permute in place has a list for each slice.
+        lambda text: _read_int_lists(text) if text.count("{") > 1 else _read_ints(text),
+        lambda sizes: (_write_int_lists if np.ndim(sizes[:1]) > 1 else _write_ints)(sizes),
+        _INTS.expected,
+    ),
     "epsilon": Codec(float, repr, "a number"),
     "custom_call_target": Codec(lambda text: _inside(text, '""'), '"{}"'.format, "a string"),
     "direction": _choice("EQ", "NE", "LT", "LE", "GT", "GE"),

@@ -9,7 +9,7 @@ import numpy as np
 from .errors import Location, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, UNDECLARED, infer_shape
-from .parser import parse_shape, suggestion
+from .scanner import parse_shape, suggestion
 from .shapes import Shape
 from .types import ElementType, element_type
 
@@ -131,6 +131,10 @@ class Builder:
 
     def full(self, value: Any, shape: Shape) -> Instruction:
         return self.broadcast(self.constant(value, shape.type), shape.dims)
+
+    def zeros(self, shape: Shape) -> Instruction:
+        leaves = (self.full(0, s) if s.is_array else self.op("after-all") for s in shape.leaves())
+        return self.pack(shape, leaves)
 
     def iota(self, type: ElementType, dims: Iterable[int], axis: int) -> Instruction:
         return self.op("iota", shape=Shape(type, tuple(dims)), iota_dimension=axis)

@@ -32,7 +32,7 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"version https://git-lfs": "a Git LFS pointer",
 }
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
 def shown_name(path: str) -> str:

@@ -43,7 +43,10 @@ def _fail(error: HloError, _: Arguments = None) -> NoReturn:
 def _parse(piece: Piece, file: str, arguments: Arguments = None) -> Module:
     if piece.is_mlir:
         return jax_bridge.from_stablehlo(piece.text, file, arguments, piece.line)
-    return parse_piece(piece, file)
+    module = parse_piece(piece, file)
+    if arguments is not None and any(p.shape.totals.is_unbounded for p in module.entry.parameters):
+        return jax_bridge.refined(module, file, arguments)
+    return module
 
 
 def _listed(names: list[str]) -> str:

@@ -84,6 +84,19 @@ def from_stablehlo(
     return _converted(program)
 
 
+def refined(module: Module, file: str, arguments: Arguments) -> Module:
+    """HLO with `?` dimensions, as PyTorch/XLA writes it, by way of StableHLO."""
+    purpose = f"{file} has symbolic shapes, and fixing them"
+    hlo, mlir = imported("jaxlib._hlo", purpose), imported("jaxlib._jax", purpose).mlir
+    try:
+        source = mlir.hlo_to_stablehlo(
+            hlo.hlo_module_from_text(str(module)).as_serialized_hlo_module_proto()
+        )
+    except RuntimeError as error:
+        raise InputError(f"cannot fix the symbolic shapes of {file}: {error}") from None
+    return from_stablehlo(source, file, arguments)
+
+
 def from_proto(data: bytes, file: str) -> Module:
     purpose = f"{file} is binary, and reading it as an HLO proto"
     hlo = imported("jaxlib._hlo", purpose)

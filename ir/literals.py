@@ -14,6 +14,7 @@ from .types import F32, F64, PRED, ElementType
 _SCALAR = re.compile(r"\([^()]*(?:\(\w*\)[^()]*)*\)|[\w.+\-]+(?:\(\w*\))?")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
 _MOST_EMPTY_ROWS = 1 << 20
+_MOST_ZEROS = 1 << 16
 _NAN_PAYLOAD = re.compile(r"(-?)nan\((0x[0-9a-fA-F]+)\)")
 
 
@@ -35,6 +36,8 @@ def read_literal(scanner: Scanner, shape: Shape) -> Any:
     if not shape.is_array or min(shape.dims, default=0) < 0:
         scanner.fail(f"a constant cannot have shape {shape}")
     start = scanner.position
+    if shape.dims and shape.size and not scanner.sees("{"):
+        return _first_element_only(scanner, shape)
     text = scanner.raw_value() if shape.dims else ""
     if shape.dims:
         words = _SCALAR.findall(text)
@@ -45,6 +48,21 @@ def read_literal(scanner: Scanner, shape: Shape) -> Any:
         value = _convert(words, shape.type).reshape(shape.dims)
     except (ValueError, OverflowError) as error:
         scanner.fail(f"bad {shape.type} constant: {error}", start)
+    value.flags.writeable = False
+    return value
+
+
+def _first_element_only(scanner: Scanner, shape: Shape) -> NDArray[Any]:
+    """XLA reads a bare number as the first element of an array, and leaves the rest 0."""
+    if shape.nbytes > scanner.limits.max_array_bytes:
+        scanner.fail(
+            scanner.limits.refusal("max_array_bytes", f"a constant of {shape} is too large")
+        )
+    try:
+        value = np.zeros(shape.dims, shape.type.dtype)
+    except (ValueError, MemoryError) as error:
+        scanner.fail(f"cannot hold a constant of {shape}: {error}")
+    value.flat[0] = read_literal(scanner, Shape(shape.type))
     value.flags.writeable = False
     return value
 
@@ -104,7 +122,10 @@ def literal_text(value: Any, shape: Shape) -> str:
         return f"({', '.join(map(literal_text, value, shape.elements))})"
     if not shape.size and math.prod(filter(None, shape.dims)) > _MOST_EMPTY_ROWS:
         return "{}"
-    rows = _words(np.ascontiguousarray(value).reshape(-1), shape.type)
+    flat = np.ascontiguousarray(value).reshape(-1)
+    if flat.size > _MOST_ZEROS and not flat[1:].view(np.uint8).any():
+        return _words(flat[:1], shape.type)[0]
+    rows = _words(flat, shape.type)
     for d in reversed(range(shape.rank)):
         size, count = shape.dims[d], math.prod(shape.dims[:d])
         rows = [f"{{{', '.join(rows[i * size : (i + 1) * size])}}}" for i in range(count)]

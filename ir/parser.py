@@ -1,8 +1,6 @@
 """HLO text to modules. Checks syntax only: `verify` checks the rest."""
 
-import difflib
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
@@ -14,13 +12,18 @@ from .literals import read_literal
 from .module import Computation, Instruction, Module
 from .ops import RULES, UNDECLARED, infer_shape
 from .pasted import Piece, pieces
-from .scanner import Scanner
+from .precisions import with_widest_operands
+from .respelling import Respeller, binds_late
+from .scanner import Scanner, suggestion
 from .shapes import Shape
 
 _SECOND_MODULE = "a second module starts here; give each its own text"
 _HEADER = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\s")
 _ASSIGNMENT = re.compile(r"(ROOT\s+)?%?([A-Za-z_][\w.\-]*)\s*=")
+_MORE_OF_A_MODULE = re.compile(
+    r"ENTRY\b|ROOT\b|HloModule\b|[}%]|[A-Za-z_][\w.\-]*+\s*(?:\{|\(\)|\([\w.\-]+:|=\s*\(*\w+[\[(])"
+)
 _OPCODE = re.compile(r"([a-z][\w\-]*)\s*\(")
 _PLAIN_OPERAND = re.compile(r"%?([A-Za-z_][\w.\-]*+)\s*([,)])\s*")
 _ATTRIBUTE = re.compile(r",\s*([\w.\-]+)\s*=")
@@ -48,20 +51,10 @@ def parse(text: str, file: str = "<string>") -> Module:
 
 
 def parse_piece(piece: Piece, file: str) -> Module:
-    return _Parser(Scanner(piece.text, file, piece.line)).module()
-
-
-def parse_shape(text: str) -> Shape:
-    scanner = Scanner(text, "<shape>")
-    shape = scanner.shape()
-    if not scanner.at_end:
-        scanner.fail_expected("the end of the shape")
-    return shape
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word[:100], list(known), 1)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    try:
+        return _Parser(Scanner(piece.text, file, piece.line)).module()
+    except ParseError as error:
+        raise ParseError(error.message + piece.likely_cause, error.location) from None
 
 
 @lru_cache(maxsize=4096)
@@ -74,6 +67,7 @@ class _Body:
 
     def __init__(self, is_fragment: bool = False) -> None:
         self.instructions: dict[str, Instruction] = {}
+        self.elements: dict[tuple[Instruction, int], Instruction] = {}
         self.root: Instruction | None = None
         self.is_fragment = is_fragment
         self._parameters = 0
@@ -94,6 +88,7 @@ class _Parser:
         self.computations: dict[str, Computation] = {}
         self.call_depths: dict[Computation, int] = {}
         self.depth = 0
+        self.respeller = Respeller()
 
     def module(self) -> Module:
         scanner = self.scanner
@@ -110,6 +105,8 @@ class _Parser:
         if scanner.sees_pattern(_ASSIGNMENT):
             entry = self._fragment()
         while not (scanner.at_end and self.computations):
+            if entry and name and not scanner.sees_pattern(_MORE_OF_A_MODULE):
+                break  # A log goes on.
             start = scanner.position
             is_entry = scanner.match(_ENTRY)
             if is_entry and entry:
@@ -118,6 +115,7 @@ class _Parser:
                 scanner.fail(_SECOND_MODULE)
             computation = self._computation()
             entry = computation if is_entry else entry
+        self.respeller.finish()
         computations = tuple(self.computations.values())
         entry = entry or computations[-1]
         frozen = MappingProxyType(attributes)
@@ -155,7 +153,7 @@ class _Parser:
                 scanner.expect(",")
             if named:
                 scanner.name("a parameter's name")
-                scanner.expect(":")
+                scanner.accept(":")
             shapes.append(scanner.shape())
         scanner.expect("->")
         return tuple(shapes), scanner.shape()
@@ -174,7 +172,11 @@ class _Parser:
         instructions = tuple(body.instructions.values())
         root = body.root or instructions[-1]
         computation = Computation(name, instructions, root, MappingProxyType(attributes), location)
-        depth = max((self.call_depths[c] for i in instructions for c in i.called), default=0)
+        return self._register(name, computation, location)
+
+    def _register(self, name: str, computation: Computation, location: Location) -> Computation:
+        callees = (callee for op in computation.instructions for callee in op.called)
+        depth = max((self.call_depths[callee] for callee in callees), default=0)
         self.scanner.require_shallow(depth + 1, "calls", location)
         self.call_depths[computation] = depth + 1
         self.computations[name] = computation
@@ -226,12 +228,21 @@ class _Parser:
             shape = self._inferred(
                 Instruction(name, opcode, UNDECLARED, operands, attributes, location)
             )
-        return body.add(Instruction(name, opcode, shape, operands, attributes, location))
+        written = Instruction(name, opcode, shape, operands, attributes, location)
+        *steps, op = self.respeller.respelled(written)
+        for made in (*steps, op):
+            for callee in made.called if made is not written else ():
+                if callee not in self.call_depths:
+                    self._register(_unused(callee.name, self.computations), callee, location)
+            if made is not op and made.name in body.instructions:
+                raise ParseError(f"%{made.name} is defined twice", location)
+            body.add(made)
+        return op
 
     def _inferred(self, op: Instruction) -> Shape:
         """Unlike a written shape, this one may be far larger than its text."""
         try:
-            shape = infer_shape(op)
+            shape = infer_shape(with_widest_operands(op))
         except VerifyError as error:
             message = f"no shape is given and none can be inferred: {error.message}"
             raise ParseError(message, op.location) from None
@@ -252,6 +263,9 @@ class _Parser:
         """`op-start` stands for an async-start of a computation that holds just `op`."""
         if shape is None or len(shape.elements) < 2:
             raise ParseError(f"{opcode}-start must have the shape (operands, result, …)", location)
+        callee = attributes.get({"call": "to_apply", "fusion": "calls"}.get(opcode, ""))
+        if callee and binds_late(shape, operands, callee):
+            return {"calls": callee}
         body = _Body()
         parameters = tuple(
             body.add_parameter(f"async_param.{n}", operand.shape, location)
@@ -301,9 +315,26 @@ class _Parser:
                 return body.add_parameter(name, shape, scanner.locate(start))
             hint = suggestion(name, list(body.instructions)[-200:])
             scanner.fail(f"%{name} is not defined before this use{hint}", start)
+        while scanner.accept("#"):
+            operand = self._element(body, operand)
         if shape is not None and shape != operand.shape:
             scanner.fail(f"%{name} is written as {shape} here but is {operand.shape}", start)
         return operand
+
+    def _element(self, body: _Body, whole: Instruction) -> Instruction:
+        """`%whole#1` stands for a get-tuple-element."""
+        location = self.scanner.locate()
+        index = int((self.scanner.match(_NUMBER) or self.scanner.fail_expected("an index"))[0])
+        if index >= len(whole.shape.elements):
+            raise ParseError(f"%{whole.name} is {whole.shape}, with no element {index}", location)
+        if (whole, index) not in body.elements:
+            name, shape = (
+                _unused(f"{whole.name}_{index}", body.instructions),
+                whole.shape.elements[index],
+            )
+            op = Instruction(name, "get-tuple-element", shape, (whole,), {"index": index}, location)
+            body.elements[whole, index] = body.add(op)
+        return body.elements[whole, index]
 
     def _descend(self) -> None:
         self.depth += 1

@@ -1,16 +1,25 @@
-"""Finds the modules in text that has been through editors, chats and bug reports."""
+"""Finds the modules in text that has been through editors, chats, logs and bug reports."""
 
 import re
 from typing import NamedTuple
 
+from .logs import modules_in
 from .scanner import without_comments
 
 _ODD_SPACE_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\u200b\u2060\ufeff])|([^\S\n ])')
 _FENCE = re.compile(r"^ *+(`{3,}+|~{3,}+)([^`\n]*+)$", re.M)
-_HEADER = re.compile(r"^ *+HloModule\b", re.M)
 _MODULE_START = re.compile(r"^ *+(?:HloModule|ENTRY)\b", re.M)
 _INSTRUCTION = re.compile(r"= *+\(*+[a-z]++\d*+\w*+\[[\d,<=? ]*+\][^=\n]{0,400}\w\(")
+_STATEMENT = re.compile(r"^ *+(?:ENTRY +%?[\w.\-]+ *[({]|ROOT +%?[\w.\-]+ *=)", re.M)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _MLIR = re.compile(r"(?:\s++|//[^\n]*+|#[^\n]*+)*+(?:module\b(?!\S)\s*[@{a]|func\.func|\"builtin)")
+_CAUSES = {
+    r"HloModule [^\n]{0,2000}?\\n": "the module is in a string, with \\n for line ends: print it",
+    r"^IR \{$": "this is PyTorch/XLA's own IR: save it with XLA_SAVE_TENSORS_FMT=hlo",
+    r"^ *+(?:[IWEF]\d{4} |\[?\d{4}-\d\d-\d\d|\[?\d\d:\d\d:\d\d|> |E  )": (
+        "this looks like a log: remove the lines, or the starts of lines, that are not the module's"
+    ),
+}
 
 
 class Piece(NamedTuple):
@@ -23,6 +32,14 @@ class Piece(NamedTuple):
         return _MLIR.match(self.text) is not None
 
     @property
+    def likely_cause(self) -> str:
+        """Of an error in parsing it, where that is what surrounds the module."""
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, self.text[:100_000], re.M):
+                return f"; {cause}"
+        return ""
+
+    @property
     def name(self) -> str | None:
         found = re.search(r"^ *+HloModule +%?([\w.\-]+)", self.text, re.M)
         return found[1] if found else None
@@ -30,7 +47,7 @@ class Piece(NamedTuple):
 
 def _with_plain_spaces(text: str) -> str:
     """Strings keep their contents, and lines their numbers."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     if text.isascii() and "\t" not in text:
         return text
     return _ODD_SPACE_OR_STRING.sub(lambda m: "" if m[1] else " " if m[2] else m[0], text)
@@ -67,10 +84,14 @@ def _code_blocks(whole: Piece) -> list[Piece]:
 
 
 def _modules(block: Piece) -> list[Piece]:
-    if block.text.count("HloModule") < 2 or block.is_mlir:
+    if block.is_mlir:
         return [block]
-    starts = [header.start() for header in _HEADER.finditer(without_comments(block.text))][1:]
-    return _cut(block, list(zip([0, *starts], [*starts, len(block.text)], strict=True)))
+    found = [Piece(text, block.line + skipped) for skipped, text in modules_in(block.text)]
+    if not found:
+        return [block]
+    before = Piece("\n".join(block.text.split("\n", found[0].line - block.line)[:-1]), block.line)
+    # A module may lack its header, but what only speaks of instructions is no module.
+    return [before, *found] if _STATEMENT.search(without_comments(before.text)) else found
 
 
 def pieces(text: str) -> list[Piece]:

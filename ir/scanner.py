@@ -1,5 +1,6 @@
 """A cursor over HLO text, with the pieces of syntax that need no symbol table."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from typing import NoReturn
@@ -170,3 +171,16 @@ class Scanner:
                 self.fail(f"layout {{{order}}} does not order {len(dims)} dimensions")
             layout = Layout(tuple(map(int, axes)), details.strip())
         return Shape(element, tuple(dims), (), layout, frozenset(dynamic))
+
+
+def parse_shape(text: str) -> Shape:
+    scanner = Scanner(text, "<shape>")
+    shape = scanner.shape()
+    if not scanner.at_end:
+        scanner.fail_expected("the end of the shape")
+    return shape
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100], list(known), 1)
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -140,7 +140,9 @@ class Shape:
             "?" if size == UNBOUNDED else f"<={size}" if d in self.dynamic else str(size)
             for d, size in enumerate(self.dims)
         )
-        text = f"{self.type.name}[{dims}]{self.layout if layout and self.layout else ''}"
+        # XLA cannot read a scalar's empty layout.
+        has_layout = layout and self.layout and (self.dims or self.layout.details)
+        text = f"{self.type.name}[{dims}]{self.layout if has_layout else ''}"
         return f"b({text})" if self.is_buffer else text
 
     def __repr__(self) -> str:

@@ -30,16 +30,16 @@ def require_executable(module: Module) -> None:
     require_few_instructions(module)
     for op in module.entry.walk():
         if op.shape.totals.is_unbounded:
-            message = (
-                f"%{op.name} has an unbounded dynamic shape, {op.shape}; "
-                "only in StableHLO are such sizes fixed, by the arrays of --inputs"
-            )
+            message = f"%{op.name} has an unbounded dynamic shape, {op.shape}: fix it with --inputs"
             raise UnsupportedError(message, op.location)
         if op.shape.rank > _MOST_DIMENSIONS:
             message = f"%{op.name} has {op.shape.rank} dimensions; NumPy allows {_MOST_DIMENSIONS}"
             raise UnsupportedError(message, op.location)
-        if any(op.opcode == "convolution" or s.sparsity[0] > 1 for s in op.attr("sparsity_config")):
-            message = f"%{op.name}: only the 1:m sparsity of a dot-general is implemented"
+        is_packed = op.attr("sparsity_config") or op.attr("block_scaling_config")
+        if is_packed and (
+            op.opcode == "convolution" or any(s.sparsity[0] > 1 for s in op.attr("sparsity_config"))
+        ):
+            message = f"%{op.name}: scaled or sparse convolutions, and sparsity but 1:m, do not run"
             raise UnsupportedError(message, op.location)
 
 

@@ -9,13 +9,13 @@ from .errors import HloError, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
-from .parser import suggestion
+from .scanner import suggestion
 from .shapes import Shape
 from .sharding import Kind, Sharding
 
 _ON_ANY_INSTRUCTION = frozenset(
     """metadata sharding frontend_attributes backend_config control-predecessors statistics
-    origin""".split()
+    origin parameter_replication""".split()
 )
 _verified: WeakSet[Module] = WeakSet()
 
@@ -74,8 +74,10 @@ def _check_instruction(op: Instruction) -> None:
         expected = infer_shape(op)
         if expected != op.shape:
             _fail(op, f"the result must be {expected}, not {op.shape}")
-    aliases = op.attr("output_to_operand_aliasing")
-    if aliases and (problem := _alias_problem(aliases, [o.shape for o in op.operands], op.shape)):
+    # An asynchronous op's aliases are those of what it wraps.
+    aliases = not op.opcode.startswith("async") and op.attr("output_to_operand_aliasing")
+    operands = [x.shape for x in op.operands]
+    if aliases and (problem := _alias_problem(aliases, operands, op.shape, op.opcode == "fusion")):
         _fail(op, problem)
     if "sharding" in op.attributes:
         _shardings(op)
@@ -92,8 +94,8 @@ def _shardings(op: Instruction) -> list[Sharding]:
     except (ValueError, ArithmeticError, HloError) as error:
         _fail(op, f"bad sharding: {getattr(error, 'message', error)}")
     if len(shardings) != len(leaves):
-        # XLA gives an empty tuple a sharding of its own.
-        if "()" in str(op.shape):
+        # XLA gives an empty tuple a sharding of its own, and an outfeed those of its operands.
+        if "()" in str(op.shape) or op.opcode == "outfeed":
             return shardings
         _fail(op, f"the sharding has {len(shardings)} entries for {len(leaves)} arrays")
     for sharding, leaf in zip(shardings, leaves, strict=True):
@@ -119,7 +121,9 @@ def _subshape(shape: Shape, path: Sequence[int]) -> Shape | None:
     return shape
 
 
-def _alias_problem(aliases: Sequence[Alias], inputs: Sequence[Shape], result: Shape) -> str | None:
+def _alias_problem(
+    aliases: Sequence[Alias], inputs: Sequence[Shape], result: Shape, may_share: bool = False
+) -> str | None:
     for alias in aliases:
         output = _subshape(result, alias.output)
         source = _subshape(Shape.tuple_of(inputs), (alias.parameter, *alias.path))
@@ -130,7 +134,7 @@ def _alias_problem(aliases: Sequence[Alias], inputs: Sequence[Shape], result: Sh
             return f"cannot alias {pair}: {output} and {source} differ in size"
     if len({alias.output for alias in aliases}) < len(aliases):
         return "an output is aliased twice"
-    if len({(alias.parameter, alias.path) for alias in aliases}) < len(aliases):
+    if not may_share and len({(alias.parameter, alias.path) for alias in aliases}) < len(aliases):
         return "an input is aliased twice"
     return None
 

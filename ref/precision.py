@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir import Builder, Instruction, Module, Shape
+from ..ir.library import with_definitions
 from ..ir.module import ENTRY_ATTRIBUTES
 from ..ir.rewrite import rewrite_module
 from ..ir.types import C128, F64
@@ -50,4 +51,4 @@ def in_f64(module: Module) -> Module:
         ]
         return converted(b, b.copy(op, operands), shape)
 
-    return rewrite_module(module, widen, without=ENTRY_ATTRIBUTES)
+    return rewrite_module(with_definitions(module), widen, without=ENTRY_ATTRIBUTES)

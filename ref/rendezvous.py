@@ -129,11 +129,13 @@ class Rendezvous:
         self._wait(device, op, lambda: [member for member in key if member not in meeting])
         return [meeting[member][1] for member in key]
 
-    def send(self, source: int, target: int, op: Instruction, value: Any) -> None:
-        self._mail[source, target, op.attr("channel_id")].append((op, value))
+    def send(
+        self, source: int, target: int, op: Instruction, channel: Hashable, value: Any
+    ) -> None:
+        self._mail[source, target, channel].append((op, value))
 
-    def receive(self, source: int, target: int, op: Instruction) -> Any:
-        letters = self._mail[source, target, op.attr("channel_id")]
+    def receive(self, source: int, target: int, op: Instruction, channel: Hashable) -> Any:
+        letters = self._mail[source, target, channel]
         self._wait(target, op, lambda: [] if letters else [source])
         sender, value = letters.popleft()
         sent, expected = sender.shape.elements[0], op.shape.elements[0]

@@ -192,6 +192,6 @@ for name, text, expected in [
     ("collective_reduce_to_a_dynamic_root", "n = s32[1] constant({2})\nr = s32[1] collective-reduce(A, n), replica_groups={{2,0,1}}, has_dynamic_root=true, to_apply={add}", "{{0}, {7}, {0}}"),
     ("collective_broadcast_from_a_dynamic_root", "n = s32[1] constant({1})\nr = s32[1] collective-broadcast(A, n), replica_groups={{2,1}}, has_dynamic_root=true", "{{0}, {2}, {2}}"),
     ("collective_broadcast_from_first_listed", "r = s32[1] collective-broadcast(A), replica_groups={{2,1}}", "{{0}, {4}, {4}}"),
-    ("send_and_recv_beside_a_dynamic_shape", f"t = token[] after-all()\nv = (s32[1], u32[], token[]) recv(t), {ROUTE}\ns = (s32[1], u32[], token[]) send(A, t), {ROUTE}\nd = (s32[1], token[]) recv-done(v)\ne = token[] send-done(s)\nx = s32[1] get-tuple-element(d), index=0\nr = s32[<=1] set-dimension-size(x, s32[] constant(1)), dimensions={{0}}", "{{0}, {4}, {1}}"),
+    ("send_and_recv_beside_a_dynamic_shape", f"t = token[] after-all()\nv = (s32[1], u32[], token[]) recv(t), {ROUTE}\ns = (s32[1], u32[], token[]) send(s32[1] copy(A), t), {ROUTE}\nd = (s32[1], token[]) recv-done(v)\ne = token[] send-done(s)\nx = s32[1] get-tuple-element(d), index=0\nr = s32[<=1] set-dimension-size(x, s32[] constant(1)), dimensions={{0}}", "{{0}, {4}, {1}}"),
 ]:
     case(name, D + text, expected, devices=3)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from ...ir import Instruction
+from ...ir.library import definition
 from ...ir.manual import TO_GLOBAL, TO_LOCAL
 from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ir.values import flatten
@@ -24,6 +25,8 @@ def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
         return op.shape.nest(flatten(operands))
     if target in TO_LOCAL + TO_GLOBAL:
         return run.moved(op, flatten(operands), always=True)
+    if callee := definition(op):
+        return run.call(callee, operands)
     if target == "TopK":
         return top_k(run, operands[0], op.shape.elements[0].dims[-1], largest=True)
     if target in ("SliceToDynamic", "PadToStatic") and are_exact(*operands[1:]):

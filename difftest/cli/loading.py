@@ -1,6 +1,8 @@
 """Turns the files named on the command line into modules and their inputs."""
 
 import os
+import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,7 +39,12 @@ def module_and_inputs(
         require_small_arrays(module)
         module = with_filled_constants(module, seed)
     if paths:
-        return module, corpus.load_inputs(paths, module)
+        with warnings.catch_warnings(record=True) as doubts:
+            warnings.simplefilter("always")
+            device_args = corpus.load_inputs(paths, module)
+        for doubt in doubts:
+            print(f"note: {doubt.message}", file=sys.stderr)
+        return module, device_args
     if devices and devices > 1:
         device_grid(module, devices)
     return module, make_inputs(module, seed, devices, profile)

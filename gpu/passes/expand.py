@@ -4,7 +4,6 @@ from ...ir import Builder, Instruction, Module
 from ...ir.rewrite import rewrite_module
 from ..lower.expanders import EXPANDERS
 from ..options import Options
-from .inline import zeros
 
 _STRUCTURAL = frozenset(
     """parameter tuple get-tuple-element while conditional custom-call infeed outfeed send
@@ -16,7 +15,7 @@ def _without_empty(b: Builder, op: Instruction) -> Instruction | None:
     if op.opcode in _STRUCTURAL:
         return None
     if all(leaf.size == 0 for leaf in op.shape.leaves()):
-        return zeros(b, op.shape)
+        return b.zeros(op.shape)
     if all(x.shape.size for x in op.operands):
         return None
     count = len(op.operands) // 2
@@ -28,10 +27,10 @@ def _without_empty(b: Builder, op: Instruction) -> Instruction | None:
     if op.opcode == "concatenate":
         return b.copy(op, [x for x in op.operands if x.shape.size])
     if op.opcode in ("dot", "dot-general", "convolution", "ragged-dot", "scaled-dot", "fft"):
-        return zeros(b, op.shape)
+        return b.zeros(op.shape)
     # An empty vector of start indices just means that there is no dimension to start in.
     if op.opcode == "gather" and op.operands[0].shape.size == 0:
-        return zeros(b, op.shape)
+        return b.zeros(op.shape)
     if op.opcode == "scatter" and op.operands[-1].shape.size == 0:
         return b.one_or_tuple(op.operands[:count])
     if op.opcode == "dynamic-update-slice" and op.operands[1].shape.size == 0:

@@ -1,6 +1,7 @@
 """Removes what the compiler chooses for itself: calls, fusions, copies and layouts."""
 
 from ...ir import Builder, Instruction, Module, Shape
+from ...ir.library import definition, is_vendor_call
 from ...ir.ops.external import PASS_THROUGH_TARGETS, is_ignorable_effect
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED, element_type
@@ -9,6 +10,7 @@ from ..analysis import marks
 from ..analysis.predicates import is_collective
 from ..codegen.elements import unsupported
 from ..custom_calls import CUSTOM_KERNELS
+from ..emit.special import SPECIAL_FUNCTIONS
 from ..lower.control import scan_as_loop
 from ..lower.lapack import routine_of, triangular_solve
 
@@ -26,12 +28,6 @@ INLINED = (
     collective-permute-start""".split()
     )
 )
-
-
-def zeros(b: Builder, shape: Shape) -> Instruction:
-    return b.pack(
-        shape, (b.full(0, s) if s.is_array else b.op("after-all") for s in shape.leaves())
-    )
 
 
 def inverse(order: tuple[int, ...]) -> list[int]:
@@ -72,14 +68,16 @@ def _custom_call(b: Builder, op: Instruction) -> Instruction | None:
         return triangular_solve(b, op)
     if target == "TopK":
         return b.op("topk", *op.operands, k=op.shape.elements[0].dims[-1])
+    if target not in SPECIAL_FUNCTIONS and not is_vendor_call(op) and (callee := definition(op)):
+        return b.inline(callee, op.operands)
     is_idle = target in ("AllocateBuffer", "CreateBuffer") or is_ignorable_effect(op)
-    return zeros(b, op.shape) if is_idle else None
+    return b.zeros(op.shape) if is_idle else None
 
 
 def _started(b: Builder, op: Instruction) -> Instruction:
     """A `-start` op does all its work, and returns what its `-done` expects."""
     if op.opcode == "copy-start":
-        return b.op("tuple", *op.operands * 2, zeros(b, op.shape.elements[2]))
+        return b.op("tuple", *op.operands * 2, b.zeros(op.shape.elements[2]))
     if op.opcode == "async-start":
         callee, arguments = op.attr("calls"), b.op("tuple", *op.operands)
         if is_collective(callee.root) and callee.root.operands == callee.parameters:
@@ -94,7 +92,7 @@ def _started(b: Builder, op: Instruction) -> Instruction:
         if op.opcode == "all-reduce-start":
             return result
         arguments = b.one_or_tuple(op.operands)
-    return b.op("tuple", arguments, result, *(zeros(b, s) for s in op.shape.elements[2:]))
+    return b.op("tuple", arguments, result, *(b.zeros(s) for s in op.shape.elements[2:]))
 
 
 def _rewrite(b: Builder, op: Instruction) -> Instruction | None:

@@ -161,6 +161,7 @@ def _collective_reduce(op: Instruction) -> Shape:
 @rule("collective-permute", (1, None), "source_target_pairs", "channel_id slice_sizes")
 def _collective_permute(op: Instruction) -> Shape:
     pairs = op.attr("source_target_pairs")
+    require(not op.attr("slice_sizes"), "its buffers, offsets, pairs and slice_sizes do not agree")
     require(all(len(p) == 2 and min(p) >= 0 for p in pairs), "pairs must be {source,target}")
     for side, role in enumerate(("source", "target")):
         require(len({p[side] for p in pairs}) == len(pairs), f"a device is a {role} twice")

@@ -17,7 +17,7 @@ from .rule import (
 )
 
 
-@rule("parameter", 0, "number", "parameter_replication")
+@rule("parameter", 0, "number")
 def _parameter(op: Instruction) -> Shape:
     return declared(op)
 

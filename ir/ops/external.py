@@ -8,12 +8,17 @@ from .rule import declared, require, require_equal, rule
 
 PASS_THROUGH_TARGETS = frozenset(
     """Sharding xla.sdy.FuncResultSharding xla.sdy.PropagationBarrier LayoutConstraint
-    annotate_device_placement MoveToHost MoveToDevice Pin Unpin SetBound""".split()
+    annotate_device_placement MoveToHost MoveToDevice Pin Unpin SetBound PinToDevice PinToDeviceSram
+    AssumeGatherIndicesInBound ShardBarrierFrom ShardBarrierTo __xla_internal_call_marker_before
+    __xla_internal_call_marker_after""".split()
 )
 """Custom calls that only annotate their operand."""
 
 _CALLBACK = re.compile(r"xla_(ffi_|buffer_)?(partitioned_)?python_[cg]pu_callback")
-_CHECKS = frozenset(["InspectSharding", "__xla_gpu_assert", "__xla_gpu_debug_print"])
+_CHECKS = frozenset(
+    """InspectSharding xla.sdy.ShardingGroup NopReturnToken xla.debug.Log __xla_gpu_assert
+    __xla_gpu_debug_print""".split()
+)
 
 
 def is_python_callback(op: Instruction) -> bool:

@@ -92,6 +92,7 @@ def _gather(op: Instruction) -> Shape:
     operand, indices = shapes_of(op)
     dims, kept = _batch_and_window(op, operand, indices, GATHER_ATTRIBUTES)
     sizes = op.attr("slice_sizes")
+    require(all(isinstance(size, int) for size in sizes), "slice_sizes must be a list of integers")
     _require_fit("slice_sizes", sizes, operand.dims)
     dropped = [size for axis, size in enumerate(sizes) if axis not in kept]
     require(all(size <= 1 for size in dropped), "collapsed and batching slices must have size 1")

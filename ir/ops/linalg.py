@@ -145,14 +145,18 @@ def _ragged_dot(op: Instruction) -> Shape:
 
 @rule(
     "convolution",
-    2,
+    (2, None),
     "dim_labels",
     """window feature_group_count batch_group_count operand_precision algorithm convolution_kind
-    sparsity_config""",
+    sparsity_config block_scaling_config""",
 )
 def _convolution(op: Instruction) -> Shape:
+    if op.attr("sparsity_config") or op.attr("block_scaling_config"):  # No executor runs these.
+        return declared_array(op)
+    require(len(op.operands) == 2, f"takes 2 operands, not {len(op.operands)}")
     lhs, rhs = shapes_of(op)
     labels, window = op.attr("dim_labels"), op.attr("window")
+    require("?" not in labels, "dim_labels must label every dimension")
     if {lhs.rank, rhs.rank, *map(len, labels)} != {len(window) + 2}:
         raise RuleError(f"dim_labels and a window of rank {len(window)} do not fit {lhs} and {rhs}")
     batch, features, *spatial = (lhs.dims[axis] for axis in labels.input)

@@ -1,11 +1,12 @@
 """Collectives. Each device posts its operands, and works out its own result from everyone's."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError, Instruction, UnsupportedError
+from ...ir import ExecutionError, Instruction, Module, UnsupportedError
 from ...ir.devices import TRANSFER_PAIRS, named_ids
 from ...ir.fields import read_fields
 from ...ir.ops.collective import HAS_GLOBAL_IDS, ROOTED
@@ -220,6 +221,21 @@ def _transfer_pairs(run: Interpreter, op: Instruction) -> list[list[int]]:
     return _pairs(run, op, named_ids(op))
 
 
+def _channel(run: Interpreter, op: Instruction) -> int | None:
+    """A send and a receive with no partner on their own channel are paired by their devices."""
+    channel = op.attr("channel_id")
+    return channel if channel in _shared_channels(run.module) else None
+
+
+@lru_cache(maxsize=4)
+def _shared_channels(module: Module) -> set[int]:
+    sent, received = (
+        {op.attr("channel_id") for op in module.entry.walk() if op.opcode == opcode}
+        for opcode in ("send", "recv")
+    )
+    return sent & received
+
+
 @evaluates("send")
 def _send(run: Interpreter, op: Instruction, value: Any, token: None) -> Any:
     if op.attr("is_host_transfer"):
@@ -227,7 +243,7 @@ def _send(run: Interpreter, op: Instruction, value: Any, token: None) -> Any:
     else:
         for source, target in _transfer_pairs(run, op):
             if source == run.device:
-                run.rendezvous.send(source, target, op, value)
+                run.rendezvous.send(source, target, op, _channel(run, op), value)
     return value, zeros(op.shape.elements[1]), token
 
 
@@ -248,4 +264,6 @@ def _recv(run: Interpreter, op: Instruction, token: None) -> Any:
 @evaluates("recv-done")
 def _recv_done(run: Interpreter, op: Instruction, pending: tuple[Any, Array, None]) -> Any:
     value, source, token = pending
-    return run.rendezvous.receive(int(source) - 1, run.device, op) if source else value, token
+    if source:
+        value = run.rendezvous.receive(int(source) - 1, run.device, op, _channel(run, op))
+    return value, token

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ExecutionError, HloError, Instruction, UnsupportedError
+from ...ir.library import definition
 from ...ir.manual import TO_GLOBAL, TO_LOCAL, marker_shardings
 from ...ir.ops.external import PASS_THROUGH_TARGETS, is_ignorable_effect, is_python_callback
 from ...ir.values import checked_value, flatten
@@ -55,6 +56,8 @@ def _custom_call(run: Interpreter, op: Instruction, *operands: Any) -> Any:
     function = _called_back if op.attr("callback") else CUSTOM_CALLS.get(target)
     if is_ignorable_effect(op) and target not in CUSTOM_CALLS:
         return zeros(op.shape)
+    if function is None and (callee := definition(op)):
+        return run.call(callee, operands)
     if function is None:
         message = f"%{op.name}: unknown custom call {target!r}; see ref.register_custom_call"
         if is_python_callback(op):
