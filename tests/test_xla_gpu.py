@@ -137,6 +137,23 @@ def test_as_is_keeps_fusions_and_layouts():
     assert all((backend.run(module, [[x]])[0] == -x.T).all() for backend in (kept, afresh))
     assert ".entry mine(" in ptx_of(kept, module, [x]) and not kept.notes(module)
     assert "compiled afresh" in afresh.notes(module)[0]
+    kept.run(module := hlo(SQUARE), [[normal(40, 3)]])
+    assert "compiled afresh" in kept.notes(module)[0]
+
+
+@needs_plugin
+def test_send_and_recv():
+    pairs = 'channel_id=1, frontend_attributes={_xla_send_recv_source_target_pairs="{{0,1},{1,2}}"}'
+    module = hlo(
+        f"""x = f32[4] parameter(0)\nt = token[] after-all()
+        r = (f32[4], u32[], token[]) recv(t), {pairs}\nd = (f32[4], token[]) recv-done(r), channel_id=1
+        s = (f32[4], u32[], token[]) send(x, t), {pairs}\ne = token[] send-done(s), channel_id=1
+        y = get-tuple-element(d), index=0""",
+        "is_scheduled=true, num_partitions=3",
+    )
+    args = [[normal(4, seed=n)] for n in range(3)]
+    results = get_backend("xla-gpu", as_is=True).run(module, args)
+    assert np.array_equal(results, [np.zeros(4), args[0][0], args[1][0]])
 
 
 def with_edited_ptx(monkeypatch, old, new):

@@ -86,7 +86,7 @@ def _plain(message: Any) -> dict[str, Any]:
     return found
 
 
-def _options(grid: list[int], flags: dict[str, Any], as_is: bool, uses_shardy: bool) -> bytes:
+def _options(grid: list[int], flags: dict[str, Any], uses_shardy: bool) -> bytes:
     replicas, partitions = grid
     columns = [range(n, replicas * partitions, partitions) for n in range(partitions)]
     build = {
@@ -95,7 +95,6 @@ def _options(grid: list[int], flags: dict[str, Any], as_is: bool, uses_shardy: b
         "num_partitions": partitions,
         "use_spmd_partitioning": partitions > 1,
         "use_shardy_partitioner": uses_shardy,
-        "run_backend_only": as_is,
         "device_assignment": {
             "replica_count": replicas,
             "computation_count": partitions,
@@ -110,7 +109,7 @@ def _options(grid: list[int], flags: dict[str, Any], as_is: bool, uses_shardy: b
 
 @contextlib.contextmanager
 def _compiled(
-    hlo: str, spec: str, grid: list[int], options: dict[str, Any], as_is: bool, dump: str | None
+    hlo: str, spec: str, grid: list[int], options: dict[str, Any], dump: str | None
 ) -> Iterator[tuple[bytes, Path]]:
     """The serialized executable, and the folder of XLA's dumps."""
     with (
@@ -122,7 +121,7 @@ def _compiled(
         flags = {**own, **options, "xla_dump_to": folder}
         proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
         topology = {"target_config": _target(spec), "topology": f"1x1x{grid[0] * grid[1]}"}
-        settings = _options(grid, flags, as_is, "xla.sdy" in hlo)
+        settings = _options(grid, flags, "xla.sdy" in hlo)
         yield (
             _plugin().compile_for(topology, pjrt_api.program(proto, "hlo"), settings),
             Path(folder),

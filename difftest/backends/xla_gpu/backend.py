@@ -132,8 +132,12 @@ class XlaGpuBackend:
         passes = [name for name in disabled if name not in _SWITCHES]
         return XlaBackend(None, "cuda", self.options.get("flags", ""), passes, **flags)
 
+    def _keeps(self, module: Module) -> bool:
+        """XLA skips its passes for any module that has a schedule, and for no other."""
+        return self.as_is and bool(module.attributes.get("is_scheduled"))
+
     def _request(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
-        if not self.as_is:
+        if not self._keeps(module):
             return self._on_a_gpu.request(module, device_args)
         count = len(device_args)
         return {
@@ -152,7 +156,6 @@ class XlaGpuBackend:
                 self._xla.timeout,
                 **settings,
                 spec=self._spec,
-                as_is=self.as_is,
                 dump=dump,
             )
         except ExecutionError as error:
@@ -204,6 +207,8 @@ class XlaGpuBackend:
         program, notes = self._last[2], []
         if not self.as_is and module.attributes.get("is_scheduled"):
             notes.append("compiled afresh: -O as_is=true keeps this module's fusions and layouts")
+        elif self.as_is and not self._keeps(module):
+            notes.append("compiled afresh: as_is needs an optimised module, with is_scheduled=true")
         if libraries := program.translation.libraries:
             notes.append(f"evaluated by their meaning, not run: {', '.join(libraries)}")
         return notes + [str(read) for read in program.discarded_reads[:1]]
@@ -223,7 +228,7 @@ class XlaGpuBackend:
         return options, options.keys() - {"triton_tile", "discarded_reads"}
 
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
-        if not self.as_is:
+        if not self._keeps(module):
             return self._on_a_gpu.script(module, device_args)
         # jax's own way in goes through StableHLO, which has no fusions.
         request = self._request(module, device_args)

@@ -19,6 +19,7 @@ _REDUCTIONS = {1: np.add, 2: np.multiply, 3: np.minimum, 4: np.maximum}
 _INPUT, _OUTPUT, _RANK, _COUNT, _SCRATCH = range(5)
 """XLA stores its C++ enum, which is one less than the message's own."""
 _BYTE = element_type("u8")
+_NO_RANK = (1 << 32) - 1
 
 
 def _reducer(reduction: Any, element: ElementType, size: int) -> Callable[..., Any]:
@@ -30,6 +31,18 @@ def _reducer(reduction: Any, element: ElementType, size: int) -> Callable[..., A
             return [functools.reduce(reduction, parts.view(element.dtype))]
 
     return reduce
+
+
+def _at_root(reduction: Any, element: ElementType, size: int) -> Callable[..., Any]:
+    def pick(gathered: Any, own: Any, *roots: Any) -> list[Any]:
+        rank, root, *_ = (*(int(x.data.view(np.uint32)[0]) for x in (own, *roots)), 0)
+        if rank == _NO_RANK or not size or (reduction and rank != root):
+            return [np.zeros(size, np.uint8)]
+        if reduction:
+            return _reducer(reduction, element, size)(gathered)
+        return [gathered.filled(GARBAGE).reshape(-1, size)[root]]
+
+    return pick
 
 
 @dataclass
@@ -68,8 +81,8 @@ class CollectiveTranslator:
         def call(opcode: str, source: Buffer, target: Buffer) -> Thunk:
             return kinds.Collective(op, [source], [target], opcode, groups, _BYTE)
 
-        if thunk.get("has_dynamic_root"):
-            raise UnsupportedError(f"%{op.name} broadcasts from a root that is found as it runs")
+        if kind == "collective_reduce" or thunk.get("has_dynamic_root"):
+            return self._rooted(thunk, op, sources, targets)
         if kind == "ragged_all_to_all":
             data, offsets = op.operands[0].shape, op.operands[2].shape.type
             row = thunk.get("num_row_elements", 0) * data.type.dtype.itemsize
@@ -94,6 +107,24 @@ class CollectiveTranslator:
                 call("all-gather" if kind == "all_reduce" else "all-to-all", source, parts)
             )
             found.append(kinds.HostCall(op, [parts], [target], reduce, is_partial=True))
+        return found
+
+    def _rooted(
+        self, thunk: Proto, op: Instruction, sources: list[Buffer], targets: list[Buffer]
+    ) -> list[Thunk]:
+        """A broadcast or a reduce. With a dynamic root, the last source gives each array's."""
+        groups, own = self.groups(thunk), self.temporaries.temporary(op.name, 4)
+        ranks = {device: rank for group in groups for rank, device in enumerate(group)}
+        ids = [ranks.get(device, _NO_RANK) for device in range(math.prod(self.grid))]
+        found: list[Thunk] = [kinds.DeviceId(op, [], [own], ids)]
+        roots = sources[-1:] if thunk.get("has_dynamic_root") else []
+        for n, source in enumerate(sources[: len(sources) - len(roots)]):
+            parts = self.temporaries.temporary(op.name, source.size * max(map(len, groups)))
+            reduction = _REDUCTIONS.get(thunk.get("reduction_kind", 0))
+            pick = _at_root(reduction, op.operands[n].shape.type, source.size)
+            reads = [parts, own, *(part(table, 4 * n, 4) for table in roots)]
+            found.append(kinds.Collective(op, [source], [parts], "all-gather", groups, _BYTE))
+            found.append(kinds.HostCall(op, reads, [targets[n]], pick, is_partial=True))
         return found
 
     def _scratch(self, size: int, copies: int) -> range:

@@ -19,7 +19,7 @@ from .libraries import LIBRARY_THUNKS, library_call, library_name, operands_firs
 from .memory import Arena, Proto, byte_size, part, sliced, to_bytes
 
 _NCCL = "all_reduce reduce_scatter all_gather all_to_all ragged_all_to_all collective_permute"
-_BY_NCCL = frozenset([*_NCCL.split(), "collective_broadcast"])
+_BY_NCCL = frozenset([*_NCCL.split(), "collective_broadcast", "collective_reduce"])
 _COPIES = frozenset(["copy", "device_to_device_copy", "host_to_device_copy", "device_to_host_copy"])
 _SWIZZLES = (0, 32, 64, 128)
 
