@@ -33,7 +33,9 @@ def test_labels_registers_and_variables_belong_to_their_block():
     ],
 )
 def test_a_launch_must_suit_the_kernels_directives(directives, threads, message):
-    with pytest.raises(sim.PtxError, match=message):
+    with pytest.raises(
+        sim.PtxError if "implement" in message else sim.SanitizerError, match=message
+    ):
         run("", 0, threads=threads, directives=directives)
 
 

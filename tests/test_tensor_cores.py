@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from test_simulator import f32, i32, launch, u32
 
-from hlocheck import gpu, ir
+from hlocheck import gpu
 from hlocheck.gpu import sim
 from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices.simulator import KernelFault
@@ -208,7 +208,7 @@ def test_dynamic_shared_memory_beyond_48_kb(device):
 def test_dynamic_shared_memory_is_bounded():
     with pytest.raises(KernelFault, match="bounds"):
         launch(gpu.Simulator(), DYNAMIC, 64, shared_bytes=63 * 1600)
-    with pytest.raises(ir.UnsupportedError, match="a block on sm_90 can have 232,448"):
+    with pytest.raises(KernelFault, match=r"launch: .* a block on sm_90 can have 232,448"):
         launch(gpu.Simulator(), DYNAMIC, 64, shared_bytes=232_449)
 
 

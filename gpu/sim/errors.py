@@ -19,8 +19,8 @@ class PtxError(Exception):
 class SanitizerError(Exception):
     """A kernel did something that is undefined on a GPU.
 
-    `check` is `bounds`, `alignment`, `uninitialised`, `race`, `barrier`, `trap`, `hang` or
-    `discarded-read`.
+    `check` is `bounds`, `alignment`, `uninitialised`, `race`, `barrier`, `trap`, `hang`,
+    `discarded-read` or `launch`.
     """
 
     def __init__(self, check: str, message: str, place: PtxPlace | None = None) -> None:

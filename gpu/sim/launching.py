@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .budget import Budget
-from .errors import PtxError, SanitizerError
+from .errors import SanitizerError
 from .memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
 from .ordering import Clock
 from .ptx import Function, PtxModule
@@ -25,6 +25,10 @@ _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227
 
 Argument = Pointer | PointerTable | TensorMap | np.generic | bytes
 _TENSOR_MAP_BYTES = 128
+
+
+def _refusal(message: str) -> SanitizerError:
+    return SanitizerError("launch", message)
 
 
 def _three(extent: int | Sequence[int]) -> tuple[int, int, int]:
@@ -53,8 +57,9 @@ def _bind(
         return base + argument.offset
 
     if len(arguments) != len(kernel.parameters):
-        raise PtxError(
-            f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}"
+        raise SanitizerError(
+            "launch",
+            f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}",
         )
     parameters, tensor_maps = {}, {}
     for n, (parameter, argument) in enumerate(zip(kernel.parameters, arguments, strict=True)):
@@ -65,8 +70,9 @@ def _bind(
             argument = np.uint64(address(argument, f"argument {n}"))
         value = argument.tobytes() if isinstance(argument, np.generic) else argument
         if len(value) != parameter.size:
-            raise PtxError(
-                f"argument {n} of {kernel.name} has {len(value)} bytes, not {parameter.size}"
+            raise SanitizerError(
+                "launch",
+                f"argument {n} of {kernel.name} has {len(value)} bytes, not {parameter.size}",
             )
         parameters[parameter.name] = np.frombuffer(value, np.uint8)[None]
     writable = [region for region in regions.values() if region.writable]
@@ -120,7 +126,7 @@ def _require_launchable(
 ) -> None:
     name, target = kernel.name, kernel.module.target
     if kernel.required_block not in (None, block):
-        raise PtxError(f"{name} requires a block of {kernel.required_block}, not {block}")
+        raise _refusal(f"{name} requires a block of {kernel.required_block}, not {block}")
     if (
         min(*grid, *block) < 1
         or math.prod(block) > kernel.max_threads
@@ -128,13 +134,14 @@ def _require_launchable(
         or grid[0] >> 31
         or max(grid[1:]) >> 16
     ):
-        raise PtxError(f"{name} cannot be launched with grid {grid} and block {block}")
+        raise _refusal(f"{name} cannot be launched with grid {grid} and block {block}")
     most = 1024 * _SHARED_KIB[max((n for n in _SHARED_KIB if n <= target), default=60)]
     static = sum(variable.size for variable in kernel.shared_variables)
     if not 0 <= shared_bytes <= most - static:
-        raise PtxError(
+        raise SanitizerError(
+            "launch",
             f"{name} asks for {static + shared_bytes:,} bytes of shared memory, "
-            f"but a block on sm_{target} can have {most:,}"
+            f"but a block on sm_{target} can have {most:,}",
         )
 
 
@@ -166,7 +173,7 @@ def launch(
     """
     kernel = module.functions.get(name)
     if kernel is None or not kernel.is_kernel:
-        raise PtxError(f"there is no kernel named {name}")
+        raise _refusal(f"there is no kernel named {name}")
     grid, block = _three(grid), _three(block)
     _require_launchable(kernel, grid, block, shared_bytes)
     regions, parameters, tensor_maps = _bind(kernel, arguments)
