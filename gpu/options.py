@@ -33,7 +33,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True)
 class Options:
     arch: str | None = None
-    """Such as `sm_90`. By default the GPU's own, or sm_90 without one."""
+    """Such as `sm_90`, or several between commas. By default the GPU's own, or else sm_90."""
     disable: tuple[str, ...] = ()
     """Names of passes to leave out."""
     verify_passes: bool = False

@@ -39,26 +39,32 @@ class Program:
         nvrtc.check_arch(arch := options.arch or device.arch)
         named = next((name for name in TARGETS if name in device.name), None)
         self._options = replace(options, arch=arch, target=options.target or named)
+        self._follows_devices = not options.arch
         # Which kernel wins decides the order of sums, and so their last bits.
         is_tuned = options.autotune and not options.deterministic and not device.is_simulated
         self._tuner = Tuner(device, self._options) if is_tuned and arch == device.arch else None
         self._communicates, self._is_manual = depends_on_devices(module), has_manual_region(module)
         self._lock = threading.Lock()
-        self._plans: dict[Topology, tuple[Plan, LoadedExecutable]] = {}
+        self._plans: dict[tuple[Topology, str | None], tuple[Plan, LoadedExecutable]] = {}
         self._rng_states: dict[int, RngState] = {}
         self._loaded = self._load(implied_devices(module))
+        self._steady = None if self._communicates else self._loaded.steady
 
     def _load(self, devices: int) -> LoadedExecutable:
-        topology = Topology()
+        topology, options = Topology(), self._options
+        if self._follows_devices and devices > 1:
+            archs = dict.fromkeys(device.arch for device in self.device.cluster(devices).devices)
+            nvrtc.check_arch(arch := ",".join(archs))
+            options = replace(options, arch=arch)
         if self._communicates:
             cluster = self.device.cluster(devices)
             grid = device_grid(self.module, devices) if devices > 1 else (1, 1)
             topology = Topology(*grid, cluster.nccl_version, cluster.peer_access)
         with self._lock:
-            if topology not in self._plans:
-                plan = Plan(self.module, self._options, topology, choose=self._tuner)
-                self._plans[topology] = plan, LoadedExecutable(plan.executable, self.device)
-            self._latest, loaded = self._plans[topology]
+            if (key := (topology, options.arch)) not in self._plans:
+                plan = Plan(self.module, options, topology, choose=self._tuner)
+                self._plans[key] = plan, LoadedExecutable(plan.executable, self.device)
+            self._latest, loaded = self._plans[key]
             return loaded
 
     def summary(self) -> dict[str, Any]:
@@ -82,8 +88,7 @@ class Program:
         return self._replanned().explain()
 
     def _replanned(self) -> Plan:
-        topology = self._latest.topology
-        return Plan(self.module, self._options, topology, True, self._tuner)
+        return Plan(self.module, self._latest.options, self._latest.topology, True, self._tuner)
 
     def run(
         self,
@@ -102,6 +107,15 @@ class Program:
         appended to `profile` for each kernel launched. `observe(fusion, operands, result)` is
         called with NumPy copies each time that a fusion of the compiled module has run.
         """
+        if (steady := self._steady) and profile is None and observe is None:
+            if stream is None:
+                result = steady.run(args, donate)
+            else:
+                with self.device.activate(stream):
+                    result = steady.run(args, donate)
+                    self.device.retain(args)
+            if result is not None:
+                return result
         values, sent = list(infeed), [] if outfeed is None else outfeed
         host = self._host(0, infeed=deque(values), outfeed=sent, profile=profile, observe=observe)
         with limits(**trips_limited_to(max_loop_trips)):

@@ -48,12 +48,13 @@ _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227
 
 @cache
 def target_for(arch: str | None, name: str | None) -> Target:
-    """The named GPU, or the nearest to `arch`, without what code for `arch` cannot use."""
-    number = int((arch or "sm_90").removeprefix("sm_"))
-    target = TARGETS[name or _NEAREST[max(n for n in _NEAREST if n <= number)]]
-    shared = _SHARED_KIB[max(n for n in _SHARED_KIB if n <= number)] << 10
+    """The named GPU, or the nearest to `arch`, without what code for `arch` cannot use. Code for
+    several, between commas, uses only what they all have."""
+    numbers = [int(each.removeprefix("sm_")) for each in (arch or "sm_90").split(",")]
+    target = TARGETS[name or _NEAREST[max(n for n in _NEAREST if n <= min(numbers))]]
+    shared = min(_SHARED_KIB[max(n for n in _SHARED_KIB if n <= number)] for number in numbers)
     return replace(
         target,
-        shared_bytes=min(shared, target.shared_bytes),
-        tensor_rate=target.tensor_rate if number >= 80 else 0,
+        shared_bytes=min(shared << 10, target.shared_bytes),
+        tensor_rate=target.tensor_rate if min(numbers) >= 80 else 0,
     )

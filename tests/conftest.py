@@ -3,7 +3,11 @@ import os
 # Before NumPy loads: the arrays are small, and xdist already fills the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["HLOCHECK_CACHE"] = ""
-os.environ["JAX_PLATFORMS"] = "cpu"
+if os.environ.get("HLOCHECK_DEVICE") == "simulator":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+else:  # Tests trace for the CPU's four devices, but may ask XLA for a GPU and must share it.
+    os.environ["JAX_PLATFORM_NAME"] = "cpu"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
 
 import pytest

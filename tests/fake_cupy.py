@@ -1,7 +1,12 @@
-"""A stand-in for CuPy, over the simulator, that holds every call to the real package's signature."""
+"""A stand-in for CuPy, over the simulator, that holds every call to the real package's signature.
+
+Work is queued, and done only when something waits for it. Streams are made current as in CuPy, a
+cubin loads only on its own architecture, and CUDA's headers may be missing.
+"""
 
 import collections
 import contextlib
+import ctypes
 import functools
 import inspect
 import re
@@ -11,14 +16,31 @@ from types import SimpleNamespace
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 from cupy.cuda import nccl, runtime
 
 from hlocheck.gpu import sim
 
 PTX_BY_CUBIN = {}
-_allocations, _pool, _streams = [], collections.defaultdict(list), threading.local()
-_lock = threading.Lock()
+_allocations, _pool, _pending, _tensor_maps = [], collections.defaultdict(list), [], []
+_lock = threading.RLock()
+MACHINE = SimpleNamespace(archs=[90], has_headers=True)
 parse_ptx = functools.lru_cache(sim.parse_ptx)
+
+
+class _Current(threading.local):
+    def __init__(self):
+        self.device, self.stream, self.entered = 0, None, [None]
+
+
+_current = _Current()
+
+
+def finish():
+    """In the order of queueing, which every stream allows."""
+    with _lock:
+        while _pending:
+            _pending.pop(0)()
 
 
 def signature_of(real):
@@ -58,6 +80,18 @@ def host_view(address, size):
     allocation, offset = locate(address)
     allocation.written[offset : offset + size] = True
     return allocation.data[offset : offset + size]
+
+
+class Device:
+    @like(cupy.cuda.Device, skip_self=True)
+    def __init__(self, device):
+        self.id = device
+
+    def __enter__(self):
+        self.before, _current.device = _current.device, self.id
+
+    def __exit__(self, *_):
+        _current.device = self.before
 
 
 class Memory:
@@ -101,16 +135,12 @@ def alloc(size):
 class Array:
     device = SimpleNamespace(id=0)
 
-    def __init__(self, shape, dtype, memptr):
-        self.data = memptr
-        self.host = (
-            host_view(memptr.ptr, int(np.prod(shape)) * np.dtype(dtype).itemsize)
-            .view(dtype)
-            .reshape(shape)
-        )
+    def __init__(self, shape, dtype, memptr, strides=None):
+        self.data, size = memptr, int(np.prod(shape)) * np.dtype(dtype).itemsize
+        self.host = np.ndarray(shape, dtype, host_view(memptr.ptr, size), 0, strides)
 
     def __getattr__(self, name):
-        if name not in ("shape", "dtype", "nbytes", "flags"):
+        if name not in ("shape", "dtype", "nbytes", "flags", "strides"):
             raise AttributeError(name)
         return getattr(self.host, name)
 
@@ -125,16 +155,19 @@ class Array:
 
     @like(cupy.ndarray.copy)
     def copy(self, order):
-        return asarray(self.host)
+        if not MACHINE.has_headers:
+            raise RuntimeError("Failed to find CUDA headers")
+        return asarray(self.get())
 
     @like(cupy.ndarray.set)
     def set(self, values):
         current_stream().require_not_capturing()
-        self.host[...] = values
+        current_stream().queue(np.copyto, self.host, values.copy())
 
     @like(cupy.ndarray.get)
     def get(self):
         current_stream().require_not_capturing()
+        finish()
         return self.host.copy()
 
 
@@ -142,6 +175,56 @@ def asarray(values):
     array = Array(values.shape, values.dtype, alloc(values.nbytes))
     array.set(values)
     return array
+
+
+class Foreign:
+    """Another library's array. That library uses its memory again as soon as nothing holds it."""
+
+    def __init__(self, values):
+        self.array = asarray(values)
+        finish()
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self):
+        view = self.array.transpose(range(len(self.array.shape)))
+        view.owner = self
+        return view
+
+    def __del__(self):
+        self.array.host[...] = 0
+
+
+def encode_tensor_map(*args):
+    """What the driver would check is the simulator's to check. The real binding sees the types."""
+    with contextlib.suppress(RuntimeError):  # It then finds no driver.
+        driver.cuTensorMapEncodeTiled(*args)
+    kind, rank, address, *extents, steps, _, swizzle, _, _ = args
+    dims, strides, box = (tuple(map(int, numbers)) for numbers in extents)
+    assert [int(step) for step in steps] == [1] * rank
+    size, span = (int(re.sub(r"\D", "", x.name) or 0) for x in (kind, swizzle))
+    _tensor_maps.append((address, size // 8, dims, strides, box, span))
+    descriptor = driver.CUtensorMap()
+    ctypes.c_int64.from_address(descriptor.getPtr()).value = len(_tensor_maps) - 1
+    return driver.CUresult.CUDA_SUCCESS, descriptor
+
+
+def make_driver():
+    names = (name for name in dir(driver) if name.startswith(("CUtensorMap", "cuuint", "CUresult")))
+    real = {name: getattr(driver, name) for name in names}
+    return SimpleNamespace(cuTensorMapEncodeTiled=encode_tensor_map, **real)
+
+
+def _argument(value):
+    if isinstance(value, np.ndarray):
+        assert (value.size, value.nbytes) == (1, 128)
+        address, *geometry = _tensor_maps[value.view(np.int64)[0]]
+        return sim.TensorMap(_argument(np.uint64(address)), *geometry)
+    if value.dtype != np.uint64:
+        return value
+    allocation, offset = locate(int(value))
+    return sim.Pointer(allocation, offset, allocation.size - offset)
 
 
 class RawKernel:
@@ -157,8 +240,7 @@ class RawKernel:
         current_stream().queue(self._run, grid, block, args, shared_mem)
 
     def _run(self, grid, block, args, shared_mem):
-        places = [locate(int(x)) if x.dtype == np.uint64 else x for x in args]
-        values = [sim.Pointer(*p, p[0].size - p[1]) if type(p) is tuple else p for p in places]
+        values = list(map(_argument, args))
         sim.launch(self.ptx, self.name, grid, block, values, shared_bytes=shared_mem)
 
 
@@ -171,7 +253,10 @@ class RawModule:
     def get_function(self, name):
         """As in CuPy, the file is read only now."""
         current_stream().require_not_capturing()
-        return RawKernel(parse_ptx(PTX_BY_CUBIN[self.path.read_bytes()]), name)
+        ptx = parse_ptx(PTX_BY_CUBIN[self.path.read_bytes()])
+        if ptx.target != MACHINE.archs[_current.device]:
+            raise runtime.CUDARuntimeError(209)  # cudaErrorNoKernelImageForDevice
+        return RawKernel(ptx, name)
 
 
 class Graph:
@@ -184,17 +269,19 @@ class Graph:
     def launch(self):
         Graph.launches += 1
         for step in self.steps:
-            step()
+            current_stream().queue(step)
 
 
 class Event:
+    done = False
+
     @like(cupy.cuda.Event.record)
     def record(self):
-        pass
+        current_stream().queue(setattr, self, "done", True)
 
     @like(cupy.cuda.Event.synchronize)
     def synchronize(self):
-        pass
+        finish()
 
 
 class Stream:
@@ -205,14 +292,20 @@ class Stream:
         self.is_default = not non_blocking
 
     def __enter__(self):
-        _streams.__dict__.setdefault("stack", []).append(self)
+        _current.entered.append(self.use())
 
     def __exit__(self, *_):
-        _streams.stack.pop()
+        _current.entered.pop()
+        _current.stream = _current.entered[-1]
+
+    @like(cupy.cuda.Stream.use)
+    def use(self):
+        _current.stream = self
+        return self
 
     def queue(self, function, *args):
         if self.captured is None:
-            function(*args)
+            _pending.append(functools.partial(function, *args))
         else:
             self.captured.append(functools.partial(function, *args))
 
@@ -231,7 +324,9 @@ class Stream:
 
     @like(cupy.cuda.Stream.record)
     def record(self):
-        return Event()
+        event = Event()
+        event.record()
+        return event
 
     @like(cupy.cuda.Stream.wait_event)
     def wait_event(self, event):
@@ -239,18 +334,25 @@ class Stream:
 
     @like(cupy.cuda.Stream.synchronize)
     def synchronize(self):
-        pass
+        finish()
+
+
+NULL_STREAM = Stream(non_blocking=False)
 
 
 def current_stream():
-    return (getattr(_streams, "stack", None) or [Stream(non_blocking=False)])[-1]
+    return _current.stream or NULL_STREAM
 
 
-def make_cupy(gpus):
+def make_cupy():
+    def properties(number):
+        major, minor = divmod(MACHINE.archs[number], 10)
+        return {"name": b"Fake GPU", "major": major, "minor": minor}
+
     calls = {
-        "getDevice": lambda: 0,
-        "getDeviceCount": lambda: gpus,
-        "getDeviceProperties": lambda _: {"name": b"Fake GPU", "major": 9, "minor": 0},
+        "getDevice": lambda: _current.device,
+        "getDeviceCount": lambda: len(MACHINE.archs),
+        "getDeviceProperties": properties,
         "deviceCanAccessPeer": lambda a, b: 1,
         "deviceEnablePeerAccess": lambda _: None,
     }
@@ -260,15 +362,15 @@ def make_cupy(gpus):
             **{n: like(getattr(runtime, n))(f) for n, f in calls.items()},
         ),
         driver=cupy.cuda.driver,
-        Device=like(cupy.cuda.Device)(lambda _: contextlib.nullcontext()),
         get_current_stream=like(cupy.cuda.get_current_stream)(current_stream),
         get_elapsed_time=like(cupy.cuda.get_elapsed_time)(lambda start, end: 0.5),
         alloc=alloc,
-        **{c.__name__: c for c in (Memory, MemoryPointer, Stream, Event)},
+        **{c.__name__: c for c in (Device, Memory, MemoryPointer, Stream, Event)},
     )
     return SimpleNamespace(
         cuda=cuda,
         ndarray=Array,
+        from_dlpack=lambda array: array.__dlpack__(),
         RawModule=RawModule,
         clear_memo=like(cupy.clear_memo)(lambda: None),
     )
@@ -285,12 +387,14 @@ def make_nccl(log):
     def logged(name):
         return like(getattr(nccl, name))(lambda: log.append((name, {})))
 
+    def init_all(devices):
+        log.append(("initAll", {}))
+        return [Handle() for _ in devices]
+
     return SimpleNamespace(
         available=True,
         get_version=like(nccl.get_version)(lambda: 22700),
         groupStart=logged("groupStart"),
         groupEnd=logged("groupEnd"),
-        NcclCommunicator=SimpleNamespace(
-            initAll=like(nccl.NcclCommunicator.initAll)(lambda devices: [Handle() for _ in devices])
-        ),
+        NcclCommunicator=SimpleNamespace(initAll=like(nccl.NcclCommunicator.initAll)(init_all)),
     )

@@ -4,9 +4,11 @@ import os
 import re
 
 import numpy as np
+import pytest
 
 from hlocheck import corpus, ir, ref
 from hlocheck.corpus.runner import BUNDLED
+from hlocheck.gpu.codegen import nvrtc
 
 
 def hlo(text, header=""):
@@ -14,6 +16,11 @@ def hlo(text, header=""):
     reducer = r"{ a = \2[] parameter(0)\nb = \2[] parameter(1)\nr = \2[] \1(a, b) }"
     body = re.sub(r"\{([a-z]+) ([a-z]+\d*)\}", reducer, text)
     return ir.parse(f"HloModule test{header and ', ' + header}\nENTRY main {{\n{body}\n}}")
+
+
+def require_arch(arch):
+    if arch and arch not in nvrtc.architectures():
+        pytest.skip(f"NVRTC {nvrtc.version()} cannot compile for {arch}")
 
 
 def bundled(name):

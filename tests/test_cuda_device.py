@@ -12,7 +12,7 @@ from test_tensor_cores import DYNAMIC
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.gpu.codegen import nvrtc
-from hlocheck.gpu.devices import cuda, nccl
+from hlocheck.gpu.devices import cuda, nccl, tensor_maps
 from hlocheck.gpu.devices.base import OutOfMemoryError, Span
 
 fake_cupy = pytest.importorskip("fake_cupy", reason="needs CuPy installed", exc_type=ImportError)
@@ -20,20 +20,23 @@ fake_cupy = pytest.importorskip("fake_cupy", reason="needs CuPy installed", exc_
 
 @pytest.fixture
 def machine(monkeypatch):
-    compile_cuda, log = nvrtc.compile_cuda, []
+    compile_for, log = nvrtc._compile_for, []
 
     def remembering(*args):
-        binary = compile_cuda(*args)
-        fake_cupy.PTX_BY_CUBIN[binary.cubin] = binary.ptx
-        return binary
+        ptx, cubin, report = compile_for(*args)
+        fake_cupy.PTX_BY_CUBIN[cubin] = ptx
+        return ptx, cubin, report
 
-    def with_gpus(count):
-        monkeypatch.setattr(cuda, "_cupy", lambda: fake_cupy.make_cupy(count))
+    def with_gpus(count, archs=None, has_headers=True):
+        vars(fake_cupy.MACHINE).update(archs=archs or [90] * count, has_headers=has_headers)
         return cuda.CudaDevice(), log
 
-    monkeypatch.setattr(nvrtc, "compile_cuda", remembering)
+    monkeypatch.setattr(cuda, "_cupy", fake_cupy.make_cupy)
+    monkeypatch.setattr(nvrtc, "_compile_for", remembering)
     monkeypatch.setattr(nccl, "library", lambda: fake_cupy.make_nccl(log))
-    return with_gpus
+    monkeypatch.setattr(tensor_maps, "library", fake_cupy.make_driver)
+    yield with_gpus
+    fake_cupy.NULL_STREAM.use().synchronize()
 
 
 def test_a_call_that_cupy_would_refuse_is_refused():
@@ -82,7 +85,7 @@ def test_nccl_gets_each_argument_in_its_place_and_counts_past_32_bits(machine):
     peers.abort()
     calls = dict(log)
     assert (
-        list(calls)
+        list(calls)[1:]
         == "allReduce reduceScatter allGather broadcast groupStart send recv groupEnd abort".split()
     )
     expected = {

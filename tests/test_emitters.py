@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from support import hlo, normal
+from support import hlo, normal, require_arch
 
 from hlocheck import difftest, gpu, ref
 from hlocheck.difftest.bench.counting import count
@@ -12,6 +12,7 @@ from hlocheck.difftest.inputs.arguments import make_inputs
 
 def one_kernel(module, emitter, **options):
     """Returns the simulator's counters."""
+    require_arch(options.get("arch"))
     counts = count(module, options)
     assert [kernel["kernel"].rpartition("_")[0] for kernel in counts["kernels"]] == [emitter]
     for name in ("memory_bytes", "requested_bytes"):

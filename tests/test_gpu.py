@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import diskcache
 import numpy as np
 import pytest
-from support import bundled, hlo, normal
+from support import bundled, hlo, normal, require_arch
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.gpu.codegen import nvrtc
@@ -74,6 +74,7 @@ def test_without_a_needed_pass_the_instruction_is_named(device):
 @pytest.mark.parametrize("name", [name for name, t in TYPES.items() if t.is_float and t.bits < 32])
 @pytest.mark.parametrize("arch", [None, "sm_70"])
 def test_narrow_floats_convert_as_in_the_reference(device, name, arch):
+    require_arch(arch)
     element = TYPES[name]
     with np.errstate(all="ignore"):
         every = (

@@ -35,8 +35,8 @@ def test_the_reference_runs_from_the_command_line_with_no_nvidia_package():
 @pytest.mark.parametrize(
     ("missing", "words", "text", "advice"),
     [
-        (NVIDIA, [], SQUARE, "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"),
-        (["cupy"], ["-O", "device=cuda"], SQUARE, "`cuda12` extra"),
+        (NVIDIA, [], SQUARE, "pip install cuda-bindings nvidia-cuda-nvrtc-cu12"),
+        (["cupy"], ["-O", "device=cuda"], SQUARE, "`cuda13` extra"),
         (["jax", "jaxlib"], ["-b", "ref"], "func.func @main() { return }", "`xla` extra"),
     ],
     ids=["nvrtc", "cupy", "jax"],

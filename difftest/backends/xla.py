@@ -30,6 +30,8 @@ _REFUSAL = re.compile(
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
+_CUDA_FAILURE = re.compile(r"CUDA_ERROR|cudaError|CUDA error|CU(BLAS|DNN|FFT)_|NCCL")
+"""After some of these, every later call of the process fails too."""
 CRASH_PATTERNS = [
     (r"^JaxRuntimeError: (INTERNAL: )?|<no source information>.*", ""),
     # XLA's verifier says the same of every pass that breaks a module.
@@ -174,6 +176,8 @@ class XlaBackend:
         try:
             return self._worker(devices).call(function, self.timeout, **arguments)
         except ExecutionError as error:
+            if _CUDA_FAILURE.search(error.message):
+                self._worker(devices).stop()
             raise sorted_out(error) from None
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
@@ -188,7 +192,9 @@ class XlaBackend:
         """The median time of one run on one device, by the host's clock over whole batches."""
         request = self.request(module, [args])
         del request["global_shapes"]
-        return self._call("milliseconds", **request, rounds=rounds, batch=batch)
+        aliases = portable(module).attributes.get("input_output_alias", ())
+        donated = [[alias.parameter, sum(alias.output)] for alias in aliases]
+        return self._call("milliseconds", **request, donated=donated, rounds=rounds, batch=batch)
 
     def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
         request = self.request(module, device_args)

@@ -4,21 +4,26 @@ import importlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ... import gpu, ir, ref
-from ...gpu.analysis.products import contraction_of
+from ...gpu.analysis.products import contraction_of, may_use_tf32
 from ...ir.values import flatten
 from ..backends.xla import XlaBackend
 from ..inputs.arguments import make_inputs
+from .layouts import in_memory_order
 
 _ROUNDS, _BATCH = 9, 10
 """A time is the median of so many rounds, each the mean of a batch that is queued at once."""
 _TOLERANCES = {64: 1e-9, 32: 3e-3}
 _NARROW_TOLERANCE = 3e-2
 """Of an array's norm, by the bits of the module's narrowest float. f32 allows for TF32."""
+_CUDA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
+_COMPUTE_TYPES, _ANY_ALGORITHM = {"f32": 68, "f64": 70, "tf32": 77}, -1
+"""The values of cudaDataType, cublasComputeType_t and cublasGemmAlgo_t."""
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -82,39 +87,64 @@ def _copy_milliseconds(device: gpu.Device, moved_bytes: int) -> float:
         return _milliseconds(device, lambda: device.copy(target, source))
 
 
-def _cublas_milliseconds(device: gpu.Device, module: ir.Module) -> float | None:
-    """For a module with one dot, that product alone. f16 stands in for bf16, which CuPy lacks."""
+def _cublas() -> Any:
+    cupy = importlib.import_module("cupy")
+    return importlib.import_module(
+        "cupy_backends.cuda.libs.cublas"
+    ), cupy.cuda.Device().cublas_handle
+
+
+def _cublas_milliseconds(device: gpu.Device, module: ir.Module, tf32: bool | None) -> float | None:
+    """For a module with one dot, that product alone. `cupy.matmul` would widen a batch to f32."""
     dots = [op for op in module.entry.walk() if op.opcode == "dot"]
-    if len(dots) != 1 or not (element := dots[0].operands[0].shape.type).is_float:
+    if len(dots) != 1 or (element := dots[0].operands[0].shape.type).name not in _CUDA_TYPES:
         return None
     batches, rows, columns, depth = contraction_of(dots[0]).sizes
-    cupy, source = importlib.import_module("cupy"), np.random.default_rng(0)
-    dtype = np.dtype(f"f{max(2, element.dtype.itemsize)}")
+    kind, source = _CUDA_TYPES[element.name], np.random.default_rng(0)
+    sums = "f64" if element.bits == 64 else "tf32" if may_use_tf32(dots[0], tf32) else "f32"
+    scales = np.array([1, 0], np.float64 if sums == "f64" else np.float32)
+    one, zero = scales.ctypes.data, scales.ctypes.data + scales.itemsize
     with device.activate():
-        a, b = (
-            cupy.asarray(source.standard_normal((batches, *dims), np.float32).astype(dtype))
-            for dims in ((rows, depth), (depth, columns))
+        (cublas, handle), spans, matrices = _cublas(), [], []
+        # cuBLAS is column-major, so it is asked for the transposed product.
+        for height, width in (depth, columns), (rows, depth), (rows, columns):
+            data = source.standard_normal(batches * height * width, np.float32)
+            spans.append(device.allocate(data.size * element.dtype.itemsize))
+            device.write(spans[-1], data.astype(element.dtype))
+            matrices.append((device.address(spans[-1]), kind, width, height * width))
+        b, a, c = matrices
+        call = handle, 0, 0, columns, rows, depth, one, *b, *a, zero, *c, batches
+        return _milliseconds(
+            device, lambda: cublas.gemmStridedBatchedEx(*call, _COMPUTE_TYPES[sums], _ANY_ALGORITHM)
         )
-        if batches == 1:
-            a, b = a[0], b[0]
-        return _milliseconds(device, lambda: cupy.matmul(a, b))
+
+
+def _xla_milliseconds(module: ir.Module, args: Sequence[Any]) -> float:
+    return XlaBackend(platform="gpu").milliseconds(*in_memory_order(module, args), _ROUNDS, _BATCH)
 
 
 def time_on_gpu(program: gpu.Program, options: dict[str, Any]) -> dict[str, Any]:
     """Milliseconds by name. A peer that cannot run is listed in `skipped`, with the reason."""
     module, device = program.module, program.device
-    (args,) = make_inputs(module, devices=1)
-    error = relative_error(program.run(*args), ref.run(module, *args))
+    with ir.limits(max_array_bytes=math.inf):  # It would count arrays that only `ref` makes.
+        (args,) = make_inputs(module, devices=1)
+    plain = options | {"disable": "fusion", "autotune": False}
+    unfused = cache(lambda: gpu.compile(module, device, **plain))
+    try:
+        against, expected = "ref", ref.run(module, *args)
+    except ir.LimitError:
+        against, expected = "unfused", unfused().run(*args)
+    error = relative_error(program.run(*args), expected)
     report = {"relative_error": error, "correct": error <= tolerance(module), "skipped": {}}
+    report["checked_against"] = against
     if not report["correct"]:
         return report
-    unfused = options | {"disable": "fusion", "autotune": False}
     peers: dict[str, Callable[[], float | None]] = {
         "hlocheck": lambda: _program_milliseconds(program, args),
-        "unfused": lambda: _program_milliseconds(gpu.compile(module, device, **unfused), args),
+        "unfused": lambda: _program_milliseconds(unfused(), args),
         "copy": lambda: _copy_milliseconds(device, program.summary()["bytes_accessed"]),
-        "cublas": lambda: _cublas_milliseconds(device, module),
-        "xla": lambda: XlaBackend(platform="gpu").milliseconds(module, args, _ROUNDS, _BATCH),
+        "cublas": lambda: _cublas_milliseconds(device, module, options.get("tf32")),
+        "xla": lambda: _xla_milliseconds(module, args),
     }
     times = {}
     for name, measure in peers.items():

@@ -116,11 +116,12 @@ def _print_counters(rows: list[dict[str, Any]]) -> None:
 def _print_times(rows: list[dict[str, Any]], device: str) -> None:
     click.echo(f"\nMilliseconds on {device}. The copy moves as many bytes as the plan.")
     print_table(
-        ["workload", "error", *_PEERS],
+        ["workload", "error", "against", *_PEERS],
         (
             [
                 row["name"],
                 f"{row['relative_error']:.1e}{'' if row['correct'] else ' WRONG'}",
+                row["checked_against"],
                 *(f"{t:.3f}" if (t := row.get("milliseconds", {}).get(n)) else "-" for n in _PEERS),
             ]
             for row in rows

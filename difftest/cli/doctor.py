@@ -47,7 +47,7 @@ def doctor(as_json: bool) -> Status:
     facts["gpus"] = gpus or f"none: {reason}"
     facts["nccl"] = (
         nccl.installed_version()
-        or "missing: it comes with the `cuda12` extra, and is needed for several GPUs"
+        or "missing: it comes with the `cuda12` or `cuda13` extra, and is needed for several GPUs"
     )
     facts["jax"] = (
         _installed("jax")

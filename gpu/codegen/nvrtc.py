@@ -1,7 +1,6 @@
 """Compiles CUDA C++ with NVRTC, which needs no GPU."""
 
 import importlib
-import re
 from functools import cache
 from typing import Any
 
@@ -24,16 +23,6 @@ class CompileError(ExecutionError):
     """NVRTC refused a kernel."""
 
 
-def resources(binary: Binary) -> dict[str, tuple[int, int]]:
-    """Each kernel's registers and spilled bytes, from the assembler's report."""
-    found = {}
-    for report in binary.log.split("Compiling entry function '")[1:]:
-        registers = re.search(r"Used (\d+) registers", report)
-        spills = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-        found[report.partition("'")[0]] = int(registers[1]) if registers else 0, spills
-    return found
-
-
 @cache
 def _library() -> Any:
     try:
@@ -42,7 +31,7 @@ def _library() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise UnsupportedError(
             f"the gpu backend needs NVRTC ({error}); on Linux or Windows, "
-            "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+            "pip install cuda-bindings nvidia-cuda-nvrtc-cu12"
         ) from None
     return nvrtc
 
@@ -51,10 +40,14 @@ def version() -> str:
     return "{}.{}".format(*_library().nvrtcVersion()[1:])
 
 
+def architectures() -> list[str]:
+    return [f"sm_{n}" for n in _library().nvrtcGetSupportedArchs()[1] if n >= 60]
+
+
 def check_arch(arch: str) -> None:
-    known = [f"sm_{n}" for n in _library().nvrtcGetSupportedArchs()[1] if n >= 60]
-    if arch not in known:
-        raise InputError(f"cannot compile for {arch!r}; NVRTC {version()} has {', '.join(known)}")
+    known = architectures()
+    for name in (name for name in str(arch).split(",") if name not in known):
+        raise InputError(f"cannot compile for {name!r}; NVRTC {version()} has {', '.join(known)}")
 
 
 def _compile(source: str, flags: list[str]) -> tuple[str, str, str]:
@@ -79,9 +72,19 @@ def _compile(source: str, flags: list[str]) -> tuple[str, str, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_cuda(source: str, arch: str, use_cache: bool = True) -> Binary:
-    """Always builds the cubin too: PTX alone accepts bad assembly and too much shared memory."""
-    flags = [f"--gpu-architecture={arch}", *_FLAGS]
+def _compile_for(source: str, arch: str, use_cache: bool) -> tuple[str, bytes, str]:
+    # Only sm_90a has wgmma, and it runs wherever sm_90 does.
+    flags = [f"--gpu-architecture={arch}{'a' * (arch == 'sm_90' and 'wgmma' in source)}", *_FLAGS]
+    if _library().nvrtcVersion()[1:] >= (12, 9):
+        flags.append("--no-cache")  # What the driver has cached comes with no report.
     identity = "kernels, version 2", version(), flags, source
     ptx, cubin, log = cached(identity, lambda: _compile(source, flags), use_cache)
-    return Binary(ptx, bytes.fromhex(cubin), source, log)
+    return ptx, bytes.fromhex(cubin), log
+
+
+def compile_cuda(source: str, arch: str, use_cache: bool = True) -> Binary:
+    """Always builds the cubin too: PTX alone accepts bad assembly and too much shared memory."""
+    first, *others = arch.split(",")
+    ptx, cubin, log = _compile_for(source, first, use_cache)
+    cubins = {name: _compile_for(source, name, use_cache)[1] for name in others}
+    return Binary(ptx, cubin, source, log, cubins)

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -32,15 +32,17 @@ class Binary:
     cubin: bytes = b""
     source: str = ""
     log: str = ""
+    other_cubins: Mapping[str, bytes] = field(default_factory=dict)
+    """By architecture, where a run has GPUs of several."""
 
     @cached_property
     def kernels(self) -> list[str]:
         return re.findall(r"\.entry\s+([\w$]+)", self.ptx)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Span:
-    """Some bytes of an allocation."""
+    """Some bytes of an allocation. It is never changed, but a frozen class is slow to make."""
 
     memory: Any
     offset: int
@@ -147,6 +149,10 @@ class Device(Queue):
         """Make this the calling thread's device."""
         return nullcontext()
 
+    def is_current(self) -> bool:
+        """Whether it is the calling thread's device already."""
+        return True
+
     def side_stream(self) -> AbstractContextManager[Any]:
         """Work queued inside follows what came before, but what follows need not wait for it."""
         return nullcontext()
@@ -177,9 +183,28 @@ class Device(Queue):
         """A CuPy view of an array that is already on a GPU."""
         raise InputError(f"{self.name} takes NumPy arrays, not arrays on a GPU")
 
+    def describe_array(self, value: Any) -> str:
+        """Equal for two of its own arrays if they view the same memory in the same way. Empty for
+        anything else."""
+        return ""
+
+    def is_dense(self, array: Any) -> bool:
+        """Whether kernels can use an imported array where it lies."""
+        raise NotImplementedError
+
+    def span_of(self, array: Any) -> Span:
+        """The memory of an array that is dense in some order."""
+        raise NotImplementedError
+
     def adopt(self, array: Any, private: bool) -> Span:
         """The dense bytes of an imported array: its own, unless a copy is needed or `private`."""
         raise NotImplementedError
 
-    def export_array(self, span: Span, dtype: Any, dims: Sequence[int]) -> Any:
+    def retain(self, arrays: object) -> None:
+        """Keep these alive until the work that is queued now has ended."""
+        return
+
+    def export_array(
+        self, span: Span, dtype: Any, dims: Sequence[int], strides: Sequence[int] | None = None
+    ) -> Any:
         raise NotImplementedError

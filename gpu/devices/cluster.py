@@ -16,6 +16,8 @@ from .base import Device, Span
 _MOST_IDLE_TURNS = 20_000
 """Turns in a row that only spin, after which the devices are taken to wait for ever."""
 _GRACE_SECONDS = 10
+_MOST_GROUPS = 8
+"""Each of NCCL's communicators holds hundreds of megabytes of every GPU in its group."""
 
 
 class Communicator(ABC):
@@ -131,6 +133,15 @@ class Cluster:
             self._communicators[group] = self._connect(self, group)
         return self._communicators[group]
 
+    def connect(self, groups: Sequence[tuple[int, ...]]) -> None:
+        """Make the communicators for a run, and free those that have lain unused the longest."""
+        unused = [group for group in self._communicators if group not in groups]
+        self._drop_communicators(unused[: max(0, len({*unused, *groups}) - _MOST_GROUPS)])
+        for group in groups:
+            self._communicators[group] = self._communicators.pop(group, ()) or self._connect(
+                self, group
+            )
+
     def check_alive(self) -> None:
         if self.failure:
             raise Aborted
@@ -189,20 +200,19 @@ class Cluster:
         turns.abort()
         self._start_line.abort()
         on_failure()
-        self._drop_communicators()
+        self._drop_communicators(list(self._communicators))
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0, deadline - time.monotonic()))
         raise self.failure
 
-    def _drop_communicators(self) -> None:
+    def _drop_communicators(self, groups: Sequence[tuple[int, ...]]) -> None:
         """All at once: NCCL's abort may wait for the other ranks to abort too."""
         aborts = [
             threading.Thread(target=c.abort, daemon=True)
-            for group in self._communicators.values()
-            for c in group
+            for group in groups
+            for c in self._communicators.pop(group)
         ]
-        self._communicators = {}
         for thread in aborts:
             thread.start()
         for thread in aborts:

@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError, InputError, UnsupportedError
-from . import nccl
+from ...ir import ExecutionError, InputError
+from . import nccl, tensor_maps
 from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span, TiledTensor
 from .cluster import Cluster
 from .copying import CopyingCommunicator
@@ -30,7 +31,7 @@ def probe() -> tuple[int, str]:
     try:
         count = _cupy().cuda.runtime.getDeviceCount()
     except ImportError:
-        return 0, "CuPy is not installed (it comes with the `cuda12` extra)"
+        return 0, "CuPy is not installed (it comes with the `cuda12` or `cuda13` extra)"
     except (RuntimeError, OSError) as error:
         return 0, str(error)
     return count, "" if count else "CUDA sees no device"
@@ -53,7 +54,9 @@ class CudaDevice(Device):
             self._side = self.cupy.cuda.Stream(non_blocking=True)
             self._urgent = self.cupy.cuda.Stream(non_blocking=True)
             self._own = self.cupy.cuda.Stream(non_blocking=True) if own_stream else None
-        self._kernels = LoadedKernels(self.cupy)
+        self._kernels = LoadedKernels(self.cupy, self.arch)
+        self._retained: deque[tuple[Any, object]] = deque()
+        self._retaining = threading.Lock()
         self._clusters: dict[int, Cluster] = {}
         self._connecting = threading.Lock()
 
@@ -62,10 +65,33 @@ class CudaDevice(Device):
         return self.cupy.cuda.get_current_stream()
 
     @contextmanager
+    def _using(self, stream: Any) -> Iterator[None]:
+        """Leaving `with stream` would go back to the last `with`, and undo a caller's `use()`."""
+        previous = self.stream
+        (stream or previous).use()
+        try:
+            yield
+        finally:
+            previous.use()
+
+    def is_current(self) -> bool:
+        return self._own is None and self.cupy.cuda.runtime.getDevice() == self.ordinal
+
+    def retain(self, arrays: object) -> None:
+        self._release_finished()
+        self._retained.append((self.stream.record(), arrays))
+
+    def _release_finished(self) -> None:
+        with self._retaining:
+            while self._retained and self._retained[0][0].done:
+                self._retained.popleft()
+
+    @contextmanager
     def activate(self, stream: Any = None) -> Iterator[None]:
         errors = self.cupy.cuda.runtime.CUDARuntimeError, self.cupy.cuda.driver.CUDADriverError
         try:
-            with self.cupy.cuda.Device(self.ordinal), stream or self._own or self.stream:
+            with self.cupy.cuda.Device(self.ordinal), self._using(stream or self._own):
+                self._release_finished()
                 yield
         except RuntimeError as error:
             if isinstance(error, errors) or type(error).__name__ == "NcclError":
@@ -75,7 +101,7 @@ class CudaDevice(Device):
     @contextmanager
     def side_stream(self) -> Iterator[None]:
         self._side.wait_event(self.stream.record())
-        with self._side:
+        with self._using(self._side):
             yield
 
     def join_side_stream(self) -> None:
@@ -83,6 +109,7 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.stream.synchronize()
+        self._release_finished()
 
     def await_callers_stream(self) -> None:
         with self.cupy.cuda.Device(self.ordinal):
@@ -133,7 +160,7 @@ class CudaDevice(Device):
         if isinstance(argument, np.generic):
             return argument
         if isinstance(argument, TiledTensor):
-            raise UnsupportedError("only the simulator can pass a tensor map to a kernel")
+            return tensor_maps.encoded(argument, nccl.address(argument.memory))
         if isinstance(argument, tuple):
             tables.append(self.allocate(8 * len(argument)))
             self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))
@@ -176,7 +203,7 @@ class CudaDevice(Device):
     def capture(self, work: Callable[[Queue], None]) -> Graph:
         # The default stream cannot be captured, and other threads may be using any other.
         stream = self.cupy.cuda.Stream(non_blocking=True)
-        with stream:
+        with self._using(stream):
             stream.begin_capture()
             try:
                 work(self)
@@ -197,13 +224,30 @@ class CudaDevice(Device):
             )
         return array
 
-    def adopt(self, array: Any, private: bool) -> Span:
-        if private or not array.flags.c_contiguous or array.data.ptr % 16:
-            array = array.copy(order="C")
+    def describe_array(self, value: Any) -> str:
+        if type(value) is not self.cupy.ndarray:
+            return ""
+        return f"{value.data.ptr} {value.dtype.num} {value.shape} {value.strides}"
+
+    def is_dense(self, array: Any) -> bool:
+        return array.flags.c_contiguous and array.data.ptr % 16 == 0
+
+    def span_of(self, array: Any) -> Span:
         return Span(array.data, 0, array.nbytes)
 
-    def export_array(self, span: Span, dtype: Any, dims: Sequence[int]) -> Any:
-        return self.cupy.ndarray(tuple(dims), dtype, span.memory + span.offset)
+    def adopt(self, array: Any, private: bool) -> Span:
+        if not array.flags.c_contiguous:  # CuPy compiles a kernel for this, from CUDA's headers.
+            return self.span_of(array.copy(order="C"))
+        if self.is_dense(array) and not private:
+            return self.span_of(array)
+        self.copy(span := self.allocate(array.nbytes), self.span_of(array))
+        return span
+
+    def export_array(
+        self, span: Span, dtype: Any, dims: Sequence[int], strides: Sequence[int] | None = None
+    ) -> Any:
+        memory = span.memory + span.offset if span.offset else span.memory
+        return self.cupy.ndarray(dims, dtype, memory, strides)
 
     def _enable_peer_access(self, ordinals: Sequence[int]) -> bool:
         runtime = self.cupy.cuda.runtime

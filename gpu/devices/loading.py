@@ -16,8 +16,8 @@ _loads = itertools.count(1)
 class LoadedKernels:
     """One device's. That device must be the current one."""
 
-    def __init__(self, cupy: Any) -> None:
-        self._cupy = cupy
+    def __init__(self, cupy: Any, arch: str) -> None:
+        self._cupy, self._arch = cupy, arch
         self._kernels: WeakKeyDictionary[Binary, dict[str, Any]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
@@ -38,6 +38,6 @@ class LoadedKernels:
         # From source, CuPy would compile with -ftz=true; it takes a cubin only as a file.
         with tempfile.TemporaryDirectory(prefix="hlocheck-") as folder:
             path = Path(folder, f"{number}.cubin")
-            path.write_bytes(binary.cubin)
+            path.write_bytes(binary.other_cubins.get(self._arch, binary.cubin))
             module = self._cupy.RawModule(path=str(path))
             return {name: module.get_function(name) for name in names}

@@ -12,7 +12,7 @@ from typing import Any
 from ...ir import Instruction, Module, Shape
 from ...ir.values import flatten
 from ..analysis.tiling import FusionRegion
-from ..codegen import nvrtc
+from ..codegen import cubin, nvrtc
 from ..codegen.kernel import Kernel, program_source
 from ..devices.base import Binary
 from ..emit.choose import Chooser
@@ -81,10 +81,10 @@ class Plan:
         temp_bytes = assign_buffers(thunks, results, sequence.overwritable)
         for before, buffer in pairwise(sequence.constants):
             buffer.offset = before.offset + aligned(before.size)
-        self._resources: dict[str, tuple[int, int]] = {}
+        self._resources: dict[str, cubin.Resources] = {}
         binaries = self._compile(self._steps)
         # The assembler may spill a little to fit one more block in, which seldom pays.
-        spilling = [launch for launch in self._steps if self._resources[launch.name][1]]
+        spilling = [launch for launch in self._steps if self._resources[launch.name].spill_bytes]
         binaries |= self._compile(spilling, roomy=True)
         self._resources = {launch.name: self._resources[launch.name] for launch in self._steps}
         for source in {t.binary for t in walk(thunks) if isinstance(t, KernelLaunch)} - {""}:
@@ -118,7 +118,7 @@ class Plan:
 
     def _binary(self, source: str) -> Binary:
         binary = nvrtc.compile_cuda(source, self.arch, self.options.cache)
-        self._resources.update(nvrtc.resources(binary))
+        self._resources.update(cubin.resources(binary.cubin, binary.ptx))
         return binary
 
     def summary(self) -> dict[str, Any]:

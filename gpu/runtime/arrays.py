@@ -32,8 +32,14 @@ def _gpu_dtype(shape: Shape) -> np.dtype[Any]:
 class _OnGpu:
     """An imported array, with the dtype that it stands for."""
 
-    def __init__(self, array: Any, dtype: Any) -> None:
+    def __init__(self, array: Any, dtype: Any, is_borrowed: bool) -> None:
         self.array, self.shape, self.dtype = array, array.shape, dtype
+        self.is_borrowed = is_borrowed
+
+
+def borrowed(leaves: Sequence[Any]) -> list[Any]:
+    """The arrays whose memory is another library's, which knows nothing of the queued work."""
+    return [leaf.array for leaf in leaves if isinstance(leaf, _OnGpu) and leaf.is_borrowed]
 
 
 def checked(executable: Executable, device: Device, args: Sequence[Any]) -> list[Any]:
@@ -45,24 +51,48 @@ def checked(executable: Executable, device: Device, args: Sequence[Any]) -> list
         if not is_on_gpu(value):
             return np.asarray(value)
         array = device.import_array(value)
-        return _OnGpu(array, shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype)
+        dtype = shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype
+        return _OnGpu(array, dtype, array is not value)
 
     return flatten(tuple(checked_arguments(executable.module, args, as_array)))
+
+
+def private_buffers(executable: Executable, leaves: Sequence[Any], donate: bool) -> set[Buffer]:
+    """The arguments that a run overwrites, though the caller's arrays must stay as they are."""
+    overwritten = {buffer.storage for buffer in executable.results if buffer}
+    shared = _sharing_memory([leaf for leaf in leaves if isinstance(leaf, _OnGpu)])
+    buffers, private = filter(None, executable.arguments), set()
+    for leaf, shape in zip(leaves, Shape.tuple_of(executable.parameters).leaves(), strict=True):
+        own = [next(buffers) for _ in range(0 if leaf is None else 1 + len(shape.dynamic))]
+        if isinstance(leaf, _OnGpu) and own[0] in overwritten and (not donate or leaf in shared):
+            private.add(own[0])
+    return private
+
+
+def is_usable_in_place(device: Device, leaf: _OnGpu, shape: Shape) -> bool:
+    stored = leaf.array.transpose(shape.major_to_minor)
+    return leaf.array.dtype == _gpu_dtype(shape) and device.is_dense(stored)
+
+
+def view_of(shape: Shape) -> tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]:
+    """The type, dimensions and strides of an array on a GPU that has this shape's layout."""
+    strides, step = [0] * shape.rank, shape.type.dtype.itemsize
+    for axis in reversed(shape.major_to_minor):
+        strides[axis], step = step, step * shape.dims[axis]
+    return _gpu_dtype(shape), shape.dims, tuple(strides)
 
 
 def upload(
     executable: Executable, device: Device, leaves: Sequence[Any], donate: bool
 ) -> dict[Buffer, Span]:
     spans, buffers = {}, filter(None, executable.arguments)
-    overwritten = {buffer.storage for buffer in executable.results if buffer}
-    shared = _sharing_memory([leaf for leaf in leaves if isinstance(leaf, _OnGpu)])
+    private = private_buffers(executable, leaves, donate)
     for leaf, shape in zip(leaves, Shape.tuple_of(executable.parameters).leaves(), strict=True):
         if leaf is None:
             continue
         buffer = next(buffers)
         if isinstance(leaf, _OnGpu):
-            private = buffer in overwritten and (not donate or leaf in shared)
-            spans[buffer] = _adopt(device, leaf.array, shape, private)
+            spans[buffer] = _adopt(device, leaf.array, shape, buffer in private)
         else:
             spans[buffer] = _uploaded(device, _padded(leaf, shape).transpose(shape.major_to_minor))
         for axis in sorted(shape.dynamic):
@@ -89,17 +119,14 @@ def download(
         if span is None:
             arrays.append(None)
             continue
-        order = shape.major_to_minor
-        dims = [shape.dims[axis] for axis in order]
-        stored = (
-            device.export_array(span, _gpu_dtype(shape), dims)
-            if to_gpu
-            else device.read(span).view(shape.type.dtype).reshape(dims)
-        )
-        array = stored.transpose([order.index(axis) for axis in range(shape.rank)])
-        arrays.append(
-            array[(*[slice(next(sizes)) for _ in dims], ...)] if executable.is_padded else array
-        )
+        dtype, dims, strides = view_of(shape)
+        if to_gpu:
+            array = device.export_array(span, dtype, dims, strides if span.size else None)
+        else:
+            array = np.ndarray(dims, shape.type.dtype, device.read(span), 0, strides)
+        if executable.is_padded:
+            array = array[(*[slice(next(sizes)) for _ in dims], ...)]
+        arrays.append(array)
     return executable.result.nest(arrays)
 
 

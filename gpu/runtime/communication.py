@@ -19,6 +19,7 @@ from .thunks import (
     PeerArea,
     PeerCollective,
     PeerLaunch,
+    Thunk,
     Transfer,
     walk,
 )
@@ -53,13 +54,32 @@ def _groups(thunk: Communicating, devices: int) -> Sequence[tuple[int, ...]]:
 
 def connect(executable: Executable, cluster: Cluster) -> None:
     """Make every communicator before any device starts: making one waits for the whole group."""
-    for thunk in walk(executable.thunks):
-        if isinstance(thunk, PeerCollective) and (thunk.kind == "all-reduce" or thunk.barrier):
-            continue
-        for group in (
-            _groups(thunk, len(cluster.devices)) if isinstance(thunk, Communicating) else ()
-        ):
-            cluster.communicators(group)
+    thunks = (t for t in walk(executable.thunks) if isinstance(t, Communicating))
+    needing = (t for t in thunks if not isinstance(t, PeerCollective) or _has_nccl_barrier(t))
+    cluster.connect([group for t in needing for group in _groups(t, len(cluster.devices))])
+
+
+def _has_nccl_barrier(thunk: PeerCollective) -> bool:
+    return thunk.kind != "all-reduce" and not thunk.barrier
+
+
+def _scratch_sizes(thunk: Thunk, number: int) -> list[int]:
+    """What one thunk borrows on one device."""
+    match thunk:
+        case Transfer(kind="send"):
+            return [b.size for sender, _ in thunk.pairs if sender == number for b in thunk.reads]
+        case Transfer(kind="recv"):
+            return [*thunk.sizes]
+        case Collective(kind="ragged-all-to-all"):
+            return [thunk.reads[2].size] * 2
+        case PeerCollective() if _has_nccl_barrier(thunk):
+            return [1 + len(group) for group in thunk.groups if number in group]
+    return []
+
+
+def _table_sizes(thunk: Thunk) -> list[int]:
+    arguments = thunk.arguments if isinstance(thunk, KernelLaunch) else ()
+    return [8 * len(table) for table in arguments if isinstance(table, tuple)]
 
 
 class _Posted(NamedTuple):
@@ -74,7 +94,8 @@ class Communication:
 
     def __init__(self, executable: Executable, shared: SharedState, number: int) -> None:
         self.binaries, self.shared, self.number = executable.binaries, shared, number
-        self.cluster = shared.cluster
+        self.cluster, self._thunks = shared.cluster, list(walk(executable.thunks))
+        self._scratch: dict[int, list[Span]] = defaultdict(list)
         self.device, self.count = self.cluster.devices[number], len(self.cluster.devices)
         self._posted: list[_Posted] = []
         self._arriving: dict[Any, deque[list[Span]]] = defaultdict(deque)
@@ -83,7 +104,20 @@ class Communication:
         for binary in set(self.binaries.values()):
             for name in binary.kernels:
                 self.device.load(binary, name)
+        for thunk in self._thunks:
+            self._give_back([*map(self.device.allocate, _scratch_sizes(thunk, self.number))])
+        # A launch allocates its own table of pointers, and will find this one in the pool.
+        for size in {size for thunk in self._thunks for size in _table_sizes(thunk)}:
+            self.device.allocate(size)
         self.cluster.start_together()
+
+    def _borrow(self, size: int) -> Span:
+        """Only a loop that starts transfers and never ends them can use the scratch up."""
+        return self._scratch[size].pop() if self._scratch[size] else self.device.allocate(size)
+
+    def _give_back(self, spans: Sequence[Span]) -> None:
+        for span in spans:
+            self._scratch[span.size].append(span)
 
     def _group(self, thunk: Communicating) -> tuple[int, ...]:
         return next((g for g in _groups(thunk, self.count) if self.number in g), ())
@@ -142,7 +176,7 @@ class Communication:
         if not tables[0].size:
             return
         # Each sender knows where its rows go, but it is the receiver that must be told.
-        told = [self.device.allocate(tables[0].size) for _ in range(2)]
+        told = [self._borrow(tables[0].size) for _ in range(2)]
         _all_to_all(peers, tables[2], told[0])
         _all_to_all(peers, tables[1], told[1])
         dtype, row = thunk.element.dtype, thunk.row_bytes
@@ -150,6 +184,7 @@ class Communication:
             self.device.read(span).view(dtype).reshape(peers.size, -1).tolist()
             for span in (*tables[:2], tables[3], *told)
         )
+        self._give_back(told)
         calls = []
         for peer, update in np.ndindex(peers.size, len(starts[0])):
             other = self._group(thunk)[peer]
@@ -190,17 +225,18 @@ class Communication:
                     self.device.copy(target, arrived[n])
                 else:
                     self.device.fill(target, 0)
+            self._give_back(arrived)
 
     def _post_sends(self, thunk: Transfer, channel: int, spans: list[Span]) -> None:
         for receiver in (receiver for sender, receiver in thunk.pairs if sender == self.number):
             for span in spans:
-                kept = self.device.allocate(span.size)
+                kept = self._borrow(span.size)
                 self.device.copy(kept, span)
                 self._posted.append(_Posted(channel, True, kept, receiver))
 
     def _post_receives(self, thunk: Transfer, channel: int) -> None:
         senders = [sender for sender, receiver in thunk.pairs if receiver == self.number]
-        spans = [self.device.allocate(size) for size in thunk.sizes] if senders else []
+        spans = [self._borrow(size) for size in thunk.sizes] if senders else []
         self._posted += [_Posted(channel, False, span, senders[0]) for span in spans]
         self._arriving[channel].append(spans)
 
@@ -209,6 +245,7 @@ class Communication:
         with peers.group():
             for call in sorted(posted, key=lambda call: call.channel):
                 (peers.send if call.is_send else peers.recv)(call.span, call.peer)
+        self._give_back([call.span for call in posted if call.is_send])
 
     def _launch(self, kernel: KernelLaunch, buffers: Sequence[Span], rank: int, epoch: int) -> None:
         arguments = [*buffers, np.int32(rank), np.int64(epoch).astype(np.int32)]
@@ -262,9 +299,10 @@ class Communication:
             self._launch(thunk.barrier, flags, rank, epoch)
         else:
             peers = self._communicator(thunk)
-            scratch = self.device.allocate(1 + peers.size)
+            scratch = self._borrow(1 + peers.size)
             self.device.fill(scratch, 0)
             peers.all_gather(scratch.part(0, 1), scratch.part(1, peers.size))
+            self._give_back([scratch])
 
     def _one_shot_ragged(self, thunk: PeerCollective, reads: list[Span], target: Span) -> None:
         (source, output, *tables), rank = reads, self._group(thunk).index(self.number)

@@ -12,7 +12,7 @@ from ...ir.limiting import current_limits
 from ...ir.values import elided_constant_error
 from ..devices.base import Device, OutOfMemoryError, Span
 from ..devices.work import metered
-from . import arrays
+from . import arrays, steady
 from .communication import Communication, SharedState, connect
 from .executable import Executable
 from .host import Host
@@ -23,6 +23,22 @@ _SIMULATOR_BYTES_PER_BYTE = 5
 """Beside each byte it keeps whether that was written, and by whom."""
 
 
+class _ResidentConstants:
+    def __init__(self, executable: Executable) -> None:
+        self._executable, self._lock = executable, threading.Lock()
+        self._spans: WeakKeyDictionary[Device, Span] = WeakKeyDictionary()
+
+    def on(self, device: Device) -> Span:
+        with self._lock:
+            if device not in self._spans:
+                span = device.allocate(self._executable.memory_needs()["constants"])
+                for buffer, data in self._executable.constants.items():
+                    device.write(span.part(buffer.offset, buffer.size), np.frombuffer(data, "u1"))
+                device.synchronize()  # Later runs may use other streams.
+                self._spans[device] = span
+            return self._spans[device]
+
+
 class LoadedExecutable:
     """It may be run many times, from several threads."""
 
@@ -30,10 +46,13 @@ class LoadedExecutable:
         self.executable, self.device = executable, device
         self._needs = executable.memory_needs()
         self._elided = elided_constant_error(executable.module)
-        self._lock = threading.Lock()
-        self._constants: WeakKeyDictionary[Device, Span] = WeakKeyDictionary()
+        self._constants = _ResidentConstants(executable)
         self._shared: dict[int, SharedState] = {}
         self._graphs = GraphCache()
+        self.steady = None
+        """A quicker way for runs on arrays that are on the GPU, if it can have one."""
+        if not (device.is_simulated or self._elided) and steady.suits(executable):
+            self.steady = steady.SteadyRuns(executable, device, self._constants.on)
 
     def run(self, args: Sequence[Any], host: Host, donate: bool = False, stream: Any = None) -> Any:
         """On one device, which has no peers to communicate with."""
@@ -65,16 +84,6 @@ class LoadedExecutable:
             self._shared[count] = shared
             return results
 
-    def _resident_constants(self, device: Device) -> Span:
-        with self._lock:
-            if device not in self._constants:
-                span = device.allocate(self._needs["constants"])
-                for buffer, data in self.executable.constants.items():
-                    device.write(span.part(buffer.offset, buffer.size), np.frombuffer(data, "u1"))
-                device.synchronize()  # Later runs may use other streams.
-                self._constants[device] = span
-            return self._constants[device]
-
     def _run_on(
         self,
         device: Device,
@@ -97,7 +106,7 @@ class LoadedExecutable:
                 if own.kind == "result" and own not in spans:
                     spans[own] = device.allocate(own.size)
             arena = device.allocate(executable.temp_bytes)
-            constants = self._resident_constants(device)
+            constants = self._constants.on(device)
         except OutOfMemoryError as error:
             parts = ", ".join(f"{size:,} of {what}" for what, size in self._needs.items())
             raise OutOfMemoryError(
@@ -110,6 +119,10 @@ class LoadedExecutable:
         elif host.profile is None and host.observe is None:
             addresses = tuple(map(device.address, [constants, *spans.values(), arena]))
             runner.graphs = self._graphs.at(addresses)
-        runner.run(executable.thunks)
+        try:
+            runner.run(executable.thunks)
+        finally:
+            if borrowed := arrays.borrowed(leaves):
+                device.retain(borrowed)
         outputs = [buffer and runner.span(buffer) for buffer in executable.results]
         return arrays.download(executable, device, outputs, arrays.is_on_gpu(args))

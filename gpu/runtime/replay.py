@@ -21,14 +21,14 @@ class Stretch(NamedTuple):
     is_replayable: bool
 
 
-def _needs_no_host(thunk: Thunk) -> bool:
+def needs_no_host(thunk: Thunk) -> bool:
     if isinstance(thunk, KernelLaunch):  # The host writes any table of pointers.
         return not any(isinstance(argument, tuple) for argument in thunk.arguments)
     return isinstance(thunk, Copy)
 
 
 def stretches(thunks: Sequence[Thunk]) -> list[Stretch]:
-    groups = [(list(group), alone) for alone, group in itertools.groupby(thunks, _needs_no_host)]
+    groups = [(list(group), alone) for alone, group in itertools.groupby(thunks, needs_no_host)]
     return [Stretch(group, alone and len(group) >= _FEWEST_STEPS) for group, alone in groups]
 
 

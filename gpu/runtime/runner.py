@@ -58,10 +58,10 @@ class Runner:
     def _run_stretches(self, parts: Sequence[Stretch]) -> None:
         for stretch in parts:
             if not (stretch.is_replayable and self._replay(stretch)):
-                self._run_each(stretch.thunks, self.device)
+                self.run_each(stretch.thunks, self.device)
 
     def _replay(self, stretch: Stretch) -> bool:
-        capture = partial(self.device.capture, partial(self._run_each, stretch.thunks))
+        capture = partial(self.device.capture, partial(self.run_each, stretch.thunks))
         graph = self.graphs.find(stretch, capture) if self.graphs else None
         if graph is None:
             return False
@@ -74,7 +74,7 @@ class Runner:
             raise
         return True
 
-    def _run_each(self, thunks: Sequence[Thunk], queue: Queue) -> None:
+    def run_each(self, thunks: Sequence[Thunk], queue: Queue) -> None:
         for thunk in thunks:
             try:
                 self._run(thunk, queue)
@@ -114,10 +114,10 @@ class Runner:
                 self._write(writes, thunk.function(*map(read, reads)))
             case kinds.Sliced():
                 self.spans |= {window.view: self._window(window) for window in thunk.windows}
-                self._run_each(thunk.body, queue)
+                self.run_each(thunk.body, queue)
             case kinds.Background():
                 with self.device.side_stream():
-                    self._run_each(thunk.body, queue)
+                    self.run_each(thunk.body, queue)
             case kinds.PeerLaunch() if self.peers:
                 self.peers.launch(thunk, lambda buffer: self._bound(buffer, writes))
             case kinds.DeviceId():

@@ -107,16 +107,20 @@ def milliseconds(
     grid: list[int],
     options: dict[str, Any],
     platform: str | None,
+    donated: list[list[int]],
     rounds: int,
     batch: int,
 ) -> float:
+    """`donated` pairs each argument that a run uses up with the result that takes its place."""
     executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
-    placed = [jax.device_put(x, _devices(platform, 1)[0]) for x in device_args[0]]
+    placed = [jax.device_put(x, _devices(platform, 1)[0], may_alias=False) for x in device_args[0]]
 
     def seconds() -> float:
         start, outputs = time.perf_counter(), None
         for _ in range(batch):
             outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
+            for argument, result in donated:
+                placed[argument] = outputs[result][0]
         jax.block_until_ready(outputs)
         return time.perf_counter() - start
 
