@@ -145,8 +145,6 @@ def _is_tame(modulus: Array, element: ElementType) -> Array:
 
 def complex_op(run: Observer, opcode: str, *operands: Interval) -> Interval:
     element, unit = operands[0].type, unit_roundoff(operands[0].type)
-    # It is no more accurate than the real function that it is built on.
-    unit *= max(1, 2 * run.profile.ulps.get(f"{opcode} {element.component}", 0) / _ULPS)
     discs = [x.ball() for x in operands]
     if opcode == "abs":
         centre = np.abs(discs[0][0])

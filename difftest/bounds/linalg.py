@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops.linalg import side_config
 from ...ir.types import F16, F32, F64, ElementType
-from ...ref.numerics import Array, accumulator_type, convert
+from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
 from .elementwise import compute, converted
 from .interval import (
@@ -28,7 +28,7 @@ from .interval import (
     working_type,
 )
 from .observer import Observer, are_exact, bounds
-from .sums import roundings
+from .sums import of_partial_sums, roundings
 
 _TF32_OVERFLOW = (2 - 2.0**-11) * 2.0**127
 
@@ -43,31 +43,45 @@ def _grid(x: Array) -> float:
     return float(np.ldexp((whole & -whole).astype(float), exponent - 53).min(initial=2.0**500))
 
 
-def _may_use_tf32(run: Observer, op: Instruction, x: Interval) -> bool:
-    is_f32 = x.type.component is F32 and any(v.shape.type.component is F32 for v in op.operands[:2])
+class _Factor(NamedTuple):
+    centre: Array
+    radius: Array
+    """A scalar 0 where the factor is exact."""
+    size: Array
+    is_nonzero: Array
+    may_be_infinite: Array
+    must_be_nan: Array
+
+
+def _may_use_tf32(run: Observer, op: Instruction, element: ElementType) -> bool:
+    is_f32 = element.component is F32 and any(
+        v.shape.type.component is F32 for v in op.operands[:2]
+    )
     return is_f32 and run.profile.tf32 is not None and run.profile.tf32(op)
 
 
-def _ball(run: Observer, op: Instruction, x: Interval) -> tuple[Array, Array]:
-    centre, radius = x.ball()
-    if _may_use_tf32(run, op, x):
+def _factor(run: Observer, op: Instruction, value: Value, accumulator: ElementType) -> _Factor:
+    is_cut = _may_use_tf32(run, op, accumulator)
+    if isinstance(value, np.ndarray) and type_of(value).is_float and accumulator.is_float:
+        size, nowhere = np.abs(centre := widest(value)), np.array(False)
+        if not is_cut and np.isfinite(size.max(initial=0)):  # As weights are: it saves most work.
+            return _Factor(centre, np.array(0.0), size, size != 0, nowhere, nowhere)
+    x = converted(run, of(value), accumulator)
+    (centre, radius), is_wild = x.ball(), ~x.is_finite
+    if is_cut:
         cut = (centre != convert(centre, F16)) | (radius > 0)
         radius = radius + cut * (2.0**-10 * (np.abs(centre) + radius) + 2.0**-136)
-    return centre, radius
-
-
-def _may_be_infinite(run: Observer, op: Instruction, x: Interval) -> Array:
-    """The largest f32 values round to infinity in TF32."""
-    overflows = _may_use_tf32(run, op, x) and x.magnitude >= _TF32_OVERFLOW
-    return ~x.is_finite | overflows
+        is_wild = is_wild | (x.magnitude >= _TF32_OVERFLOW)  # These round to infinity.
+    size = np.abs(centre) + radius
+    return _Factor(centre, radius, size, x.magnitude != 0, is_wild, x.must_be_nan)
 
 
 def _bilinear(
     run: Observer,
     op: Instruction,
     contract: Contract,
-    x: Interval,
-    y: Interval,
+    x: Value,
+    y: Value,
     accumulator: ElementType,
 ) -> Interval:
     element = op.shape.type
@@ -75,42 +89,43 @@ def _bilinear(
     summed = element if is_narrow and element.bits < accumulator.bits else accumulator
     summed = F16 if run.profile.goes_through_f16(element) else summed
     info, unit = summed.finfo, unit_roundoff(summed)
-    x, y = converted(run, x, accumulator), converted(run, y, accumulator)
-    (a, a_radius), (b, b_radius) = _ball(run, op, x), _ball(run, op, y)
-    size = contract(np.abs(a) + a_radius, np.abs(b) + b_radius)
-    spread = (
-        contract(a_radius, np.abs(b) + b_radius) + contract(np.abs(a), b_radius)
-        if a_radius.any() or b_radius.any()
-        else 0
+    a, b = (_factor(run, op, value, accumulator) for value in (x, y))
+    size = contract(a.size, b.size)
+    spread = (contract(a.radius, b.size) if a.radius.any() else 0) + (
+        contract(np.abs(a.centre), b.radius) if b.radius.any() else 0
     )
-    terms = contract((x.magnitude != 0).astype(float), (y.magnitude != 0).astype(float))
+    terms = contract(a.is_nonzero.astype(float), b.is_nonzero.astype(float))
     steps = (2 * terms + 2) * (terms > 0) if accumulator.is_complex else terms
     tiny = float(info.smallest_subnormal)
     if run.profile.flushes_subnormals:
         tiny = max(tiny, 2 * float(accumulator.finfo.smallest_normal))
     error = roundings(run.profile, steps, summed) * (unit + 4 * unit_roundoff(F64)) * size
     error = error * (2 if run.profile.tensor_cores and summed is F32 else 1) + steps * tiny
-    grid = _grid(a) * _grid(b)
-    if grid >= tiny:
-        error = np.where((spread == 0) & (size < grid / (2 * unit)), 0, error)
+    # A few values are mostly enough to show that the grid is too fine for exact sums.
+    for some in (slice(64), slice(None)):
+        grid = _grid(a.centre.flat[some]) * _grid(b.centre.flat[some])
+        is_exact = (spread == 0) & (size < grid / (2 * unit)) & (grid >= tiny)
+        if not (is_exact & (error != 0)).any():
+            break
+    error = np.where(is_exact, 0, error) + of_partial_sums(run.profile, element, summed, size)
     total = unless(
         ~(size + error < float(info.max)),
-        around(accumulator, contract(a, b), spread + error, run.outward),
+        around(accumulator, contract(a.centre, b.centre), spread + error, run.outward),
     )
 
     def touches(left: Array, right: Array) -> Array:
+        marks = np.broadcast_to(left, x.shape), np.broadcast_to(right, y.shape)
         return (
-            contract(left.astype(float), np.ones(y.shape))
-            + contract(np.ones(x.shape), right.astype(float))
+            contract(marks[0].astype(float), np.ones(y.shape))
+            + contract(np.ones(x.shape), marks[1].astype(float))
             > 0
         )
 
-    x_is_wild, y_is_wild = (_may_be_infinite(run, op, factor) for factor in (x, y))
-    if x_is_wild.any() or y_is_wild.any():
+    if a.may_be_infinite.any() or b.may_be_infinite.any():
         # Whether padding is multiplied by an infinite weight is up to the implementation.
-        padded = op.opcode == "convolution" and y_is_wild.any()
-        total = unless(touches(x_is_wild, y_is_wild) | padded, total)
-        total = where(touches(x.must_be_nan, y.must_be_nan), not_a_number(accumulator), total)
+        padded = op.opcode == "convolution" and b.may_be_infinite.any()
+        total = unless(touches(a.may_be_infinite, b.may_be_infinite) | padded, total)
+        total = where(touches(a.must_be_nan, b.must_be_nan), not_a_number(accumulator), total)
     return converted(run, total, element)
 
 
@@ -119,7 +134,7 @@ def _product(
 ) -> Value:
     accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands[:2])))
     if not accumulator.is_integer and op.shape.type.kind != "pred":
-        return _bilinear(run, op, contract, of(x), of(y), accumulator)
+        return _bilinear(run, op, contract, x, y, accumulator)
     if are_exact(x, y):
         return run.exact(op, x, y, *rest)
     doubts = [(~of(v).is_point).astype(float) for v in (x, y)]

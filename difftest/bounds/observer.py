@@ -16,9 +16,11 @@ from ...ref.numerics import Array, native, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
 from ..transform.flows import Flows, flows_of
+from .allowances import Allowance, granted
 from .interval import BrokenPromiseError, Interval, Value, of, simplest
+from .pieces import in_pieces
 from .profile import Profile
-from .rewrites import REWRITTEN, summed_into, with_rewrites
+from .rewrites import Site
 from .subnormals import FLUSHING, flushed, with_ties_to_zero
 
 Rule = Callable[..., Any]
@@ -71,17 +73,25 @@ class Observer(Interpreter):
     def outward(self) -> bool:
         return not self.profile.rounds_each_op
 
+    @cached_property
+    def _widening(self) -> list[Allowance]:
+        return [allowance for allowance in granted(self.profile) if allowance.widen]
+
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        return in_pieces(op, operands, self._apply)
+
+    def _apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         if not self.profile.defines_dynamic_padding and op.opcode in _SAME_EXTENT:
             _require_equal_sizes(op, operands)
         flushes = self.profile.flushes_subnormals and op.opcode in FLUSHING
         operands = flushed(tuple(operands)) if flushes else operands
         result = BOUNDS[op.opcode](self, op, *operands)
-        if self.profile.rewrites_algebra and op.opcode in REWRITTEN and op.shape.type.is_float:
-            given = common_extent(op, operands)
-            result = with_rewrites(self.flows, op, given, result, self.most_updates)
-        if self.profile.sums_into_addend and op.opcode == "add" and op.shape.type.is_float:
-            result = summed_into(self.flows, op, common_extent(op, operands), result)
+        rules = [a.widen for a in self._widening if op.opcode in a.opcodes and a.widen]
+        if rules and op.shape.type.is_float:
+            given = list(map(of, common_extent(op, operands)))
+            site, result = Site(self.flows, op, given, self.most_updates), of(result)
+            for widen in rules:
+                result = widen(site, result)
         result = with_ties_to_zero(op, operands, flushed(result)) if flushes else result
         if not self.profile.defines_dynamic_padding and any(x.shape.dynamic for x in op.operands):
             _require_declared_sizes(op, result)

@@ -19,7 +19,7 @@ CUDA_ULPS = {
 
 @dataclass(frozen=True)
 class Profile:
-    """The defaults describe `ref` and `gpu`."""
+    """The defaults describe `ref` and `gpu`. Each other value is a row of `allowances.py`."""
 
     ulps: Mapping[str, float] = field(default_factory=lambda: CUDA_ULPS)
     """By opcode, or by `opcode type`. For narrow floats, in units of f32, in which they are
@@ -31,7 +31,7 @@ class Profile:
     narrow_dots: frozenset[str] = frozenset()
     """The result types to which every step of a dot or a convolution may round."""
     composed: frozenset[str] = frozenset()
-    """The functions that are built from other ops, so that their ULPs are the narrow type's."""
+    """The functions that are built from other ops, so that each step rounds to a narrow type."""
     argument_ulps: Mapping[str, float] = field(default_factory=dict)
     """The functions that are right only for a last argument that is off by this much."""
     flushes_subnormals: bool = False
@@ -53,14 +53,18 @@ class Profile:
     tensor_cores: bool = False
     """A dot's sum may be truncated at each step, which errs twice as much as rounding."""
     typical: bool = False
-    """Not sound: n roundings in f32 or wider add up as √n. For the statistical tier alone."""
+    """Not sound: n roundings in f32 or wider add up as √n."""
     defines_dynamic_padding: bool = True
     """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
     computes_f8_in_f16: bool = False
     """A float of 8 bits or fewer is worked out in f16, and so rounded twice."""
+    excluded_rewrites: frozenset[str] = frozenset()
+    """The names of the rules that `rewrites_algebra` does not grant."""
+    partial_sums: int = 0
+    """A sum may be split into so many parts, each rounded to the result's type."""
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
-        return self.ulps.get(f"{opcode} {element}", self.ulps[opcode])
+        return self.ulps.get(f"{opcode} {element}", self.ulps.get(opcode, CUDA_ULPS[opcode]))
 
     def goes_through_f16(self, element: ElementType) -> bool:
         fits = element.is_float and element.bits <= 8 and element.name != "f8e8m0fnu"
@@ -77,6 +81,7 @@ def optimizing(profile: Profile) -> Profile:
         profile,
         rounds_each_op=False,
         rewrites_algebra=True,
+        excluded_rewrites=frozenset(),
         sums_narrow_floats_in_f32=False,
         repeats_init=True,
         sorts_stably=False,
@@ -84,20 +89,16 @@ def optimizing(profile: Profile) -> Profile:
     )
 
 
-# The tables are about twice the worst that benchmarks/backend_ulps.py measures, and no lower than
-# XLA's own accuracy budgets or CUDA's.
+# XLA's own budgets, in codegen/intrinsic/accuracy/accuracy_budget.h, go up to 7 ULPs. What one
+# version gets more wrong than this is a known fault, and has no entry here.
+_COMPILERS_ULPS = {**dict.fromkeys(CUDA_ULPS, 8), "logistic": CUDA_ULPS["logistic"]}
+
 XLA = Profile(
-    ulps={
-        **dict.fromkeys(CUDA_ULPS, 8),
-        "logistic": 10,
-        "exponential-minus-one": 10,
-        "tanh f64": 12,
-        "log-plus-one f64": 256,
-    },
+    ulps=_COMPILERS_ULPS,
     rounds_each_op=False,
     sums_narrow_floats_in_f32=False,
     narrow_dots=frozenset(["f16"]),
-    composed=frozenset(["logistic", "exponential-minus-one"]),
+    composed=frozenset(["logistic"]),
     flushes_subnormals=True,
     rewrites_algebra=True,
     repeats_init=True,
@@ -113,14 +114,18 @@ def _allows_less_than_highest(op: Instruction) -> bool:
 
 XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True)
 
-IREE = replace(
-    XLA,
-    ulps={**dict.fromkeys(CUDA_ULPS, 8), "logistic": 10, "cbrt": 24},
-    defines_integer_overflow=False,
-    sums_into_addend=True,
-    computes_f8_in_f16=False,
-    draws_xla_bits=False,
+IREE = Profile(
+    ulps=_COMPILERS_ULPS,
+    rounds_each_op=False,
+    sums_narrow_floats_in_f32=False,
     narrow_dots=frozenset(["f16", "bf16"]),
     composed=frozenset(["logistic", "rsqrt", "power"]),
     argument_ulps=dict.fromkeys(["sine", "cosine", "tan", "power"], 4),
+    flushes_subnormals=True,
+    sums_into_addend=True,
+    repeats_init=True,
+    sorts_stably=False,
+    defines_integer_overflow=False,
+    draws_xla_bits=False,
+    defines_dynamic_padding=False,
 )

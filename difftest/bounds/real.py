@@ -17,6 +17,9 @@ Ends = tuple[Array, Array, Array]
 _REFERENCE_ULPS = 4
 """What NumPy's own f64 functions, by which the ends are computed, may be off by."""
 
+_COMPOSED_ULPS = 4
+"""Three steps that round to a narrow type, in units that may be half the size."""
+
 _DOMAINS = {
     **dict.fromkeys(["log", "log2", "sqrt", "rsqrt"], (-0.0, np.inf)),
     **dict.fromkeys(["asin", "acos", "atanh"], (-1.0, 1.0)),
@@ -175,6 +178,7 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
         low, high = _short_of_infinity(opcode, operands, low, high)
     if opcode in TRANSCENDENTAL:
         largest, ulps = float(wide.finfo.max), profile.ulps_of(opcode, element)
+        ulps = _COMPOSED_ULPS if is_composed and element.bits < 32 else ulps
         # One of the steps may overflow where the result would only be subnormal.
         floor = float(wide.finfo.smallest_normal) * is_composed
 

@@ -20,10 +20,8 @@ from .interval import (
     hull,
     of,
     simplest,
-    spacing,
     unless,
     where,
-    widened,
     working_type,
 )
 from .observer import Observer, bounds
@@ -40,13 +38,6 @@ def can_round(reducer: Computation) -> bool:
         (op.shape.type.is_float or op.shape.type.is_complex) and op.opcode not in _NEVER_ROUNDS
         for op in reducer.walk()
     )
-
-
-def _about(orders: Sequence[Interval], length: int) -> Interval:
-    """What some orders of a reducer that rounds give, with room for the others."""
-    seen = reduce(hull, orders)
-    reach = np.where(seen.is_finite, seen.high - seen.low + spacing(seen.magnitude, seen.type), 0)
-    return widened(seen, math.sqrt(length) * reach)
 
 
 def any_order(
@@ -92,8 +83,6 @@ def any_order(
         fold(samples, forwards[::-1], False),
         fold(samples, np.random.default_rng(0).permutation(length), False),
     ]
-    if rounds and run.profile.typical and all(x.type.is_float for x in result):
-        return [_about(orders, length) for orders in zip(result, *trials, strict=True)]
     for n, (first, *others) in enumerate(zip(*trials, strict=True)):
         for other in others:
             doubtful = doubtful | ~(

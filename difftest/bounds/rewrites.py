@@ -7,6 +7,7 @@ op with no such neighbour gets none.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +15,32 @@ from ...ir import Instruction
 from ...ir.types import PRED
 from ...ref.numerics import Array
 from ..transform.flows import Flows
-from .interval import Interval, Value, hull, of, spacing, unless, where, widened
+from .interval import Interval, hull, spacing, unless, where, widened
 
-_SUMS = frozenset(["add", "subtract"])
-_POWERS = frozenset("multiply divide sqrt rsqrt power exponential log".split())
+SUMS = frozenset(["add", "subtract"])
+POWERS = frozenset("multiply divide sqrt rsqrt power exponential log".split())
 _LINEAR = frozenset(["dot", "convolution", "reduce"])
-REWRITTEN = _SUMS | _POWERS
+
+
+class Site(NamedTuple):
+    """An op on real floats, with what is known of its operands and its surroundings."""
+
+    flows: Flows
+    op: Instruction
+    given: Sequence[Interval]
+    most_updates: Mapping[Instruction, int]
+
+    @property
+    def neighbours(self) -> list[Instruction]:
+        return [*self.flows.producers(self.op), *self.flows.consumers(self.op)]
+
+    @property
+    def larger_operand(self) -> Array:
+        return np.maximum(self.given[0].magnitude, self.given[1].magnitude)
 
 
 def _adds_a_constant(flows: Flows, op: Instruction) -> bool:
-    return op.opcode in _SUMS and any(flows.may_be_constant(op, n) for n in range(2))
+    return op.opcode in SUMS and any(flows.may_be_constant(op, n) for n in range(2))
 
 
 def _zero(like: Interval) -> Interval:
@@ -47,10 +64,9 @@ def takes_in_an_addend(flows: Flows, op: Instruction) -> bool:
     return op.called[0].root.opcode == "add" and any(x.opcode == "add" for x in flows.consumers(op))
 
 
-def _with_factor_taken_out(
-    flows: Flows, op: Instruction, size: Array, result: Interval
-) -> Interval:
+def common_factor(site: Site, result: Interval) -> Interval:
     """a c + b c as (a + b) c, where c is a power of two: exact, but that a + b may overflow."""
+    flows, op, size = site.flows, site.op, site.larger_operand
 
     def factors(position: int) -> set[float]:
         products = (x for x in flows.producers(op, position) if x.opcode == "multiply")
@@ -96,7 +112,8 @@ def _scales(flows: Flows, op: Instruction) -> bool:
     )
 
 
-def _trades_factors(flows: Flows, op: Instruction, neighbours: list[Instruction]) -> bool:
+def _trades_factors(site: Site) -> bool:
+    flows, op, neighbours = site.flows, site.op, site.neighbours
     if op.opcode == "divide" and (
         any(x.opcode == "divide" for x in neighbours)
         or any(x.opcode in ("exponential", "power") for x in flows.producers(op, 1))
@@ -108,7 +125,10 @@ def _trades_factors(flows: Flows, op: Instruction, neighbours: list[Instruction]
     )
 
 
-def _by_reciprocal(divisor: Interval, result: Interval) -> Interval:
+def reciprocal(site: Site, result: Interval) -> Interval:
+    if not _scales(site.flows, site.op) or _trades_factors(site):
+        return result
+    divisor = site.given[1]
     info, size = divisor.type.finfo, divisor.magnitude
     is_exact = (divisor.is_point & (np.frexp(size)[0] == 0.5)) | (result.magnitude == 0)
     lost = (size > 1 / float(info.smallest_normal)) | (size < 2 / float(info.max))
@@ -126,47 +146,52 @@ def may_be_bypassed(flows: Flows, op: Instruction) -> bool:
     return merges or _is_in_a_sum_of_constants(flows, op) or takes_in_an_addend(flows, op)
 
 
-def _rewritten_sum(
-    flows: Flows, op: Instruction, given: Sequence[Interval], result: Interval, steps: int
-) -> Interval:
-    size = np.maximum(given[0].magnitude, given[1].magnitude)
-    steps += _is_in_a_sum_of_constants(flows, op)
-    result = regrouped_sum(result, size, steps) if steps else result
-    return _with_factor_taken_out(flows, op, size, result) if op.opcode == "add" else result
+def sum_of_constants(site: Site, result: Interval) -> Interval:
+    is_regrouped = _is_in_a_sum_of_constants(site.flows, site.op)
+    return regrouped_sum(result, site.larger_operand) if is_regrouped else result
 
 
-def with_rewrites(
-    flows: Flows,
-    op: Instruction,
-    operands: Sequence[Value],
-    result: Value,
-    most_updates: Mapping[Instruction, int],
-) -> Value:
-    """The result of an op in `REWRITTEN` on real floats."""
-    x, given = of(result), list(map(of, operands))
-    if op.opcode in _SUMS:
-        scatters = flows.producers(op) if op.opcode == "add" else ()
-        return _rewritten_sum(flows, op, given, x, sum(most_updates.get(y, 0) for y in scatters))
-    neighbours = [*flows.producers(op), *flows.consumers(op)]
-    for position in range(2) if op.opcode == "multiply" else ():
-        if any(y.shape.type is PRED for y in flows.producers(op, position)):
-            # Multiplying by a mask as selecting, which makes 0 of an infinity.
-            x = where(given[position].low == 0, hull(x, _zero(x)), x)
-    if any(y.opcode in ("power", "sqrt", "rsqrt") for y in flows.producers(op)):
-        x = unless(given[0].nan & given[-1].nan, x)  # The root of a negative may never be taken.
+def sum_with_scatter(site: Site, result: Interval) -> Interval:
+    steps = sum(site.most_updates.get(x, 0) for x in site.flows.producers(site.op))
+    return regrouped_sum(result, site.larger_operand, steps) if steps else result
+
+
+def mask_as_select(site: Site, result: Interval) -> Interval:
+    """Selecting makes 0 of an infinity."""
+    for position in range(2):
+        if any(x.shape.type is PRED for x in site.flows.producers(site.op, position)):
+            result = where(site.given[position].low == 0, hull(result, _zero(result)), result)
+    return result
+
+
+def chain_of_powers(site: Site, result: Interval) -> Interval:
+    flows, op, given, _ = site
+    if any(x.opcode in ("power", "sqrt", "rsqrt") for x in flows.producers(op)):
+        # The root of a negative may never be taken.
+        result = unless(given[0].nan & given[-1].nan, result)
+    is_in_chain = any(x.opcode in POWERS for x in site.neighbours)
+    return _regrouped_product(op, result) if is_in_chain and not _trades_factors(site) else result
+
+
+def merged_exponents(site: Site, result: Interval) -> Interval:
+    flows, op, given, _ = site
     if op.opcode == "power" and _merges_exponents(flows, op):  # It may multiply 0 by infinity.
-        x = unless(~given[0].is_finite | ~given[1].is_finite | (given[0].low <= 0), x)
-    if _trades_factors(flows, op, neighbours):
-        return _with_other_factors(op, given, _regrouped_product(op, x))
-    if any(other.opcode in _POWERS for other in neighbours):
-        x = _regrouped_product(op, x)
-    if op.opcode == "exponential" and any(_merges_exponents(flows, y) for y in flows.consumers(op)):
-        x = widened(x, np.fmin(given[0].magnitude, x.type.finfo.maxexp) * _ulp(x))
-    return _by_reciprocal(given[1], x) if op.opcode == "divide" and _scales(flows, op) else x
+        return unless(~given[0].is_finite | ~given[1].is_finite | (given[0].low <= 0), result)
+    if op.opcode == "exponential" and any(_merges_exponents(flows, x) for x in flows.consumers(op)):
+        ulps = np.fmin(given[0].magnitude, result.type.finfo.maxexp)
+        return widened(result, ulps * _ulp(result))
+    return result
 
 
-def _terms(op: Instruction) -> int:
-    if op.opcode == "dot":
+def traded_factors(site: Site, result: Interval) -> Interval:
+    if not _trades_factors(site):
+        return result
+    return _with_other_factors(site.op, site.given, _regrouped_product(site.op, result))
+
+
+def products_in(op: Instruction) -> int:
+    """How many make up each element of a dot or a convolution; 0 for any other op."""
+    if op.opcode.endswith(("dot", "dot-general")):
         return math.prod(op.operands[0].shape.dims[n] for n in op.attr("lhs_contracting_dims"))
     if op.opcode == "convolution":
         dims = op.operands[1].shape.dims
@@ -176,9 +201,9 @@ def _terms(op: Instruction) -> int:
     return 0
 
 
-def summed_into(flows: Flows, op: Instruction, operands: Sequence[Value], result: Value) -> Value:
+def summed_into(site: Site, result: Interval) -> Interval:
     """An add whose operand is a sum of products, each of which may be added to the other one."""
-    if not (terms := max(map(_terms, flows.producers(op)), default=0)):
+    if not (terms := max(map(products_in, site.flows.producers(site.op)), default=0)):
         return result
-    size = of(operands[0]).magnitude + of(operands[1]).magnitude
-    return widened(of(result), terms * spacing(size, op.shape.type) * (size != 0))
+    size = site.given[0].magnitude + site.given[1].magnitude
+    return widened(result, terms * spacing(size, result.type) * (size != 0))

@@ -58,6 +58,17 @@ def roundings(profile: Profile, count: Any, accumulator: ElementType) -> Any:
     return np.sqrt(count) if profile.typical and accumulator.component.bits >= 32 else count
 
 
+def of_partial_sums(
+    profile: Profile, element: ElementType, accumulator: ElementType, size: Array
+) -> Any:
+    """The further error where the parts of a sum are stored, and then added, in a narrower type."""
+    is_narrower = element.is_float and element.bits < accumulator.bits
+    if not (profile.partial_sums and is_narrower):
+        return 0
+    tiny = float(element.finfo.smallest_subnormal) * (size > 0)
+    return profile.partial_sums * (unit_roundoff(element) * size + tiny)
+
+
 def _sum(
     fold: Fold, terms: Sequence[Interval], accumulator: ElementType, profile: Profile
 ) -> Interval:
@@ -87,7 +98,7 @@ def _sum(
         2.0 ** (min(np.frexp(largest)[1], 1023) - info.nmant - 1), float(info.smallest_subnormal)
     )
     off_grid = total(lambda x: (x.low != x.high) | (np.fmod(finite(x.low), grid) != 0))
-    error = np.where(off_grid == 0, 0, error)
+    error = np.where(off_grid == 0, 0, error) + of_partial_sums(profile, element, accumulator, size)
     if profile.flushes_subnormals:
         tiny = float(working_type(accumulator).finfo.smallest_normal)
 

@@ -1,0 +1,113 @@
+"""Cuts the work on large arrays into pieces, so that its temporaries stay small."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir import Instruction
+from ...ir.ops.elementwise import ELEMENTWISE
+from ...ir.ops.linalg import dot_axes
+from .interval import Interval, Value, of
+
+PIECE = 1 << 19
+"""Elements."""
+
+Index = tuple[Any, ...]
+_Axes = Sequence[int | None]
+"""For each axis of an operand, the axis of the result that runs along with it."""
+
+
+def _indices(dims: Sequence[int], operands: Sequence[tuple[_Axes, Sequence[int]]]) -> list[Index]:
+    """Halves the leading axis of the largest piece, until each is small or cannot be cut."""
+    steps = list(dims)
+    while True:
+        sizes = [
+            (math.prod(n if a is None else steps[a] for a, n in zip(axes, own, strict=True)), cuts)
+            for axes, own in [(range(len(dims)), dims), *operands]
+            if (cuts := [a for a in axes if a is not None and steps[a] > 1])
+        ]
+        size, cuts = max(sizes, default=(0, []))
+        if size <= PIECE:
+            starts = [range(0, max(n, 1), max(s, 1)) for n, s in zip(dims, steps, strict=True)]
+            return [
+                (*(slice(n, n + step) for n, step in zip(at, steps, strict=True)), ...)
+                for at in itertools.product(*starts)
+            ]
+        steps[cuts[0]] = -(-steps[cuts[0]] // 2)
+
+
+def blocks(dims: Sequence[int]) -> list[Index]:
+    """Indices that cover an array."""
+    return [(...,)] if math.prod(dims) <= PIECE else _indices(dims, [])
+
+
+def _axes(op: Instruction) -> list[_Axes] | None:
+    ranks = [x.shape.rank for x in op.operands]
+    if op.opcode in ELEMENTWISE and set(ranks) <= {0, op.shape.rank}:
+        return [range(rank) for rank in ranks]
+    if op.opcode == "reduce":
+        kept = [axis for axis in range(ranks[0]) if axis not in op.attr("dimensions")]
+        return [[kept.index(a) if a in kept else None for a in range(ranks[0])], []]
+    if op.opcode == "dot":
+        (batch, left, _), (other_batch, right, _) = dot_axes(op, 0), dot_axes(op, 1)
+        places = [[*batch, *left], [*other_batch, *[-1] * len(left), *right]]
+        return [
+            [own.index(a) if a in own else None for a in range(rank)]
+            for own, rank in zip(places, ranks, strict=True)
+        ]
+    if op.opcode == "convolution" and op.attr("batch_group_count") == 1:
+        labels = op.attr("dim_labels")
+        batch = [labels.output[0] if a == labels.input[0] else None for a in range(ranks[0])]
+        return [batch, [None] * ranks[1]]
+    return None
+
+
+def pieces(op: Instruction, operands: Sequence[Any]) -> Iterator[tuple[Index, list[Any]]]:
+    """Parts of the result, each with the parts of the operands that it depends on."""
+    shapes = [op.shape, *(x.shape for x in op.operands)]
+    is_plain = all(shape.is_array and not shape.dynamic for shape in shapes)
+    is_large = is_plain and any(math.prod(x.shape) > PIECE for x in operands)
+    is_large = is_large or (is_plain and op.shape.size > PIECE)
+    # Inside a reducer, a scalar op is given whole arrays.
+    fits = is_large and all(x.shape == s.dims for x, s in zip(operands, shapes[1:], strict=True))
+    if not fits or not (axes := _axes(op)):
+        yield (...,), list(operands)
+        return
+    given = list(zip(axes, operands, strict=True))
+    for at in _indices(op.shape.dims, [(own, x.shape) for own, x in given]):
+        yield (
+            at,
+            [x[(*(slice(None) if a is None else at[a] for a in own), ...)] for own, x in given],
+        )
+
+
+def in_pieces(op: Instruction, operands: Sequence[Any], apply: Callable[..., Value]) -> Any:
+    """What `apply(op, operands)` gives."""
+    if op.shape.size <= PIECE and all(x.shape.size <= PIECE for x in op.operands):
+        return apply(op, operands)
+    whole: Any = None
+    for at, parts in pieces(op, operands):
+        part = apply(op, parts)
+        if at == (...,):
+            return part
+        if whole is None:
+            whole = np.zeros(op.shape.dims, op.shape.type.dtype)
+        if isinstance(part, Interval) and not isinstance(whole, Interval):
+            exact = whole
+            whole = part.map(lambda plane: np.zeros(op.shape.dims, plane.dtype))
+            for block in blocks(op.shape.dims) if any(s.start for s in at[:-1]) else ():
+                _put(whole, block, exact[block])
+            del exact
+        _put(whole, at, part)
+    return whole
+
+
+def _put(whole: Value, at: Index, part: Value) -> None:
+    if isinstance(whole, Interval):
+        for plane, values in zip(whole.planes, of(part).planes, strict=True):
+            plane[at] = values
+    else:
+        whole[at] = part
