@@ -18,7 +18,7 @@ from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.trials import TrialSettings
-from hlocheck.difftest.oracle.verdict import judge
+from hlocheck.difftest.oracle.checking import quick_check
 from hlocheck.difftest.process.workers import keep_freed_memory
 from hlocheck.difftest.report.state import BATCH
 from hlocheck.difftest.transform.runs import Run
@@ -40,7 +40,7 @@ def _batch(settings: TrialSettings, first: int) -> tuple[list[Run], dict[str, fl
     with mock.patch.multiple(trials, SCOUTS=0, _other_inputs=lambda _: 0):
         runs = {n: trials.numbered_run(settings, n) for n in range(first, first + BATCH)}
         # In a worker, since XLA aborts on some.
-        runs = {n: r for n, r in runs.items() if judge(r.module, r.device_args, xla)[0]}
+        runs = {n: r for n, r in runs.items() if quick_check(r.module, r.device_args, xla)}
         check = partial(_check, settings, list(runs))
         seconds["the check"] = _cpu_seconds(check)
         with mock.patch.object(trials, "PACK", 1):

@@ -4,33 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_matches
-    from .backends import Backend
+    from .api import assert_matches, check, check_replicated
+    from .backends import Backend, get_backend
+    from .backends.base import Traits
     from .bounds import Profile
     from .generate import Example, modules
-    from .oracle.checking import check, check_replicated
-    from .oracle.verdict import Verdict
+    from .oracle.verdict import Output, Verdict
 
 __all__ = [
     "Backend",
     "Example",
+    "Output",
     "Profile",
+    "Traits",
     "Verdict",
     "assert_matches",
     "check",
     "check_replicated",
+    "get_backend",
     "modules",
 ]
 
 _HOMES = {
-    "assert_matches": "api",
-    "Backend": "backends",
+    **dict.fromkeys(["assert_matches", "check", "check_replicated"], "api"),
+    **dict.fromkeys(["Backend", "get_backend"], "backends"),
+    "Traits": "backends.base",
     "Profile": "bounds",
-    "check": "oracle.checking",
-    "check_replicated": "oracle.checking",
-    "Example": "generate",
-    "modules": "generate",
-    "Verdict": "oracle.verdict",
+    **dict.fromkeys(["Example", "modules"], "generate"),
+    **dict.fromkeys(["Output", "Verdict"], "oracle.verdict"),
 }
 
 

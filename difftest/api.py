@@ -1,31 +1,42 @@
-"""`hlocheck diff`, for use in a test."""
+"""The library's ways to a verdict."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..ir import Module, load, parse, verify
+from ..ir import InputError, Module, load, parse, verify
 from .backends import Backend, get_backend
-from .inputs.arguments import make_inputs
+from .functions import Traced, is_function, trace
 from .oracle.checking import check_with
+from .oracle.draws import check_made_up
 from .oracle.policy import Policy
 from .oracle.verdict import Verdict
+from .transform.runs import DeviceArgs
 
-Program = Module | str | os.PathLike[str]
+Checkable = Module | str | os.PathLike[str] | Callable[..., Any] | Any
+"""A module, its text or its path; or a JAX function, jitted or not, or exported."""
 
 
-def _module(source: Program) -> Module:
-    if isinstance(source, str) and "=" in source and not os.path.exists(source):
-        source = parse(source)
-    module = source if isinstance(source, Module) else load(source)
+def loaded(program: Checkable, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Traced:
+    if is_function(program):
+        return trace(program, args, kwargs or {})
+    if kwargs:
+        raise InputError("kwargs are for a JAX function; a module takes its arguments in order")
+    if isinstance(program, str) and "=" in program and not os.path.exists(program):
+        program = parse(program)
+    if not isinstance(program, Module | str | os.PathLike):
+        raise InputError(f"expected a module, its text or path, or a function, not {program!r:.80}")
+    module = program if isinstance(program, Module) else load(program, args or None)
     verify(module)
-    return module
+    return Traced(module, list(args) or None, [])
 
 
-def assert_matches(
-    module: Program,
+def check(
+    module: Checkable,
     *args: Any,
-    backend: str | Backend = "gpu",
-    against: Program | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | Backend | None = None,
+    against: Checkable | None = None,
     seed: int = 0,
     strict: bool = False,
     rtol: float | None = None,
@@ -33,15 +44,43 @@ def assert_matches(
     repeat: int | None = None,
     **options: Any,
 ) -> Verdict:
-    """Raise AssertionError, with the blame, unless the verdict is a pass.
+    """Run a module or a JAX function on a backend, and judge the result.
 
-    A module may be given as HLO text or as a path. With no arguments, they are made from `seed`.
+    The backend is `xla` for a function and `gpu` otherwise, unless one is given. With no
+    arguments, or only their shapes, they are made up from `seed`. The named options are those of
+    `hlocheck diff`. Any other goes to the backend.
     """
+    policy = Policy(strict, rtol, atol, repeat)
+    executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
+    original = None if against is None else loaded(against, args, kwargs)
+    subject = loaded(module, args, kwargs if is_function(module) or not original else None)
+    _, arrays, names = subject if is_function(module) or not original else original
+    given = {"against": original and original.module, "names": names}
+    if arrays is None:
+        return check_made_up(subject.module, executor, policy, seed, **given)[0]
+    return check_with(subject.module, [arrays], executor, policy, **given)
+
+
+def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:
+    """As `check`, but raises AssertionError, with the blame, unless the verdict is a pass."""
     __tracebackhide__ = True
-    subject, original = _module(module), None if against is None else _module(against)
-    executor, policy = get_backend(backend, **options), Policy(strict, rtol, atol, repeat)
-    device_args = [args] if args else make_inputs(original or subject, seed, None, executor.profile)
-    verdict = check_with(subject, device_args, executor, policy, original)
-    if not verdict:
+    if not (verdict := check(module, *args, **options)):
         raise AssertionError(str(verdict))
     return verdict
+
+
+def check_replicated(
+    module: Module,
+    device_args: DeviceArgs,
+    backend: str | Backend = "gpu",
+    *,
+    against: Module | None = None,
+    strict: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    repeat: int | None = None,
+    **options: Any,
+) -> Verdict:
+    """As `check`, for a per-device program with one list of arguments for each device."""
+    policy = Policy(strict, rtol, atol, repeat)
+    return check_with(module, device_args, get_backend(backend, **options), policy, against)

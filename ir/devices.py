@@ -52,8 +52,8 @@ def _partitions_named(module: Module) -> Iterator[int]:
     opcodes = {op.opcode for op in collectives if op.opcode.endswith("-id")}
     is_by_partition = opcodes == {"partition-id"} and "replica_count" not in module.attributes
     for op in collectives:
-        is_global = is_by_partition and op.attr("use_global_device_ids")
-        if "channel_id" in op.attributes and (op.opcode not in HAS_GLOBAL_IDS or is_global):
+        is_across = is_by_partition and op.attr("use_global_device_ids")
+        if "channel_id" in op.attributes and (op.opcode not in HAS_GLOBAL_IDS or is_across):
             yield _id_count(op)
     if has_manual_region(module) or not collectives:
         yield from (1 + max(s.devices) for op in ops for s in op.shardings if s.tiles)
@@ -70,6 +70,11 @@ def with_implied_partitions(module: Module) -> Module:
         return module
     attributes = MappingProxyType({**module.attributes, "num_partitions": count})
     return replace(module, attributes=attributes) if count > 1 else module
+
+
+def is_global(module: Module) -> bool:
+    """Whether it is written for whole arrays, and not for one device's part of them."""
+    return has_manual_region(module) or not depends_on_devices(module)
 
 
 def implied_devices(module: Module) -> int:

@@ -87,3 +87,5 @@ class LimitError(ExecutionError):
 
     limit = ""
     """Its name in `ir.limits`, such as `max_loop_trips`."""
+    loop, trips = "", 0
+    """The name of the loop that was stopped, if one was, and the trips that it had made."""

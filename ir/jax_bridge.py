@@ -1,18 +1,18 @@
 """Converts other formats to modules through jax, whose private interfaces stay here and in mlir."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from .builder import Builder
 from .errors import InputError, ParseError, SymbolicShapeError
-from .fields import read_fields
 from .mlir import Program, bytecode_of, imported
 from .module import ENTRY_ATTRIBUTES, Instruction, Module
-from .ops.external import is_python_callback
+from .ops.external import callback_index, is_python_callback
 from .parser import parse
 from .rewrite import rewrite_module
 from .shapes import TOKEN_SHAPE, UNBOUNDED, Shape
@@ -186,8 +186,7 @@ def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
     def with_callback(b: Builder, op: Instruction) -> Instruction | None:
         if not is_python_callback(op):
             return None
-        index = int(read_fields(op.attr("backend_config"))["index"].split()[0])
-        return b.copy(op, op.operands, callback=facts["host_callbacks"][index])
+        return b.copy(op, op.operands, callback=facts["host_callbacks"][callback_index(op)])
 
     if facts["host_callbacks"]:
         module = rewrite_module(module, with_callback)
@@ -206,3 +205,26 @@ def from_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     return from_lowered(
         getattr(lowered, "lowered", lowered), getattr(function, "__name__", "<jax>")
     )
+
+
+def static_arguments(function: Any) -> tuple[Sequence[int], Sequence[str]] | None:
+    """Their positions and names; None unless it comes from `jax.jit`."""
+    facts = getattr(function, "_jit_info", None)
+    return facts and (facts.static_argnums, facts.static_argnames)
+
+
+@contextmanager
+def showing_jax_frames() -> Iterator[None]:
+    """JAX leaves all its own frames out of an op's stack, though those of `jax.nn` say much."""
+    sources = imported("jax._src.source_info_util", "tracing")
+    own = os.path.dirname(sources.__file__)
+    shown = [os.path.join(own, name) for name in ("nn", "scipy", "random")]
+    for path in shown:
+        sources.register_inclusion(path)
+    try:
+        yield
+    finally:
+        for path in shown:
+            sources._include_paths.remove(path)
+        sources._include_path_regex.cache_clear()
+        sources.is_user_filename.cache_clear()

@@ -42,6 +42,18 @@ class Limits:
         error.limit = name
         return error
 
+    def loop_error(
+        self, loop: str, trips: int, location: Location | None, seconds: float | None = None
+    ) -> LimitError:
+        """For a loop that has made too many trips, or with `seconds`, has taken too long."""
+        name, what = "max_loop_trips", f"%{loop} has not ended after {trips:,} trips"
+        if seconds is not None:
+            name = "max_loop_seconds"
+            what = f"%{loop} may never end: {trips:,} trips took {seconds:.1f} s"
+        error = self.error(name, what, location)
+        error.loop, error.trips = loop, trips
+        return error
+
     def require(self, name: str, amount: int, what: str, location: Location | None = None) -> None:
         """`what` has `{}` where the amount goes."""
         if amount > getattr(self, name):

@@ -91,8 +91,7 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
     if trips == 0:
         run.loop_starts[op] = now
     if trips >= limits.max_loop_trips:
-        what = f"%{op.name} has not ended after {trips:,} trips"
-        raise limits.error("max_loop_trips", what, op.location)
+        raise limits.loop_error(op.name, trips, op.location)
     seconds = now - run.loop_starts[op]
     is_late = seconds > limits.max_loop_seconds
     if not is_late and trips != _TRIPS_BEFORE_LOOKING_AHEAD:
@@ -103,5 +102,4 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
         if is_late:  # Look again later, since a counter that wraps round never gets there.
             run.loop_starts[op] = now
     elif is_late:
-        what = f"%{op.name} may never end: {trips:,} trips took {seconds:.1f} s"
-        raise limits.error("max_loop_seconds", what, op.location)
+        raise limits.loop_error(op.name, trips, op.location, seconds)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir import InputError, Instruction, Module
 from ..ir.demands import require_small_arrays
-from ..ir.devices import device_grid
+from ..ir.devices import device_grid, is_global
 from ..ir.limiting import limits, trips_limited_to
 from ..ir.manual import has_manual_region
 from ..ir.scanner import suggestion
@@ -53,8 +53,12 @@ def run_replicated(
     seed: int = 0,
     max_loop_trips: int | None = None,
 ) -> list[Any]:
-    """Run a per-device program on as many devices as there are argument lists."""
-    device_grid(module, len(device_args))
+    """Run a per-device program on as many devices as there are argument lists.
+
+    With one list, a module of global arrays runs whole.
+    """
+    if len(device_args) != 1 or not is_global(module):
+        device_grid(module, len(device_args))
     with limits(**trips_limited_to(max_loop_trips)):
         return execute(module, device_args, f64=f64, seed=seed)
 

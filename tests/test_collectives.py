@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 from support import hlo, normal
 
-from hlocheck import gpu, ir, ref
-from hlocheck.difftest.backends import GpuBackend
-from hlocheck.difftest.oracle.partitioned import check_partitioned
+from hlocheck import difftest, gpu, ir, ref
 from hlocheck.gpu.devices.simulator import SimulatedNccl
 from hlocheck.gpu.options import Options, Topology
 from hlocheck.gpu.passes.combine import combine_all_reduces
@@ -268,9 +266,7 @@ def test_a_partitioned_module_against_its_original(device, opcode, verdict):
         "num_partitions=4",
     )
     assert (
-        check_partitioned(
-            local, original, [normal(5, 8), normal(8)], GpuBackend({"device": device})
-        ).verdict
+        difftest.check(local, normal(5, 8), normal(8), against=original, device=device).verdict
         == verdict
     )
 

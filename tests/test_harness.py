@@ -162,6 +162,6 @@ def test_a_deep_module_is_settled_step_by_step(device):
 def test_made_up_inputs_keep_a_scatters_promise_and_a_functions_domain():
     text = """x = f32[50] parameter(0)\ni = s32[40] parameter(1)\nu = f32[40] parameter(2)
         r = scatter(acosh(x), i, u), update_window_dims={}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=1, unique_indices=true, to_apply={add f32}"""
-    (args,) = make_inputs(hlo(text), profile=Profile())
+    (args,) = make_inputs(hlo(text), style="large")
     assert len(set(args[1].tolist())) == 40
     assert np.isfinite(ref.run(hlo(text), *args)).all()

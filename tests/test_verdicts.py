@@ -16,7 +16,7 @@ from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
 from hlocheck.difftest.bounds.profile import IREE, XLA
 from hlocheck.difftest.inputs.arguments import make_inputs
-from hlocheck.difftest.oracle.compare import compare, tight_elements
+from hlocheck.difftest.oracle.compare import compare
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ref.numerics import convert
 
@@ -238,18 +238,6 @@ def test_iree_need_not_saturate():
         text, [F32(3e9)], np.int32(-5)
     )
     assert not admits(text, [F32(3)], np.int32(-5), IREE)
-
-
-@pytest.mark.parametrize("name", ["softmax_f16", "int4_weight_matmul", "mlp_grad"])
-def test_no_element_that_is_held_tightly_could_be_off_by_a_tenth(name):
-    case = bundled(f"models/{name}")
-    bounds, values = result_bounds(case.module, case.device_args, XLA), case.expected[0]
-    for bound, value in zip(ir.values.flatten(bounds[0]), values, strict=True):
-        tight = tight_elements(bound, value) & (np.abs(value.astype(float)) > 1e-4)
-        assert tight.any()
-        for factor in (0.9, 1.1):
-            off = value.astype(float) * factor
-            assert ((off < bound.low) | (off > bound.high))[tight].all()
 
 
 def test_planted_faults_are_caught_and_blamed():

@@ -10,6 +10,7 @@ from ...ir import Builder, Computation, Instruction, Module, Shape, UnsupportedE
 from ...ir.attributes import Alias
 from ...ir.builder import without_dead_code
 from ...ir.module import ENTRY_ATTRIBUTES
+from ...ir.ops.external import is_ignorable_effect
 from ...ir.rewrite import rewrite_module
 from ...ir.types import element_type
 from ...ir.values import array_leaves, flatten
@@ -65,6 +66,8 @@ def _respelled(b: Builder, op: Instruction) -> Instruction:
         raise _refusal(op, "XLA pads only an array of dynamic size")
     if op.shape.type.name == "s1":
         raise _refusal(op, "StableHLO would take s1 for pred")
+    if is_ignorable_effect(op):
+        return b.pack(op.shape, (b.op("after-all") for _ in op.shape.leaves()))
     if op.opcode == "fusion":
         return b.inline(op.called[0], op.operands)
     if op.opcode in ("copy", "domain", "add-dependency"):
@@ -83,7 +86,9 @@ def _respelled(b: Builder, op: Instruction) -> Instruction:
         attributes.pop("sharding", None)
     if "replica_groups" in attributes:  # The conversion loses the device ids of a mesh.
         attributes["replica_groups"] = tuple(attributes["replica_groups"])
-    op = replace(op, shape=without_layouts(op.shape), attributes=attributes)
+    # A library writes its results in the layout that the call states.
+    shape = op.shape if op.attr("operand_layout_constraints") else without_layouts(op.shape)
+    op = replace(op, shape=shape, attributes=attributes)
     if op.opcode in _VARIADIC and op.shape.is_tuple:
         pairs = zip(op.operands, op.shape.elements, strict=True)
         return b.op("tuple", *(b.copy(op, [x], shape) for x, shape in pairs))

@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
-from ...ir.devices import depends_on_devices, device_grid
-from ...ir.manual import has_manual_region
-from ...ir.values import array_leaves, checked_arguments
+from ...ir.devices import device_grid, is_global
+from ...ir.ops.external import callback_index, is_python_callback
+from ...ir.values import array_leaves, checked_arguments, flatten
+from ...ref.interpreter import Interpreter
 from ...ref.running import check_runnable
 from ..bounds.profile import XLA, XLA_GPU, Profile
 from .base import DeviceArgs, Script, Traits, split_names
@@ -27,6 +30,8 @@ from .portable import flat_arguments, nested_result, portable
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
     r"|not implemented|can't be translated|types of different precisions|expects F32"
+    # These come from the way to XLA, which has then not seen the module.
+    r"|^(Type|Attribute|Import|ModuleNotFound)Error"
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
@@ -58,6 +63,16 @@ def sorted_out(error: ExecutionError) -> HloError:
     # An exception that nothing caught is a crash, whatever it says.
     is_refusal = _REFUSAL.search(first_line) and "what(): " not in first_line
     return UnsupportedError(error.message[:2000]) if is_refusal else error
+
+
+def _called_back(module: Module, index: int, *operands: Any) -> list[Any]:
+    """XLA's process asks this one, which has the function."""
+    op = next(
+        x for x in module.entry.walk() if is_python_callback(x) and callback_index(x) == index
+    )
+    given = (x if s.shape.is_array else None for x, s in zip(operands, op.operands, strict=True))
+    results = flatten(Interpreter(module).apply(op, list(given)))
+    return [np.zeros(0, bool) if x is None else x for x in results]
 
 
 class XlaBackend:
@@ -146,16 +161,12 @@ class XlaBackend:
     def request(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
         """The arguments of the runner's `run`."""
         hlo, count = _portable_text(module), len(device_args)
-        is_global = (
-            count == 1
-            and module.num_partitions > 1
-            and (has_manual_region(module) or not depends_on_devices(module))
-        )
-        if is_global:
+        is_whole = count == 1 and module.num_partitions > 1 and is_global(module)
+        if is_whole:
             grid = 1, module.num_partitions
         else:
             grid = device_grid(module, count) if count > 1 else (1, 1)
-        is_partitioned = grid[1] > 1 and not is_global
+        is_partitioned = grid[1] > 1 and not is_whole
         results = array_leaves(module.entry.root.shape)
         return {
             "hlo": hlo,
@@ -165,23 +176,25 @@ class XlaBackend:
             "grid": list(grid),
             "options": self.compile_options(*["spmd-partitioner"] * is_partitioned),
             "platform": self.platform,
-            "global_shapes": [list(shape.dims) for shape in results] if is_global else None,
+            "global_shapes": [list(shape.dims) for shape in results] if is_whole else None,
         }
 
-    def _call(self, function: str, **arguments: Any) -> Any:
+    def _call(self, function: str, answer: Any = None, **arguments: Any) -> Any:
         devices = arguments["grid"][0] * arguments["grid"][1]
         if arguments["hlo"] is not self._converted:
             self.to_stablehlo(arguments["hlo"], devices)
             self._converted = arguments["hlo"]
         try:
-            return self._worker(devices).call(function, self.timeout, **arguments)
+            return self._worker(devices).call(function, self.timeout, answer, **arguments)
         except ExecutionError as error:
             if _CUDA_FAILURE.search(error.message):
                 self._worker(devices).stop()
             raise sorted_out(error) from None
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        results = self._call("run", **self.request(module, device_args))
+        results = self._call(
+            "run", partial(_called_back, module), **self.request(module, device_args)
+        )
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 
     def script(self, module: Module, device_args: DeviceArgs) -> Script:

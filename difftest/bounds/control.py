@@ -8,6 +8,7 @@ import numpy as np
 from ...ir import Instruction
 from ...ir.builder import has_effect
 from ...ir.ops import RULES
+from ...ir.ops.external import is_python_callback
 from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.control import chosen_branch, count_trip
@@ -25,7 +26,9 @@ BOUNDS.update(
 
 def _require_private(op: Instruction) -> None:
     if has_effect(op) or any(
-        RULES[i.opcode].family == "collective" for c in op.called for i in c.walk()
+        RULES[i.opcode].family == "collective" or is_python_callback(i)
+        for c in op.called
+        for i in c.walk()
     ):
         raise UndecidableError(f"whether %{op.name} runs its effects depends on rounding")
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...ir import Instruction
 from ...ir.library import definition
 from ...ir.manual import TO_GLOBAL, TO_LOCAL
-from ...ir.ops.external import PASS_THROUGH_TARGETS
+from ...ir.ops.external import PASS_THROUGH_TARGETS, is_ignorable_effect, is_python_callback
 from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.dynamic import resized
@@ -34,6 +34,9 @@ def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
         shaped, *sizes = flatten(run.exact(op, x.sample, *operands[1:]))
         padded = simplest(x.map(partial(resized, dims=shaped.shape)))
         return op.shape.nest([with_open_padding(run, padded, x.shape), *sizes])
+    if is_python_callback(op) and not is_ignorable_effect(op):
+        # It is the user's own function, which every backend calls.
+        return run.exact(op, *operands) if are_exact(*operands) else unknown_value(op.shape)
     result = run.exact(
         op,
         *(

@@ -255,5 +255,9 @@ def unit_roundoff(element: ElementType) -> float:
     return 2.0 ** -(element.finfo.nmant + 1)
 
 
+def is_inexact(element: ElementType) -> bool:
+    return element.is_float or element.is_complex
+
+
 def working_type(element: ElementType) -> ElementType:
     return F32 if element.is_float and element.bits < 32 else element

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,13 +67,12 @@ def _axes(op: Instruction) -> list[_Axes] | None:
 
 def pieces(op: Instruction, operands: Sequence[Any]) -> Iterator[tuple[Index, list[Any]]]:
     """Parts of the result, each with the parts of the operands that it depends on."""
-    shapes = [op.shape, *(x.shape for x in op.operands)]
-    is_plain = all(shape.is_array and not shape.dynamic for shape in shapes)
-    is_large = is_plain and any(math.prod(x.shape) > PIECE for x in operands)
-    is_large = is_large or (is_plain and op.shape.size > PIECE)
     # Inside a reducer, a scalar op is given whole arrays.
-    fits = is_large and all(x.shape == s.dims for x, s in zip(operands, shapes[1:], strict=True))
-    if not fits or not (axes := _axes(op)):
+    is_as_declared = can_be_cut(op) and all(
+        value.shape == x.shape.dims for value, x in zip(operands, op.operands, strict=True)
+    )
+    is_large = max(x.shape.size for x in (op, *op.operands)) > PIECE
+    if not (is_as_declared and is_large and (axes := _axes(op))):
         yield (...,), list(operands)
         return
     given = list(zip(axes, operands, strict=True))
@@ -84,25 +83,38 @@ def pieces(op: Instruction, operands: Sequence[Any]) -> Iterator[tuple[Index, li
         )
 
 
+def can_be_cut(op: Instruction) -> bool:
+    shapes = (op.shape, *(x.shape for x in op.operands))
+    return all(s.is_array and not s.dynamic for s in shapes) and bool(op.shape.dims and _axes(op))
+
+
 def in_pieces(op: Instruction, operands: Sequence[Any], apply: Callable[..., Value]) -> Any:
     """What `apply(op, operands)` gives."""
     if op.shape.size <= PIECE and all(x.shape.size <= PIECE for x in op.operands):
         return apply(op, operands)
+    return assembled(op.shape.dims, ((at, apply(op, parts)) for at, parts in pieces(op, operands)))
+
+
+def assembled(dims: tuple[int, ...], parts: Iterable[tuple[Index, Any]]) -> Any:
     whole: Any = None
-    for at, parts in pieces(op, operands):
-        part = apply(op, parts)
+    for at, part in parts:
         if at == (...,):
             return part
         if whole is None:
-            whole = np.zeros(op.shape.dims, op.shape.type.dtype)
-        if isinstance(part, Interval) and not isinstance(whole, Interval):
-            exact = whole
-            whole = part.map(lambda plane: np.zeros(op.shape.dims, plane.dtype))
-            for block in blocks(op.shape.dims) if any(s.start for s in at[:-1]) else ():
+            whole = _blank(dims, part)
+        elif isinstance(part, Interval) and not isinstance(whole, Interval):
+            exact, whole = whole, _blank(dims, part)
+            for block in blocks(dims):
                 _put(whole, block, exact[block])
             del exact
         _put(whole, at, part)
     return whole
+
+
+def _blank(dims: tuple[int, ...], like: Value) -> Value:
+    if isinstance(like, Interval):
+        return like.map(lambda plane: np.zeros(dims, plane.dtype))
+    return np.zeros(dims, like.dtype)
 
 
 def _put(whole: Value, at: Index, part: Value) -> None:

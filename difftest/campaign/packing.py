@@ -6,8 +6,7 @@ from typing import Any
 
 from ...ir import Builder, Module, Shape
 from ..bounds import Profile
-from ..oracle.verdict import DeviceArgs
-from ..transform.runs import Run
+from ..transform.runs import DeviceArgs, Run
 
 _MOST_BYTES = 4 << 20
 

@@ -15,8 +15,10 @@ from ..generate.guidance import Guidance
 from ..generate.mutation import Original, mutant
 from ..generate.recipe import Generated, steered, validate
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
-from ..oracle.checking import quick_check
-from ..oracle.verdict import Verdict, judge, run_backend
+from ..oracle.checking import judge, prepared, quick_check
+from ..oracle.policy import QUICK
+from ..oracle.running import run_backend
+from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from .packing import Answered, can_be_packed, side_by_side
 
@@ -165,15 +167,18 @@ def _alone(name: str, candidate: Candidate) -> Trial:
     return candidate.trial(verdict, backend)
 
 
-def _member_verdicts(pack: Run, members: Sequence[Run], backend: Backend) -> list[Verdict]:
+def _member_verdicts(
+    pack: Run, members: Sequence[Run], backend: Backend, wants_evidence: bool
+) -> list[Verdict]:
     outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
     if isinstance(outcome, Verdict):
         return [outcome] * len(members)
     answers = [Answered(backend.name, backend.profile, backend.device, [r]) for r in outcome[0]]
-    return [
-        judge(run.module, run.device_args, answered)[0]
+    checks = (
+        prepared(run.module, run.device_args, answered, QUICK)
         for run, answered in zip(members, answers, strict=True)
-    ]
+    )
+    return [x.verdict(reruns=False) if wants_evidence else x.first_verdict() for x in checks]
 
 
 def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
@@ -183,10 +188,10 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
     backend, rounds, failing = get_backend(name, **first.options), [], None
     for members in zip(*(candidate.runs for candidate in candidates), strict=True):
         pack = Run(module, [[arg for run in members for arg in run.device_args[0]]], first.options)
-        rounds.append(_member_verdicts(pack, members, backend))
+        rounds.append(_member_verdicts(pack, members, backend, wants_evidence=not rounds))
         if any(verdict.verdict not in _NO_FAULT for verdict in rounds[-1]):
             failing = failing or pack
-        if not any(rounds[-1]):  # Each will be checked by itself anyway.
+        if not any(rounds[0]):  # Each will be checked by itself anyway.
             break
     trials = [
         candidate.trial(verdicts[0], backend)

@@ -10,7 +10,9 @@ from ... import ir
 from ..backends import get_backend
 from ..findings.records import record
 from ..oracle.checking import check_with
+from ..oracle.draws import check_made_up
 from ..oracle.policy import Policy
+from ..oracle.progress import listening
 from ..transform.runs import Run
 from .common import (
     Status,
@@ -24,6 +26,7 @@ from .common import (
 )
 from .limits import limit_options
 from .loading import module_and_inputs
+from .progress import activity
 
 _STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
 
@@ -62,9 +65,15 @@ def diff(
     for source in ir.find_modules(*files):
         file = source.name
         try:
-            module, device_args = module_and_inputs(original or source, executor.profile, **given)
+            module, device_args = module_and_inputs(original or source, **given)
             subject, against = (source.load(), module) if original else (module, None)
-            verdict = check_with(subject, device_args, executor, policy, against)
+            with activity(file) as say, listening(say):
+                if device_args:
+                    verdict = check_with(subject, device_args, executor, policy, against)
+                else:
+                    verdict, device_args = check_made_up(
+                        subject, executor, policy, given["seed"], given["devices"], against
+                    )
             row, text = {"file": file, **asdict(verdict)}, str(verdict)
             if out and verdict.verdict == "fail" and not original:
                 finding = record(
@@ -81,6 +90,7 @@ def diff(
                 "file": file,
                 "verdict": outcome,
                 "tight_fraction": 0.0,
+                "outputs": [],
                 "culprit": None,
                 "message": str(error),
             }

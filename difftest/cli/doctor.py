@@ -8,8 +8,8 @@ import click
 from ... import ir
 from ...gpu.codegen import cache, nvrtc
 from ...gpu.devices import cuda, nccl
+from ..api import check
 from ..backends import backend_names
-from ..oracle.checking import check
 from .common import Status, json_option, print_json
 
 _TRIAL = "x = f32[2] constant({1, 2})\ny = f32[2] add(x, x)"

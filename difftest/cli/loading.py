@@ -3,27 +3,21 @@
 import os
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from ...ir import Module, Source
+from ... import corpus, ir
+from ...ir import Module, Source
+from ...ir.demands import require_small_arrays
+from ...ir.devices import device_grid
+from ...ir.errors import SymbolicShapeError
+from ...ir.files import only_module
+from ..inputs.arguments import with_filled_constants
+from ..transform.runs import DeviceArgs
 
 
 def module_and_inputs(
-    file: "str | Source",
-    profile: Any,
-    inputs: str | None,
-    seed: int,
-    devices: int | None,
-    fill_constants: bool,
-) -> tuple["Module", Any]:
-    from ... import corpus, ir
-    from ...ir.demands import require_small_arrays
-    from ...ir.devices import device_grid
-    from ...ir.errors import SymbolicShapeError
-    from ...ir.files import only_module
-    from ..inputs.arguments import make_inputs, with_filled_constants
-
+    file: str | Source, inputs: str | None, seed: int, devices: int | None, fill_constants: bool
+) -> tuple[Module, DeviceArgs | None]:
+    """With no inputs named, they are left for the caller to make up."""
     source = only_module(file) if isinstance(file, str) else file
     paths = [] if not inputs else [inputs] if os.path.lexists(inputs) else inputs.split(",")
     try:
@@ -47,4 +41,4 @@ def module_and_inputs(
         return module, device_args
     if devices and devices > 1:
         device_grid(module, devices)
-    return module, make_inputs(module, seed, devices, profile)
+    return module, None

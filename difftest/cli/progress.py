@@ -2,13 +2,31 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-_LOG_SECONDS = 30
+_QUIET_SECONDS, _LOG_SECONDS = 5, 30
+
+
+@contextmanager
+def activity(subject: str) -> Iterator[Callable[[str], None]]:
+    """For work of unknown length: says what is being done, once it has taken a while."""
+    started = time.monotonic()
+    with ExitStack() as stack:
+        updates = []
+
+        def say(text: str) -> None:
+            if not updates and time.monotonic() - started > _QUIET_SECONDS:
+                updates.append(stack.enter_context(progress(None)))
+                if not Console(stderr=True).is_terminal:
+                    click.echo(f"{subject}: {text}", err=True)
+            for update in updates:
+                update(0, f"{subject}: {text}")
+
+        yield say
 
 
 @contextmanager

@@ -8,11 +8,14 @@ import click
 
 from ...corpus import load_case
 from ...corpus.case import save_case
-from ...ir import InputError
+from ...ir import InputError, UnsupportedError
 from ..backends import get_backend
 from ..findings.records import record
-from ..oracle.checking import check_for_reducing
+from ..inputs.arguments import make_inputs
+from ..oracle.checking import briefly, prepared
+from ..oracle.draws import check_made_up
 from ..oracle.policy import Policy
+from ..oracle.verdict import Verdict
 from ..reducer.predicates import CommandTest, as_case
 from ..reducer.search import shrink
 from ..transform.runs import Run
@@ -35,11 +38,8 @@ def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) 
 
 
 def _by_backend(
-    run: Run, backend: str, policy: Policy, seconds: float, out: Path
+    run: Run, verdict: Verdict, backend: str, policy: Policy, seconds: float, out: Path
 ) -> dict[str, Any]:
-
-    executor = get_backend(backend, **run.options)
-    verdict = check_for_reducing(run.module, run.device_args, executor, policy)
     if verdict.verdict not in ("fail", "unsupported"):
         raise InputError(f"there is nothing to reduce: {verdict}")
     finding = record(run, backend, verdict, out, seconds, policy)
@@ -91,13 +91,24 @@ def reduce(
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
 
-    profile = None if command else get_backend(backend, **options).profile
-    run = Run(*module_and_inputs(file, profile, **given), options)
+    module, device_args = module_and_inputs(file, **given)
+    made_up = given["seed"], given["devices"]
     out.mkdir(parents=True, exist_ok=True)
-    if command is None:
-        found = _by_backend(run, backend, policy, seconds, out)
-    else:
+    if command is not None:
+        run = Run(module, device_args or make_inputs(module, *made_up), options)
         found = _by_command(run, command, policy.repeat or 1, seconds, out)
+    else:
+        executor = get_backend(backend, **options)
+        if device_args:
+            verdict = briefly(prepared(module, device_args, executor, policy))
+        else:
+            verdict, device_args = check_made_up(
+                module, executor, policy, *made_up, conclude=briefly
+            )
+        if not device_args:
+            raise UnsupportedError(verdict.message)
+        run = Run(module, device_args, options)
+        found = _by_backend(run, verdict, backend, policy, seconds, out)
     small = found.pop("run")
     if as_json:
         sizes = {"instructions": small.operations, "original_instructions": run.operations}

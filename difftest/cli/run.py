@@ -11,6 +11,7 @@ from ...ir import element_type
 from ...ir.values import flatten
 from ...ref.numerics import native
 from ..backends import GpuBackend, get_backend
+from ..inputs.arguments import make_inputs
 from .common import (
     backend_options,
     input_options,
@@ -51,7 +52,8 @@ def run(
     """Run one module."""
 
     executor, kernels = get_backend(backend, **options), []
-    module, device_args = module_and_inputs(file, None, **given)
+    module, device_args = module_and_inputs(file, **given)
+    device_args = device_args or make_inputs(module, given["seed"], given["devices"])
     if profile:
         if not isinstance(executor, GpuBackend) or len(device_args) > 1:
             raise click.UsageError("--profile needs the gpu backend and one device")

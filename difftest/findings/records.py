@@ -16,10 +16,10 @@ from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..bounds import Interval
 from ..oracle.blame import guilty_passes, repeats_for
-from ..oracle.checking import check_for_reducing, check_replicated
+from ..oracle.checking import briefly, check_with, judge, prepared
 from ..oracle.expectation import Expectation
 from ..oracle.policy import QUICK, Policy
-from ..oracle.verdict import Verdict, judge
+from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
 from ..transform.runs import Run
@@ -121,7 +121,7 @@ def investigate(
     heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
-    final = check_for_reducing(run.module, run.device_args, executor, policy)
+    final = briefly(prepared(run.module, run.device_args, executor, policy))
     flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
     final = final if failure_of(final) == failure else verdict
     options = {name: value for name, value in run.options.items() if name != "cache"}
@@ -224,7 +224,7 @@ def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdic
     policy: dict[str, Any] = {"repeat": _FLAKY_REPLAYS} if finding.flaky else {}
     for name, _, value in (flag.removeprefix("--").partition("=") for flag in finding.flags):
         policy[name] = json.loads(value or "true")
-    return check_replicated(module, device_args, backend, **policy, **options)
+    return check_with(module, device_args, get_backend(backend, **options), Policy(**policy))
 
 
 def load_pictures(finding: Finding) -> list[dict[str, Any]]:

@@ -5,24 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Builder, ExecutionError, Instruction, LimitError, Module, Shape
-from ...ir.devices import depends_on_devices, implied_devices
-from ...ir.manual import has_manual_region
+from ...ir import Builder, Instruction, Module, Shape
+from ...ir.devices import implied_devices, is_global
 from ...ir.rewrite import rewrite_module
 from ...ir.types import PRED
-from ...ir.values import flatten
 from ...ref.numerics import Array, convert, make_complex
 from ...ref.running import check_runnable
-from ..bounds import Interval, Profile, UndecidableError, result_bounds
-from ..oracle.verdict import tight_share
 from .roles import Role, role_of
 
-STYLES = ("normal", "unit", "large", "whole", "sparse")
-"""Floats near 0; in (0, 1); above 1; small whole numbers; mostly zeros, so that long sums are
-exact.
-"""
+DENSE_STYLES = ("normal", "wide", "small", "unit", "large")
+"""Floats about 0, with matrices scaled as weights are; not scaled; a tenth of that; in (0, 1);
+above 1."""
+EXACT_STYLES = ("whole", "ends")
+"""Small whole numbers, on which sums are exact: dense, with indices at and past the ends of their
+ranges; and only at a few places of each long dimension, its ends among them."""
 
-_GOOD_ENOUGH = 0.9
+_KEPT_OF_A_DIMENSION = 32
 _NO_ROLE = Role()
 
 
@@ -32,14 +30,17 @@ def _floats(generator: np.random.Generator, dims: tuple[int, ...], style: str) -
         return generator.standard_normal(dims) / (
             np.sqrt(max(dims[-2], 1)) if len(dims) == 2 else 1
         )
+    if style in ("wide", "small"):
+        return generator.standard_normal(dims) / (10 if style == "small" else 1)
     if style in ("unit", "large"):
         return generator.uniform(0.1, 0.9, dims) + (style == "large")
-    values = generator.integers(-2, 3, dims).astype(float)
-    return (
-        values
-        if style == "whole"
-        else values * (generator.random(dims) < 32 / max(32, np.prod(dims)))
-    )
+    values = np.asarray(generator.choice([-2.0, -1.0, 1.0, 2.0], dims))
+    for axis, size in enumerate(dims if style == "ends" else ()):
+        # Dimensions of one size keep the same places, so that the factors of a product meet.
+        is_kept = np.random.default_rng(size).random(size) * size < _KEPT_OF_A_DIMENSION - 12
+        is_kept[:4] = is_kept[-8:] = True
+        np.moveaxis(values, axis, 0)[~is_kept] = 0
+    return values
 
 
 def _well_conditioned(matrices: Array) -> Array:
@@ -72,6 +73,10 @@ def _array(generator: np.random.Generator, shape: Shape, style: str, role: Role 
         return _inexact(generator, shape, style, role)
     if role.counts_up and shape.is_scalar:
         return np.zeros((), element.dtype)
+    if style == "whole" and role.is_clamped and not (role.distinct or role.ascending):
+        last, (least, greatest) = (role.limit or 0) - 1, element.limits
+        edges = [n for n in (-1, 0, last - 1, last, last + 1, last + 2) if least <= n <= greatest]
+        return np.asarray(generator.choice(edges, dims)).astype(element.dtype)
     # Small, so that one that counts a loop's trips lets it end; and not 0, so that it has some.
     limit = max(1, min(8 if role.limit is None else role.limit, element.limits[1] + 1))
     least = int(shape.is_scalar and role.limit is None and limit > 1)
@@ -99,50 +104,17 @@ def _arguments(module: Module, seed: int, style: str, devices: int) -> list[tupl
 
 def default_devices(module: Module) -> int:
     """1 for a module of global arrays; for a per-device program, as many as it names."""
-    return (
-        1
-        if has_manual_region(module) or not depends_on_devices(module)
-        else implied_devices(module)
-    )
-
-
-def _usefulness(module: Module, device_args: Any, profile: Profile) -> float:
-    try:
-        bounds = result_bounds(module, device_args, profile)
-    except LimitError:
-        raise
-    except (UndecidableError, ExecutionError):
-        return -1
-    nans = [
-        leaf.must_be_nan.mean() if isinstance(leaf, Interval) and leaf.low.size else 0
-        for leaf in flatten(tuple(bounds))
-    ]
-    return tight_share(bounds) - float(np.mean(nans or 0))
+    return 1 if is_global(module) else implied_devices(module)
 
 
 def make_inputs(
-    module: Module, seed: int = 0, devices: int | None = None, profile: Profile | None = None
+    module: Module, seed: int = 0, devices: int | None = None, style: str = "normal"
 ) -> list[tuple[Any, ...]]:
-    """Each device's arguments. With a profile, of the first style whose result can be held
-    tightly.
-    """
+    """Each device's arguments."""
     check_runnable(module)
-    count, scores = devices or default_devices(module), {}
+    count = devices or default_devices(module)
     check_runnable(module, count)
-    for style in STYLES if profile else ():
-        device_args = _arguments(module, seed, style, count)
-        scores[style] = _usefulness(module, device_args, profile or Profile())
-        if scores[style] >= _GOOD_ENOUGH:
-            return device_args
-        if style == "whole" and len(module.entry.instructions) > 40:
-            break  # Zeros would pass a deep module without trying it; it is judged step by step.
-    best = max(scores, key=scores.__getitem__, default="normal")
-    return _arguments(
-        module,
-        seed,
-        best if scores.get(best, 0) >= 0.5 or scores.get("normal", 0) < -0.1 else "normal",
-        count,
-    )
+    return _arguments(module, seed, style, count)
 
 
 def with_filled_constants(module: Module, seed: int = 0) -> Module:

@@ -8,6 +8,7 @@ from ..transform.flows import Flows, Origin, Use, flows_of
 
 _KEEPS_SIGN = frozenset("add maximum minimum clamp reduce sqrt all-reduce".split())
 _NEEDS_POSITIVE = {("log", 0), ("sqrt", 0), ("rsqrt", 0), ("power", 0), ("divide", 1)}
+_CLAMPS = ("gather", "scatter", "dynamic-slice", "dynamic-update-slice")
 _MOST_STEPS = 4
 
 
@@ -21,6 +22,8 @@ class Role(NamedTuple):
     """It is factorised or inverted, so it should be well conditioned."""
     counts_up: bool = False
     """A loop counts from it to a bound, which it must not start beyond."""
+    is_clamped: bool = False
+    """It is an index, and HLO says what one out of range does."""
 
 
 def _keeps_sign(flows: Flows, op: Instruction, position: int) -> bool:
@@ -82,4 +85,5 @@ def role_of(module: Module, parameter: Instruction, leaf: int) -> Role:
         any((op.opcode, position) in _NEEDS_POSITIVE for op, position in uses),
         any(_is_solved(*use) for use in uses),
         _counts_up(flows, source),
+        bool(indices) and all(op.opcode in _CLAMPS for op, n in uses if _as_index(op, n)),
     )

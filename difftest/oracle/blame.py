@@ -1,5 +1,6 @@
 """Says which instruction, kernel and pass a wrong result is due to, or that it is only rounding."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...ir import HloError, Instruction, Module
@@ -7,12 +8,12 @@ from ..backends import get_backend
 from ..backends.base import HasPasses
 from ..transform.runs import Run
 from ..transform.surgery import prefix, without_calls
-from .compare import differences, same_bits
+from .check import Check
 from .expectation import Expectation
+from .partitioned import first_departure
 from .policy import QUICK, Policy
-from .sources import describe, source_of
-from .tiers import Hearing
-from .verdict import ENOUGH_TIGHT, Verdict
+from .sources import describe, source_of, stack_of
+from .verdict import Verdict
 
 _ONLY_TOGETHER = (
     "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "
@@ -32,27 +33,33 @@ def _again(verdict: Verdict, policy: Policy) -> Policy:
 
 
 def _naming(verdict: Verdict, module: Module, op: Instruction, message: str) -> Verdict:
-    return replace(verdict, culprit=op.name, source=source_of(module, op), message=message)
+    source, stack = source_of(module, op), stack_of(module, op)
+    lines = [message, *(f"  in {frame}" for frame in stack)]
+    return replace(verdict, culprit=op.name, source=source, stack=stack, message="\n".join(lines))
 
 
-def _original(module: Module, op: Instruction) -> Instruction:
+def original(module: Module, op: Instruction) -> Instruction:
     """Copies and passes rename an instruction, but keep its place in the text."""
     ops = list(module.entry.walk())
     by_place = (x for x in ops if op.location and x.location == op.location)
-    return next(by_place, None) or next((x for x in ops if x.name == op.name), op)
+    found = next(by_place, None) or next((x for x in ops if x.name == op.name), op)
+    where = {"metadata": op.attr("metadata")} if op.attr("metadata") else {}
+    return replace(found, attributes={**found.attributes, **where})
 
 
-def _first_wrong_prefix(hearing: Hearing, verdict: Verdict) -> Instruction | None:
-    """Bisect for the instruction that first makes a leading part of the module go wrong."""
-    expected = hearing.expected
-    flat, policy = without_calls(expected.module), _again(verdict, expected.policy)
+def _first_prefix(
+    check: Check, policy: Policy, test: Callable[[Check], bool]
+) -> Instruction | None:
+    """Bisect for the instruction with which a leading part of the module first meets a test."""
+    expected = check.expected
+    flat = without_calls(expected.module)
     ops = [op for op in flat.entry.instructions if op.opcode != "parameter"]
 
     def is_wrong(count: int) -> bool:
-        part = Expectation(
-            prefix(flat, ops[count - 1]), expected.device_args, expected.profile, policy
+        part = prefix(flat, ops[count - 1])
+        return test(
+            Check(Expectation(part, expected.device_args, expected.profile, policy), check.backend)
         )
-        return Hearing(part, hearing.backend).verdict().failure == verdict.failure
 
     right, wrong = 0, len(ops)
     while wrong - right > 1:
@@ -64,43 +71,57 @@ def _first_wrong_prefix(hearing: Hearing, verdict: Verdict) -> Instruction | Non
     return ops[wrong - 1] if ops and ops[wrong - 1].opcode != "tuple" else None
 
 
-def _only_rounding(hearing: Hearing) -> str:
+def _has_new_non_finite(part: Check) -> bool:
+    part.first_verdict()
+    return any(x.is_newly_non_finite for x in part.leaves)
+
+
+def first_non_finite(check: Check) -> Instruction | None:
+    """Where the backend first makes a NaN or an infinity that the reference does not."""
+    if check.subject is not check.expected.module or check.expected.is_large:
+        return None
+    op = _first_prefix(check, replace(check.expected.policy, repeat=1), _has_new_non_finite)
+    return op and original(check.expected.module, op)
+
+
+def _only_rounding(check: Check) -> str:
     """Empty unless the result differs from the reference's, and each step of it is right."""
-    steps, expected = hearing.steps, hearing.expected
-    if not steps or steps.culprit or not steps.first_difference:
+    steps, expected = check.steps, check.expected
+    if not steps or not steps.first_difference or any(x.gap for x in steps.supports):
         return ""
-    op = _original(expected.module, steps.first_difference)
+    op = original(expected.module, steps.first_difference)
     text = (
-        f"{differences(hearing.results or [], expected.reference)}, only by rounding; "
+        "it differs from the reference only by rounding; "
         f"that first arises at {describe(expected.module, op)}"
     )
     is_narrow = any(x.shape.type.is_float and x.shape.type.bits < 32 for x in (op, *op.operands))
     if is_narrow and not expected.profile.rounds_each_op:
-        text += f"\n{hearing.backend.name} may keep excess precision; --strict forbids that"
+        text += f"\n{check.backend.name} may keep excess precision; --strict forbids that"
     return text
 
 
-def with_culprit(hearing: Hearing, verdict: Verdict, search: bool) -> Verdict:
+def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
     """With `search`, it goes on to kernels and to bisection where no one instruction is wrong."""
-    module = hearing.expected.module
+    module = check.expected.module
     if verdict.failure == "wrong result":
-        if (steps := hearing.steps) and steps.culprit:
-            op = _original(module, steps.culprit)
+        check.notes.wants_evidence |= verdict.tier == "tolerance"
+        if (steps := check.steps) and steps.culprit:
+            op = original(module, steps.culprit)
             text = f"the first wrong instruction{steps.inside} is {describe(module, op)}"
-            is_result = op is module.entry.root and verdict.mismatches
+            is_result = repr(op) == repr(module.entry.root) and verdict.mismatches
             verdict = replace(
                 verdict,
                 wrong_op=repr(op),
                 mismatches=steps.mismatches + (() if is_result else verdict.mismatches),
             )
             return _naming(verdict, module, op, text)
-        is_vouched_for = steps and hearing.shows(steps) and steps.tight_fraction >= ENOUGH_TIGHT
-        if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(hearing)):
+        is_vouched_for = steps and check.shows(steps)
+        if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(check)):
             return replace(verdict, message=text)
-        if search and (kernels := hearing.kernels) and kernels.culprit:
+        if search and (kernels := check.kernels) and kernels.culprit:
             body = kernels.culprit.attr("calls")
             ops = [
-                _original(module, x)
+                original(module, x)
                 for x in body.instructions
                 if x.opcode not in ("parameter", "tuple")
             ]
@@ -110,18 +131,28 @@ def with_culprit(hearing: Hearing, verdict: Verdict, search: bool) -> Verdict:
             )
             verdict = replace(verdict, mismatches=kernels.mismatches + verdict.mismatches)
             return _naming(verdict, module, ops[-1], text)
-        if steps:
+        if check.subject is not module and (
+            op := first_departure(check.expected, check.backend, check.subject)
+        ):
+            text = f"the modules first part at {describe(module, original(module, op))}"
+            return _naming(verdict, module, original(module, op), text)
+        if steps and check.subject is module:
             verdict = replace(verdict, message=_ONLY_TOGETHER)
-    may_bisect = search and hearing.subject is module and verdict.failure != "hang"
-    if may_bisect and (op := _first_wrong_prefix(hearing, verdict)):
-        op = _original(module, op)
+
+    def fails_alike(part: Check) -> bool:
+        return part.verdict().failure == verdict.failure
+
+    again = _again(verdict, check.expected.policy)
+    may_bisect = search and check.subject is module and verdict.failure != "hang"
+    if may_bisect and (op := _first_prefix(check, again, fails_alike)):
+        op = original(module, op)
         text = f"the module goes wrong as soon as it includes {describe(module, op)}"
         return _naming(verdict, module, op, "\n".join(filter(None, [verdict.message, text])))
     return verdict
 
 
-def _hiding_passes(hearing: Hearing, verdict: Verdict) -> tuple[str, ...]:
-    backend, given = hearing.backend, hearing.expected
+def _hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
+    backend, given = check.backend, check.expected
     if not isinstance(backend, HasPasses) or verdict.failure == "hang":
         return ()
     expected = Expectation(
@@ -129,11 +160,11 @@ def _hiding_passes(hearing: Hearing, verdict: Verdict) -> tuple[str, ...]:
     )
 
     def is_right_without(*passes: str) -> bool:
-        found = Hearing(expected, backend.without(passes), hearing.subject).verdict()
+        found = Check(expected, backend.without(passes), check.subject).verdict()
         return found.verdict in ("pass", "inconclusive")
 
     try:
-        candidates = backend.passes(hearing.subject, given.device_args)
+        candidates = backend.passes(check.subject, given.device_args)
         # A fault that comes and goes would seem to be hidden by whatever was left out just then.
         if any(is_right_without() for _ in range(3)):
             return ()
@@ -144,22 +175,27 @@ def _hiding_passes(hearing: Hearing, verdict: Verdict) -> tuple[str, ...]:
         return ()
 
 
-def explained(hearing: Hearing) -> Verdict:
-    verdict, thorough = hearing.verdict(), hearing.expected.policy.thorough
+def blamed(check: Check, verdict: Verdict) -> Verdict:
+    thorough = check.expected.policy.thorough
     if verdict.verdict == "fail":
-        verdict = with_culprit(hearing, verdict, search=thorough)
+        verdict = with_culprit(check, verdict, search=thorough)
         is_fault = verdict.culprit or verdict.tier != "tolerance"
         if thorough and is_fault and verdict.runs == 1:
-            return replace(verdict, passes=_hiding_passes(hearing, verdict))
+            return replace(verdict, passes=_hiding_passes(check, verdict))
         return verdict
-    if verdict and thorough and not same_bits(hearing.results or [], hearing.expected.reference):
-        return replace(verdict, message=_only_rounding(hearing))
+    if (
+        verdict
+        and thorough
+        and verdict.tier != "tolerance"
+        and any(x.evidence != "equal" for x in check.leaves)
+    ):
+        return replace(verdict, message=_only_rounding(check))
     return verdict
 
 
 def guilty_passes(run: Run, backend: str, policy: Policy = QUICK) -> list[str]:
     """The passes of which any one, left out, hides this run's failure."""
     executor = get_backend(backend, **run.options)
-    hearing = Hearing(Expectation(run.module, run.device_args, executor.profile, policy), executor)
-    verdict = hearing.verdict()
-    return list(_hiding_passes(hearing, verdict)) if verdict.failure else []
+    check = Check(Expectation(run.module, run.device_args, executor.profile, policy), executor)
+    verdict = check.verdict()
+    return list(_hiding_passes(check, verdict)) if verdict.failure else []

@@ -1,18 +1,20 @@
-"""The library's ways to a verdict."""
+"""The one way from a module and its arguments to a verdict."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...ir import InputError, Module, Shape, UnsupportedError, verify
 from ...ir.devices import depends_on_devices
-from ..backends import Backend, get_backend
-from ..backends.base import DeviceArgs
+from ..backends.base import Backend, HasNotes
 from ..bounds.profile import optimizing
-from .blame import explained, with_culprit
+from ..transform.runs import DeviceArgs
+from .blame import blamed, with_culprit
+from .check import Check
 from .expectation import Expectation
-from .partitioned import check_partitioned
+from .explaining import explained
+from .partitioned import Partitioned
 from .policy import QUICK, Policy
-from .tiers import Hearing
 from .verdict import Verdict
 
 
@@ -31,71 +33,72 @@ def _is_partition_of(module: Module, original: Module, device_args: DeviceArgs) 
     )
 
 
+def prepared(
+    module: Module,
+    device_args: DeviceArgs,
+    backend: Backend,
+    policy: Policy,
+    against: Module | None = None,
+    names: Sequence[str] = (),
+) -> Check:
+    if against:
+        verify(module)
+        if _is_partition_of(module, against, device_args):
+            backend = Partitioned(backend, module, against)
+        elif (own := _signature(module)) != (other := _signature(against)):
+            raise InputError(
+                f"{module.name} is {own[0]} -> {own[1]}, but the module that it should agree "
+                f"with is {other[0]} -> {other[1]}",
+                module.entry.location,
+            )
+    profile = optimizing(backend.profile) if against else backend.profile
+    return Check(
+        Expectation(against or module, device_args, profile, policy, names), backend, module
+    )
+
+
+def concluded(check: Check) -> Verdict:
+    """The whole verdict, with its blame and its figures."""
+    expected, backend, verdict = check.expected, check.backend, check.verdict()
+    ran = backend.inner if isinstance(backend, Partitioned) else backend
+    notes = ran.notes(check.subject) if isinstance(ran, HasNotes) and check.results else []
+    verdict = explained(check, blamed(check, verdict))
+    if expected.policy.strict and expected.policy.thorough and verdict.failure == "wrong result":
+        against = None if check.subject is expected.module else expected.module
+        policy = replace(expected.policy, strict=False)
+        if prepared(check.subject, expected.device_args, ran, policy, against).verdict():
+            notes.append("this is only rounding: without --strict, it passes")
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, *notes])))
+
+
 def check_with(
     module: Module,
     device_args: DeviceArgs,
     backend: Backend,
     policy: Policy,
     against: Module | None = None,
+    names: Sequence[str] = (),
 ) -> Verdict:
-    profile = backend.profile
-    if against:
-        verify(module)
-        if _is_partition_of(module, against, device_args):
-            return check_partitioned(module, against, device_args[0], backend, policy)
-        if (own := _signature(module)) != (other := _signature(against)):
-            raise InputError(
-                f"{module.name} is {own[0]} -> {own[1]}, but the module that it should agree "
-                f"with is {other[0]} -> {other[1]}",
-                module.entry.location,
-            )
-        profile = optimizing(profile)
     try:
-        expected = Expectation(against or module, device_args, profile, policy)
+        return concluded(prepared(module, device_args, backend, policy, against, names))
     except UnsupportedError as error:
         return Verdict("unsupported", backend.name, backend.device, message=str(error))
-    verdict = explained(Hearing(expected, backend, module))
-    if policy.strict and policy.thorough and verdict.failure == "wrong result":
-        lenient = Expectation(expected.module, device_args, profile, replace(policy, strict=False))
-        if Hearing(lenient, backend, module).verdict():
-            note = "this is only rounding: without --strict, it passes"
-            return replace(verdict, message=f"{verdict.message}\n{note}".lstrip())
-    return verdict
 
 
 def quick_check(module: Module, device_args: DeviceArgs, backend: Backend) -> Verdict:
-    """For campaigns: one run, sound tiers alone, and no search for a pass."""
+    """For campaigns: one run, failures by sound bounds alone, and no search for a pass."""
     return check_with(module, device_args, backend, QUICK)
 
 
-def check_for_reducing(
-    module: Module, device_args: DeviceArgs, backend: Backend, policy: Policy
-) -> Verdict:
+def briefly(check: Check) -> Verdict:
     """Without the searches for blame, which cost less once the module is small."""
-    hearing = Hearing(Expectation(module, device_args, backend.profile, policy), backend)
-    return with_culprit(hearing, hearing.verdict(), search=False)
+    return explained(check, with_culprit(check, check.verdict(), search=False))
 
 
-def check(module: Module, *args: Any, backend: str | Backend = "gpu", **options: Any) -> Verdict:
-    """Run a module on a backend, and judge the result. `check_replicated` lists the options."""
-    return check_replicated(module, [args], backend=backend, **options)
-
-
-def check_replicated(
-    module: Module,
-    device_args: DeviceArgs,
-    backend: str | Backend = "gpu",
-    *,
-    against: Module | None = None,
-    strict: bool = False,
-    rtol: float | None = None,
-    atol: float | None = None,
-    repeat: int | None = None,
-    **options: Any,
-) -> Verdict:
-    """As `check`, for a per-device program with one list of arguments for each device.
-
-    The named options are those of `hlocheck diff`. Any other goes to the backend.
-    """
-    policy = Policy(strict, rtol, atol, repeat)
-    return check_with(module, device_args, get_backend(backend, **options), policy, against)
+def judge(module: Module, device_args: DeviceArgs, backend: Backend) -> tuple[Verdict, Any]:
+    """Only whether the results are allowed, so never a pass. Also gives them, if there are any."""
+    try:
+        check = prepared(module, device_args, backend, QUICK)
+    except UnsupportedError as error:
+        return Verdict("unsupported", backend.name, backend.device, message=str(error)), None
+    return check.first_verdict(), check.results

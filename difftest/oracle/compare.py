@@ -1,18 +1,22 @@
 """Holds actual values against their bounds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ...ir.types import ElementType
 from ...ir.values import flatten
-from ...ref.numerics import Array, convert, native, type_of, widest
-from ..bounds.interval import Value, of
+from ...ref.numerics import Array, native, type_of, widest
+from ..bounds.interval import Interval, Value, is_inexact, of, unit_roundoff
+from ..bounds.pieces import blocks
+from .spread import Fit, error_of, norm, relative
 
-TIGHT = 0.1
-"""A bound is tight if it would not admit an error of this share of the value."""
+_NARROW_ULPS = 64
+"""A bound no wider than this, in f32 or f64, is itself evidence. For a narrow type it is 1."""
+
 _WORST_SHOWN = 3
 
 
@@ -31,6 +35,7 @@ class Mismatch:
             f"{self.where}: {self.count} of {self.total} elements are "
             f"wrong{self.pattern and ', ' + self.pattern}"
         )
+        head = head if self.count else f"{self.where} is wrong as a whole"
         return "\n".join([head, *(f"  {line}" for line in self.worst)])
 
 
@@ -52,31 +57,7 @@ def wrong_elements(bound: Value, actual: Array) -> Array:
     )
 
 
-def tight_elements(bound: Value, actual: Array | None = None, normwise: bool = False) -> Array:
-    """Where a value would fail if it were off by `TIGHT` of itself, or is lost in underflow.
-
-    The value is `actual`, or else the middle of the bound. With `normwise`, the error may be that
-    share of the array's typical value instead.
-    """
-    x = of(bound)
-    if not x.is_inexact_type:
-        return x.is_point
-    low, high, info = x.low, x.high, x.type.finfo
-    if x.type.is_float and x.type.bits < 32:  # Excess precision is gone once a value is stored.
-        stored = [widest(convert(end, x.type)) for end in (low, high)]
-        low, high = (np.where(np.isnan(a), b, a) for a, b in zip(stored, (low, high), strict=True))
-    value = low / 2 + high / 2
-    if actual is not None and (actual.shape, actual.dtype) == (x.shape, x.type.dtype):
-        value = np.where(wrong_elements(x, actual), value, widest(native(actual)))
-    reach, size = np.maximum(np.abs(high - value), np.abs(value - low)), np.abs(value)
-    if normwise and np.isfinite(size).any():
-        size = np.maximum(size, size[np.isfinite(size)].mean())
-    underflow = 1024 * info.smallest_normal if info.nexp >= 8 else 8 * info.smallest_subnormal
-    is_narrow = (reach < TIGHT * size) | (reach <= float(underflow) * (x.type.bits > 8))
-    return x.is_point | (~x.nan & ((low == high) | (np.isfinite(reach) & is_narrow)))
-
-
-def _pattern(wrong: Array) -> str:
+def pattern_of(wrong: Array) -> str:
     """Where the wrong elements lie, if they keep to part of some dimension."""
     if wrong.all():
         return ""
@@ -97,32 +78,96 @@ def _pattern(wrong: Array) -> str:
 
 
 def compare(where: str, bound: Value, actual: Array) -> Mismatch | None:
-    x = of(bound)
-    if actual.shape != x.shape or actual.dtype != x.type.dtype:
-        found = f"expected {x.type}{list(x.shape)}, got {type_of(actual)}{list(actual.shape)}"
-        return Mismatch(where, x.low.size, x.low.size, (found,))
-    with np.errstate(all="ignore"):
-        wrong = np.asarray(wrong_elements(x, actual))
-        if not wrong.any():
-            return None
-        value = widest(native(actual))
-        distance = np.minimum(np.abs(value - widest(x.low)), np.abs(value - widest(x.high)))
-    ranked = np.argsort(
-        -np.where(wrong, np.nan_to_num(distance, nan=np.inf), -1), axis=None, kind="stable"
+    element, size = bound.type if isinstance(bound, Interval) else type_of(bound), actual.size
+    if actual.shape != bound.shape or actual.dtype != element.dtype:
+        found = f"expected {element}{list(bound.shape)}, got {actual.dtype}{list(actual.shape)}"
+        return Mismatch(where, math.prod(bound.shape), math.prod(bound.shape), (found,))
+    wrong, worst = np.zeros(actual.shape, bool), []
+    for block in blocks(actual.shape):
+        with np.errstate(all="ignore"):
+            x, part = of(bound[block]), actual[block]
+            wrong[block] = wrong_elements(x, part)
+            if wrong[block].any():
+                corner = [axis.start for axis in block[:-1]] or [0] * actual.ndim
+                worst += _worst_elements(x, part, wrong[block], corner)
+    lines = tuple(line for _, line in sorted(worst, key=lambda row: -row[0])[:_WORST_SHOWN])
+    return Mismatch(where, int(wrong.sum()), size, lines, pattern_of(wrong)) if worst else None
+
+
+def _worst_elements(
+    x: Interval, actual: Array, wrong: Array, corner: Sequence[int]
+) -> Iterator[tuple[float, str]]:
+    value = widest(native(actual))
+    distances = np.minimum(np.abs(value - widest(x.low)), np.abs(value - widest(x.high)))
+    distances = np.where(wrong, np.nan_to_num(distances, nan=np.inf), -1)
+    for flat in np.argsort(-distances, axis=None, kind="stable")[: min(_WORST_SHOWN, wrong.sum())]:
+        at = np.unravel_index(flat, wrong.shape)
+        allowed = str(x.low[at])
+        if not x.is_point[at]:
+            allowed += f" to {x.high[at]}{' or NaN' * bool(x.nan[at])}"
+        place = [int(n + first) for n, first in zip(at, corner, strict=True)]
+        yield float(distances[at]), f"{place}: got {native(actual)[at].item()}, allowed {allowed}"
+
+
+def mismatches_in(
+    bounds: Sequence[Any], results: Sequence[Any], names: str | Sequence[str] = "result"
+) -> tuple[Mismatch, ...]:
+    """Each has a value for each device. `names` is for the value, or for each of its leaves."""
+    what = names if isinstance(names, str) else "result"
+    found = []
+    for device, (allowed, result) in enumerate(zip(bounds, results, strict=True)):
+        expected, actual = flatten(allowed), flatten(result)
+        place = f" on device {device}" if len(bounds) > 1 else ""
+        if len(expected) != len(actual):
+            count = len(expected)
+            found.append(Mismatch(what + place, count, count, (f"got {len(actual)} arrays",)))
+            continue
+        for n, (bound, value) in enumerate(zip(expected, actual, strict=True)):
+            if bound is not None:
+                name = what + f" {n}" * (len(expected) > 1) if names == what else names[n]
+                found.append(compare(name + place, bound, np.asarray(value)))
+    return tuple(filter(None, found))
+
+
+def far_mismatch(where: str, actual: Array, reference: Array, wrong: Array) -> Mismatch:
+    places = (np.unravel_index(n, wrong.shape) for n in np.flatnonzero(wrong)[:_WORST_SHOWN])
+    lines = tuple(
+        f"{list(map(int, at))}: got {actual[at]}, where the reference has {reference[at]}"
+        for at in places
     )
-    worst = []
-    for at in zip(
-        *np.unravel_index(ranked[: min(_WORST_SHOWN, wrong.sum())], wrong.shape or (1,)),
-        strict=True,
-    ):
-        at = at[: wrong.ndim]
-        allowed = (
-            str(x.low[at])
-            if x.is_point[at]
-            else f"{x.low[at]} to {x.high[at]}{' or NaN' * bool(x.nan[at])}"
-        )
-        worst.append(f"{list(map(int, at))}: got {native(actual)[at].item()}, allowed {allowed}")
-    return Mismatch(where, int(wrong.sum()), wrong.size, tuple(worst), _pattern(wrong))
+    return Mismatch(where, int(wrong.sum()), wrong.size, lines, pattern_of(wrong))
+
+
+def narrow_share(element: ElementType) -> float:
+    """The widest that a narrow bound may be, relative to its value."""
+    return 2.02 * unit_roundoff(element) * (_NARROW_ULPS if element.component.bits >= 32 else 1)
+
+
+def by_bound(bound: Value | None, actual: Array, reference: Array) -> Fit:
+    """For a result inside its bound: whether each element is the reference's, or is held narrowly.
+
+    The resolution is the bound's own width.
+    """
+    element, holds, widths = type_of(reference), actual.shape == reference.shape, []
+    for at in blocks(actual.shape) if holds else ():
+        is_held = ~differs(actual[at], reference[at])
+        if isinstance(bound, Interval) and is_inexact(element):
+            with np.errstate(all="ignore"):
+                x = bound[at]
+                width = np.where(
+                    x.is_point, 0, np.where(x.is_finite, np.abs(x.high - x.low), np.inf)
+                )
+                tiny = element.finfo.smallest_normal if element.finfo.nexp >= 8 else 0
+                floor = 4 * float(tiny) + float(element.finfo.smallest_subnormal)
+                is_held |= np.isfinite(width) & (
+                    width <= narrow_share(element) * x.magnitude + floor
+                )
+            widths.append(norm(width) if np.isfinite(width).all() else math.inf)
+        holds &= bool(is_held.all())
+    if not is_inexact(element):
+        return Fit(holds, error_of(actual, reference), 0.0)
+    reach = 1.0 if bound is None else relative(math.hypot(*widths), norm(reference))
+    return Fit(holds, error_of(actual, reference), min(reach + 2 * unit_roundoff(element), 1.0))
 
 
 def _pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Array, Array]] | None:
@@ -134,7 +179,7 @@ def _pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Array, Arr
     return list(zip(left, right, strict=True)) if alike else None
 
 
-def _differs(x: Array, y: Array) -> Array:
+def differs(x: Array, y: Array) -> Array:
     with np.errstate(all="ignore"):
         return (native(x) != native(y)) & ~(np.isnan(native(x)) & np.isnan(native(y)))
 
@@ -144,30 +189,14 @@ def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
     pairs = _pairs(first, second)
     with np.errstate(all="ignore"):
         return pairs is not None and all(
-            x.tobytes() == y.tobytes() or not wrong_elements(x, y).any() for x, y in pairs
+            x[at].tobytes() == y[at].tobytes() or not wrong_elements(x[at], y[at]).any()
+            for x, y in pairs
+            for at in blocks(x.shape)
         )
-
-
-def _relative_errors(actual: Array, expected: Array) -> Array:
-    """As a share of the array's largest finite magnitude, and at most 1."""
-    x, y = widest(native(actual)), widest(native(expected))
-    with np.errstate(all="ignore"):
-        errors = np.abs(x - y) / np.abs(y)[np.isfinite(y)].max(initial=0)
-    return np.where(_differs(actual, expected), np.fmin(errors, 1), 0)
 
 
 def distance(first: Sequence[Any], second: Sequence[Any]) -> float:
     """Between two results, with each array on its own scale."""
     if (pairs := _pairs(first, second)) is None:
         return math.inf
-    return math.sqrt(sum(float((_relative_errors(x, y) ** 2).sum()) for x, y in pairs))
-
-
-def differences(actual: Sequence[Any], reference: Sequence[Any]) -> str:
-    pairs = _pairs(actual, reference) or []
-    count = sum(int(_differs(x, y).sum()) for x, y in pairs)
-    worst = max((float(_relative_errors(x, y).max(initial=0)) for x, y in pairs), default=0)
-    return (
-        f"{count:,} of {sum(x.size for x, _ in pairs):,} elements differ from the reference's, "
-        f"by up to {worst:.1e} of the largest"
-    )
+    return math.hypot(*(min(error_of(x, y), 1) for x, y in pairs))

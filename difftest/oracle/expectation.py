@@ -1,26 +1,43 @@
 """What a module may rightly return on some arguments. Each part is worked out when first needed."""
 
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ...ir import Module
-from ...ir.values import flatten
+from ...ir import Computation, ExecutionError, Instruction, LimitError, Module
+from ...ir.devices import device_grid, is_global
+from ...ir.limiting import current_limits, limits
+from ...ir.values import checked_arguments, flatten
 from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, type_of
 from ...ref.running import on_devices
-from ..backends.base import DeviceArgs
-from ..bounds import Interval, Profile, UndecidableError, result_bounds
-from ..bounds.interval import BrokenPromiseError, Value, join, of, unknown_value
+from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..bounds.interval import BrokenPromiseError, Value, is_inexact, join, of, unknown_value
+from ..bounds.pieces import assembled, blocks
+from ..transform.runs import DeviceArgs
+from .noise import LOUD, Noisy
 from .policy import THOROUGH, Policy
-from .statistical import NoisyRuns
-from .verdict import checked_device_args
+from .progress import doing
+from .room import bytes_for_intervals, require_room
+from .spread import Spread
+from .step import FEW_RUNS, LARGE, RUNS, coarsest_unit, underflow
+
+_FEWEST_WORTH_STOPPING_FOR = 1 << 14
 
 
 def _within_tolerance(value: Array | None, rtol: float, atol: float) -> Value | None:
-    if value is None or not (x := of(value)).is_inexact_type:
+    if value is None or not is_inexact(type_of(value)):
         return value
+    if len(parts := blocks(value.shape)) > 1:
+        return assembled(
+            value.shape, ((at, _within_tolerance(value[at], rtol, atol)) for at in parts)
+        )
+    x = of(value)
     with np.errstate(all="ignore"):
         radius = np.where(x.is_finite, atol + rtol * x.magnitude, 0)
     parts = []
@@ -31,23 +48,103 @@ def _within_tolerance(value: Array | None, rtol: float, atol: float) -> Value | 
     return join(parts[0], parts[1], type_of(value)) if x.type.is_complex else parts[0]
 
 
+@dataclass
+class _GivingUp(Observer):
+    """In a deep module, intervals soon say nothing, and the rest of the work would be wasted."""
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        doing(f"bounding %{op.name}")
+        bound = super().apply(op, operands)
+        if isinstance(bound, Interval) and bound.low.size >= _FEWEST_WORTH_STOPPING_FOR:
+            low, high = (plane.flat[:: bound.low.size // 1000] for plane in bound.planes[:2])
+            if bound.type.is_float and ((low < 0) & (high > 0)).mean() > 0.9:
+                raise UndecidableError(f"from %{op.name} on, intervals say nothing")
+        return bound
+
+
+@dataclass
+class _CountingTrips(Interpreter):
+    longest: list[int] = field(default_factory=list)
+    _calls: Counter[Computation] = field(default_factory=Counter)
+
+    def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+        self._calls[computation] += 1
+        return super().call(computation, arguments)
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        before, result = self._calls[op.attr("body")], super().apply(op, operands)
+        self.longest[0] = max(self.longest[0], self._calls[op.attr("body")] - before)
+        return result
+
+
 class Expectation:
     def __init__(
-        self, module: Module, device_args: DeviceArgs, profile: Profile, policy: Policy = THOROUGH
+        self,
+        module: Module,
+        device_args: DeviceArgs,
+        profile: Profile,
+        policy: Policy = THOROUGH,
+        names: Sequence[str] = (),
     ) -> None:
+        """`names` are for the leaves of the result."""
+        require_room(module, len(device_args))
+        if len(device_args) != 1:
+            device_grid(module, len(device_args))
+        elif module.num_partitions > 1 and is_global(module):
+            profile = replace(profile, partial_sums=module.num_partitions)
         self.module, self.policy = module, policy
-        self.device_args = checked_device_args(module, device_args)
+        self.device_args = [checked_arguments(module, args) for args in device_args]
         self.profile = profile.strict() if policy.strict else profile
+        count = len(module.entry.root.shape.leaves())
+        self.names = list(names) or [f"result{f' {n}' * (count > 1)}" for n in range(count)]
         self.doubt = ""
         """Why the intervals say nothing, if they do not."""
+        self._spreads: dict[tuple[str, float], list[list[Any]]] = {}
 
     @cached_property
     def reference(self) -> list[Any]:
+        doing("running the reference")
         return on_devices(self.module, self.device_args, Interpreter)
+
+    @cached_property
+    def has_loop(self) -> bool:
+        return any(op.opcode == "while" for op in self.module.entry.walk())
+
+    @cached_property
+    def longest_loop(self) -> int:
+        longest = [0]
+        if self.has_loop:
+            on_devices(self.module, self.device_args, _CountingTrips, longest=longest)
+        return longest[0]
+
+    def is_hang(self, error: LimitError) -> bool:
+        """Whether a backend has gone round one of the module's loops far more than it should."""
+        loops = (op.name for op in self.module.entry.walk() if op.opcode == "while")
+        is_own = error.loop.startswith(tuple(loops))
+        return is_own and not self.doubt and error.trips > 16 + 4 * self.longest_loop
+
+    @cached_property
+    def is_large(self) -> bool:
+        ops = self.module.entry.walk()
+        size = sum(op.shape.size for op in ops if op.opcode != "broadcast") * len(self.device_args)
+        return self.policy.thorough and size > LARGE
+
+    @cached_property
+    def lacks_room(self) -> str:
+        """Empty if intervals fit in the limit."""
+        need, given = bytes_for_intervals(self.module, len(self.device_args)), current_limits()
+        what = f"sound bounds would take {need:,} bytes"
+        return given.refusal("max_array_bytes", what) if need > given.max_array_bytes else ""
 
     @property
     def first_tier(self) -> str:
         return "tolerance" if self.policy.has_tolerance else "intervals"
+
+    def intervals(self, profile: Profile) -> list[Any]:
+        if self.lacks_room:
+            raise UndecidableError(self.lacks_room)
+        observer = _GivingUp if self.is_large else Observer
+        return on_devices(self.module, self.device_args, observer, profile=profile)
 
     @cached_property
     def bounds(self) -> list[Any]:
@@ -60,7 +157,7 @@ class Expectation:
                 for result in self.reference
             ]
         try:
-            return result_bounds(self.module, self.device_args, self.profile)
+            return self.intervals(self.profile)
         except UndecidableError as error:
             is_final = isinstance(error, BrokenPromiseError) or shape.is_dynamic
             if is_final or not self.policy.thorough:
@@ -68,6 +165,31 @@ class Expectation:
             self.doubt = str(error)
             return [unknown_value(shape)] * len(self.device_args)
 
-    @cached_property
-    def noisy(self) -> NoisyRuns:
-        return NoisyRuns(self.module, self.device_args, self.profile, self.reference)
+    def unit(self, profile: Profile) -> float:
+        return coarsest_unit(list(self.module.entry.walk()), profile)
+
+    def spreads(self, profile: Profile, gain: float = 1) -> list[list[Any]]:
+        """For each device and leaf, how far rounding moves it."""
+        if (key := (repr(profile), gain)) in self._spreads:
+            return self._spreads[key]
+        spreads = [
+            [x if x is None else Spread(x, underflow(profile, x)) for x in flatten(result)]
+            for result in self.reference
+        ]
+        count = (FEW_RUNS if self.is_large else RUNS) * (2 if gain == LOUD else 1)
+        options = {"profile": profile, "gain": gain, "factors": {}}
+        trips = min(current_limits().max_loop_trips, 16 + 4 * self.longest_loop)
+        for number in range(count):
+            doing(f"estimating rounding: run {number + 1} of {count}")
+            with suppress(ExecutionError), limits(max_loop_trips=trips):
+                results = on_devices(self.module, self.device_args, Noisy, number=number, **options)
+                _add(spreads, results, may_overflow=gain == LOUD)
+                del results
+        return self._spreads.setdefault(key, spreads)
+
+
+def _add(spreads: list[list[Any]], results: list[Any], may_overflow: bool) -> None:
+    for own, result in zip(spreads, results, strict=True):
+        for spread, value in zip(own, flatten(result), strict=True):
+            if spread:
+                spread.add(value, may_overflow)

@@ -3,11 +3,12 @@
 from typing import Any
 
 from ...ir import HloError, Instruction, Module
-from ..backends.base import Backend, DeviceArgs, HasKernels
+from ..backends.base import Backend, HasKernels
 from ..bounds import Profile, UndecidableError, result_bounds
-from ..bounds.observer import are_exact
-from .stepwise import Share, Steps
-from .verdict import mismatches_in
+from ..transform.runs import DeviceArgs
+from .compare import mismatches_in
+from .progress import doing
+from .stepwise import Steps
 
 _MOST_LAUNCHES = 5000
 
@@ -15,7 +16,10 @@ _MOST_LAUNCHES = 5000
 def judge_kernels(
     module: Module, device_args: DeviceArgs, backend: Backend, profile: Profile
 ) -> Steps | None:
-    """The culprit is a fusion of the compiled module. The passes that made it are not judged."""
+    """The culprit is a fusion of the compiled module.
+
+    Right kernels are no evidence for the result, since the passes that made them are not judged.
+    """
     if not isinstance(backend, HasKernels):
         return None
     found, launches = Steps(), 0
@@ -25,18 +29,16 @@ def judge_kernels(
         launches += 1
         if found.culprit or launches > _MOST_LAUNCHES:
             return
+        doing(f"judging kernel %{op.name}")
         try:
             bounds = result_bounds(Module.of(op.attr("calls")), [operands], profile)
         except (UndecidableError, HloError):
-            found.shares.append(Share(0, 0))
             return
         if mismatches := mismatches_in(bounds, [result], f"kernel %{op.name}"):
             found.culprit, found.mismatches = op, mismatches
-        elif not are_exact(*bounds):
-            found.shares.append(Share.of(bounds, [result]))
 
     try:
         found.results = backend.run_observed(module, device_args, observe)
     except HloError:
         return None
-    return found if found.culprit or launches <= _MOST_LAUNCHES else None
+    return found

@@ -1,21 +1,29 @@
-"""Checks a per-device program against the module of global arrays that it was partitioned from."""
+"""Makes a per-device program stand for the module of global arrays that it was partitioned from."""
 
+import copy
+import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...ir import InputError, Instruction, Module, Shape, verify
+from ...ir import HloError, InputError, Instruction, Module, Shape
 from ...ir.sharding import Sharding
-from ...ir.types import TYPES
 from ...ir.values import flatten
-from ..backends import Backend
-from ..bounds import UndecidableError
-from ..bounds.profile import optimizing
+from ...ref.ops.control import zeros
+from ..backends.base import Backend, traits_of
+from ..bounds import Profile
+from ..transform.runs import DeviceArgs
+from ..transform.surgery import entry_values, returning, without_calls
+from .compare import same_bits
 from .expectation import Expectation
-from .policy import THOROUGH, Policy
-from .verdict import WELL_HELD, Verdict, checked_device_args, held_to, run_backend
+from .spread import error_of
+from .step import StepNotes
+from .stepwise import Steps, judge_steps
+
+_FAR = 0.05
 
 
 def _annotated(op: Instruction) -> list[Sharding | None]:
@@ -79,61 +87,103 @@ def _shard(local: Instruction, whole: Instruction, value: Any, device: int) -> A
     return local.shape.nest(leaves)
 
 
-def check_partitioned(
-    module: Module,
-    original: Module,
-    args: Sequence[Any],
-    backend: Backend,
-    policy: Policy = THOROUGH,
-) -> Verdict:
-    """Split the global arguments by their shardings, and hold each device to its part of the
-    result.
+class Partitioned:
+    """A backend that splits global arguments by their shardings, and joins the devices' results.
+
+    Where replicas disagree, it gives a global result for each.
     """
-    verify(module)
-    (args,), devices = checked_device_args(original, [args]), range(module.num_partitions)
-    parameters, root = module.entry.parameters, module.entry.root
-    if len(parameters) != len(args):
-        raise InputError(
-            f"{module.name} has {len(parameters)} parameters, but its original has {len(args)}"
-        )
-    device_args = [
-        [
-            _shard(*each, device)
-            for each in zip(parameters, original.entry.parameters, args, strict=True)
-        ]
-        for device in devices
-    ]
-    # A partitioned sum rounds its parts to the element type before adding them.
-    profile = replace(optimizing(backend.profile), narrow_dots=frozenset(TYPES))
-    expected = Expectation(original, [args], profile, policy)
-    blank = Verdict("inconclusive", backend.name, backend.device, tier=expected.first_tier)
-    try:
-        whole = expected.bounds
-    except UndecidableError as error:
-        return replace(blank, message=str(error))
-    results = run_backend(backend, module, device_args, blank)
-    if isinstance(results, Verdict):
-        return results
 
-    def held_to_parts(whole: list[Any], blank: Verdict) -> Verdict:
-        bounds, real = [], []
-        for device, result in enumerate(results):
-            regions = _regions(root, original.entry.root, device)
-            bounds.append(tuple(x[r] for x, r in zip(flatten(whole[0]), regions, strict=True)))
-            pairs = zip(flatten(result), bounds[-1], strict=True)
-            real.append(tuple(x[(*map(slice, bound.shape), ...)] for x, bound in pairs))
-        return held_to(bounds, real, blank)
-
-    verdict = held_to_parts(whole, blank)
-    if verdict.failure or policy.has_tolerance:
-        return verdict if verdict.failure else replace(verdict, verdict="pass")
-    for on_appeal in (False, True):
-        if not (whole := expected.noisy.bounds(on_appeal)):
-            return verdict
-        if not (second := held_to_parts(whole, replace(blank, tier="statistical"))).failure:
-            return (
-                verdict
-                if verdict.tight_fraction >= min(second.tight_fraction, WELL_HELD)
-                else second
+    def __init__(self, inner: Backend, local: Module, whole: Module) -> None:
+        self.inner, self.local, self.whole = inner, local, whole
+        self.name, self.traits = inner.name, traits_of(inner)
+        if len(local.entry.parameters) != len(whole.entry.parameters):
+            raise InputError(
+                f"{local.name} has {len(local.entry.parameters)} parameters, "
+                f"but its original has {len(whole.entry.parameters)}"
             )
-    return second
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+    @property
+    def profile(self) -> Profile:
+        return replace(self.inner.profile, partial_sums=self.local.num_partitions)
+
+    def require_available(self) -> None:
+        self.inner.require_available()
+
+    def shards(self, device_args: DeviceArgs) -> list[list[Any]]:
+        rows = list(
+            zip(self.local.entry.parameters, self.whole.entry.parameters, *device_args, strict=True)
+        )
+        return [
+            [_shard(local, whole, value, device) for local, whole, value in rows]
+            for device in range(self.local.num_partitions)
+        ]
+
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        results = self.inner.run(module, self.shards(device_args))
+        return joined(module.entry.root, self.whole.entry.root, results)
+
+    def steps(self, device_args: DeviceArgs, notes: StepNotes) -> Steps | None:
+        """They can convict the backend, but say nothing of whether the two modules agree."""
+        local, inner = self.local, self.inner
+        steps = judge_steps(local, local, self.shards(device_args), inner, inner.profile, notes)
+        if not steps or not steps.culprit:
+            return None
+        results = joined(local.entry.root, self.whole.entry.root, steps.results)
+        return replace(steps, results=results, supports=[])
+
+
+def joined(local: Instruction, whole: Instruction, results: Sequence[Any]) -> list[Any]:
+    """The global value with each device's part in it, once for each that is different."""
+    regions = [_regions(local, whole, device) for device in range(len(results))]
+
+    def put(arrays: list[Any], device: int) -> list[Any]:
+        for x, region, part in zip(arrays, regions[device], flatten(results[device]), strict=True):
+            if x is not None:
+                x[region] = part[(*map(slice, x[region].shape), ...)]
+        return arrays
+
+    first = flatten(zeros(whole.shape))
+    for device in reversed(range(len(results))):
+        put(first, device)
+    found = [first]
+    for device in range(1, len(results)):
+        other = put(copy.deepcopy(first), device)
+        found += [] if any(same_bits(other, known) for known in found) else [other]
+    return [whole.shape.nest(arrays) for arrays in found]
+
+
+def first_departure(expected: Expectation, backend: Backend, subject: Module) -> Instruction | None:
+    """From the result back through values of the same names that are far from the reference's.
+
+    A partial sum is far from its whole too, but the walk stops at the right value that follows it.
+    """
+    if expected.is_large:
+        return None
+    whole, local = without_calls(expected.module), without_calls(subject)
+    named = {op.name: op for op in local.entry.instructions if op.shape.is_array}
+    pairs = {op: named[op.name] for op in whole.entry.instructions if op.name in named}
+    device_args = expected.device_args
+    try:
+        if isinstance(backend, Partitioned):
+            backend, device_args = backend.inner, backend.shards(device_args)
+        values = backend.run(returning(local, list(pairs.values())), device_args)
+        right = entry_values(whole, expected.device_args)
+    except HloError:
+        return None
+    is_far: dict[Instruction, bool] = {}
+    for n, (op, other) in enumerate(pairs.items()):
+        with suppress(InputError):  # The name means something else there.
+            got = [own[n] for own in values]
+            got = joined(other, op, got) if len(got) > len(right) else got
+            errors = map(error_of, got, itertools.cycle(own[op] for own in right))
+            is_far[op] = other.shape.type is op.shape.type and max(errors) > _FAR
+    reached, first = {whole.entry.root}, None
+    for op in reversed(whole.entry.instructions):
+        if op in reached and is_far.get(op, True):
+            reached.update(op.operands)
+            first = op if op in is_far else first
+    return first

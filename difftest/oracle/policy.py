@@ -16,7 +16,7 @@ class Policy:
     repeat: int | None = None
     """Runs of the backend. By default one, or many if it says that they are cheap."""
     thorough: bool = True
-    """Otherwise the intervals have the last word unless they say too little, as in a campaign."""
+    """Otherwise only sound bounds fail it, and any evidence ends the work, as in a campaign."""
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):

@@ -8,79 +8,64 @@ the original only as far as both give the same result.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...ir import Computation, ExecutionError, Instruction, Module
+from ...ir import Computation, ExecutionError, Instruction, Module, UnsupportedError
+from ...ir.demands import last_uses
 from ...ir.manual import has_manual_region
 from ...ir.ops import RULES
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
 from ...ref.ops.control import chosen_branch
 from ...ref.running import on_devices
-from ..backends.base import Backend, DeviceArgs
-from ..bounds import Interval, Observer, Profile, UndecidableError
-from ..bounds.interval import (
-    BrokenPromiseError,
-    computed,
-    of,
-    spacing,
-    unknown_value,
-    where,
-    widened,
-)
-from ..bounds.observer import are_exact
+from ..backends.base import Backend
+from ..bounds import Interval, Profile, UndecidableError
+from ..bounds.interval import BrokenPromiseError, computed, of, spacing, where, widened
+from ..bounds.pieces import assembled, blocks
 from ..bounds.rewrites import may_be_bypassed
-from ..transform.surgery import returning, with_entry, without_calls
+from ..transform.runs import DeviceArgs
+from ..transform.segments import segments
+from ..transform.surgery import leafwise, returning, with_entry, without_calls
 from .compare import Mismatch, same_bits
-from .verdict import ENOUGH_TIGHT, WELL_HELD, Verdict, mismatches_in, run_backend, tight_share
+from .progress import doing
+from .running import run_backend
+from .step import Gap, StepJudge, StepNotes, StepOutcome, Support
+from .verdict import Verdict
 
-_MOST_BYTES = 2 << 30
+SEGMENT_BYTES = 256 << 20
+"""Of the values that one copy returns. A larger module is run as several, one after another."""
 _MOST_RUNS = 256
 """Of loop bodies and branches."""
 _ALWAYS_STORED = frozenset(["reduction", "linalg", "collective"])
 """The families whose results a compiler does not work out afresh for each user."""
+_MOST_MOVED = 1 << 20
+"""A larger array that has only been moved, such as a transposed weight, is judged by its users."""
 
-
-class Share(NamedTuple):
-    """Of one step's elements."""
-
-    tight: float
-    normwise: float
-    """Held tightly at least beside the array's typical value."""
-
-    @staticmethod
-    def of(bounds: Sequence[Any], results: Sequence[Any]) -> "Share":
-        return Share(tight_share(bounds, results), tight_share(bounds, results, normwise=True))
+_Supports = list[Support]
+"""One for each leaf of a value. The devices share them."""
 
 
 @dataclass
 class Steps:
     results: list[Any] = field(default_factory=list)
     """Of the copy."""
+    supports: _Supports = field(default_factory=list)
     culprit: Instruction | None = None
     mismatches: tuple[Mismatch, ...] = ()
     inside: str = ""
     """The loop trips and branches in which the culprit went wrong."""
-    shares: list[Share] = field(default_factory=list)
-    """For each instruction or kernel that rounds."""
     first_difference: Instruction | None = None
     """The first instruction whose result is not, bit for bit, the reference's."""
 
-    @property
-    def tight_fraction(self) -> float:
-        """The mean over the steps, unless one is held so loosely that a fault could hide in it."""
-        least = min((share.normwise for share in self.shares), default=1.0)
-        mean = float(np.mean([share.tight for share in self.shares] or 1.0))
-        return min(least, mean) if least < ENOUGH_TIGHT else mean
-
-
-@dataclass(frozen=True)
-class _Step:
-    mismatches: tuple[Mismatch, ...]
-    share: Share | None
-    """None if nothing rounds."""
+    def placed(self, where: str) -> "Steps":
+        self.inside += where
+        self.supports = [
+            s._replace(gap=s.gap._replace(inside=s.gap.inside + where)) if s.gap else s
+            for s in self.supports
+        ]
+        return self
 
 
 def _near(bound: Interval, actual: Any) -> Interval:
@@ -93,42 +78,59 @@ def _near(bound: Interval, actual: Any) -> Interval:
 
 
 @dataclass
-class _Restarting(Observer):
-    actual: Sequence[dict[Instruction, Any]] = ()
-    steps: Sequence[dict[Instruction, _Step]] = ()
+class _Walk(StepJudge):
+    returned: Sequence[dict[Instruction, Any]] = ()
+    steps: Sequence[dict[Instruction, StepOutcome]] = ()
 
-    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
-        actual = self.actual[self.device]
-        if op not in actual or not _is_judged(op):
-            return super().apply(op, operands)
-        try:
-            bound = super().apply(op, operands)
-        except BrokenPromiseError:
-            raise
-        except UndecidableError:
-            bound = unknown_value(op.shape)
-        place = f"%{op.name}" + (f" on device {self.device}" if len(self.actual) > 1 else "")
-        step = _Step(
-            mismatches_in([bound], [actual[op]], place),
-            None if are_exact(bound) else Share.of([bound], [actual[op]]),
-        )
-        self.steps[self.device][op] = step
-        if step.mismatches:
-            return bound
-        pairs = zip(flatten(bound), flatten(actual[op]), strict=True)
-        return op.shape.nest(self._as_users_see_it(op, *pair) for pair in pairs)
+    def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+        if computation is not self.module.entry:
+            return super().call(computation, arguments)
+        actual = dict(zip(computation.parameters, arguments, strict=True))
+        seen, returned = dict(actual), self.returned[self.device]
+        for op, dying in zip(computation.instructions, last_uses(computation), strict=True):
+            given = [seen[x] for x in op.operands], [actual[x] for x in op.operands]
+            if op in returned and _is_judged(op):
+                doing(f"judging %{op.name} on its actual operands")
+                place = f"%{op.name}" + f" on device {self.device}" * (len(self.returned) > 1)
+                step = self.judge(op, *given, returned[op], place)
+                self.steps[self.device][op] = step._replace(bound=None)
+                is_whole = _has_shape(op, returned[op])
+                actual[op] = returned[op] if is_whole else self.plain.apply(op, given[1])
+                seen[op] = actual[op] if step.mismatches else self._as_users_see_it(op, step)
+            elif op.opcode != "parameter":
+                seen[op], actual[op] = self.bound(op, given[0]), self.plain.apply(op, given[1])
+            del given
+            for x in dying:
+                del seen[x], actual[x]
+        return actual[computation.root]
 
-    def _as_users_see_it(self, op: Instruction, bound: Any, actual: Any) -> Any:
+    def _as_users_see_it(self, op: Instruction, step: StepOutcome) -> Any:
         """A backend that keeps excess precision may hand on something else than it returns."""
-        if not (self.outward and isinstance(bound, Interval) and bound.is_inexact_type):
-            return actual
-        if self.profile.rewrites_algebra and may_be_bypassed(self.flows, op):
-            return bound
+        returned = self.returned[self.device][op]
+        if not self.outward or not self.module.entry.users[op]:
+            return returned
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
-        if bound.type.is_complex:
-            return computed(actual) if is_stored else bound
-        # Even a dot may be a mere product, which is then fused with an add.
-        return _near(bound, actual) if is_stored or bound.type.bits < 32 else bound
+        is_stored = is_stored or op.opcode == "custom-call"
+
+        def seen(bound: Any, actual: Any) -> Any:
+            if not (isinstance(bound, Interval) and bound.is_inexact_type):
+                return actual
+            if self.profile.rewrites_algebra and may_be_bypassed(self.flows, op):
+                return bound
+            if bound.type.is_complex or op.opcode == "custom-call":
+                return computed(actual) if is_stored else bound
+            # Even a dot may be a mere product, which is then fused with an add.
+            if not is_stored and bound.type.bits >= 32:
+                return bound
+            parts = ((at, _near(bound[at], actual[at])) for at in blocks(bound.shape))
+            return assembled(bound.shape, parts)
+
+        return op.shape.nest(map(seen, flatten(step.bound), flatten(returned)))
+
+
+def _has_shape(op: Instruction, value: Any) -> bool:
+    found = [x if x is None else (np.shape(x), x.dtype) for x in flatten(value)]
+    return found == [(s.dims, s.type.dtype) if s.is_array else None for s in op.shape.leaves()]
 
 
 def _is_judged(op: Instruction) -> bool:
@@ -137,146 +139,187 @@ def _is_judged(op: Instruction) -> bool:
     return not in_flight and op.opcode not in ("parameter", "tuple", "get-tuple-element")
 
 
+def _has_inside(op: Instruction) -> bool:
+    return op.opcode in ("while", "conditional")
+
+
+def _is_returned(entry: Computation, op: Instruction) -> bool:
+    is_passed_on = entry.users[op] and all(x.opcode != "tuple" for x in entry.users[op])
+    is_moved = RULES[op.opcode].family == "movement" and op.shape.size > _MOST_MOVED
+    is_skipped = is_moved and is_passed_on and op is not entry.root
+    steers = any(map(_has_inside, entry.users[op]))
+    return (steers or (_is_judged(op) and not is_skipped)) and not op.shape.is_dynamic
+
+
 class _Stepper:
     """`subject` is what the backend runs. Its values stand for those of the same names."""
 
-    def __init__(self, module: Module, subject: Module, backend: Backend, profile: Profile) -> None:
-        self.backend, self.profile = backend, profile
-        self.module = without_calls(module)
+    def __init__(self, module: Module, subject: Module, session: "_Session") -> None:
+        self.session, self.module = session, without_calls(module)
         self.subject = self.module if subject is module else without_calls(subject)
-        self.runs_left = [_MOST_RUNS]
-        self._inner: dict[Computation, _Stepper] = {}
 
     @cached_property
     def counterparts(self) -> dict[Instruction, Instruction]:
         entry = self.module.entry
         named = {(op.name, op.shape): op for op in self.subject.entry.instructions}
-        steering = {x for op in entry.instructions if _has_inside(op) for x in op.operands}
         return {
             op: named[op.name, op.shape]
             for op in entry.instructions
-            if (_is_judged(op) or op in steering)
-            and (op.name, op.shape) in named
-            and not op.shape.is_dynamic
+            if _is_returned(entry, op) and (op.name, op.shape) in named
         }
 
     @cached_property
     def copy(self) -> Module:
-        return returning(self.subject, [*self.counterparts.values(), self.subject.entry.root])
+        root = [self.subject.entry.root] * (self.subject is not self.module)
+        return returning(self.subject, [*self.counterparts.values(), *root])
 
-    def judge(self, device_args: DeviceArgs) -> Steps | None:
-        size = sum(op.shape.nbytes for op in self.counterparts) * len(device_args)
-        if has_manual_region(self.module) or size > _MOST_BYTES or self.runs_left[0] <= 0:
+    def judge(self, device_args: DeviceArgs, given: Sequence[_Supports] = ()) -> Steps | None:
+        """`given` is what is known of each argument."""
+        session = self.session
+        doing("running a copy that returns every value")
+        outputs = run_backend(session.backend, self.copy, device_args, Verdict("fail", "", ""))
+        count = len(self.copy.entry.root.operands)
+        if isinstance(outputs, Verdict) or any(len(values) != count for values in outputs):
             return None
-        self.runs_left[0] -= 1
-        try:
-            outputs = run_backend(self.backend, self.copy, device_args, Verdict("fail", "", ""))
-            if isinstance(outputs, Verdict):
-                return None
-            actual = [dict(zip(self.counterparts, values, strict=False)) for values in outputs]
-            steps: list[dict[Instruction, _Step]] = [{} for _ in outputs]
-            options = {"profile": self.profile, "actual": actual, "steps": steps}
-            on_devices(self.module, device_args, _Restarting, **options)
-            found = self._summed_up(actual, steps)
-            found.first_difference = self._first_difference(device_args, actual)
-        except (UndecidableError, ExecutionError):
-            return None
-        found.results = [values[-1] for values in outputs]
+        returned = [dict(zip(self.counterparts, values, strict=False)) for values in outputs]
+        steps: list[dict[Instruction, StepOutcome]] = [{} for _ in outputs]
+        options = {"profile": session.profile, "found": session.found}
+        results = on_devices(
+            self.module, device_args, _Walk, returned=returned, steps=steps, **options
+        )
+        found = Steps(results if self.subject is self.module else [x[-1] for x in outputs])
+        entry = self.module.entry
+        supports = dict(zip(entry.parameters, given, strict=False))
+        for op in (op for op in entry.instructions if op not in supports):
+            own = self._support(op, [x[op] for x in steps if op in x], returned, found)
+            supports[op] = leafwise(op, [supports[x] for x in op.operands], own.after)
+        found.supports = supports[entry.root]
+        for walked, result in zip(results, found.results, strict=True):
+            # Another module's result need not come from the values that were judged.
+            for n, pair in enumerate(zip(flatten(walked), flatten(result), strict=False)):
+                if pair[0] is not pair[1] and not same_bits(pair[:1], pair[1:]):
+                    unjudged = Support(gap=Gap(entry.root, "unspecified"))
+                    found.supports[n] = found.supports[n].joined(unjudged)
         return found
 
-    def _first_difference(
-        self, device_args: DeviceArgs, actual: list[dict[Instruction, Any]]
-    ) -> Instruction | None:
-        differing: set[Instruction] = set()
+    def _support(
+        self, op: Instruction, steps: Sequence[StepOutcome], returned: Any, found: Steps
+    ) -> Support:
+        """Of this instruction alone. Notes in `found` whether it is the first to differ."""
+        support = Support().joined(*(step.support for step in steps))
+        mismatches = tuple(mismatch for step in steps for mismatch in step.mismatches)
+        if not all(step.is_equal for step in steps):
+            found.first_difference = found.first_difference or op
+        is_worth_entering = _has_inside(op) and not all(step.is_narrow for step in steps)
+        inner = self._inside(op, returned) if is_worth_entering and not found.culprit else None
+        if inner and inner.culprit:
+            found.culprit, found.mismatches = inner.culprit, inner.mismatches
+            found.inside = inner.inside
+            return Support(1.0, 0.0, Gap(inner.culprit, "wrong", inner.inside))
+        if mismatches and not found.culprit:
+            found.culprit, found.mismatches = op, mismatches
+        if inner and support.gap and not mismatches:
+            is_alike = same_bits(inner.results, [values[op] for values in returned])
+            return Support().joined(*inner.supports) if is_alike else support
+        return support
 
-        def interpreter(module: Module, device: int, rendezvous: Any) -> Interpreter:
-            def observe(op: Instruction, value: Any) -> None:
-                if op in actual[device] and not same_bits([value], [actual[device][op]]):
-                    differing.add(op)
-
-            return Interpreter(module, device, rendezvous, observe=observe)
-
-        on_devices(self.module, device_args, interpreter)
-        return next((op for op in self.counterparts if op in differing), None)
-
-    def _summed_up(
-        self, actual: list[dict[Instruction, Any]], steps: list[dict[Instruction, _Step]]
-    ) -> Steps:
-        shares = []
-        for op in steps[0]:
-            mismatches = tuple(mismatch for own in steps for mismatch in own[op].mismatches)
-            own_shares = [share for own in steps if (share := own[op].share) is not None]
-            if _has_inside(op) and (
-                mismatches or any(share.tight < WELL_HELD for share in own_shares)
-            ):
-                inner = self._inside(op, actual)
-                if inner and inner.culprit:
-                    return inner
-                if inner and same_bits(inner.results, [values[op] for values in actual]):
-                    own_shares = inner.shares
-            if mismatches:
-                return Steps(culprit=op, mismatches=mismatches)
-            shares += own_shares
-        return Steps(shares=shares)
-
-    def _stepper(self, computation: Computation, counterpart: Computation) -> "_Stepper":
-        if computation not in self._inner:
-            module = with_entry(self.module, computation)
-            subject = (
-                module if counterpart is computation else with_entry(self.subject, counterpart)
-            )
-            self._inner[computation] = _Stepper(module, subject, self.backend, self.profile)
-            self._inner[computation].runs_left = self.runs_left
-        return self._inner[computation]
-
-    def _inside(self, op: Instruction, actual: list[dict[Instruction, Any]]) -> Steps | None:
+    def _inside(self, op: Instruction, returned: list[dict[Instruction, Any]]) -> Steps | None:
         """Run a branch, or a loop's body for each trip, as a module of its own."""
         other = self.counterparts[op]
-        if other.opcode != op.opcode or not all(x in actual[0] for x in op.operands):
+        if other.opcode != op.opcode or not all(x in returned[0] for x in op.operands):
             return None
-        operands = [[values[x] for x in op.operands] for values in actual]
+        operands = [[values[x] for x in op.operands] for values in returned]
         if op.opcode == "while":
             return self._trips(op, other, [values[0] for values in operands])
         n, *others = {chosen_branch(op, values[0]) for values in operands}
         if others or len(op.branches) != len(other.branches):
             return None
-        stepper = self._stepper(op.branches[n], other.branches[n])
-        if found := stepper.judge([[values[1 + n]] for values in operands]):
-            found.inside += f" in branch {n} of %{op.name}"
-        return found
+        found = self._call(op.branches[n], other.branches[n], [[x[1 + n]] for x in operands])
+        return found and found.placed(f" in branch {n} of %{op.name}")
 
     def _trips(self, op: Instruction, other: Instruction, states: list[Any]) -> Steps | None:
-        body = self._stepper(op.attr("body"), other.attr("body"))
         condition, total = with_entry(self.module, op.attr("condition")), Steps(states)
-        for trip in range(_MOST_RUNS):
-            device_args = [[state] for state in total.results]
-            going = on_devices(condition, device_args, Interpreter)
-            if not all(going):
-                return None if any(going) else total
-            found = body.judge(device_args)
-            if not found or found.culprit:
-                if found:
-                    found.inside += f" on trip {trip} of %{op.name}"
+        while all(going := on_devices(condition, [[x] for x in total.results], Interpreter)):
+            trip = len(total.supports)
+            found = self._call(op.attr("body"), other.attr("body"), [[x] for x in total.results])
+            if not found or found.placed(f" on trip {trip} of %{op.name}").culprit:
                 return found
-            total = Steps(found.results, shares=total.shares + found.shares)
-        return None
+            total = Steps(found.results, [*total.supports, Support().joined(*found.supports)])
+        return None if any(going) else total
+
+    def _call(self, own: Computation, other: Computation, device_args: DeviceArgs) -> Steps | None:
+        session = self.session
+        if session.runs_left <= 0:
+            return None
+        session.runs_left -= 1
+        if own not in session.steppers:
+            module = with_entry(self.module, own)
+            subject = module if other is own else with_entry(self.subject, other)
+            session.steppers[own] = _Stepper(module, subject, session)
+        return session.steppers[own].judge(device_args)
 
 
-def _has_inside(op: Instruction) -> bool:
-    return op.opcode in ("while", "conditional")
+@dataclass
+class _Session:
+    backend: Backend
+    profile: Profile
+    found: StepNotes
+    runs_left: int = _MOST_RUNS
+    steppers: dict[Computation, _Stepper] = field(default_factory=dict)
+
+
+def _in_segments(module: Module, device_args: DeviceArgs, session: _Session) -> Steps | None:
+    """Each segment takes what the backend gave in the earlier ones, and is then let go."""
+    entry, total = module.entry, Steps()
+    values = [dict(zip(entry.parameters, args, strict=True)) for args in device_args]
+    supports = {op: [Support()] * len(op.shape.leaves()) for op in entry.parameters}
+
+    def weight(op: Instruction) -> int:
+        return op.shape.nbytes * len(device_args) * _is_returned(entry, op)
+
+    for part, taken, given, dead in segments(module, weight, SEGMENT_BYTES):
+        arguments = [[own[op] for op in taken] for own in values]
+        found = _Stepper(part, part, session).judge(arguments, [supports[op] for op in taken])
+        if not found:
+            return None
+        remaining = iter(found.supports)
+        supports |= {op: [next(remaining) for _ in op.shape.leaves()] for op in given}
+        for own, result in zip(values, found.results, strict=True):
+            own.update(zip(given, result, strict=True))
+            for op in dead:
+                del own[op]
+        total.first_difference = total.first_difference or found.first_difference
+        if found.culprit and not total.culprit:
+            total.culprit, total.mismatches = found.culprit, found.mismatches
+            total.inside = found.inside
+    total.results, total.supports = [own[entry.root] for own in values], supports[entry.root]
+    return total
 
 
 def judge_steps(
     module: Module,
+    subject: Module,
     device_args: DeviceArgs,
     backend: Backend,
-    profile: Profile | None = None,
-    subject: Module | None = None,
+    profile: Profile,
+    found: StepNotes,
 ) -> Steps | None:
     """None if the backend cannot run such a copy, or `subject` has too few of the same names."""
-    stepper = _Stepper(module, subject or module, backend, profile or backend.profile)
-    if subject not in (None, module):
-        judged = list(filter(_is_judged, stepper.module.entry.instructions))
-        if sum(op in stepper.counterparts for op in judged) < 0.8 * len(judged):
-            return None
-    return stepper.judge(device_args)
+    stepper = _Stepper(module, subject, _Session(backend, profile, found))
+    judged = [op for op in stepper.module.entry.instructions if _is_judged(op)]
+    size = sum(op.shape.nbytes for op in stepper.counterparts) * len(device_args)
+    is_known = subject is module or len(stepper.counterparts) >= 0.8 * len(judged)
+    if has_manual_region(module) or not is_known:
+        return None
+    try:
+        if size <= SEGMENT_BYTES:
+            return stepper.judge(device_args)
+        return (
+            _in_segments(stepper.module, device_args, stepper.session)
+            if subject is module
+            else None
+        )
+    except BrokenPromiseError:
+        raise
+    except (UndecidableError, ExecutionError, UnsupportedError):
+        return None

@@ -1,28 +1,43 @@
-"""Runs a backend and judges its result."""
+"""What a check comes to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
+from .compare import Mismatch
 
-from ...gpu.devices.base import OutOfMemoryError
-from ...ir import ExecutionError, HloError, InputError, LimitError, Module, UnsupportedError
-from ...ir.devices import device_grid
-from ...ir.values import checked_arguments, flatten
-from ...ref.running import check_runnable
-from ..backends.base import Backend, DeviceArgs
-from ..bounds import UndecidableError, result_bounds
-from .compare import Mismatch, compare, tight_elements
+_MOST_SHOWN = 8
+_WORST_FIRST = ("fail", "inconclusive", "pass")
 
-ENOUGH_TIGHT = 0.5
-"""With a smaller share of the elements held tightly, a result that fits its bounds is
-inconclusive.
-"""
 
-WELL_HELD = 0.9
-"""With this share, no further tier is asked for more."""
+@dataclass(frozen=True)
+class Output:
+    """The verdict on one array of the result. With several devices, it is the worst of theirs."""
+
+    name: str
+    shape: str
+    verdict: Literal["pass", "fail", "inconclusive"]
+    error: float
+    """Its distance from the reference's, relative and in the 2-norm. For integers, the share that
+    differ."""
+    resolution: float
+    """The smallest relative error that would not have passed."""
+    evidence: str | None = None
+    """Of a pass: `equal`, `bounds`, `rounding`, `steps` or `tolerance`."""
+    reason: str | None = None
+    """Why it is inconclusive: `beyond rounding`, `ill-conditioned`, `not finite`, `unspecified`,
+    `wrong copy`, `unexercised`, or `not judged` once another array has failed."""
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Less is worse."""
+        return _WORST_FIRST.index(self.verdict), -self.error / (self.resolution or 1e-300)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} {self.shape}: {self.verdict}"
+            f"{f' ({why})' if (why := self.evidence or self.reason) else ''}, "
+            f"error {self.error:.2g}, resolution {self.resolution:.2g}"
+        )
 
 
 @dataclass(frozen=True)
@@ -33,8 +48,9 @@ class Verdict:
     backend: str
     device: str
     tight_fraction: float = 0.0
+    """The share of the result's elements that are in arrays which passed or failed."""
     failure: str | None = None
-    """Of a fail: `wrong result`, `crash`, or the simulator's check, such as `race`."""
+    """Of a fail: `wrong result`, `crash`, `hang`, or the simulator's check, such as `race`."""
     message: str = ""
     mismatches: tuple[Mismatch, ...] = ()
     culprit: str | None = None
@@ -42,7 +58,7 @@ class Verdict:
     tier: str = "intervals"
     """Which decided: `intervals`, `stepwise`, `per-kernel`, `statistical` or `tolerance`."""
     source: str | None = None
-    """The culprit's file, line and op name, from its metadata."""
+    """The culprit's file, line and op name, from its metadata: the user's own innermost line."""
     passes: tuple[str, ...] = ()
     """Leaving out any one of these hides the fault."""
     runs: int = 1
@@ -53,11 +69,17 @@ class Verdict:
     """What the backend said when it crashed or refused."""
     signal: str = ""
     """What ended its process, if it died."""
+    outputs: tuple[Output, ...] = ()
+    allowances: tuple[str, ...] = ()
+    """The liberties of the backend's profile without which the result would have failed."""
+    stack: tuple[str, ...] = ()
+    """The frames of libraries between `source` and the culprit, outermost first."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":
         mismatches = tuple(Mismatch(**m) for m in stored["mismatches"])
-        return Verdict(**{**stored, "mismatches": mismatches})
+        outputs = tuple(Output(**output) for output in stored.get("outputs", ()))
+        return Verdict(**{**stored, "mismatches": mismatches, "outputs": outputs})
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -67,112 +89,19 @@ class Verdict:
             f"{self.verdict}{f' ({self.failure})' if self.failure else ''} "
             f"on {self.backend} ({self.device})"
         )
-        if self.verdict in ("pass", "inconclusive") or self.failure == "wrong result":
-            head += f"; {self.tight_fraction:.1%} of the elements held tightly ({self.tier})"
+        if self.failure == "wrong result" and self.tier == "statistical":
+            head += ", by a statistical bound"
         lines = [head, self.message, *map(str, self.mismatches)]
+        shown = self.outputs
+        if len(shown) > _MOST_SHOWN:
+            shown = sorted(shown, key=lambda output: output.rank)[:_MOST_SHOWN]
+        lines += map(str, shown)
+        if rest := len(self.outputs) - len(shown):
+            lines.append(f"and {rest:,} more arrays, none worse")
+        if self.allowances:
+            lines.append(f"allowances needed: {', '.join(self.allowances)}")
         if self.failure and self.runs > 1:
             lines.append(f"intermittent: run {self.runs} was the first to fail")
         if self.passes:
             lines.append(f"it goes away with -O disable={' or '.join(self.passes)}")
         return "\n".join(filter(None, lines))
-
-
-def checked_device_args(module: Module, device_args: DeviceArgs) -> list[list[Any]]:
-    check_runnable(module, len(device_args))
-    if len(device_args) != 1:
-        device_grid(module, len(device_args))
-    return [checked_arguments(module, args) for args in device_args]
-
-
-def tight_share(
-    bounds: Sequence[Any], results: Sequence[Any] = (), normwise: bool = False
-) -> float:
-    pairs = zip_longest(flatten(tuple(bounds)), flatten(tuple(results)))
-    with np.errstate(all="ignore"):
-        masks = [
-            tight_elements(bound, None if value is None else np.asarray(value), normwise)
-            for bound, value in pairs
-            if bound is not None
-        ]
-    total = sum(mask.size for mask in masks)
-    return sum(int(mask.sum()) for mask in masks) / total if total else 1.0
-
-
-def mismatches_in(
-    bounds: Sequence[Any], results: Sequence[Any], what: str = "result"
-) -> tuple[Mismatch, ...]:
-    found = []
-    for device, (allowed, result) in enumerate(zip(bounds, results, strict=True)):
-        expected, actual = flatten(allowed), flatten(result)
-        place = f" on device {device}" if len(bounds) > 1 else ""
-        if len(expected) != len(actual):
-            found.append(
-                Mismatch(what + place, len(expected), len(expected), (f"got {len(actual)} arrays",))
-            )
-            continue
-        for n, (bound, value) in enumerate(zip(expected, actual, strict=True)):
-            if bound is not None:
-                found.append(
-                    compare(
-                        f"{what}{f' {n}' if len(expected) > 1 else ''}{place}",
-                        bound,
-                        np.asarray(value),
-                    )
-                )
-    return tuple(filter(None, found))
-
-
-def run_backend(
-    backend: Backend, module: Module, device_args: DeviceArgs, blank: Verdict
-) -> list[Any] | Verdict:
-    """The results, or the verdict if there are none. The reference has already run this module."""
-    try:
-        return backend.run(module, device_args)
-    except (UnsupportedError, OutOfMemoryError) as error:
-        return replace(blank, verdict="unsupported", message=str(error), diagnostic=str(error))
-    except InputError:
-        raise
-    except LimitError as error:
-        if error.limit not in ("max_loop_trips", "max_loop_seconds"):
-            raise
-        return replace(blank, verdict="fail", failure="hang", message=str(error))
-    except Exception as error:
-        said = str(error) if isinstance(error, HloError) else f"{type(error).__name__}: {error}"
-        known = error if isinstance(error, ExecutionError) else ExecutionError
-        facts = {"failure": known.failure, "signal": known.signal, "diagnostic": said}
-        return replace(blank, verdict="fail", message=said, **facts)
-
-
-def held_to(bounds: Sequence[Any], results: Sequence[Any], blank: Verdict) -> Verdict:
-    share = tight_share(bounds, results)
-    if mismatches := mismatches_in(bounds, results):
-        return replace(
-            blank,
-            verdict="fail",
-            failure="wrong result",
-            tight_fraction=share,
-            mismatches=mismatches,
-        )
-    return replace(
-        blank, verdict="pass" if share >= ENOUGH_TIGHT else "inconclusive", tight_fraction=share
-    )
-
-
-def judge(
-    module: Module, device_args: DeviceArgs, backend: Backend
-) -> tuple[Verdict, list[Any] | None]:
-    """Hold the backend's results to sound intervals. Also returns those results, if there are
-    any.
-    """
-    blank = Verdict("inconclusive", backend.name, backend.device)
-    try:
-        arguments = checked_device_args(module, device_args)
-        bounds = result_bounds(module, arguments, backend.profile)
-    except UnsupportedError as error:
-        return replace(blank, verdict="unsupported", message=str(error)), None
-    except UndecidableError as error:
-        return replace(blank, message=str(error)), None
-    results = run_backend(backend, module, arguments, blank)
-    if isinstance(results, Verdict):
-        return results, None
-    return held_to(bounds, results, blank), results

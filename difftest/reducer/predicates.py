@@ -12,9 +12,9 @@ from ...ir import InputError
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..backends.base import Backend, traits_of
+from ..oracle.check import Check
 from ..oracle.expectation import Expectation
 from ..oracle.policy import QUICK, Policy
-from ..oracle.tiers import Hearing
 from ..oracle.verdict import Verdict
 from ..process.crashes import complaint, manner_of_death
 from ..transform.runs import Run
@@ -59,10 +59,10 @@ class _SameFailure:
         if self.opcodes and all(op.opcode not in self.opcodes for op in run.module.entry.walk()):
             return False
         executor = get_backend(self.backend, **run.options)
-        hearing = Hearing(
+        check = Check(
             Expectation(run.module, run.device_args, executor.profile, self.policy), executor
         )
-        verdict = hearing.verdict() if self.policy.thorough else hearing.first_verdict()
+        verdict = check.verdict() if self.policy.thorough else check.first_verdict()
         if symptom(verdict, executor) != self.symptom:
             return False
         if verdict.tier in _FIRST_TIERS:  # From here on, keep to what needs no later tier.

@@ -1,7 +1,8 @@
 """Edits to a module's entry computation, for blame and for shrinking."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from ...ir import Builder, Computation, Instruction, Module, Shape
 from ...ir.builder import without_dead_code
@@ -10,14 +11,32 @@ from ...ir.rewrite import rewrite_module
 from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
 
+_OP_NAME = re.compile(r'(?<=op_name=")(?:[^"\\]|\\.)*')
+_T = TypeVar("_T")
+
 
 def with_entry(module: Module, entry: Computation) -> Module:
     return module.with_entry(entry, without=ENTRY_ATTRIBUTES)
 
 
+def _called_from(caller: Instruction, op: Instruction) -> dict[str, Any]:
+    """JAX shares the body of a small function, so only the call says where it is used."""
+    outer, inner = (str(x.attr("metadata") or "") for x in (caller, op))
+    if "stack_frame_id" in inner or "source_file" in inner or not outer:
+        return {}
+    name = "".join(f"/{name}" for name in _OP_NAME.findall(inner))
+    return {"metadata": _OP_NAME.sub(lambda found: found[0] + name, outer)}
+
+
 def without_calls(module: Module) -> Module:
-    def inline(b: Builder, op: Instruction) -> Instruction | None:
-        return b.inline(op.called[0], op.operands) if op.opcode in ("call", "fusion") else None
+    def inline(b: Builder, call: Instruction) -> Instruction | None:
+        if call.opcode not in ("call", "fusion"):
+            return None
+        values = dict(zip(call.called[0].parameters, call.operands, strict=True))
+        for op in (op for op in call.called[0].instructions if op not in values):
+            where = _called_from(call, op) if call.opcode == "call" else {}
+            values[op] = b.copy(op, [values[x] for x in op.operands], **where)
+        return values[call.called[0].root]
 
     return rewrite_module(module, inline, without=["is_scheduled"])
 
@@ -48,6 +67,26 @@ def prefix(module: Module, last: Instruction) -> Module:
     live = dict.fromkeys([*live_after(module.entry, last), last])
     entry = returning(module, list(live)).entry
     return with_entry(module, without_dead_code(entry, lambda _: False))
+
+
+def takes_arguments(module: Module) -> list[bool]:
+    """For each leaf of the result, whether an argument may reach it."""
+    entry, reached = without_calls(module).entry, {}
+    for op in entry.instructions:
+        reached[op] = leafwise(op, [reached[x] for x in op.operands], any)
+        reached[op] = [x or op.opcode == "parameter" for x in reached[op]]
+    return reached[entry.root]
+
+
+def leafwise(
+    op: Instruction, operands: Sequence[list[_T]], join: Callable[[list[_T]], _T]
+) -> list[_T]:
+    """Carries a fact about each leaf through tuples. Any other op joins those of its operands."""
+    facts = [fact for x in operands for fact in x]
+    if op.opcode == "get-tuple-element":
+        first = sum(len(x.leaves()) for x in op.operands[0].shape.elements[: op.attr("index")])
+        return facts[first : first + len(op.shape.leaves())]
+    return facts if op.opcode == "tuple" else [join(facts)] * len(op.shape.leaves())
 
 
 def entry_values(

@@ -196,8 +196,6 @@ class Runner:
         op = thunk.op
         devices = self.peers.count if self.peers and self.device.is_simulated else 1
         if trips >= self.limits.max_loop_trips:
-            what = f"%{op.name} has not ended after {trips:,} trips"
-            raise self.limits.error("max_loop_trips", what, op.location)
+            raise self.limits.loop_error(op.name, trips, op.location)
         if seconds * devices > self.limits.max_loop_seconds:
-            what = f"%{op.name} may never end: {trips:,} trips took {seconds * devices:.1f} s"
-            raise self.limits.error("max_loop_seconds", what, op.location)
+            raise self.limits.loop_error(op.name, trips, op.location, seconds * devices)

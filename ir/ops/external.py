@@ -2,6 +2,7 @@
 
 import re
 
+from ..fields import read_fields
 from ..module import Instruction
 from ..shapes import TOKEN_SHAPE, Shape
 from .rule import declared, require, require_equal, rule
@@ -24,6 +25,11 @@ _CHECKS = frozenset(
 def is_python_callback(op: Instruction) -> bool:
     """Traced from a function, it has that as `callback`: arrays in, a sequence of arrays out."""
     return _CALLBACK.fullmatch(op.attr("custom_call_target") or "") is not None
+
+
+def callback_index(op: Instruction) -> int:
+    """Its place among the callbacks of the program that JAX lowered."""
+    return int(read_fields(op.attr("backend_config")).get("index", "0").split()[0])
 
 
 def is_ignorable_effect(op: Instruction) -> bool:

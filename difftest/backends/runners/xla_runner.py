@@ -1,6 +1,7 @@
 """Runs HLO text on XLA, through jaxlib's private interfaces."""
 
 import functools
+import importlib
 import os
 import re
 import statistics
@@ -11,10 +12,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
 
 jax.config.update("jax_enable_x64", True)
+
+ask: Any = None
+"""In a worker, `serve.py` sets this."""
 
 
 def describe(platform: str | None) -> str:
@@ -41,6 +46,10 @@ def _compile(
     hlo: str, platform: str | None, grid: tuple[int, int], overrides: tuple[Any, ...]
 ) -> Any:
     devices = _devices(platform, grid[0] * grid[1])
+    if "lapack_" in hlo:  # JAX does this when it lowers such a call. Without it, XLA crashes.
+        importlib.import_module("jaxlib.cpu._lapack").initialize()
+    if "_csr_" in hlo:
+        importlib.import_module("jax.experimental.sparse")
     options = _jax.CompileOptions()
     options.num_replicas, options.num_partitions = grid
     options.device_assignment = _jax.DeviceAssignment.create(
@@ -49,7 +58,13 @@ def _compile(
     options.executable_build_options.use_spmd_partitioning = grid[1] > 1
     options.executable_build_options.use_shardy_partitioner = "xla.sdy" in hlo
     options.env_option_overrides = list(overrides)
-    return devices[0].client.compile_and_load(to_stablehlo(hlo), devices, options)
+    indices = map(int, re.findall(r"_callback\".*?\bindex = (\d+)", hlo))
+    callbacks = [lambda *xs, n=n: tuple(ask(n, *xs)) for n in range(max(indices, default=-1) + 1)]
+    if not callbacks:
+        return devices[0].client.compile_and_load(to_stablehlo(hlo), devices, options)
+    with mlir.make_ir_context():
+        module, listed = mlir.ir.Module.parse(to_stablehlo(hlo)), _jax.DeviceList(tuple(devices))
+        return devices[0].client.compile_and_load(module, listed, options, callbacks)
 
 
 def _sharding(devices: list[Any], proto: Any) -> Any:

@@ -1,0 +1,236 @@
+"""The reference, with as much random error in each op as honest rounding gives.
+
+Errors mostly cancel, so a sum of n terms errs by about √n roundings, where a sound bound has to
+admit n. An op of many steps has its operands shaken instead of each step, as in a backward error
+analysis, so the noise follows the op's own conditioning.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...ir import Instruction
+from ...ir.manual import TO_GLOBAL, TO_LOCAL
+from ...ir.ops import RULES
+from ...ir.ops.elementwise import ELEMENTWISE
+from ...ir.ops.external import PASS_THROUGH_TARGETS, is_python_callback
+from ...ir.types import F32, ElementType
+from ...ir.values import flatten
+from ...ref.interpreter import Interpreter
+from ...ref.numerics import Array, accumulator_type, convert, make_complex, native, type_of
+from ...ref.ops.collective import group_of
+from ...ref.ops.elementwise import TRANSCENDENTAL
+from ...ref.scalar import monoids
+from ..bounds import Profile
+from ..bounds.interval import is_inexact, unit_roundoff, working_type
+from ..bounds.pieces import blocks, in_pieces
+from ..bounds.reduction import can_round
+from ..bounds.rewrites import products_in
+from .identities import aligned, has_free_signs, routine_of
+
+TF32_UNIT = 2.0**-11
+LOUD = 8
+"""The gain of the runs that ask what rounding could possibly do, and not what it usually does."""
+
+_ONE_ROUNDING = 1.25
+"""Unit roundoffs. Less would never move a value at the bottom of its binade."""
+_ROUNDS = frozenset("add subtract multiply divide sqrt fma convert".split()) | set(TRANSCENDENTAL)
+_PRODUCTS = frozenset("dot dot-general ragged-dot scaled-dot convolution".split())
+_WINDOWS = ("reduce-window", "select-and-scatter")
+
+
+def careful(profile: Profile) -> Profile:
+    """Without the liberties that a backend takes only now and then, and that cost many digits."""
+    return replace(profile, sums_narrow_floats_in_f32=True, narrow_dots=frozenset(), tf32=None)
+
+
+def _are_small_whole_numbers(x: Array) -> bool:
+    parts = (native(x.flat[:64]), x)
+    return not np.iscomplexobj(x) and all(
+        ((native(part) % 1 == 0) & (np.abs(native(part)) <= 256)).all() for part in parts
+    )
+
+
+def _is_library_call(op: Instruction) -> bool:
+    """One that computes, such as a sparse product. Its longest sum is taken for a dimension."""
+    target = op.attr("custom_call_target")
+    only_moves = (*PASS_THROUGH_TARGETS, *TO_LOCAL, *TO_GLOBAL, "TopK", "PadToStatic")
+    is_call = target and target not in only_moves and not is_python_callback(op)
+    return bool(is_call and op.operands and op.operands[-1].shape.dims)
+
+
+def _lowest_bits(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}").astype(np.uint32, copy=False)
+
+
+@dataclass
+class Noisy(Interpreter):
+    profile: Profile = field(default_factory=Profile)
+    number: int = 0
+    gain: float = 1
+    factors: dict[Any, Any] = field(default_factory=dict)
+    """Shared by the runs: the first one's factorisations, whose signs the others keep."""
+    _calls: Counter[Instruction] = field(default_factory=Counter)
+
+    @cached_property
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng(self.number)
+
+    def _draw(self, x: Array, salt: str, by_place: bool) -> Array:
+        """Uniform in ±1. As in real rounding, one op on one value errs alike wherever it stands,
+        so that what is worked out twice still compares equal. Loud runs break such ties too.
+        """
+        if self.gain >= LOUD:
+            return self._generator.random(x.shape, np.float32) * 2 - 1
+        h = np.atleast_1d(_lowest_bits(x)) ^ np.uint32(zlib.crc32(f"{self.number}{salt}".encode()))
+        if by_place:
+            h += np.arange(x.size, dtype=np.uint32).reshape(h.shape) * np.uint32(0x27D4EB2F)
+        for factor in (0x9E3779B1, 0x85EBCA6B):
+            h *= np.uint32(factor)
+            h ^= h >> 15
+        return (h * np.uint32(0xC2B2AE35)).view(np.int32).reshape(x.shape) * np.float32(2.0**-31)
+
+    def _shaken(self, x: Array, share: Any, salt: str, by_place: bool = False) -> Array:
+        """Each element moves by up to this share of itself. `x` is of a type that NumPy has."""
+        if np.iscomplexobj(x):
+            parts = (self._shaken(np.array(p), share, salt, by_place) for p in (x.real, x.imag))
+            return make_complex(*parts)
+        moved = np.array(x)
+        for at in blocks(x.shape):
+            part, amount = moved[at], share[at] if np.ndim(share) else share
+            step = part * (self._draw(part, salt, by_place) * amount * self.gain).astype(x.dtype)
+            np.add(part, step, out=part, where=np.isfinite(step) & (step != 0))
+        return moved
+
+    def shaken(self, x: Any, share: float = 0, salt: str = "", by_place: bool = False) -> Any:
+        """In its own type, and by at least one rounding. Floats of 8 bits or fewer are kept."""
+        if x is None or not is_inexact(element := type_of(x)) or element.bits <= 8:
+            return x
+        share = max(share, _ONE_ROUNDING * unit_roundoff(element))
+        return convert(self._shaken(native(x), share, salt, by_place), element)
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        if op.opcode in ELEMENTWISE:
+            return in_pieces(op, operands, self._elementwise)
+        if steps := self._steps(op, operands):
+            return self._accumulated(op, operands, steps)
+        return super().apply(op, operands)
+
+    def _elementwise(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        element, profile = op.shape.type, self.profile
+        may_differ = self.gain >= LOUD and not profile.rounds_each_op
+        if may_differ and op.opcode in ("add", "subtract", "compare"):
+            # Each user may work its operand out afresh, with other excess precision.
+            pairs = zip(op.operands, operands, strict=True)
+            operands = [self.shaken(v) if x.opcode != "parameter" else v for x, v in pairs]
+        if not is_inexact(element) or (
+            op.opcode not in _ROUNDS and not np.iscomplexobj(operands[0])
+        ):
+            return super().apply(op, operands)
+        is_function = op.opcode in TRANSCENDENTAL
+        if op.opcode in profile.argument_ulps or (is_function and element.is_complex):
+            operands = [self.shaken(x) for x in operands]
+        wide = working_type(element)
+        # The table has worst cases in ULPs, with room to spare.
+        units = 0.42 * profile.ulps_of(op.opcode, element) if is_function else 0
+        share = max(units, _ONE_ROUNDING * (1 + 2 * element.is_complex)) * unit_roundoff(wide)
+        widened = op if wide is element else replace(op, shape=replace(op.shape, type=F32))
+        value = super().apply(
+            widened, [native(x) for x in operands] if wide is not element else operands
+        )
+        if element.bits == 16:
+            own = unit_roundoff(element) * (3 if op.opcode in profile.composed else 1)
+            share = (native(convert(value, element)) != value) * np.float32(own)
+        elif element.is_float:  # What ends in many zero bits has seldom been rounded.
+            share = (_lowest_bits(value) & 0xFF != 0) * np.float32(share)
+        return convert(self._shaken(value, share, op.opcode), element)
+
+    def _steps(self, op: Instruction, operands: Sequence[Any]) -> float:
+        """How many roundings go into an element of the result, for ops that take several."""
+        if not any(is_inexact(leaf.type) for leaf in op.shape.leaves()):
+            return 0
+        if op.opcode in _PRODUCTS:
+            return products_in(op)
+        if RULES[op.opcode].family == "control":
+            return 0
+        if (reducer := op.attr("scatter") or op.attr("to_apply")) and op.opcode != "sort":
+            return can_round(reducer) and self._terms(op, operands)
+        dims = list(op.operands[0].shape.dims if op.operands else ())
+        if op.opcode.startswith("batch-norm"):
+            return math.prod(dims) / max(dims[op.attr("feature_index")], 1)
+        if op.opcode == "fft":
+            return 16 * math.log2(2 + math.prod(op.attr("fft_length")))
+        if op.opcode in ("cholesky", "triangular-solve") or routine_of(op):
+            return 8 * max(dims[-2:], default=1)
+        return max(op.operands[-1].shape.dims) if _is_library_call(op) else 0
+
+    def _terms(self, op: Instruction, operands: Sequence[Any]) -> float:
+        if op.opcode == "reduce":
+            return math.prod(operands[0].shape[axis] for axis in op.attr("dimensions"))
+        if op.opcode in _WINDOWS:
+            return math.prod(w.size for w in op.attr("window"))
+        if op.opcode == "scatter":
+            indices = native(operands[len(operands) // 2])
+            return 1 + indices.size / max(np.unique(indices).size, 1)
+        return len(group_of(self, op) or ()) if RULES[op.opcode].family == "collective" else 0
+
+    def _accumulator(self, op: Instruction) -> ElementType:
+        element = next(leaf.type for leaf in op.shape.leaves() if is_inexact(leaf.type))
+        if op.opcode in _PRODUCTS:
+            wide = accumulator_type(element, *(x.shape.type for x in op.operands[:2]))
+            return element if element.name in self.profile.narrow_dots else wide
+        is_pooled = op.opcode in ("reduce", "reduce-window") and monoids(op.attr("to_apply"))
+        is_wide = is_pooled and self.profile.sums_narrow_floats_in_f32
+        return working_type(element) if is_wide else element
+
+    def _share(self, op: Instruction, steps: float) -> float:
+        """Of each term, and of the result. It is a uniform's reach, which is √3 deviations."""
+        accumulator, profile = self._accumulator(op), self.profile
+        unit = unit_roundoff(accumulator)
+        share = max(0.52 * math.sqrt(steps), _ONE_ROUNDING) * unit
+        if op.opcode in _PRODUCTS:
+            is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
+            is_cut = is_f32 and profile.tf32 is not None and profile.tf32(op)
+            share += 2 * TF32_UNIT * is_cut
+            # Truncation errs in one direction, once for each few products.
+            share += steps / 16 * unit * (profile.tensor_cores and (is_cut or not is_f32))
+        if profile.partial_sums and op.shape.type.is_float:
+            share += unit_roundoff(op.shape.type)
+        # Equal terms all round the same way.
+        return share + steps / 4 * unit / self.gain * (self.gain >= LOUD)
+
+    def _accumulated(self, op: Instruction, operands: Sequence[Any], steps: float) -> Any:
+        share, given = min(self._share(op, steps), 1), list(operands)
+        inexact = [n for n, x in enumerate(op.operands) if is_inexact(x.shape.type)]
+        reducer = monoids(op.attr("to_apply")) if op.attr("to_apply") else None
+        is_sum = op.opcode in _PRODUCTS or reducer == ["add"]
+        is_wide = self._accumulator(op).component.bits >= 32
+        if is_sum and is_wide and all(_are_small_whole_numbers(given[n]) for n in inexact):
+            return super().apply(op, operands)
+        if op.opcode in _PRODUCTS:
+            # Shaking either factor shakes every term, and the smaller is less work.
+            for n in sorted((n for n in inexact if n < 2), key=lambda n: given[n].size)[:1]:
+                given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
+        elif reducer and op.opcode in ("reduce", "reduce-window"):
+            for n in (n for n in inexact if n < len(reducer) and reducer[n] == "add"):
+                given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
+        else:
+            is_scattered = "scatter" in op.opcode and op.opcode != "reduce-scatter"
+            for n in inexact[1:] if is_scattered else inexact:
+                given[n] = self.shaken(given[n], share, op.opcode)
+        result = flatten(self._with_first_signs(op, super().apply(op, given)))
+        return op.shape.nest(self.shaken(x, share, "result", by_place=True) for x in result)
+
+    def _with_first_signs(self, op: Instruction, result: Any) -> Any:
+        if not has_free_signs(op):
+            return result
+        self._calls[op] += 1
+        return aligned(
+            op, result, self.factors.setdefault((op, self.device, self._calls[op]), result)
+        )

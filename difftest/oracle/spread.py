@@ -1,0 +1,251 @@
+"""How far rounding moves an array, as noisy runs show it, and whether a result lies that near.
+
+Elements are pooled with others of about their size. So a few runs are enough, no run has to be
+kept, and the large values of a mask lend no room to the small ones beside them.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.types import BF16, ElementType
+from ...ref.numerics import Array, native, type_of, widest
+from ..bounds.interval import is_inexact, unit_roundoff
+from ..bounds.pieces import blocks
+
+_FEWEST_IN_A_POOL = 32
+_WIDEST_GAP = 8
+"""Binades. Values further apart than this are never pooled."""
+_CONSERVATISM = 4
+"""The noise stands for the worst honest order of a sum, so it may be this much over `small`."""
+_RESIDUE = 1 / 3
+
+
+class Fit(NamedTuple):
+    """Both figures are relative to the array's norm."""
+
+    holds: bool
+    error: float
+    resolution: float
+
+
+def small(unit: float, element: ElementType) -> float:
+    """The most that an error may be and yet be small: about half the digits are right.
+
+    `unit` is the coarsest rounding on the way to an array of this type.
+    """
+    own = unit_roundoff(element)
+    return max(0.8 * math.sqrt(max(min(unit, unit_roundoff(BF16)), own)), 2.5 * own)
+
+
+def _deviations(values: Array, centre: Array) -> Array:
+    """Infinite where only one is finite, or where they are different kinds of non-finite."""
+    x, y = widest(native(values)).ravel(), widest(native(centre)).ravel()
+    apart = np.abs(x - y)
+    if not np.isfinite(apart).all():
+        apart[np.isnan(apart)] = np.inf
+        apart[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
+    return apart
+
+
+def _sizes(x: Array) -> Array:
+    sizes = np.abs(widest(native(x))).ravel()
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
+
+
+@np.errstate(all="ignore")
+def norm(x: Array) -> float:
+    """Of the finite elements, with no overflow on the way."""
+    parts = []
+    for at in blocks(x.shape):
+        largest = float((sizes := _sizes(x[at])).max(initial=0))
+        parts.append(largest and largest * float(np.linalg.norm(sizes / largest)))
+    return math.hypot(*parts)
+
+
+def relative(amount: float, size: float) -> float:
+    """1 where there is nothing to measure it against."""
+    ratio = amount / size if size else float(amount > 0)
+    return ratio if math.isfinite(ratio) else 1.0
+
+
+@np.errstate(all="ignore")
+def error_of(actual: Array, reference: Array) -> float:
+    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
+    if actual.shape != reference.shape or actual.dtype != reference.dtype:
+        return 1.0
+    parts = blocks(actual.shape)
+    if not is_inexact(type_of(reference)):
+        differing = sum(int((actual[at] != reference[at]).sum()) for at in parts)
+        return relative(differing, actual.size)
+    apart, is_finite = [], True
+    for at in parts:
+        deviations = _deviations(actual[at], reference[at])
+        apart.append(norm(deviations))
+        is_finite &= bool(np.isfinite(deviations).all())
+    error = relative(math.hypot(*apart), norm(reference)) if any(apart) else 0.0
+    return error if is_finite else max(error, 1.0)
+
+
+def _pool_tops(reference: Array) -> Array:
+    """The exponent above each pool's magnitudes."""
+    counts: Counter[int] = Counter()
+    for at in blocks(reference.shape):
+        sizes = _sizes(reference[at])
+        found = np.bincount(np.frexp(sizes[sizes != 0])[1] + 1100)
+        counts.update({int(n) - 1100: int(found[n]) for n in np.flatnonzero(found)})
+    exponents, tops, held = sorted(counts), [], 0
+    for exponent, following in zip(exponents, [*exponents[1:], math.inf], strict=False):
+        held += counts[exponent]
+        if following - exponent > _WIDEST_GAP or held >= _FEWEST_IN_A_POOL:
+            # The last few of a run join the pool below them.
+            is_tail = held < _FEWEST_IN_A_POOL and tops and exponent - tops[-1] <= 2
+            tops[len(tops) - bool(is_tail) :], held = [exponent], 0
+    return np.array(tops or [0])
+
+
+class _Distances(NamedTuple):
+    """For each pool, in units of its top."""
+
+    squares: Array
+    largest: Array
+
+
+class Spread:
+    """Of one array. Pool 0 has the zeros and what is not finite."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, reference: Array, tiny: float = 0) -> None:
+        """Differences below `tiny` are lost in underflow."""
+        self.reference, self.element = reference, type_of(reference)
+        self.varies = False
+        """Some run gave other integers, or another shape."""
+        self._count = 0
+        self._runs: list[_Distances] = []
+        if not is_inexact(self.element):
+            return
+        tops = _pool_tops(reference)
+        self._tops, self._exponents = tops, np.concatenate([tops[:1], tops])
+        self._counts = np.zeros(len(tops) + 1)
+        for at in blocks(reference.shape):
+            self._counts += np.bincount(self._pools(at), minlength=len(tops) + 1)
+        self._weights = np.ldexp(1.0, 2 * (self._exponents - tops[-1]))
+        tiny = max(tiny, float(self.element.finfo.smallest_subnormal))
+        self._tiny = np.minimum(np.ldexp(tiny, -self._exponents), 1e100)
+        self._own = self._measured(reference, None, keeps_infinite=False)
+        self._size = math.sqrt(self._own.squares @ self._weights)
+        self._underflow = math.sqrt(self._counts * self._tiny**2 @ self._weights)
+
+    def _pools(self, at: tuple[slice, ...]) -> Array:
+        sizes = _sizes(self.reference[at])
+        return (np.searchsorted(self._tops, np.frexp(sizes)[1]) + 1) * (sizes != 0)
+
+    def _measured(self, values: Array, centre: Array | None, keeps_infinite: bool) -> _Distances:
+        squares, largest = np.zeros((2, len(self._counts)))
+        for at in blocks(values.shape):
+            pools = self._pools(at)
+            apart = _sizes(values[at]) if centre is None else _deviations(values[at], centre[at])
+            apart = apart if keeps_infinite else np.where(np.isinf(apart), 0, apart)
+            apart = np.ldexp(apart, -self._exponents[pools])
+            squares += np.bincount(pools, apart * apart, len(squares))
+            np.maximum.at(largest, pools, apart)
+        return _Distances(np.minimum(squares, 1e250), np.minimum(largest, 1e125))
+
+    @np.errstate(all="ignore")
+    def add(self, values: Array, may_overflow: bool = False) -> None:
+        """A noisy run's result. With `may_overflow`, a NaN in it opens that pool to anything."""
+        self._count += 1
+        if values.shape != self.reference.shape:
+            self.varies = True
+        elif is_inexact(self.element):
+            self._runs.append(self._measured(values, self.reference, may_overflow))
+        else:
+            self.varies |= bool((values != self.reference).any())
+
+    @property
+    def noise(self) -> float:
+        """The usual distance of a run, relative to the array; infinite for an array of zeros."""
+        usual = math.sqrt(np.mean([run.squares @ self._weights for run in self._runs] or 0))
+        return usual / self._size if self._size else math.inf if usual else 0.0
+
+    @property
+    def is_residue(self) -> bool:
+        """Whether rounding alone could have made all of it."""
+        return bool(self._runs) and self.noise >= _RESIDUE
+
+    def grows_into(self, louder: "Spread") -> bool:
+        """Rounding residue grows with the noise. A chaotic result is lost either way."""
+        usual = [np.mean([r.squares @ s._weights for r in s._runs] or 0) for s in (self, louder)]
+        return bool(usual[1] >= 9 * usual[0] > 0)
+
+    def _reaches(self) -> Array:
+        """The most that one element of each pool may be off by."""
+        seen = np.max([run.largest for run in self._runs], 0)
+        seen = seen * (1.5 + 8 / np.sqrt(np.maximum(self._counts, 1) * len(self._runs)))
+        one_ulp = np.maximum(2.01 * unit_roundoff(self.element) * self._own.largest, 2 * self._tiny)
+        reaches = np.maximum(seen, one_ulp)
+        reaches[0] = reaches[:2].max()
+        return reaches
+
+    @np.errstate(all="ignore")
+    def far_out(self, actual: Array) -> Array:
+        """The elements that lie well beyond every run."""
+        wrong = np.zeros(actual.shape, bool)
+        if self.varies or not self._count or actual.shape != self.reference.shape:
+            return wrong
+        if not is_inexact(self.element):
+            return np.asarray(actual != self.reference)
+        reaches = self._reaches()
+        reaches = np.where(reaches < 1e100, np.ldexp(reaches, self._exponents), np.inf)
+        for at in blocks(actual.shape):
+            is_far = _deviations(actual[at], self.reference[at]) > reaches[self._pools(at)]
+            wrong[at] = is_far.reshape(wrong[at].shape)
+        return wrong
+
+    def _multiple(self, norms: Array) -> float:
+        """Few degrees of freedom make for a norm that varies, and so needs more room."""
+        variation = float(norms.std() / norms.mean()) if norms.mean() > 0 else 0
+        return 1.5 + 3.5 * max(variation, 0.75 / math.sqrt(max(self.reference.size, 1)))
+
+    @np.errstate(all="ignore")
+    def fit(
+        self, actual: Array, limit: float, centre: Array | None = None, terms_unit: float = 0
+    ) -> Fit:
+        """Whether it lies within a small multiple of the noise, and within `limit`.
+
+        With `terms_unit`, the array is measured against the size of the terms that left this much
+        noise when rounded so finely.
+        """
+        centre = self.reference if centre is None else centre
+        if not is_inexact(self.element) or not self._runs or actual.shape != centre.shape:
+            error = error_of(actual, centre)
+            return Fit(
+                not error,
+                error,
+                2 * unit_roundoff(self.element) if is_inexact(self.element) else 0.0,
+            )
+        found, unit = self._measured(actual, centre, True), unit_roundoff(self.element)
+        runs, counts = np.array([run.squares for run in self._runs]), np.maximum(self._counts, 1)
+        # A few runs may all round alike by chance.
+        variances = np.maximum(runs.mean(0), (0.6 * unit) ** 2 * self._own.squares) / counts
+        variances = np.maximum(variances, self._tiny**2)
+        # What is a zero here may be one of the smallest values there.
+        largest, variances[0] = self._reaches(), variances[:2].max()
+        scaled = 1 / np.maximum(variances, 1e-250)
+        usual = math.sqrt(variances * self._counts @ self._weights)
+        multiples = [self._multiple(np.sqrt(runs @ w)) for w in (scaled, self._weights)]
+        size = max(self._size, self._underflow / unit, usual / terms_unit if terms_unit else 0)
+        error = relative(math.sqrt(found.squares @ self._weights), size)
+        tolerance = min(relative(multiples[1] * usual, size), limit)
+        if not terms_unit and relative(usual, size) > _CONSERVATISM * limit:
+            tolerance = 0
+        holds = (
+            error <= tolerance
+            and (found.largest <= largest).all()
+            and found.squares @ scaled <= multiples[0] ** 2 * self.reference.size
+        )
+        error = error if error < 1e50 else max(error_of(actual, centre), 1.0)
+        return Fit(bool(holds), error, max(tolerance + error * bool(holds), 0) + 2 * unit)
