@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
+from ...ir.portable import flat_arguments, nested_result, portable
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import IREE
@@ -20,7 +21,6 @@ from .foreign import (
     runner_source,
     shared_process,
 )
-from .portable import flat_arguments, nested_result, portable
 from .xla import XlaBackend
 
 _PASSABLE = frozenset("pred s8 s16 s32 s64 u8 u16 u32 u64 f16 bf16 f32 f64 c64 c128".split())

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError, Module, UnsupportedError
+from ...ir.portable import nested_result
 from ..bounds.profile import XLA_GPU
 from .base import DeviceArgs, Script, Traits
 from .foreign import DEFAULT_TIMEOUT, runner_source, shared_process
-from .portable import nested_result
 from .xla import CRASH_PATTERNS, XlaBackend, sorted_out
 
 

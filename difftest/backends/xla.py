@@ -11,6 +11,7 @@ import numpy as np
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import device_grid, is_global
 from ...ir.ops.external import callback_index, is_python_callback
+from ...ir.portable import flat_arguments, nested_result, portable
 from ...ir.values import array_leaves, checked_arguments, flatten
 from ...ref.interpreter import Interpreter
 from ...ref.running import check_runnable
@@ -25,7 +26,6 @@ from .foreign import (
     runner_source,
     shared_process,
 )
-from .portable import flat_arguments, nested_result, portable
 
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"

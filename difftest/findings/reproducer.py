@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ...ir import HloError
+from ...ir.portable import flat_arguments
 from ...ir.values import flatten
 from ...ref.numerics import native
 from ..backends import get_backend
 from ..backends.base import HasScript
-from ..backends.portable import flat_arguments
 from ..bounds import UndecidableError
 from ..bounds.interval import Interval, of
 from ..oracle.expectation import Expectation

@@ -13,6 +13,7 @@ from ...ir import Builder, Instruction, Module, WindowDim
 from ...ir.builder import scalar_computation, without_dead_code
 from ...ir.devices import depends_on_devices
 from ...ir.module import ENTRY_ATTRIBUTES
+from ...ir.portable import without_layouts
 from ...ir.rewrite import rewrite_module
 from ...ir.types import F32, S32
 from ...ir.values import flatten
@@ -21,7 +22,6 @@ from ...ref.numerics import convert, native, type_of
 from ...ref.ops.control import chosen_branch
 from ...ref.running import on_devices
 from ...ref.scalar import MONOIDS
-from ..backends.portable import without_layouts
 from ..transform.resize import cropped, on_fewer_devices, resized, sizes_in
 from ..transform.retyping import retyped
 from ..transform.runs import Run

@@ -11,12 +11,12 @@ from typing import Any
 from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
 from ....ir.devices import device_grid
 from ....ir.parser import suggestion
+from ....ir.portable import flat_arguments, nested_result
 from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU
 from ..base import DeviceArgs, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
 from ..pjrt import pjrt_source
-from ..portable import flat_arguments, nested_result
 from ..xla import CRASH_PATTERNS, XlaBackend, sorted_out
 from .choices import draw_options
 from .kernels import Observer

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Builder, Computation, Instruction, Module, Shape, UnsupportedError
-from ...ir.attributes import Alias
-from ...ir.builder import without_dead_code
-from ...ir.module import ENTRY_ATTRIBUTES
-from ...ir.ops.external import is_ignorable_effect
-from ...ir.rewrite import rewrite_module
-from ...ir.types import element_type
-from ...ir.values import array_leaves, flatten
+from . import Builder, Computation, Instruction, Module, Shape, UnsupportedError
+from .attributes import Alias
+from .builder import without_dead_code
+from .module import ENTRY_ATTRIBUTES
+from .ops.external import is_ignorable_effect
+from .rewrite import rewrite_module
+from .types import element_type
+from .values import array_leaves, flatten
 
 _HOST_TRANSFERS = frozenset(["infeed", "outfeed", "send", "recv"])
 _SCHEDULING = frozenset(["backend_config", "control-predecessors", "metadata", "constrain_layout"])
