@@ -160,6 +160,13 @@ def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tup
     return _Stored(*map(Path, paths)).arguments(module)
 
 
+def load_results(path: FilePath, module: Module, devices: int) -> list[list[Array]]:
+    """Each device's arrays, from `out0`, …, which for several devices have a leading axis."""
+    stored = _Stored(Path(path))
+    stored.devices = devices * (devices > 1)
+    return stored.results(module)
+
+
 def load_case(path: FilePath) -> Case:
     module, stored = load(path), _Stored(Path(path).with_suffix(".npz"))
     check = str(stored.arrays.get("check", "bits"))

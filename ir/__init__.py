@@ -12,7 +12,7 @@ from .errors import (
     VerifyError,
 )
 from .files import Source, find_modules, load
-from .jax_bridge import from_jax
+from .jax_bridge import from_jax, to_stablehlo
 from .limiting import limits
 from .module import Computation, Instruction, Module
 from .parser import parse
@@ -43,5 +43,6 @@ __all__ = [
     "limits",
     "load",
     "parse",
+    "to_stablehlo",
     "verify",
 ]

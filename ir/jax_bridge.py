@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from .builder import Builder
-from .errors import InputError, ParseError, SymbolicShapeError
-from .mlir import Program, bytecode_of, imported
+from .errors import InputError, ParseError, SymbolicShapeError, UnsupportedError
+from .mlir import MlirModule, bytecode_of, imported
 from .module import ENTRY_ATTRIBUTES, Instruction, Module
 from .ops.external import callback_index, is_python_callback
 from .parser import parse
+from .portable import portable
 from .rewrite import rewrite_module
 from .shapes import TOKEN_SHAPE, UNBOUNDED, Shape
 from .types import element_type
-from .values import flatten
+from .values import flatten, require_executable
 
 Arguments = Sequence[Any] | None
 """Arrays, or anything else with a `shape`, which fix a module's symbolic sizes."""
@@ -35,7 +36,7 @@ def _reparse(xla_module: Any, file: str, header: str = "") -> Module:
     )
 
 
-def _converted(program: Program) -> Module:
+def _converted(program: MlirModule) -> Module:
     names = {"num_partitions": "num_partitions", "replica_count": "num_replicas"}
     header = "".join(f", {k}={n}" for k, v in names.items() if (n := program.count(v)) != 1)
     return _reparse(program.to_xla(), program.file, header)
@@ -70,7 +71,7 @@ def _sizes(file: str, shapes: Sequence[Shape], arguments: Arguments) -> list[Sha
 def from_stablehlo(
     source: str | bytes, file: str, arguments: Arguments = None, first_line: int = 1
 ) -> Module:
-    program = Program(source, file, first_line)
+    program = MlirModule(source, file, first_line)
     if program.is_symbolic:
         try:
             program.refine(_sizes(file, program.parameters, arguments))
@@ -165,7 +166,7 @@ def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module
         source = exported.MlirModuleSerializedAsNumpy().tobytes()
     except Exception as error:  # Flatbuffers check nothing, so damage draws any exception.
         raise ParseError(f"cannot read {file} as a jax.export artefact: {error!r}") from None
-    program, shapes = Program(source, file), _sizes(file, shapes, arguments)
+    program, shapes = MlirModule(source, file), _sizes(file, shapes, arguments)
     sizes: dict[str, int] = {}
     for names, shape in zip(symbols, shapes, strict=True):
         for name, size in zip(names, shape.dims, strict=False):
@@ -228,3 +229,31 @@ def showing_jax_frames() -> Iterator[None]:
             sources._include_paths.remove(path)
         sources._include_path_regex.cache_clear()
         sources.is_user_filename.cache_clear()
+
+
+def to_stablehlo(module: Module) -> str:
+    """As text. Tuples among the arguments and the result become their arrays, in order.
+
+    Fusions are inlined and layouts dropped, since StableHLO has neither.
+    """
+    hlo = imported("jaxlib._hlo", "writing StableHLO")
+    require_executable(module)
+    try:
+        proto = hlo.hlo_module_from_text(str(portable(module))).as_serialized_hlo_module_proto()
+        converter = imported("jaxlib._jax", "writing StableHLO").mlir
+        text = converter.xla_computation_to_mlir_module(hlo.XlaComputation(proto))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise UnsupportedError(f"jaxlib cannot convert it to StableHLO: {reason}") from None
+    return with_device_counts(text, module)
+
+
+def with_device_counts(stablehlo: str, module: Module) -> str:
+    """jaxlib's conversion may leave them out."""
+    counts = {"num_partitions": module.num_partitions, "num_replicas": module.replica_count}
+    for name, count in counts.items():
+        if count > 1 and f"mhlo.{name}" not in stablehlo:
+            stablehlo = stablehlo.replace(
+                "attributes {", f"attributes {{mhlo.{name} = {count} : i32, ", 1
+            )
+    return stablehlo

@@ -68,7 +68,7 @@ def _shape(text: str) -> Shape:
     return Shape(TYPES.get(name, S64), tuple(dims))
 
 
-class Program:
+class MlirModule:
     """A parsed MLIR module, whose entry is named `main`."""
 
     def __init__(self, source: str | bytes, file: str, first_line: int = 1) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from . import Builder, Computation, Instruction, Module, Shape, UnsupportedError
 from .attributes import Alias
-from .builder import without_dead_code
-from .module import ENTRY_ATTRIBUTES
+from .builder import Builder, without_dead_code
+from .errors import UnsupportedError
+from .module import ENTRY_ATTRIBUTES, Computation, Instruction, Module
 from .ops.external import is_ignorable_effect
 from .rewrite import rewrite_module
+from .shapes import Shape
 from .types import element_type
 from .values import array_leaves, flatten
 

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 from hlocheck import corpus, ir, ref
 from hlocheck.corpus.runner import BUNDLED
@@ -29,6 +30,20 @@ def bundled(name):
 
 def normal(*dims, seed=0):
     return np.random.default_rng(seed).standard_normal(dims).astype(np.float32)
+
+
+def judged(examples, check, most):
+    """The share of some generated modules that pass. None may fail."""
+    verdicts = []
+
+    @settings(max_examples=most)
+    @given(examples)
+    def each(example):
+        verdicts.append(verdict := check(example))
+        assert verdict.verdict in ("pass", "inconclusive"), str(verdict)
+
+    each()
+    return sum(map(bool, verdicts)) / len(verdicts)
 
 
 def die_on_the_first(module, device_args):

@@ -4,7 +4,10 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import os
+import re
+import shlex
 import signal
+import sys
 import venv
 
 import numpy as np
@@ -16,15 +19,22 @@ from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.process.supervisor import Supervisor, WorkerLostError
 
-KNOWN_FAULTS = """atan2_of_folded_zeros constant_unsigned_index_with_top_bit_set
-    convolution_crop_low_pad_high integer_power_with_large_exponent
-    scatter_s8_index_into_longer_operand update_with_shifted_slice_of_itself""".split()
+JAXLIB = importlib.metadata.version("jaxlib")
+WRONG_ON_BOTH = ["xla/folded_convolution_saturates", "xla/power_with_exponent_over_63"]
+KNOWN_FAULTS = {
+    "0.10.2": WRONG_ON_BOTH
+    + """reports/atan2_of_folded_zeros reports/constant_unsigned_index_with_top_bit_set
+    reports/convolution_crop_low_pad_high reports/integer_power_with_large_exponent
+    reports/scatter_s8_index_into_longer_operand reports/update_with_shifted_slice_of_itself
+    xla/expm1_of_f16_in_steps xla/log1p_of_f64_near_minus_two_fifths""".split(),
+    "0.12.2": WRONG_ON_BOTH,
+}
 INTERMITTENT = "sum_of_large_broadcast"
-REPORTS = sorted({path.stem for path in (BUNDLED / "reports").glob("*.hlo")} - {INTERMITTENT})
+REPORTS = {
+    f"reports/{p.stem}" for p in (BUNDLED / "reports").glob("*.hlo") if p.stem != INTERMITTENT
+}
+EVER_WRONG = {name for names in KNOWN_FAULTS.values() for name in names}
 
-faulty_jaxlib = pytest.mark.skipif(
-    importlib.metadata.version("jaxlib") != "0.10.2", reason="these are jaxlib 0.10.2's faults"
-)
 needs_iree = pytest.mark.skipif(not importlib.util.find_spec("iree"), reason="needs IREE")
 
 
@@ -33,19 +43,26 @@ def check(name, backend="xla", **options):
     return difftest.check_replicated(case.module, case.device_args, backend, repeat=1, **options)
 
 
-@faulty_jaxlib
-@pytest.mark.parametrize("name", REPORTS)
+def wrong_here(name):
+    """For a test that needs a fault. On a version with no record, it may have been mended."""
+    if JAXLIB not in KNOWN_FAULTS and check(name):
+        pytest.skip(f"jaxlib {JAXLIB} gets {name} right")
+    return name
+
+
+@pytest.mark.parametrize("name", sorted(REPORTS | EVER_WRONG))
 def test_xla_fails_just_the_cases_that_it_gets_wrong(name):
-    verdict = check(f"reports/{name}")
-    assert verdict.verdict == ("fail" if name in KNOWN_FAULTS else "pass"), str(verdict)
-    assert bool(verdict.culprit) == (name in KNOWN_FAULTS)
+    verdict = check(name)
+    if JAXLIB in KNOWN_FAULTS or name not in EVER_WRONG:
+        is_wrong = name in KNOWN_FAULTS.get(JAXLIB, ())
+        assert verdict.verdict == ("fail" if is_wrong else "pass"), str(verdict)
+    assert (verdict.verdict, bool(verdict.culprit)) in [("fail", True), ("pass", False)]
 
 
-@faulty_jaxlib
 def test_the_pass_that_hides_a_fault_of_xla_is_named():
-    name = "reports/update_with_shifted_slice_of_itself"
-    assert "fusion" in check(name).passes
-    assert check(name, disable="fusion")
+    name = wrong_here("xla/folded_convolution_saturates")
+    assert "constant_folding" in check(name).passes
+    assert check(name, disable="constant_folding")
 
 
 @pytest.mark.parametrize(
@@ -152,6 +169,9 @@ def test_a_crash_is_an_error_and_the_worker_goes_on():
         ("xla", {"vector_width": 4}, "no option 'vector_width'"),
         ("xla", {"xla_no_such_option": True}, "xla_no_such_option"),
         ("xla", {"flags": "--xla_no_such_flag"}, "xla_no_such_flag"),
+        ("command", {}, "give the command"),
+        ("command", {"run": "no-such-program"}, "no program no-such-program"),
+        ("command", {"run": "true", "format": "onnx"}, "one of hlo, stablehlo"),
         ("iree", {"disable": "x"}, "no option 'disable'"),
     ],
 )
@@ -200,3 +220,62 @@ def test_a_package_adds_a_backend_through_an_entry_point(tmp_path, monkeypatch):
     assert difftest.check(case.module, *case.device_args[0], backend="scaled", factor=2).failure
     with pytest.raises(ir.InputError, match="cannot make backend scaled"):
         get_backend("scaled", size=3)
+
+
+def test_a_backend_needs_no_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "counting_frame.py").write_text(_PLUGIN + "\nready = Scaled()")
+    monkeypatch.syspath_prepend(tmp_path)
+    module, x = hlo("x = f32[3] parameter(0)\ny = abs(x)"), normal(3)
+    assert difftest.check(module, x, backend="counting_frame:ready")
+    assert difftest.check(module, x, backend="counting_frame:Scaled", factor=2).failure
+    with pytest.raises(ir.InputError, match=r"cannot make backend.*no attribute 'other'"):
+        get_backend("counting_frame:other")
+
+
+def test_the_documented_backend_runs_the_sharded_cases_too():
+    page = (BUNDLED.parents[1] / "docs/backends.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], made := {})
+    cases = corpus.find_cases([BUNDLED / "sharded", BUNDLED / "collectives"])
+    assert {x.status for x in corpus.run_cases(cases, made["MyBackend"]().run)} == {"pass"}
+
+
+_PROGRAM = """
+import os, sys, time, numpy as np
+module, inputs, outputs, mood = sys.argv[1:]
+text, x = open(module).read(), np.load(inputs)["arg0"]
+if mood == "refuses": print("no abs here"); sys.exit(3)
+if mood == "dies": os.abort()
+if mood == "hangs": time.sleep(60)
+if mood != "forgets": np.savez(outputs, out0=x if mood == "errs" or mood not in text else abs(x))
+"""
+
+
+@pytest.mark.parametrize(
+    ("mood", "options", "outcome", "said"),
+    [
+        ("ENTRY", {}, ("pass", None), ""),
+        ("stablehlo.abs", {"format": "stablehlo"}, ("pass", None), ""),
+        ("errs", {}, ("fail", "wrong result"), ""),
+        ("refuses", {}, ("unsupported", None), "no abs here"),
+        ("dies", {}, ("fail", "crash"), "SIGABRT"),
+        ("forgets", {}, ("fail", "crash"), "out.npz"),
+        ("hangs", {"timeout": 0.5}, ("fail", "hang"), "no answer"),
+    ],
+)
+def test_a_command_is_a_backend(tmp_path, mood, options, outcome, said):
+    (script := tmp_path / "my compiler; $x.py").write_text(_PROGRAM)
+    run = f"{shlex.join([sys.executable, str(script)])} {{module}} {{inputs}} {{outputs}} {mood}"
+    module = hlo("x = f32[8] parameter(0)\ny = abs(x)")
+    verdict = difftest.check(module, normal(8), backend="command", run=run, **options)
+    assert (verdict.verdict, verdict.failure) == outcome and said in verdict.message, str(verdict)
+
+
+@pytest.mark.parametrize(
+    "name", ["optimized/softmax", "collectives/psum_2", "sharded/matmul_gspmd"]
+)
+def test_a_module_written_as_stablehlo_keeps_its_meaning_and_its_devices(tmp_path, name):
+    case = bundled(name)
+    (tmp_path / "m.mlir").write_text(ir.to_stablehlo(case.module))
+    module = ir.load(tmp_path / "m.mlir")
+    assert module.num_partitions == case.module.num_partitions
+    assert difftest.check_replicated(module, case.device_args, "ref", against=case.module)

@@ -1,6 +1,8 @@
 """Inside a package, imports run one way."""
 
 import ast
+import re
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,6 +14,8 @@ MOST_LOOSE_FILES = 8
 LAYOUT = {
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
         lower emit fusion passes planning program.py __init__.py""".split(),
+    "difftest": """transform inputs bounds process backends oracle generate reducer findings report
+        campaign bench functions.py api.py cli pytest_plugin.py __init__.py""".split(),
 }
 
 
@@ -64,3 +68,10 @@ def test_a_backward_import_is_seen_however_it_is_spelled(tmp_path, statement, ta
     (tmp_path / "p/low/a.py").write_text(f"from . import other\n{statement}")
     found = backward_imports("p", ["low", "high", "__init__.py"], tmp_path)
     assert list(found) == [f"p/low/a.py:2 imports {target}"]
+
+
+def test_each_class_name_stands_for_one_thing():
+    packages = ("ir", "ref", "gpu", "corpus", "difftest")
+    texts = (path.read_text("utf-8") for name in packages for path in (ROOT / name).rglob("*.py"))
+    names = Counter(name for text in texts for name in re.findall(r"^class ([A-Z]\w+)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []

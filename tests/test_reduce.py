@@ -11,7 +11,7 @@ import pytest
 import reduction
 from click.testing import CliRunner
 from support import bundled, hlo, normal
-from test_backends import faulty_jaxlib
+from test_backends import wrong_here
 
 from hlocheck import corpus, difftest, ir, ref
 from hlocheck.difftest import backends
@@ -160,9 +160,8 @@ def test_a_branch_that_is_needed_loses_the_ops_that_change_shapes():
     assert not {"transpose", "reshape"} & {op.opcode for op in run.module.entry.walk()}
 
 
-@faulty_jaxlib
 def test_a_buried_fault_of_xla_gives_a_script_that_needs_only_jax(tmp_path):
-    case = reduction.buried(bundled("reports/update_with_shifted_slice_of_itself"), size=60)
+    case = reduction.buried(bundled(wrong_here("xla/power_with_exponent_over_63")), size=60)
     corpus.save_case(tmp_path / "m.hlo", case)
     words = "--inputs", tmp_path / "m.npz", "--backend", "xla", "--out", tmp_path / "out", "--json"
     status, text, _ = hlocheck("reduce", tmp_path / "m.hlo", *words)

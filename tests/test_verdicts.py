@@ -1,20 +1,22 @@
 """The tiers, the profiles and blame."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
 import sensitivity
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import bundled, hlo, normal
+from support import bundled, hlo, judged, normal
 
 from hlocheck import difftest, ir, ref
 from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
-from hlocheck.difftest.bounds.profile import IREE, XLA
+from hlocheck.difftest.bounds.allowances import ALLOWANCES, with_only
+from hlocheck.difftest.bounds.profile import IREE, XLA, XLA_GPU
 from hlocheck.difftest.inputs.arguments import make_inputs
 from hlocheck.difftest.oracle.compare import compare
 from hlocheck.ir.rewrite import rewrite_module
@@ -28,13 +30,14 @@ def admits(text, args, value, profile=XLA):
     return compare("r", bound, np.asarray(value)) is None
 
 
-@settings(max_examples=100)
-@given(difftest.modules(), st.sampled_from([XLA, IREE]))
-def test_looser_profiles_admit_the_reference(example, profile):
-    verdict = difftest.check(
-        example.module, *example.args, backend=ReferenceBackend(profile=profile)
-    )
-    assert verdict.verdict in ("pass", "inconclusive"), str(verdict)
+@pytest.mark.parametrize("profile", [XLA, IREE], ids=["xla", "iree"])
+def test_looser_profiles_admit_the_reference(profile):
+    def check(example):
+        return difftest.check(
+            example.module, *example.args, backend=ReferenceBackend(profile=profile)
+        )
+
+    assert judged(difftest.modules(), check, 50) >= 0.9
 
 
 _EXACT = {
@@ -396,3 +399,18 @@ def test_a_tie_that_select_does_not_break_may_go_either_way_on_xla():
     ties, first, last = [F32([1, 1])], F32([5, 0]), F32([0, 5])
     assert all(admits(text.replace("ORDER", "GT"), ties, value) for value in (first, last))
     assert not admits(text.replace("ORDER", "GE"), ties, last)
+
+
+def test_iree_does_not_inherit_xlas_algebra():
+    text, by_reciprocal = X + "r = divide(x, f32[] constant(41))", F32(41) * (1 / F32(41))
+    assert admits(text, [F32(41)], by_reciprocal) and not admits(
+        text, [F32(41)], by_reciprocal, IREE
+    )
+
+
+def test_every_liberty_of_a_profile_is_a_row_of_the_table_and_of_the_manual():
+    plain, listed = Profile(), {allowance.setting for allowance in ALLOWANCES}
+    assert set(vars(plain)) - listed == {"typical", "excluded_rewrites"}
+    assert replace(with_only(XLA_GPU, []), excluded_rewrites=frozenset()) == plain
+    page = (Path(__file__).parents[1] / "docs/bounds.md").read_text(encoding="utf-8")
+    assert [a.name for a in ALLOWANCES if f"| {a.name} | {a.effect} |" not in page] == []

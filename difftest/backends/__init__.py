@@ -1,12 +1,13 @@
 """The executors that can be checked: hlocheck's own, other compilers, and third parties'."""
 
 from collections.abc import Callable
-from importlib.metadata import entry_points
-from typing import Any
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, cast
 
 from ...ir import InputError
 from ...ir.parser import suggestion
 from .base import Backend
+from .command import CommandBackend
 from .iree import IreeBackend
 from .local import GpuBackend, ReferenceBackend
 from .pjrt import PjrtBackend
@@ -31,6 +32,7 @@ _BUILT_IN: dict[str, Callable[..., Backend]] = {
     "xla-gpu": XlaGpuBackend,
     "iree": IreeBackend,
     "pjrt": PjrtBackend,
+    "command": CommandBackend,
 }
 
 
@@ -39,7 +41,9 @@ def backend_names() -> list[str]:
 
 
 def get_backend(backend: str | Backend, **options: Any) -> Backend:
-    """A backend by name, made with these options. One that is already made is returned as it is."""
+    """By name, or as `package.module:name`, made with these options. One that is already made is
+    returned as it is.
+    """
     if not isinstance(backend, str):
         return backend
     if options.pop("isolated", False):
@@ -48,9 +52,12 @@ def get_backend(backend: str | Backend, **options: Any) -> Backend:
         return IsolatedBackend.of(backend, **options)
     if backend in _BUILT_IN:
         return _BUILT_IN[backend](**options)
-    for point in entry_points(group=ENTRY_POINT_GROUP, name=backend):
+    points = entry_points(group=ENTRY_POINT_GROUP, name=backend)
+    for point in [EntryPoint(backend, backend, ENTRY_POINT_GROUP)] if ":" in backend else points:
         try:
-            return point.load()(**options)
+            made: Any = point.load()
+            is_ready = not (callable(made) or options)
+            return made if is_ready else cast(Any, made)(**options)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             raise InputError(f"cannot make backend {backend} ({point.value}): {reason}") from None

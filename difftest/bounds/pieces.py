@@ -12,25 +12,27 @@ from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.linalg import dot_axes
 from .interval import Interval, Value, of
 
-PIECE = 1 << 19
-"""Elements."""
+PIECE = 1 << 17
+"""Elements: few enough for the temporaries to stay in a cache."""
 
 Index = tuple[Any, ...]
 _Axes = Sequence[int | None]
 """For each axis of an operand, the axis of the result that runs along with it."""
 
 
-def _indices(dims: Sequence[int], operands: Sequence[tuple[_Axes, Sequence[int]]]) -> list[Index]:
+def _indices(
+    dims: Sequence[int], operands: Sequence[tuple[_Axes, Sequence[int]]], most: int
+) -> list[Index]:
     """Halves the leading axis of the largest piece, until each is small or cannot be cut."""
-    steps = list(dims)
+    steps, may_cut = list(dims), {a for axes, _ in operands for a in axes} or range(len(dims))
     while True:
         sizes = [
             (math.prod(n if a is None else steps[a] for a, n in zip(axes, own, strict=True)), cuts)
             for axes, own in [(range(len(dims)), dims), *operands]
-            if (cuts := [a for a in axes if a is not None and steps[a] > 1])
+            if (cuts := [a for a in axes if a is not None and a in may_cut and steps[a] > 1])
         ]
         size, cuts = max(sizes, default=(0, []))
-        if size <= PIECE:
+        if size <= most:
             starts = [range(0, max(n, 1), max(s, 1)) for n, s in zip(dims, steps, strict=True)]
             return [
                 (*(slice(n, n + step) for n, step in zip(at, steps, strict=True)), ...)
@@ -41,7 +43,7 @@ def _indices(dims: Sequence[int], operands: Sequence[tuple[_Axes, Sequence[int]]
 
 def blocks(dims: Sequence[int]) -> list[Index]:
     """Indices that cover an array."""
-    return [(...,)] if math.prod(dims) <= PIECE else _indices(dims, [])
+    return [(...,)] if math.prod(dims) <= PIECE else _indices(dims, [], PIECE)
 
 
 def _axes(op: Instruction) -> list[_Axes] | None:
@@ -76,7 +78,9 @@ def pieces(op: Instruction, operands: Sequence[Any]) -> Iterator[tuple[Index, li
         yield (...,), list(operands)
         return
     given = list(zip(axes, operands, strict=True))
-    for at in _indices(op.shape.dims, [(own, x.shape) for own, x in given]):
+    # Each piece of a factor is read again for each piece of the other.
+    most = PIECE * (16 if op.opcode in ("dot", "convolution") else 1)
+    for at in _indices(op.shape.dims, [(own, x.shape) for own, x in given], most):
         yield (
             at,
             [x[(*(slice(None) if a is None else at[a] for a in own), ...)] for own, x in given],

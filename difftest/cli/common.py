@@ -83,7 +83,7 @@ def backend_options(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="NAME",
         default="gpu",
         show_default=True,
-        help="gpu, ref, xla, iree, or one that a package adds.",
+        help="gpu, ref, xla, xla-gpu, iree, pjrt, command, or package.module:name.",
     )
     return backend(settings_option(command))
 

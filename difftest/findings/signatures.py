@@ -11,7 +11,7 @@ from ...ir import Computation, InputError, Instruction, Module
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, TYPES, ElementType
-from ..backends import get_backend
+from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
 from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
 
@@ -43,9 +43,10 @@ class Symptoms(Protocol):
 
 @cache
 def _crash_patterns(backend: str) -> Patterns:
+    """Reading a finding must not import what it names, and it may outlive its backend."""
     try:
-        return traits_of(get_backend(backend)).crash_patterns
-    except InputError:  # Findings outlive the package that added their backend.
+        return traits_of(get_backend(backend)).crash_patterns if backend in backend_names() else ()
+    except InputError:
         return ()
 
 

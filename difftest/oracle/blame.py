@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...ir import HloError, Instruction, Module
+from ...ir import HloError, Instruction
 from ..backends import get_backend
 from ..backends.base import HasPasses
 from ..transform.runs import Run
-from ..transform.surgery import prefix, without_calls
+from ..transform.surgery import prefix
 from .check import Check
 from .expectation import Expectation
 from .partitioned import first_departure
 from .policy import QUICK, Policy
-from .sources import describe, source_of, stack_of
+from .sources import original, source_of, stack_of
 from .verdict import Verdict
 
 _ONLY_TOGETHER = (
@@ -32,19 +32,11 @@ def _again(verdict: Verdict, policy: Policy) -> Policy:
     return replace(policy, thorough=thorough, repeat=repeats_for(verdict))
 
 
-def _naming(verdict: Verdict, module: Module, op: Instruction, message: str) -> Verdict:
+def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Verdict:
+    module = check.expected.inlined
     source, stack = source_of(module, op), stack_of(module, op)
     lines = [message, *(f"  in {frame}" for frame in stack)]
     return replace(verdict, culprit=op.name, source=source, stack=stack, message="\n".join(lines))
-
-
-def original(module: Module, op: Instruction) -> Instruction:
-    """Copies and passes rename an instruction, but keep its place in the text."""
-    ops = list(module.entry.walk())
-    by_place = (x for x in ops if op.location and x.location == op.location)
-    found = next(by_place, None) or next((x for x in ops if x.name == op.name), op)
-    where = {"metadata": op.attr("metadata")} if op.attr("metadata") else {}
-    return replace(found, attributes={**found.attributes, **where})
 
 
 def _first_prefix(
@@ -52,7 +44,7 @@ def _first_prefix(
 ) -> Instruction | None:
     """Bisect for the instruction with which a leading part of the module first meets a test."""
     expected = check.expected
-    flat = without_calls(expected.module)
+    flat = expected.inlined
     ops = [op for op in flat.entry.instructions if op.opcode != "parameter"]
 
     def is_wrong(count: int) -> bool:
@@ -91,8 +83,7 @@ def _only_rounding(check: Check) -> str:
         return ""
     op = original(expected.module, steps.first_difference)
     text = (
-        "it differs from the reference only by rounding; "
-        f"that first arises at {describe(expected.module, op)}"
+        f"it differs from the reference only by rounding; that first arises at {check.describe(op)}"
     )
     is_narrow = any(x.shape.type.is_float and x.shape.type.bits < 32 for x in (op, *op.operands))
     if is_narrow and not expected.profile.rounds_each_op:
@@ -107,14 +98,14 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
         check.notes.wants_evidence |= verdict.tier == "tolerance"
         if (steps := check.steps) and steps.culprit:
             op = original(module, steps.culprit)
-            text = f"the first wrong instruction{steps.inside} is {describe(module, op)}"
+            text = f"the first wrong instruction{steps.inside} is {check.describe(op)}"
             is_result = repr(op) == repr(module.entry.root) and verdict.mismatches
             verdict = replace(
                 verdict,
                 wrong_op=repr(op),
                 mismatches=steps.mismatches + (() if is_result else verdict.mismatches),
             )
-            return _naming(verdict, module, op, text)
+            return _naming(verdict, check, op, text)
         is_vouched_for = steps and check.shows(steps)
         if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(check)):
             return replace(verdict, message=text)
@@ -126,16 +117,14 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
                 if x.opcode not in ("parameter", "tuple")
             ]
             names = ", ".join(dict.fromkeys(f"%{op.name}" for op in ops))
-            text = (
-                f"the first wrong kernel computes {names}; it ends in {describe(module, ops[-1])}"
-            )
+            text = f"the first wrong kernel computes {names}; it ends in {check.describe(ops[-1])}"
             verdict = replace(verdict, mismatches=kernels.mismatches + verdict.mismatches)
-            return _naming(verdict, module, ops[-1], text)
+            return _naming(verdict, check, ops[-1], text)
         if check.subject is not module and (
             op := first_departure(check.expected, check.backend, check.subject)
         ):
-            text = f"the modules first part at {describe(module, original(module, op))}"
-            return _naming(verdict, module, original(module, op), text)
+            text = f"the modules first part at {check.describe(op)}"
+            return _naming(verdict, check, original(module, op), text)
         if steps and check.subject is module:
             verdict = replace(verdict, message=_ONLY_TOGETHER)
 
@@ -146,8 +135,8 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
     may_bisect = search and check.subject is module and verdict.failure != "hang"
     if may_bisect and (op := _first_prefix(check, again, fails_alike)):
         op = original(module, op)
-        text = f"the module goes wrong as soon as it includes {describe(module, op)}"
-        return _naming(verdict, module, op, "\n".join(filter(None, [verdict.message, text])))
+        text = f"the module goes wrong as soon as it includes {check.describe(op)}"
+        return _naming(verdict, check, op, "\n".join(filter(None, [verdict.message, text])))
     return verdict
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Module, UnsupportedError
+from ...ir import Instruction, Module, UnsupportedError
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of
 from ..backends.base import Backend, traits_of
@@ -31,6 +31,7 @@ from .origins import NonFinite, freedoms
 from .partitioned import Partitioned
 from .progress import doing
 from .running import run_backend
+from .sources import describe, original
 from .spread import Fit, small
 from .step import StepNotes, Support
 from .stepwise import Steps, judge_steps
@@ -83,6 +84,10 @@ class Check:
         self.notes = StepNotes(wants_evidence=False, wants_allowances=expected.policy.thorough)
         self._judged_run = 1
         self._ahead: list[Any] | Verdict | None = None
+
+    def describe(self, op: Instruction) -> str:
+        """An instruction of the module or of a copy, with where it came from."""
+        return describe(self.expected.inlined, original(self.expected.module, op))
 
     # Is it allowed?
 

@@ -150,6 +150,8 @@ def by_bound(bound: Value | None, actual: Array, reference: Array) -> Fit:
     """
     element, holds, widths = type_of(reference), actual.shape == reference.shape, []
     for at in blocks(actual.shape) if holds else ():
+        if bound is None and actual[at].tobytes() == reference[at].tobytes():
+            continue
         is_held = ~differs(actual[at], reference[at])
         if isinstance(bound, Interval) and is_inexact(element):
             with np.errstate(all="ignore"):

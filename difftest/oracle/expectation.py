@@ -20,6 +20,7 @@ from ..bounds import Interval, Observer, Profile, UndecidableError
 from ..bounds.interval import BrokenPromiseError, Value, is_inexact, join, of, unknown_value
 from ..bounds.pieces import assembled, blocks
 from ..transform.runs import DeviceArgs
+from ..transform.surgery import without_calls
 from .noise import LOUD, Noisy
 from .policy import THOROUGH, Policy
 from .progress import doing
@@ -105,6 +106,11 @@ class Expectation:
     def reference(self) -> list[Any]:
         doing("running the reference")
         return on_devices(self.module, self.device_args, Interpreter)
+
+    @cached_property
+    def inlined(self) -> Module:
+        """Its tables have the frames of every op that a step or a bisection can name."""
+        return without_calls(self.module)
 
     @cached_property
     def has_loop(self) -> bool:

@@ -9,11 +9,10 @@ from ...ref.numerics import type_of
 from ..bounds import Profile, UndecidableError
 from ..bounds.allowances import needed
 from ..bounds.interval import is_inexact
-from .blame import first_non_finite, original
+from .blame import first_non_finite
 from .check import Check, Leaf
 from .compare import mismatches_in
 from .origins import NonFinite, freedoms, non_finite_origins
-from .sources import describe
 from .spread import error_of
 from .verdict import Output, Verdict
 
@@ -29,8 +28,8 @@ def listed(names: Sequence[str]) -> str:
 def _reason(check: Check, leaf: Leaf) -> tuple[str, str]:
     """Why there is no evidence, as a keyword and in words that end with what to try."""
     expected, support = check.expected, leaf.support
-    module, gap = expected.module, support and support.gap
-    step = f"{describe(module, original(module, gap.op))}{gap.inside}" if gap else ""
+    gap = support and support.gap
+    step = f"{check.describe(gap.op)}{gap.inside}" if gap else ""
     if leaf.is_newly_non_finite:
         return "not finite", (
             "the bounds allow for what is not finite here, but the reference has none of it; "
@@ -49,9 +48,9 @@ def _reason(check: Check, leaf: Leaf) -> tuple[str, str]:
             "accept it with --rtol"
         )
     if not gap and expected.policy.thorough:
-        free = freedoms(module, expected.device_args, expected.profile)
+        free = freedoms(expected.inlined, expected.device_args, expected.profile)
         op = free[leaf.device % len(free)][leaf.number]
-        step = describe(module, op) if op else ""
+        step = check.describe(op) if op else ""
     if step:
         return "unspecified", (
             f"{step} has more than one right result on these inputs, and the reference took "
@@ -94,15 +93,15 @@ def _outputs(check: Check, verdict: Verdict, lines: list[str]) -> tuple[Output, 
 
 def _non_finite(check: Check) -> Iterator[str]:
     expected, made = check.expected, defaultdict(list)
-    module, leaves = expected.module, [x for x in check.leaves if NonFinite.of(x.actual)]
+    leaves = [x for x in check.leaves if NonFinite.of(x.actual)]
     if new := [leaf for leaf in leaves if leaf.is_newly_non_finite]:
         op = first_non_finite(check)
         yield (
             f"{expected.names[new[0].number]} holds {NonFinite.of(new[0].actual)} that the "
-            f"reference does not{f'; that arises at {describe(module, op)}' if op else ''}"
+            f"reference does not{f'; that arises at {check.describe(op)}' if op else ''}"
         )
     if shared := [leaf for leaf in leaves if NonFinite.of(leaf.reference)]:
-        origins = non_finite_origins(module, expected.device_args)
+        origins = non_finite_origins(expected.inlined, expected.device_args)
         for leaf in shared:
             if op := origins[leaf.device % len(origins)][leaf.number]:
                 made[op].append(leaf)
@@ -110,7 +109,7 @@ def _non_finite(check: Check) -> Iterator[str]:
         yield (
             f"{listed([expected.names[leaf.number] for leaf in own])}: "
             f"{NonFinite.of(own[0].reference)} from finite values, in the reference too; "
-            f"that arises at {describe(module, op)}"
+            f"that arises at {check.describe(op)}"
         )
 
 

@@ -5,7 +5,6 @@ kept, and the large values of a mask lend no room to the small ones beside them.
 """
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ _WIDEST_GAP = 8
 """Binades. Values further apart than this are never pooled."""
 _CONSERVATISM = 4
 """The noise stands for the worst honest order of a sum, so it may be this much over `small`."""
+_BIAS = 1022
 _RESIDUE = 1 / 3
 
 
@@ -83,6 +83,8 @@ def error_of(actual: Array, reference: Array) -> float:
         return relative(differing, actual.size)
     apart, is_finite = [], True
     for at in parts:
+        if actual[at].tobytes() == reference[at].tobytes():
+            continue
         deviations = _deviations(actual[at], reference[at])
         apart.append(norm(deviations))
         is_finite &= bool(np.isfinite(deviations).all())
@@ -90,13 +92,18 @@ def error_of(actual: Array, reference: Array) -> float:
     return error if is_finite else max(error, 1.0)
 
 
+def _binades(x: Array) -> Array:
+    """The exponent fields in f64: 0 for a zero, and 2047 for what is not finite."""
+    wide = np.abs(x).astype(np.float64) if np.iscomplexobj(x) else widest(native(x))
+    return np.ascontiguousarray(wide).reshape(-1).view(np.int64) >> 52 & 2047
+
+
 def _pool_tops(reference: Array) -> Array:
     """The exponent above each pool's magnitudes."""
-    counts: Counter[int] = Counter()
-    for at in blocks(reference.shape):
-        sizes = _sizes(reference[at])
-        found = np.bincount(np.frexp(sizes[sizes != 0])[1] + 1100)
-        counts.update({int(n) - 1100: int(found[n]) for n in np.flatnonzero(found)})
+    found = sum(
+        np.bincount(_binades(reference[at]), minlength=2048) for at in blocks(reference.shape)
+    )
+    counts = {int(n) - _BIAS: int(found[n]) for n in np.flatnonzero(found) if 0 < n < 2047}
     exponents, tops, held = sorted(counts), [], 0
     for exponent, following in zip(exponents, [*exponents[1:], math.inf], strict=False):
         held += counts[exponent]
@@ -128,7 +135,9 @@ class Spread:
         if not is_inexact(self.element):
             return
         tops = _pool_tops(reference)
-        self._tops, self._exponents = tops, np.concatenate([tops[:1], tops])
+        self._exponents = np.concatenate([tops[:1], tops])
+        self._pool_of_binade = np.searchsorted(tops, np.arange(2048) - _BIAS) + 1
+        self._pool_of_binade[[0, -1]] = 0
         self._counts = np.zeros(len(tops) + 1)
         for at in blocks(reference.shape):
             self._counts += np.bincount(self._pools(at), minlength=len(tops) + 1)
@@ -140,8 +149,7 @@ class Spread:
         self._underflow = math.sqrt(self._counts * self._tiny**2 @ self._weights)
 
     def _pools(self, at: tuple[slice, ...]) -> Array:
-        sizes = _sizes(self.reference[at])
-        return (np.searchsorted(self._tops, np.frexp(sizes)[1]) + 1) * (sizes != 0)
+        return self._pool_of_binade[_binades(self.reference[at])]
 
     def _measured(self, values: Array, centre: Array | None, keeps_infinite: bool) -> _Distances:
         squares, largest = np.zeros((2, len(self._counts)))
@@ -149,7 +157,7 @@ class Spread:
             pools = self._pools(at)
             apart = _sizes(values[at]) if centre is None else _deviations(values[at], centre[at])
             apart = apart if keeps_infinite else np.where(np.isinf(apart), 0, apart)
-            apart = np.ldexp(apart, -self._exponents[pools])
+            apart = apart * np.ldexp(1.0, -self._exponents)[pools]
             squares += np.bincount(pools, apart * apart, len(squares))
             np.maximum.at(largest, pools, apart)
         return _Distances(np.minimum(squares, 1e250), np.minimum(largest, 1e125))

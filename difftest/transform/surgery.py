@@ -1,7 +1,7 @@
 """Edits to a module's entry computation, for blame and for shrinking."""
 
-import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...ir import Builder, Computation, Instruction, Module, Shape
@@ -10,8 +10,8 @@ from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.rewrite import rewrite_module
 from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
+from .frames import Frames
 
-_OP_NAME = re.compile(r'(?<=op_name=")(?:[^"\\]|\\.)*')
 _T = TypeVar("_T")
 
 
@@ -19,26 +19,21 @@ def with_entry(module: Module, entry: Computation) -> Module:
     return module.with_entry(entry, without=ENTRY_ATTRIBUTES)
 
 
-def _called_from(caller: Instruction, op: Instruction) -> dict[str, Any]:
-    """JAX shares the body of a small function, so only the call says where it is used."""
-    outer, inner = (str(x.attr("metadata") or "") for x in (caller, op))
-    if "stack_frame_id" in inner or "source_file" in inner or not outer:
-        return {}
-    name = "".join(f"/{name}" for name in _OP_NAME.findall(inner))
-    return {"metadata": _OP_NAME.sub(lambda found: found[0] + name, outer)}
-
-
 def without_calls(module: Module) -> Module:
+    frames = Frames(module)
+
     def inline(b: Builder, call: Instruction) -> Instruction | None:
         if call.opcode not in ("call", "fusion"):
             return None
         values = dict(zip(call.called[0].parameters, call.operands, strict=True))
         for op in (op for op in call.called[0].instructions if op not in values):
-            where = _called_from(call, op) if call.opcode == "call" else {}
-            values[op] = b.copy(op, [values[x] for x in op.operands], **where)
+            where = frames.inlined(call, op) if call.opcode == "call" else None
+            changes: Any = {"metadata": where} if where else {}
+            values[op] = b.copy(op, [values[x] for x in op.operands], **changes)
         return values[call.called[0].root]
 
-    return rewrite_module(module, inline, without=["is_scheduled"])
+    flat = rewrite_module(module, inline, without=["is_scheduled"])
+    return replace(flat, stack_frames=frames.text)
 
 
 def returning(module: Module, values: Sequence[Instruction]) -> Module:

@@ -15,7 +15,7 @@ from .races import AT_ONCE, READ, VERBS, Access
 from .warp_clocks import WARP, WarpClocks, widened
 
 
-class Transfer(NamedTuple):
+class BulkTransfer(NamedTuple):
     access: Access
     queue: Hashable
     """What is waited on for it."""
@@ -40,7 +40,7 @@ def _overlap(access: Access, other: Access) -> int | None:
 class AsyncProxy:
     def __init__(self, clocks: WarpClocks, describe: Callable[[int], str]) -> None:
         self._clocks, self._describe = clocks, describe
-        self.in_flight: list[Transfer] = []
+        self.in_flight: list[BulkTransfer] = []
         self._unfenced: list[Access] = []
 
     def _race(self, access: Access, row: int, rest: str) -> SanitizerError:
@@ -67,9 +67,9 @@ class AsyncProxy:
                 raise self._race(access, row, rest)
 
     def start(self, access: Access, queue: Hashable, groups: Array) -> None:
-        self.in_flight.append(Transfer(access, queue, groups[access.threads], _extent(access)))
+        self.in_flight.append(BulkTransfer(access, queue, groups[access.threads], _extent(access)))
 
-    def finish(self, queue: Hashable, is_due: Callable[[Transfer], Array]) -> Iterator[Access]:
+    def finish(self, queue: Hashable, is_due: Callable[[BulkTransfer], Array]) -> Iterator[Access]:
         transfers, self.in_flight = self.in_flight, []
         for transfer in transfers:
             due = is_due(transfer) if transfer.queue == queue else np.zeros(1, bool)

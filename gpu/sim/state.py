@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .async_proxy import AsyncProxy, Transfer
+from .async_proxy import AsyncProxy, BulkTransfer
 from .budget import STEP_OVERHEAD, Budget
 from .errors import PtxError, SanitizerError
 from .floats import Array
@@ -258,7 +258,7 @@ class Threads:
             self.proxy.start(access, queue, self.committed(grouped_by))
 
     def finish_transfers(
-        self, queue: Hashable, is_due: Callable[[Transfer], Array], agent: Hashable = None
+        self, queue: Hashable, is_due: Callable[[BulkTransfer], Array], agent: Hashable = None
     ) -> int:
         """Gives the time of their end. With no `agent`, their own threads are the ones to know."""
         clocks = self.clocks

@@ -15,6 +15,7 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
+from jaxlib.mlir import ir
 
 jax.config.update("jax_enable_x64", True)
 
@@ -63,7 +64,7 @@ def _compile(
     if not callbacks:
         return devices[0].client.compile_and_load(to_stablehlo(hlo), devices, options)
     with mlir.make_ir_context():
-        module, listed = mlir.ir.Module.parse(to_stablehlo(hlo)), _jax.DeviceList(tuple(devices))
+        module, listed = ir.Module.parse(to_stablehlo(hlo)), _jax.DeviceList(tuple(devices))
         return devices[0].client.compile_and_load(module, listed, options, callbacks)
 
 
