@@ -1,11 +1,12 @@
 """Checks a real model on its real weights: distilbert/distilgpt2, from Hugging Face.
 
-pip install ".[xla]" huggingface_hub safetensors tokenizers
+pip install ".[xla]" huggingface_hub safetensors
 python examples/distilgpt2.py [BACKEND] [FOLDER]
 
-FOLDER holds model.safetensors and tokenizer.json. Without it, they are downloaded.
+FOLDER holds model.safetensors and vocab.json. Without it, they are downloaded.
 """
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -17,10 +18,11 @@ import numpy as np
 from hlocheck import difftest, ir, ref
 
 HEADS = 12
+# Each word is one token of the model's vocabulary.
 TEXT = (
-    "A compiler turns a program into faster code that should give the same answers. When it does "
-    "not, the hard part is to tell a real fault from the rounding that every order of a sum brings, "
-    "and then to find the one instruction that is to blame."
+    "a compiler turns a program into faster code that should give the same answers and when it "
+    "does not the hard part is to tell a real fault from the rounding that every order of a sum "
+    "brings and then to find the one instruction that is to blame"
 )
 
 
@@ -28,7 +30,6 @@ def load(folder=None):
     """The weights by name, and the text's tokens."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
 
     def path(name):
         return str(Path(folder, name)) if folder else hf_hub_download("distilbert/distilgpt2", name)
@@ -38,7 +39,8 @@ def load(folder=None):
         for name, x in load_file(path("model.safetensors")).items()
         if not name.endswith((".attn.bias", ".attn.masked_bias"))
     }
-    return weights, np.int32(Tokenizer.from_file(path("tokenizer.json")).encode(TEXT).ids)
+    vocabulary = json.loads(Path(path("vocab.json")).read_bytes())
+    return weights, np.int32([vocabulary[f"Ġ{word}"] for word in TEXT.split()])
 
 
 def gpt2(weights, tokens):

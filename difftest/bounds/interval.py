@@ -180,15 +180,16 @@ def hull(x: Interval, y: Interval) -> Interval:
 def spacing(x: Array, element: ElementType) -> Array:
     """The unit in the last place. At an infinity it is the largest number's."""
     info = element.finfo
-    exponent = np.frexp(np.clip(np.abs(x), float(info.smallest_normal), float(info.max)))[1] - 1
-    return np.ldexp(1.0, exponent - info.nmant)
+    size = np.fmin(np.fmax(widest(np.abs(x)), float(info.smallest_normal)), float(info.max))
+    binade = np.asarray(size).view(np.int64) & 0x7FF << 52
+    return np.asarray(binade).view(np.float64) * 2.0**-info.nmant
 
 
 def _outward(element: ElementType, low: Array, high: Array) -> tuple[Array, Array]:
     """The nearest values of the type that enclose the ends."""
     largest = float(element.finfo.max)
-    down = np.floor(low / spacing(low, element)) * spacing(low, element)
-    up = np.ceil(high / spacing(high, element)) * spacing(high, element)
+    below, above = spacing(low, element), spacing(high, element)
+    down, up = np.floor(low / below) * below, np.ceil(high / above) * above
     down = np.where(np.isfinite(low), np.minimum(down, largest), low)
     up = np.where(np.isfinite(high), np.maximum(up, -largest), high)
     return np.where(down < -largest, -np.inf, down), np.where(up > largest, np.inf, up)

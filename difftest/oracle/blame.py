@@ -172,12 +172,7 @@ def blamed(check: Check, verdict: Verdict) -> Verdict:
         if thorough and is_fault and verdict.runs == 1:
             return replace(verdict, passes=_hiding_passes(check, verdict))
         return verdict
-    if (
-        verdict
-        and thorough
-        and verdict.tier != "tolerance"
-        and any(x.evidence != "equal" for x in check.leaves)
-    ):
+    if verdict and thorough and verdict.tier != "tolerance" and check.is_worth_stepping:
         return replace(verdict, message=_only_rounding(check))
     return verdict
 

@@ -39,6 +39,8 @@ from .verdict import Verdict
 
 _CHEAP_RUNS = 300
 _CHEAP_SECONDS = 3
+_FINE = 1e-4
+"""A large result that is held this closely has little left to hide."""
 _TIERS = {"steps": "stepwise", "rounding": "statistical"}
 
 
@@ -307,6 +309,12 @@ class Check:
                 found.append(far_mismatch(name, leaf.actual, leaf.reference, wrong))
         return found
 
+    @property
+    def is_worth_stepping(self) -> bool:
+        """For a result that has evidence: steps can still show a fault that rounding hides."""
+        differing = [leaf for leaf in self.leaves if leaf.evidence != "equal"]
+        return any(x.fit.resolution > _FINE or not self.expected.is_large for x in differing)
+
     def verdict(self, reruns: bool = True) -> Verdict:
         """With no blame and no explanation yet. Without `reruns`, the backend runs no copy."""
         verdict, expected = self.first_verdict(), self.expected
@@ -314,9 +322,8 @@ class Check:
             return verdict
         self.weigh()
         is_thorough = expected.policy.thorough and not expected.policy.has_tolerance
-        differs = any(leaf.evidence != "equal" for leaf in self.leaves)
         self.notes.wants_evidence = any(leaf.is_open for leaf in self.leaves)
-        if reruns and (self.notes.wants_evidence or (is_thorough and differs)):
+        if reruns and (self.notes.wants_evidence or (is_thorough and self.is_worth_stepping)):
             if (steps := self.steps) and steps.culprit and self.shows(steps):
                 self._convict(steps)
                 return self._wrong(verdict, "stepwise")
