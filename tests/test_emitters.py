@@ -139,7 +139,8 @@ def test_a_factor_that_overflows_tf32_spoils_only_its_own_sums(device):
     module, x, y = models.matmul("f32", 16, 16, 16), normal(16, 16), normal(16, 16, seed=1)
     x[0, 4], y[4] = np.finfo(np.float32).min, 0
     verdict = difftest.check(module, x, y, device=device, tf32=True)
-    assert verdict and verdict.tight_fraction > 0.8, str(verdict)
+    assert [output.reason for output in verdict.outputs] == ["not finite"], str(verdict)
+    assert np.isfinite(gpu.compile(module, device, tf32=True).run(x, y)[1:]).all()
     assert np.isfinite(gpu.compile(module, device, tf32=False).run(x, y)).all()
 
 

@@ -56,8 +56,7 @@ def get_backend(backend: str | Backend, **options: Any) -> Backend:
     for point in [EntryPoint(backend, backend, ENTRY_POINT_GROUP)] if ":" in backend else points:
         try:
             made: Any = point.load()
-            is_ready = not (callable(made) or options)
-            return made if is_ready else cast(Any, made)(**options)
+            return cast(Any, made(**options) if callable(made) or options else made)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             raise InputError(f"cannot make backend {backend} ({point.value}): {reason}") from None

@@ -8,21 +8,21 @@ from .indexing import index_type
 from .reducers import init_for, monoid_for
 from .relatives import partner
 from .swarm import INTEGER, NUMBER, REAL
-from .terms import Term
+from .terms import MotifValue
 
 _LONGEST_SEQUENCE = 1025
 
 
-def _rows(d: Draft, count: int) -> Term:
+def _rows(d: Draft, count: int) -> MotifValue:
     """A column of row numbers, where negative ones count from the end."""
     shape = Shape(index_type(d), (d.size(40), 1))
-    rows = Term(d, d.indices(shape, max(0, count - 1)))
+    rows = MotifValue(d, d.indices(shape, max(0, count - 1)))
     return (rows + count).where(rows.test("LT", 0), rows) if d.chance(0.6) else rows
 
 
 @motif("embedding segment-sum")
 def _by_rows(d: Draft, name: str) -> None:
-    table = Term(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
+    table = MotifValue(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
     if not table.shape.size or table.shape.size > 128 * table.dims[0]:
         return
     rows, rest = _rows(d, table.dims[0]), range(1, table.shape.rank)
@@ -59,7 +59,7 @@ def _by_rows(d: Draft, name: str) -> None:
 @motif("put-along-axis")
 def _put_along_axis(d: Draft, _: str) -> None:
     """One element into each row, as in the gradient of picking each row's label."""
-    x = Term(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
+    x = MotifValue(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
     if not x.shape.size:
         return
     axis, element = x.some_axis(), x.shape.type
@@ -96,7 +96,7 @@ def _running_total(d: Draft, _: str) -> None:
 
 @motif("floor-divide modulo")
 def _floored(d: Draft, name: str) -> None:
-    x = Term(d, d.operand("signed"))
+    x = MotifValue(d, d.operand("signed"))
     y = x.of(d.splat(x.shape) if d.chance(0.6) else partner(d, x.op))
     rest = x.apply("remainder", y)
     differ = rest.test("LT", 0).test("NE", y.test("LT", 0)).apply("and", rest.test("NE", 0))
@@ -107,7 +107,7 @@ def _floored(d: Draft, name: str) -> None:
 @motif("hash")
 def _hash(d: Draft, _: str) -> None:
     """A round of a counter-based generator: add, rotate, mix."""
-    x = Term(d, d.operand(INTEGER, allowed=lambda t: t.bits >= 8))
+    x = MotifValue(d, d.operand(INTEGER, allowed=lambda t: t.bits >= 8))
     y, bits = x.another(), x.shape.type.bits
     turn = d.random.randint(0, bits)
     rotated = y.apply("shift-left", turn).apply("or", y.apply("shift-right-logical", bits - turn))
@@ -117,7 +117,7 @@ def _hash(d: Draft, _: str) -> None:
 @motif("triangle")
 def _triangle(d: Draft, _: str) -> None:
     """A triangle or a diagonal of a matrix, and perhaps its sum."""
-    x = Term(d, d.operand(NUMBER, rank=2))
+    x = MotifValue(d, d.operand(NUMBER, rank=2))
     rank = x.shape.rank
     rows = x.positions(S32, rank - 2) + d.random.choice([0, 0, 1, -1])
     kept = x.where(rows.test(d.random.choice(["GE", "LE", "EQ"]), x.positions(S32, rank - 1)), 0)
@@ -126,7 +126,7 @@ def _triangle(d: Draft, _: str) -> None:
 
 @motif("roll difference")
 def _shifted(d: Draft, name: str) -> None:
-    x = Term(d, d.operand(NUMBER, rank=1))
+    x = MotifValue(d, d.operand(NUMBER, rank=1))
     axis = x.some_axis()
     size = x.dims[axis]
     cut = d.random.randint(0, size) if name == "roll" else min(1, size)
@@ -137,7 +137,7 @@ def _shifted(d: Draft, name: str) -> None:
 @motif("top-by-sort")
 def _top_by_sort(d: Draft, _: str) -> None:
     """The first few of an argsort."""
-    x = Term(d, d.operand(REAL, rank=1, most=min(d.room(), 1 << 16)))
+    x = MotifValue(d, d.operand(REAL, rank=1, most=min(d.room(), 1 << 16)))
     axis, element, b = x.some_axis(), x.shape.type, Builder("before")
     arrays = [x.op, x.positions(S32, axis).op][: d.random.randint(1, 2)]
     left, right, *_rest = (b.parameter(Shape(a.shape.type)) for a in arrays for _ in range(2))
@@ -152,7 +152,7 @@ def _top_by_sort(d: Draft, _: str) -> None:
 @motif("variance")
 def _variance(d: Draft, _: str) -> None:
     """Two reductions of one array."""
-    x = Term(d, d.operand(NUMBER, rank=1))
+    x = MotifValue(d, d.operand(NUMBER, rank=1))
     axis = x.some_axis()
     mean, square = (y.reduced("add", axis) / (x.dims[axis] or 1) for y in (x, x * x))
     d.keep((square - mean * mean).op)

@@ -7,13 +7,13 @@ from ...ir.builder import scalar_computation
 from ...ir.types import F32, S32, TYPES
 from .draft import Draft, motif
 from .reducers import init_for
-from .terms import Term
+from .terms import MotifValue
 
 _ACTIVATIONS = ("relu", "relu6", "leaky-relu", "gelu", "gelu-erf", "silu", "softplus")
 
 
-def _activations(d: Draft, rank: int = 0, most: int = 4096) -> Term:
-    return Term(d, d.operand("float", rank, d.room(most), lambda t: t.bits >= 16))
+def _activations(d: Draft, rank: int = 0, most: int = 4096) -> MotifValue:
+    return MotifValue(d, d.operand("float", rank, d.room(most), lambda t: t.bits >= 16))
 
 
 def _tile_size(d: Draft) -> int:
@@ -23,22 +23,22 @@ def _tile_size(d: Draft) -> int:
     )
 
 
-def _widened(x: Term) -> Term:
+def _widened(x: MotifValue) -> MotifValue:
     """Mixed precision does its statistics in f32."""
     return x.to(F32) if x.shape.type.bits < 32 and x.d.chance(0.6) else x
 
 
-def _softmax(x: Term, axis: int) -> Term:
+def _softmax(x: MotifValue, axis: int) -> MotifValue:
     powers = (x - x.across("maximum", axis)).apply("exponential")
     return powers / powers.across("add", axis)
 
 
-def _log_softmax(x: Term, axis: int) -> Term:
+def _log_softmax(x: MotifValue, axis: int) -> MotifValue:
     shifted = x - x.across("maximum", axis)
     return shifted - shifted.apply("exponential").across("add", axis).apply("log")
 
 
-def _activated(x: Term, name: str) -> Term:
+def _activated(x: MotifValue, name: str) -> MotifValue:
     if name == "gelu":
         inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
         return x * ((inner.apply("tanh") + 1) * 0.5)
@@ -90,7 +90,7 @@ def _dense(d: Draft, name: str) -> None:
         x = _activations(d, 2, 2048)
     else:
         element = d.element("float", lambda t: t.bits >= 16)
-        x = Term(d, d.source(Shape(element, (_tile_size(d), _tile_size(d)))))
+        x = MotifValue(d, d.source(Shape(element, (_tile_size(d), _tile_size(d)))))
     rows = max(1, math.prod(x.dims[:-1]))
     weights = [x.dims[-1], max(1, min(_tile_size(d), 2 * d.room() // rows))]
     y = x @ x.another(weights)
@@ -109,7 +109,7 @@ def _attention(d: Draft, _: str) -> None:
     if d.chance(0.6):  # In a model's proportions, with more keys than a tile holds.
         batch, keys, width = batch[:1], d.long_size(129), d.random.choice([16, 24, 32])
         queries = d.random.choice([1, 8, 16, 17, 24])
-    q = Term(d, d.like(Shape(element, (*batch, queries, width))))
+    q = MotifValue(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank
     turned = k.of(d.b.transpose(k.op, [*range(rank - 2), rank - 1, rank - 2]))
@@ -181,7 +181,7 @@ def _conv_block(d: Draft, _: str) -> None:
     element, size = d.element("float", lambda t: t.bits >= 16), d.random.choice([1, 3, 3])
     height, width = (d.random.randint(2, 17 if d.swarm.growth > 1 else 7) for _ in range(2))
     inputs, outputs = (d.size(33 if d.swarm.growth > 1 else 8) for _ in range(2))
-    x = Term(d, d.like(Shape(element, (d.size(2), height, width, inputs))))
+    x = MotifValue(d, d.like(Shape(element, (d.size(2), height, width, inputs))))
     window = [WindowDim(size, d.random.choice([1, 1, 2]), size // 2, size // 2)] * 2
     labels = ConvDims((0, 3, 1, 2), (2, 3, 0, 1), (0, 3, 1, 2))
     kernel = x.another([size, size, inputs, outputs])

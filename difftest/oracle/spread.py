@@ -5,7 +5,7 @@ kept, and the large values of a mask lend no room to the small ones beside them.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,7 +100,7 @@ def _binades(x: Array) -> Array:
 
 def _pool_tops(reference: Array) -> Array:
     """The exponent above each pool's magnitudes."""
-    found = sum(
+    found: Any = sum(
         np.bincount(_binades(reference[at]), minlength=2048) for at in blocks(reference.shape)
     )
     counts = {int(n) - _BIAS: int(found[n]) for n in np.flatnonzero(found) if 0 < n < 2047}

@@ -154,6 +154,10 @@ INTEGER: dict[str, Callable[..., Array]] = {
 """These take the type's width first."""
 
 
+_MOST_AT_ONCE = 1 << 18
+"""Elements of a function that is worked out in f64, whose copies would dwarf the arrays."""
+
+
 def arithmetic(opcode: str, result: ElementType, *operands: Array) -> Array:
     element = type_of(operands[0])
     if element.is_integer and opcode in INTEGER:
@@ -175,7 +179,16 @@ def arithmetic(opcode: str, result: ElementType, *operands: Array) -> Array:
 
 @evaluates(" ".join(TRANSCENDENTAL | DIRECT | INTEGER))
 def _arithmetic(_: Interpreter, op: Instruction, *operands: Array) -> Array:
-    return arithmetic(op.opcode, op.shape.type, *common_extent(op, operands))
+    given = common_extent(op, operands)
+    dims = given[0].shape
+    is_large = given[0].size > _MOST_AT_ONCE and all(x.shape == dims for x in given)
+    if not (is_large and op.opcode in TRANSCENDENTAL):
+        return arithmetic(op.opcode, op.shape.type, *given)
+    result, flat = np.empty(dims, op.shape.type.dtype), [x.reshape(-1) for x in given]
+    for start in range(0, result.size, _MOST_AT_ONCE):
+        at = slice(start, start + _MOST_AT_ONCE)
+        result.reshape(-1)[at] = arithmetic(op.opcode, op.shape.type, *(x[at] for x in flat))
+    return result
 
 
 def fma(x: Array, y: Array, z: Array) -> Array:
