@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import models
 import numpy as np
@@ -10,7 +9,7 @@ from support import hlo, normal
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.cli import main
 from hlocheck.gpu.analysis.tiling import FusionRegion
-from hlocheck.gpu.codegen import nvrtc
+from hlocheck.gpu.codegen import cubin
 from hlocheck.gpu.options import Options
 from hlocheck.gpu.planning import autotune
 from hlocheck.gpu.schemes import schemes_for
@@ -168,18 +167,13 @@ def test_autotuning_keeps_the_fastest_and_remembers_it(tmp_path, monkeypatch):
 
 
 def test_a_kernel_that_spills_is_given_more_registers(monkeypatch):
-    compile_cuda = nvrtc.compile_cuda
+    resources = cubin.resources
 
-    def spilling(source, *rest):
-        binary = compile_cuda(source, *rest)
-        log = (
-            binary.log
-            if ", 1) " in source
-            else binary.log.replace(" 0 bytes spill", " 8 bytes spill")
-        )
-        return replace(binary, log=log)
+    def spilling(binary, ptx):
+        spills = 0 if ".minnctapersm" in ptx else 8
+        return {name: x._replace(spill_bytes=spills) for name, x in resources(binary, ptx).items()}
 
-    monkeypatch.setattr(nvrtc, "compile_cuda", spilling)
+    monkeypatch.setattr(cubin, "resources", spilling)
     program = gpu.compile(hlo("x = f32[4] parameter(0)\nr = negate(x)"), gpu.Simulator())
     assert (program.summary()["spill_bytes"], program.summary()["kernels"]) == (0, 1)
     assert len(program._latest.executable.binaries) == 2
