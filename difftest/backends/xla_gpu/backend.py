@@ -159,9 +159,10 @@ class XlaGpuBackend:
                 dump=dump,
             )
         except ExecutionError as error:
+            # XLA's verifier speaks alike of what it was given and of what a pass has broken.
             if _BAD_INPUT.search(error.message) and not error.signal:
                 raise UnsupportedError(error.message[:2000]) from None
-            raise sorted_out(error) from None
+            raise (error if "\nFailed after " in error.message else sorted_out(error)) from None
 
     def program(self, module: Module, device_args: DeviceArgs) -> XlaProgram:
         if not self._last or self._last[:2] != (module, len(device_args)):
