@@ -17,7 +17,6 @@ from hlocheck.difftest.backends.xla_gpu import memory
 from hlocheck.difftest.backends.xla_gpu.targets import target_spec
 from hlocheck.difftest.findings.reproducer import standalone_script
 from hlocheck.difftest.oracle.checking import quick_check
-from hlocheck.difftest.oracle.kernels import judge_kernels
 from hlocheck.difftest.transform.runs import Run
 
 needs_plugin = pytest.mark.skipif(
@@ -118,8 +117,8 @@ def test_a_global_module_goes_through_the_partitioner():
 @needs_plugin
 def test_a_library_call_is_evaluated_by_its_meaning_and_named():
     module = hlo("x = f32[3,8] parameter(0)\ny = c64[3,5] fft(x), fft_type=RFFT, fft_length={8}")
-    assert difftest.check(module, normal(3, 8), backend=(backend := get_backend("xla-gpu")))
-    assert backend.notes(module) == ["evaluated by their meaning, not run: cuFFT"]
+    verdict = difftest.check(module, normal(3, 8), backend="xla-gpu")
+    assert verdict and "evaluated by their meaning, not run: cuFFT" in str(verdict)
 
 
 FUSED = """HloModule m, is_scheduled=true
@@ -174,10 +173,18 @@ def with_edited_ptx(monkeypatch, old, new):
 def test_a_wrong_kernel_is_named_with_its_emitter_and_line(monkeypatch):
     """The fault shows only where the two ops share a kernel."""
     backend = with_edited_ptx(monkeypatch, r"(?s)(mul\.rn\.f32.*)add\.rn\.f32", r"\1sub.rn.f32")
-    module, args = hlo(f"{SQUARE}\nz = add(y, x)"), [[normal(40, 3)]]
-    found = judge_kernels(module, args, backend, backend.profile)
-    said = backend.describe_kernel(found.culprit)
-    assert re.search(r"kernel \w+ is from XLA's loop emitter; it starts at line \d+", said)
+    verdict = difftest.check(hlo(f"{SQUARE}\nz = add(y, x)"), normal(40, 3), backend=backend)
+    said = r"first wrong kernel \w+ is from XLA's loop emitter; it starts at line \d+"
+    assert re.search(said, verdict.message) and verdict.passes == ("fusion",)
+
+
+@needs_plugin
+def test_a_skipped_conversion_is_allowed_only_with_excess_precision():
+    module = hlo("x = s32[9] parameter(0)\ny = bf16[9] convert(x)\nz = f32[9] convert(y)")
+    x = np.arange(1001, 1010, dtype=np.int32)
+    assert "skipped conversions" in difftest.check(module, x, backend="xla-gpu").allowances
+    assert difftest.check(module, x, backend="xla-gpu", xla_allow_excess_precision=False)
+    assert difftest.check(module, x, backend="xla-gpu", strict=True).verdict == "fail"
 
 
 @needs_plugin

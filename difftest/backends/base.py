@@ -86,6 +86,13 @@ class HasKernels(Protocol):
 
 
 @runtime_checkable
+class DescribesKernels(Protocol):
+    def describe_kernel(self, op: Instruction) -> str:
+        """Where the code is of a kernel that `run_observed` has just shown, and what made it."""
+        ...
+
+
+@runtime_checkable
 class HasNotes(Protocol):
     def notes(self, module: Module) -> list[str]:
         """What a verdict must say of how this module has just been run."""

@@ -226,9 +226,12 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
     exact = of(convert(x.low, target))
     if target.is_float:
         # To quantise is the whole point of a conversion to 8 bits or fewer.
-        may_skip = run.outward and source.is_float and target.bits > 8
+        may_skip = run.outward and (
+            run.profile.skips_conversions or (source.is_float and target.bits > 8)
+        )
+        is_long = source.is_integer and source.bits == 64
         ends = [
-            widest(end if source.is_float else convert(end, target) if source.bits == 64 else end)
+            widest(convert(end, target) if is_long and not may_skip else end)
             for end in (x.low, x.high)
         ]
         result = where(

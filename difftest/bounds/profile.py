@@ -58,6 +58,8 @@ class Profile:
     """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
     computes_f8_in_f16: bool = False
     """A float of 8 bits or fewer is worked out in f16, and so rounded twice."""
+    skips_conversions: bool = False
+    """Excess precision also covers a conversion from an integer, or to 8 bits or fewer."""
     excluded_rewrites: frozenset[str] = frozenset()
     """The names of the rules that `rewrites_algebra` does not grant."""
     partial_sums: int = 0
@@ -112,7 +114,7 @@ def _allows_less_than_highest(op: Instruction) -> bool:
     return "highest" not in str(op.attr("operand_precision")).lower()
 
 
-XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True)
+XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True, skips_conversions=True)
 
 IREE = Profile(
     ulps=_COMPILERS_ULPS,

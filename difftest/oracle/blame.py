@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from ...ir import HloError, Instruction
 from ..backends import get_backend
-from ..backends.base import HasPasses
+from ..backends.base import DescribesKernels, HasPasses
 from ..transform.runs import Run
 from ..transform.surgery import prefix
 from .check import Check
 from .expectation import Expectation
+from .kernels import judge_kernels
 from .partitioned import first_departure
 from .policy import QUICK, Policy
 from .sources import original, source_of, stack_of
@@ -164,10 +165,26 @@ def _hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
         return ()
 
 
+def _with_kernel(check: Check, verdict: Verdict) -> Verdict:
+    backend = check.backend
+    if verdict.failure != "wrong result" or not isinstance(backend, DescribesKernels):
+        return verdict
+    # Other modules have run since, and the backend describes only the last.
+    given = check.expected
+    kernels = judge_kernels(check.subject, given.device_args, backend, given.profile)
+    if not kernels:
+        return verdict
+    text = "no kernel is seen to be wrong on its inputs: suspect a pass, a library or a buffer"
+    if kernels.culprit:
+        text = f"the first wrong {backend.describe_kernel(kernels.culprit)}"
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, text])))
+
+
 def blamed(check: Check, verdict: Verdict) -> Verdict:
     thorough = check.expected.policy.thorough
     if verdict.verdict == "fail":
         verdict = with_culprit(check, verdict, search=thorough)
+        verdict = _with_kernel(check, verdict) if thorough else verdict
         is_fault = verdict.culprit or verdict.tier != "tolerance"
         if thorough and is_fault and verdict.runs == 1:
             return replace(verdict, passes=_hiding_passes(check, verdict))

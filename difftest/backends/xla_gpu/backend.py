@@ -4,16 +4,18 @@ import os
 import random
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
 from ....ir.devices import device_grid
 from ....ir.parser import suggestion
 from ....ir.portable import flat_arguments, nested_result
 from ....ir.values import checked_arguments
-from ...bounds.profile import XLA_GPU
+from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
 from ..pjrt import pjrt_source
@@ -65,7 +67,6 @@ class XlaGpuBackend:
     """docs/xla-gpu.md lists the options. Any that starts with `xla_` is XLA's own."""
 
     name = "xla-gpu"
-    profile = XLA_GPU
     traits = Traits(refusals_are_findings=False, is_native=False, crash_patterns=CRASH_PATTERNS)
 
     def __init__(self, **options: Any) -> None:
@@ -80,8 +81,14 @@ class XlaGpuBackend:
         self.target, self._spec = target_spec(str(options.get("target", "H100")))
         self._triton = _triton_config(options)
         self._xla = XlaBackend(**{k: options[k] for k in ("python", "timeout") if k in options})
-        self._last: tuple[Module, int, XlaProgram] | None = None
+        self._programs: WeakKeyDictionary[Module, XlaProgram] = WeakKeyDictionary()
         """Repeats and other inputs run one module many times."""
+        self._last_run: XlaProgram | None = None
+
+    @property
+    def profile(self) -> Profile:
+        keeps_excess = self.options.get("xla_allow_excess_precision", True)
+        return replace(XLA_GPU, skips_conversions=bool(keeps_excess))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self.options,)
@@ -165,15 +172,12 @@ class XlaGpuBackend:
             raise (error if "\nFailed after " in error.message else sorted_out(error)) from None
 
     def program(self, module: Module, device_args: DeviceArgs) -> XlaProgram:
-        if not self._last or self._last[:2] != (module, len(device_args)):
-            request, dump, self._last = (
-                self._request(module, device_args),
-                self._dump_folder(),
-                None,
-            )
+        known = self._programs.get(module)
+        if not known or known.argument_lists != len(device_args):
+            request, dump = self._request(module, device_args), self._dump_folder()
             compiled = self._compile("compile_module", request, dump) | {"is_kept": bool(dump)}
-            self._last = module, len(device_args), XlaProgram(compiled, tuple(request["grid"]))
-        return self._last[2]
+            self._programs[module] = XlaProgram(compiled, tuple(request["grid"]), len(device_args))
+        return self._programs[module]
 
     def _dump_folder(self) -> str | None:
         if not (given := self.options.get("dump") or self.options.get("xla_dump_to")):
@@ -191,6 +195,7 @@ class XlaGpuBackend:
         self, module: Module, device_args: DeviceArgs, observe: Observer | None
     ) -> list[Any]:
         program, request = self.program(module, device_args), self._request(module, device_args)
+        self._last_run = program
         if (dims := request["global_shapes"]) is None:
             results = program.run(request["device_args"], observe)
         else:
@@ -200,12 +205,12 @@ class XlaGpuBackend:
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 
     def describe_kernel(self, op: Instruction) -> str:
-        return self._last[2].describe(op.name) if self._last else ""
+        return self._last_run.describe(op.name) if self._last_run else ""
 
     def notes(self, module: Module) -> list[str]:
-        if not self._last or self._last[0] is not module:
+        if module not in self._programs:
             return []
-        program, notes = self._last[2], []
+        program, notes = self._programs[module], []
         if not self.as_is and module.attributes.get("is_scheduled"):
             notes.append("compiled afresh: -O as_is=true keeps this module's fusions and layouts")
         elif self.as_is and not self._keeps(module):

@@ -47,12 +47,12 @@ def _assembled(parts: Sequence[Any], sharding: Sharding, local: Shape, dims: lis
 
 
 class XlaProgram:
-    def __init__(self, compiled: Proto, grid: tuple[int, int]) -> None:
+    def __init__(self, compiled: Proto, grid: tuple[int, int], argument_lists: int) -> None:
         try:
             self.module = parse(compiled["hlo"])
         except HloError as error:
             raise UnsupportedError(f"hlocheck cannot read what XLA compiled: {error}") from None
-        self._compiled, self._grid = compiled, grid
+        self._compiled, self._grid, self.argument_lists = compiled, grid, argument_lists
         parameters = Shape.tuple_of(x.shape for x in self.module.entry.parameters)
         self._inputs, self._outputs = map(array_leaves, (parameters, self.module.entry.root.shape))
         if any(shape.is_dynamic for shape in (*self._inputs, *self._outputs)):
