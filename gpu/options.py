@@ -14,8 +14,9 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "split_length": (4, 16, 64),
     "transpose": ("loop", "tiled"),
     "transpose_tile": (32, 64),
-    "matmul": ("loop", "tiled", "tensor"),
-    "matmul_tile": (16, 32, 64, 128),
+    "matmul": ("loop", "tiled", "tensor", "warpgroup"),
+    "matmul_tile": (16, 32, 64, 128, 256),
+    "matmul_blocks": (1, 2, 3),
     "matmul_stages": (2, 3, 4),
     "attention": ("online", "exact", "unfused"),
     "attention_tile": (16, 32, 64),
@@ -43,6 +44,8 @@ class Options:
     """Avoid floating-point atomics, so that every run gives the same bits."""
     tf32: bool | None = None
     """Whether f32 products of default precision may use TF32. By default, only large ones may."""
+    fp8: bool = False
+    """Whether 8-bit floats may use Hopper's own products, which keep fewer bits of their sums."""
     autotune: bool = True
     """On a GPU, time the best few plans of each large kernel."""
     target: str | None = None
@@ -57,6 +60,7 @@ class Options:
     matmul: str | None = None
     matmul_tile: int | None = None
     matmul_stages: int | None = None
+    matmul_blocks: int | None = None
     attention: str | None = None
     attention_tile: int | None = None
     scan: str | None = None
@@ -77,7 +81,7 @@ class Options:
                     f"{name} must be one of {', '.join(map(str, choices))}, "
                     f"not {getattr(self, name)!r}"
                 )
-        for name in ("tf32", "autotune"):
+        for name in ("tf32", "fp8", "autotune"):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.host_size is not None and (

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 WARP = 32
+WARPGROUP = 4 * WARP
 SECTOR_BYTES = 32
 VECTOR_BYTES = 16
 STATIC_SHARED_BYTES = 48 << 10
@@ -24,6 +25,8 @@ class Target:
     tensor_rate: float = 0
     """16-bit multiply-adds a second through `mma.sync`; 0 before Ampere, which also brings
     `cp.async`."""
+    warpgroup_rate: float = 0
+    """The same through `wgmma`, which only Hopper has."""
 
     @property
     def instruction_rate(self) -> float:
@@ -37,8 +40,8 @@ TARGETS = {
         Target("P100", 56, 64, 1.48e9, 0.732e12, 4 << 20, 48 << 10),
         Target("V100", 80, 64, 1.53e9, 0.9e12, 6 << 20, 96 << 10),
         Target("A100", 108, 64, 1.41e9, 2.039e12, 40 << 20, 163 << 10, 156e12),
-        Target("H100", 132, 128, 1.755e9, 3.35e12, 50 << 20, 227 << 10, 306e12),
-        Target("H200", 132, 128, 1.755e9, 4.8e12, 50 << 20, 227 << 10, 306e12),
+        Target("H100", 132, 128, 1.755e9, 3.35e12, 50 << 20, 227 << 10, 306e12, 494e12),
+        Target("H200", 132, 128, 1.755e9, 4.8e12, 50 << 20, 227 << 10, 306e12, 494e12),
     )
 }
 _NEAREST = {60: "P100", 70: "V100", 80: "A100", 90: "H100"}
@@ -57,4 +60,5 @@ def target_for(arch: str | None, name: str | None) -> Target:
         target,
         shared_bytes=min(shared << 10, target.shared_bytes),
         tensor_rate=target.tensor_rate if min(numbers) >= 80 else 0,
+        warpgroup_rate=target.warpgroup_rate if set(numbers) == {90} else 0,
     )

@@ -26,6 +26,8 @@ def draw_options(
         options["deterministic"] = True
     if source.random() < share / 2:
         options["tf32"] = True
+    if source.random() < share:
+        options["fp8"] = True
     if devices > 1:
         options["simulator_seed"] = source.getrandbits(16)
         rare = {

@@ -12,6 +12,8 @@ from .maps import Read, Symbols, maps, window_source
 FULL_PRECISION = "{highest,highest}"
 """The `operand_precision` of the dots that the compiler makes for ops that promise more."""
 TF32_ALGORITHM = "dot_tf32_tf32_f32"
+FP8_NAMES = {"f8e4m3fn": "e4m3", "f8e5m2": "e5m2"}
+"""The 8-bit floats that tensor cores have, as PTX calls them."""
 _LEAST_FOR_TF32 = 1 << 27
 """Multiply-adds. Fewer take about as long as a launch, so rounding them would buy nothing."""
 
@@ -145,6 +147,15 @@ def _product(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
     batch, *outers = product.coordinates(index)
     depth = symbols.step(product.sizes[3])
     return [product.read(side, batch, outer, depth) for side, outer in enumerate(outers)]
+
+
+def may_use_fp8(op: Instruction, setting: bool) -> bool:
+    """Whether a product may be summed by Hopper's 8-bit instructions, given the option `fp8`."""
+    if not setting or op.opcode not in ("dot", "convolution"):
+        return False
+    is_fp8 = all(x.shape.type.name in FP8_NAMES for x in op.operands)
+    is_highest = "highest" in str(op.attr("operand_precision")).lower()
+    return is_fp8 and not is_highest and contraction_of(op).accumulator is F32
 
 
 def may_use_tf32(op: Instruction, setting: bool | None) -> bool:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import Computation, Instruction, UnsupportedError
+from ...ir.ops.elementwise import is_elementwise
 from ...ir.registry import registrar
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from ..analysis.indexing import LONGEST_TEXT, Index, Indices, delinearize, linearize
-from ..analysis.maps import Read
+from ..analysis.maps import MOVES, Read
 from ..analysis.tiling import FusionRegion
+from .code import Code
 from .kernel import KernelBuilder
 from .scalars import ctype
 
@@ -18,7 +20,11 @@ Emitter = Callable[["Elements", Instruction, Indices], Any]
 
 EMITTERS: dict[str, Emitter] = {}
 
-emits = registrar(EMITTERS)
+PAIRED: dict[str, Callable[[Code, Instruction, list[list[str]]], list[str] | None]] = {}
+"""Given each operand's values in two lanes, an op's own, if one instruction can give both."""
+
+emits, emits_pairs = registrar(EMITTERS), registrar(PAIRED)
+_PLAIN_MOVES = ("broadcast", "transpose", "slice", "reverse")
 
 
 def unsupported(op: Instruction, reason: str = "") -> UnsupportedError:
@@ -54,11 +60,14 @@ class Elements:
             raise unsupported(op, "it has no kernel at this point")
         return self.code.remember(key, value)
 
-    def at_position(self, op: Instruction, position: Index) -> Any:
-        """The element at a row-major position."""
+    def index_of(self, op: Instruction, position: Index) -> Indices:
         if len(position.text) > LONGEST_TEXT:
             position = self.code.index(position.text, position.low, position.high)
-        return self.at(op, delinearize(position, op.shape.leaves()[0].dims))
+        return delinearize(position, op.shape.leaves()[0].dims)
+
+    def at_position(self, op: Instruction, position: Index) -> Any:
+        """The element at a row-major position."""
+        return self.at(op, self.index_of(op, position))
 
     def read(self, read: Read) -> Any:
         return self.at(read.operand, read.index)
@@ -113,7 +122,7 @@ class Elements:
         self, region: FusionRegion, runs: Sequence[tuple[Instruction, Sequence[Index]]]
     ) -> None:
         """Every load comes before any store, so that the kernel can work in place."""
-        values = [[self.at_position(op, p) for p in positions] for op, positions in runs]
+        values = [at_positions(op, [self] * len(positions), positions) for op, positions in runs]
         for (op, positions), lanes in zip(runs, values, strict=True):
             self.store(region, op, positions, lanes)
 
@@ -126,3 +135,40 @@ class Elements:
         frame = Elements(self.kernel, {hero: hero.shape.nest(values)})
         for number, value in enumerate(flatten(frame.at_position(fusion.root, position))):
             self.kernel.store(number, position, value)
+
+
+Lane = tuple[Elements, Indices]
+
+
+def _sources(op: Instruction, lane: Lane) -> list[tuple[Instruction, Indices]]:
+    e, index = lane
+    if op.opcode == "reshape":
+        return [(op.operands[0], e.index_of(op.operands[0], linearize(index, op.shape.dims)))]
+    if op.opcode in _PLAIN_MOVES:
+        return [(read.operand, read.index) for read in MOVES[op.opcode](op, index, e)]
+    return [(x, index if x.shape.dims else ()) for x in op.operands] if is_elementwise(op) else []
+
+
+def _pair(op: Instruction, lanes: Sequence[Lane]) -> None:
+    frames, code = [e for e, _ in lanes], lanes[0][0].code
+    if lanes[0] == lanes[1] or any(op in e.bound or code.recall((e, op, i)) for e, i in lanes):
+        return
+    operands = []
+    for (x, low), (_, high) in zip(*(_sources(op, lane) for lane in lanes), strict=True):
+        operands.append(together(x, list(zip(frames, (low, high), strict=True))))
+    if op.opcode in PAIRED and operands and (values := PAIRED[op.opcode](code, op, operands)):
+        for (e, index), value in zip(lanes, values, strict=True):
+            code.remember((e, op, index), value)
+
+
+def together(op: Instruction, lanes: Sequence[Lane]) -> list[Any]:
+    """An op's value in each lane. Neighbouring lanes share the instructions that work on pairs."""
+    for first in range(0, len(lanes) - 1, 2):
+        _pair(op, lanes[first : first + 2])
+    return [e.at(op, index) for e, index in lanes]
+
+
+def at_positions(
+    op: Instruction, frames: Sequence[Elements], positions: Sequence[Index]
+) -> list[Any]:
+    return together(op, [(e, e.index_of(op, p)) for e, p in zip(frames, positions, strict=True)])

@@ -1,15 +1,15 @@
 """A kernel under construction, with its buffers, and the finished result."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ...ir import Shape
 from ..analysis.indexing import Index
-from ..devices.base import Dim3
+from ..devices.base import Dim3, Memory, TiledTensor
 from ..targets import VECTOR_BYTES, WARP
 from .code import Code
 from .scalars import ctype, from_memory, to_memory
@@ -19,10 +19,11 @@ MAX_DIRECT_ARGUMENTS = 480
 
 _HEADERS = {
     "integers": ("Int<",),
-    "floats": ("float_", "to_", "from_", "Minifloat", "complex_", "linalg::"),
+    "floats": ("float_", "to_", "from_", "paired(", "Minifloat", "complex_", "linalg::"),
     "complex": ("complex_", "linalg::"),
     "atomics": ("atomic_update",),
-    "tiles": ("multiply_tiles",),
+    "tiles": ("multiply_tiles", "PanelTile", "FactorTile"),
+    "warpgroups": ("PanelTile",),
     "peers": ("peer_barrier",),
     "digamma": ("digamma(",),
     "matrices": ("linalg::",),
@@ -45,7 +46,7 @@ def program_source(kernels: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are its buffers, then its integers. Nothing from a module's names gets in."""
+    """Its arguments are its buffers, integers and tensor maps. No name from a module gets in."""
 
     emitter: str
     body: str
@@ -59,18 +60,25 @@ class Kernel:
     shared_bytes: int = 0
     """Of dynamic (`extern __shared__`) memory, for each block."""
     parts: frozenset[str] = frozenset()
-    """The emitters of the kernels that it runs side by side."""
+    """The emitters of the kernels that it runs side by side, and its notable features."""
+    tensors: tuple[TiledTensor[int], ...] = ()
+    """Its tensor maps, each over one of its buffers."""
+    is_roomy: bool = False
+    """Whether it takes all the registers that one block can have."""
 
     @property
     def extents(self) -> tuple[Dim3, Dim3]:
         """Its grid and its block."""
         return (self.blocks, 1, 1), (self.threads, 1, 1)
 
+    def tensor_maps(self, buffers: Sequence[Memory]) -> list[TiledTensor[Memory]]:
+        """Given its inputs and outputs by number."""
+        return [TiledTensor(buffers[t.memory], *astuple(t)[1:]) for t in self.tensors]
+
     def source(
         self, aliased: frozenset[int] = frozenset(), is_roomy: bool = False
     ) -> tuple[str, str]:
-        """The code, after a name that hashes it. `aliased` buffers overlap another. A roomy kernel
-        may take all the registers that one block can have."""
+        """The code, after a name that hashes it. `aliased` buffers overlap another."""
         buffers = [
             f"{element}* {'' if n in aliased else '__restrict__ '}b{n}"
             for n, element in self.buffers
@@ -81,9 +89,10 @@ class Kernel:
                 f"  {t}* b{n} = ({t}*)table[{k}];\n" for k, (n, t) in enumerate(self.buffers)
             )
             buffers = ["void* const* table"]
-        parameters = ", ".join([*buffers, *(f"int {name}" for name in self.integers)])
+        maps = (f"const __grid_constant__ TensorMap map{n}" for n in range(len(self.tensors)))
+        parameters = ", ".join([*buffers, *(f"int {name}" for name in self.integers), *maps])
         rest = f"({parameters}) {{\n{prologue}{self.body}\n}}\n"
-        bounds = f"{self.threads}{', 1' * is_roomy}"
+        bounds = f"{self.threads}{', 1' * (is_roomy or self.is_roomy)}"
         name = f"{self.emitter}_{hashlib.sha256(f'{bounds}{rest}'.encode()).hexdigest()[:12]}"
         return name, f'extern "C" __global__ void __launch_bounds__({bounds}) {name}{rest}'
 
@@ -109,6 +118,20 @@ class KernelBuilder:
     vector_width: int = 1
     _reads: dict[int, list[tuple[Index, _Place]]] = field(default_factory=dict)
     _writes: dict[int, dict[Index | str, _Place]] = field(default_factory=dict)
+
+    _tensors: list[TiledTensor[int]] = field(default_factory=list)
+    _aligned: dict[Index, Index] = field(default_factory=dict)
+
+    def tensor_map(self, tensor: TiledTensor[int]) -> str:
+        """Over an input, any part of which any block may read."""
+        self.input(tensor.memory, Index.symbol("anywhere", 0, 1))
+        self._tensors.append(tensor)
+        return f"map{len(self._tensors) - 1}"
+
+    def declare_aligned(self, first: Index, width: int) -> None:
+        """A whole vector starts at this address, though its terms do not show it."""
+        vector = self.code.index(f"({first}) / {width}", 0, first.high // width)
+        self._aligned |= {first + lane: vector * width + lane for lane in range(width)}
 
     def _here(self) -> _Place:
         return _Place(self.code.path, len(self.code.lines))
@@ -139,9 +162,10 @@ class KernelBuilder:
 
     def load(self, number: int, address: Index) -> str:
         """Where the address is a constant past an aligned one, its whole vector is loaded, once."""
-        shape = self.inputs[number]
+        shape, address = self.inputs[number], self._aligned.get(given := address, address)
         lanes, text = self._lanes(shape), f"{self.input(number, address)}[{address}]"
-        while lanes > 1 and (shape.size % lanes or any(c % lanes for c in address.terms.values())):
+        size = shape.size if address is given else 0
+        while lanes > 1 and (size % lanes or any(c % lanes for c in address.terms.values())):
             lanes //= 2
         if lanes > 1 and (address.terms or shape.size <= self.vector_width):
             lane = address.constant % lanes
@@ -183,6 +207,7 @@ class KernelBuilder:
 
     def store_lanes(self, number: int, addresses: Sequence[Index], values: Sequence[str]) -> None:
         """As vectors, if the addresses are an aligned run."""
+        addresses = [self._aligned.get(address, address) for address in addresses]
         first = addresses[0]
         is_run = all(address == first + n for n, address in enumerate(addresses))
         if is_run and first.is_multiple_of(len(addresses)):
@@ -206,6 +231,7 @@ class KernelBuilder:
         integers: tuple[str, ...] = (),
         stores_once: bool = False,
         shared_bytes: int = 0,
+        features: Iterable[str] = (),
     ) -> Kernel:
         """A kernel that `stores_once` to each element of its outputs may work in place."""
         first = len(self.inputs)
@@ -218,9 +244,8 @@ class KernelBuilder:
             if self._may_overwrite(source, target)
         )
         body = "\n".join(self.code.lines)
-        return Kernel(
-            emitter, body, tuple(types), blocks, threads, integers, overwritable, shared_bytes
-        )
+        rest = overwritable, shared_bytes, frozenset(features), tuple(self._tensors)
+        return Kernel(emitter, body, tuple(types), blocks, threads, integers, *rest)
 
 
 def block_size(items: int, most: int = 256) -> int:

@@ -15,6 +15,7 @@ from ..schemes.loop import LoopScheme
 from ..schemes.matmul import MatmulScheme
 from ..schemes.rows import RowScheme
 from ..schemes.transpose import TransposeScheme
+from ..schemes.warpgroups import WarpgroupScheme
 from .attention import emit_attention
 from .horizontal import side_by_side
 from .lapack import emit_factorization, is_factorization
@@ -29,6 +30,7 @@ from .special import SPECIAL_FUNCTIONS, emit_special_function
 from .steps import Step
 from .transpose import emit_transpose
 from .triangular import emit_cholesky, emit_triangular_solve
+from .warpgroups import emit_warpgroup_matmul
 
 Chooser = Callable[[Computation, list[Scheme]], Scheme]
 """Picks one of a fusion's schemes, which come fastest first by the cost model."""
@@ -59,6 +61,8 @@ def emit_scheme(fusion: Computation, scheme: Scheme, options: Options) -> Kernel
         return emit_rows(e, scheme)
     if isinstance(scheme, TransposeScheme):
         return emit_transpose(e, scheme)
+    if isinstance(scheme, WarpgroupScheme):
+        return emit_warpgroup_matmul(e, scheme)
     if isinstance(scheme, MatmulScheme):
         return emit_matmul(e, scheme, has_async_copies)
     if isinstance(scheme, AttentionScheme):

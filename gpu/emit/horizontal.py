@@ -34,5 +34,5 @@ def side_by_side(parts: Sequence[tuple[Kernel, Sequence[int]]]) -> Kernel:
         threads,
         overwritable=frozenset(pair for pair in overwritable if users[pair[0]] == 1),
         shared_bytes=max(kernel.shared_bytes for kernel, _ in parts),
-        parts=frozenset(kernel.emitter for kernel, _ in parts),
+        parts=frozenset(name for kernel, _ in parts for name in (kernel.emitter, *kernel.parts)),
     )

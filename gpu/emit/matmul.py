@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...ir import Instruction
-from ..analysis.indexing import Index, delinearize
-from ..codegen.code import within
-from ..codegen.elements import Elements
+from ..analysis.indexing import ZERO, Index, delinearize
+from ..codegen.code import Code, within
+from ..codegen.elements import Elements, at_positions
 from ..codegen.kernel import Kernel
 from ..codegen.scalars import ctype
-from ..lower.contraction import rounded
+from ..lower.contraction import rounded_together
 from ..schemes.base import Scheme, ceil_div
 from ..schemes.matmul import Epilogue, MatmulScheme
 from ..targets import WARP
@@ -31,28 +31,33 @@ class Side(NamedTuple):
     """Within the block."""
 
 
-def emit_epilogue(
+Sides = tuple[Side, Side]
+
+
+def sum_tile(
+    code: Code, epilogue: Epilogue, sides: Sides, is_transposed: bool, offset: Index = ZERO
+) -> str:
+    element, width = ctype(epilogue.product.accumulator), sides[not is_transposed].size
+    base = f"({element}*)(dynamic_shared + ({offset}))"
+    return code.let("auto", f"SumTile<{element}, {width}, {int(is_transposed)}>{{{base}}}")
+
+
+def store_sums(
     e: Elements,
     scheme: Scheme,
     epilogue: Epilogue,
-    sums: str,
+    tile: str,
     batch: Index,
-    sides: tuple[Side, Side],
+    sides: Sides,
     is_transposed: bool,
+    threads: int,
     known: Callable[[Index], dict[Instruction, Any]] = lambda _: {},
 ) -> None:
-    """Finish and store a block's sums. `known` gives other ops' values for a row of the block."""
-    code, product, width, threads = e.code, epilogue.product, epilogue.width, scheme.work.threads
+    """So many threads finish and store a tile of sums. `known` gives a row's other values."""
+    code, product, width = e.code, epilogue.product, epilogue.width
     slow, fast = sides[::-1] if is_transposed else sides
-    element, e.kernel.vector_width = ctype(product.accumulator), width
-    tile = code.let(
-        "auto",
-        f"SumTile<{element}, {fast.size}, {int(is_transposed)}>{{({element}*)dynamic_shared}}",
-    )
-    code.line("__syncthreads();")
-    code.line(f"{tile}.store({sums}, {sides[0].warp_first}, {sides[1].warp_first});")
-    code.line("__syncthreads();")
-    per_line, thread = fast.size // width, e.kernel.thread_in_block(threads)
+    e.kernel.vector_width = width
+    per_line, thread = fast.size // width, e.kernel.thread_in_block(scheme.work.threads) % threads
     unroll = 2 if len(epilogue.visits) <= _SHORT_EPILOGUE else 1
     with code.loop(slow.size * per_line // threads, unroll=unroll) as step:
         item = step * threads + thread
@@ -61,43 +66,61 @@ def emit_epilogue(
         vector = (fast.first + place) // width
         with code.when(within(slow.first + line, lines), within(vector, vectors)):
             totals = code.read("auto", f"load_vector<{width}>({tile}.at({line}, {place}))")
-            at = {epilogue.batch: batch, slow.axis: code.narrowed(slow.first + line, lines)}
-            lanes = []
-            for lane in range(width):
-                bound = known(place + lane if is_transposed else line)
-                bound[product.op] = rounded(e, product, f"{totals}.at[{lane}]")
-                along = code.narrowed(vector, vectors) * width + lane
-                lanes.append((Elements(e.kernel, bound), at | {fast.axis: along}))
-            stores = []
-            for op, position in epilogue.outputs.items():
-                positions = [position.substitute(values) for _, values in lanes]
-                pairs = zip(lanes, positions, strict=True)
-                stores.append(
-                    (op, positions, [frame.at_position(op, p) for (frame, _), p in pairs])
+            sums = rounded_together(e, product, [f"{totals}.at[{n}]" for n in range(width)])
+            frames = [
+                Elements(
+                    e.kernel, known(place + n if is_transposed else line) | {product.op: total}
                 )
+                for n, total in enumerate(sums)
+            ]
+            at = {epilogue.batch: batch, slow.axis: code.narrowed(slow.first + line, lines)}
+            first, stores = code.narrowed(vector, vectors) * width, []
+            for op, position in epilogue.outputs.items():
+                positions = [position.substitute(at | {fast.axis: first + n}) for n in range(width)]
+                stores.append((op, positions, at_positions(op, frames, positions)))
             for op, positions, values in stores:
                 e.store(scheme.region, op, positions, values)
 
 
-def emit_matmul(e: Elements, scheme: MatmulScheme, has_async_copies: bool) -> Kernel:
-    code, work, epilogue = e.code, scheme.work, scheme.epilogue
-    (rows, columns, depth), (batches, height, breadth, length) = scheme.tile, epilogue.product.sizes
+def emit_epilogue(
+    e: Elements,
+    scheme: Scheme,
+    epilogue: Epilogue,
+    sums: str,
+    batch: Index,
+    sides: Sides,
+    is_transposed: bool,
+    known: Callable[[Index], dict[Instruction, Any]] = lambda _: {},
+) -> None:
+    """Finish and store a whole block's sums."""
+    tile = sum_tile(e.code, epilogue, sides, is_transposed)
+    e.code.line("__syncthreads();")
+    e.code.line(f"{tile}.store({sums}, {sides[0].warp_first}, {sides[1].warp_first});")
+    e.code.line("__syncthreads();")
+    store_sums(e, scheme, epilogue, tile, batch, sides, is_transposed, scheme.work.threads, known)
+
+
+def tile_corner(scheme: MatmulScheme, number: Index) -> tuple[Index, Index, Index]:
+    """The batch, the first row and the first column of a tile."""
+    (rows, columns, _), (batches, height, breadth, _) = scheme.tile, scheme.epilogue.product.sizes
     down = ceil_div(height, rows)
     together = math.gcd(down, _ROWS_TOGETHER)
     grid = batches, down // together, ceil_div(breadth, columns), together
-    batch, band, across, own = delinearize(code.index("blockIdx.x", 0, work.blocks - 1), grid)
+    batch, band, across, own = delinearize(number, grid)
+    return batch, (band * together + own) * rows, across * columns
+
+
+def emit_matmul(e: Elements, scheme: MatmulScheme, has_async_copies: bool) -> Kernel:
+    code, work, epilogue = e.code, scheme.work, scheme.epilogue
+    (rows, columns, depth), length = scheme.tile, epilogue.product.sizes[3]
+    batch, row, column = tile_corner(scheme, code.index("blockIdx.x", 0, work.blocks - 1))
     warp, warps_across = (
         e.kernel.thread_in_block(work.threads) // WARP,
         columns // scheme.warp_tile[1],
     )
     sides = (
-        Side(
-            epilogue.row,
-            (band * together + own) * rows,
-            rows,
-            warp // warps_across * scheme.warp_tile[0],
-        ),
-        Side(epilogue.column, across * columns, columns, warp % warps_across * scheme.warp_tile[1]),
+        Side(epilogue.row, row, rows, warp // warps_across * scheme.warp_tile[0]),
+        Side(epilogue.column, column, columns, warp % warps_across * scheme.warp_tile[1]),
     )
     stagers, offset = [], 0
     for factor, side in zip(scheme.factors, sides, strict=True):

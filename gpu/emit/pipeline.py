@@ -19,6 +19,10 @@ def factor_tile(chunks: int, is_transposed: bool, offset: Index | int) -> str:
     return f"FactorTile<{chunks}, {int(is_transposed)}>{{dynamic_shared + ({offset})}}"
 
 
+def panel_tile(rows: int, chunks: int, is_transposed: bool, offset: Index | int) -> str:
+    return f"PanelTile<{rows}, {chunks}, {int(is_transposed)}>{{dynamic_shared + ({offset})}}"
+
+
 def factor_cell(tile: str, engine: Engine, row: Index, along: Index) -> str:
     """A pointer to one element of a tile."""
     chunk = f"{tile}.chunk({row}, {along // engine.chunk})"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...ir import Instruction
-from ...ir.types import PRED
+from ...ir.types import F32, PRED
 from ..analysis.indexing import Index
 from ..analysis.monoids import identity, monoid_opcodes
 from ..codegen.elements import Elements
@@ -22,6 +22,7 @@ class Accumulator:
         self.types = [leaf.type for leaf in op.shape.leaves()]
         opcodes = monoid_opcodes(self.reducer)
         self.flagged = opcodes is None
+        self._is_maximum = (opcodes, self.types) == (["maximum"], [F32])
         if opcodes:
             self.empty = [
                 literal(t, identity(o, t)) for o, t in zip(opcodes, self.types, strict=True)
@@ -32,6 +33,8 @@ class Accumulator:
         self.slots = e.variables(self.types, self.empty)
 
     def _merged(self, left: Sequence[str], right: Sequence[str]) -> list[str]:
+        if self._is_maximum:
+            return [self.e.let(F32, f"float_any_maximum({left[0]}, {right[0]})")]
         if not self.flagged:
             return self.e.combine(self.reducer, left, right)
         both = self.e.combine(self.reducer, left[:-1], right[:-1])

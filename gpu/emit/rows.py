@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from ...ir import Instruction
-from ..analysis.indexing import Index
+from ..analysis.indexing import ZERO, Index
 from ..analysis.tiling import axis
 from ..codegen.code import within
-from ..codegen.elements import Elements
+from ..codegen.elements import Elements, at_positions
 from ..codegen.kernel import Kernel
 from ..codegen.scalars import ctype
-from ..lower.reduction import reduced_elements
+from ..lower.reduction import reduced_lanes
 from ..schemes.rows import RowScheme, Sweep
 from ..targets import VECTOR_BYTES, WARP
 from .reduction import Accumulator
@@ -37,6 +37,11 @@ class _RowEmitter:
         first = self.code.clamped(group, count) * layout.own_rows
         self.rows = [first + n for n in range(layout.own_rows)]
         self.frames = [Elements(self.kernel) for _ in self.rows]
+        self.head = ZERO
+        """The elements of the row that come before its first vector."""
+        if layout.peels:
+            head = self.rows[0] % layout.peels * -scheme.length % layout.peels
+            self.head = self.code.index(str(head), head.low, head.high)
         self.kept: dict[Instruction, str] = {}
         self.dynamic_bytes = 0
         elements = layout.threads * layout.steps(scheme.length) * layout.width
@@ -50,6 +55,10 @@ class _RowEmitter:
         if layout.is_column:
             return [(n, vector) for n in range(layout.own_rows)]
         count = sweep.length // width
+        if layout.is_peeled(sweep.length):
+            first = self.code.index(str(vector * width + self.head), 0, sweep.length - width)
+            self.kernel.declare_aligned(self.rows[0] * sweep.length + first, width)
+            return [(0, first + lane) for lane in range(width)]
         if layout.aligns > 1 and sweep.length == self.scheme.length:
             turned = vector + self.rows[0] % layout.aligns * -count % layout.aligns
             text = f"{turned} < {count} ? {turned} : {turned - count}"
@@ -106,29 +115,43 @@ class _RowEmitter:
             frames = [
                 Elements(self.kernel, e.bound | own) for e, own in zip(frames, lanes, strict=True)
             ]
-        terms = [
-            (totals[op][n], reduced_elements(e, op, self.rows[n], column))
-            for op in sweep.reductions
-            for e, (n, column) in zip(frames, points, strict=True)
-        ]
+        self._visit(sweep, totals, frames, points, conditions)
+
+    def _visit(
+        self,
+        sweep: Sweep,
+        totals: _Totals,
+        frames: list[Elements],
+        points: list[tuple[int, Index]],
+        conditions: tuple[str, ...],
+    ) -> None:
+        lanes = [(e, self.rows[n], column) for e, (n, column) in zip(frames, points, strict=True)]
+        terms = {op: reduced_lanes(op, lanes) for op in sweep.reductions}
         stores = []
         for op, position in sweep.outputs.items():
             positions = [self._at(position, sweep, point) for point in points]
-            stores.append(
-                (
-                    op,
-                    positions,
-                    [e.at_position(op, p) for e, p in zip(frames, positions, strict=True)],
-                )
-            )
+            stores.append((op, positions, at_positions(op, frames, positions)))
         with self.code.when(*conditions):
-            for total, values in terms:
-                total.add(values)
+            for op, lane_terms in terms.items():
+                for (n, _), values in zip(points, lane_terms, strict=True):
+                    totals[op][n].add(values)
             for op, positions, values in stores:
                 self.frames[0].store(self.scheme.region, op, positions, values)
 
+    def _ends(self, sweep: Sweep, totals: _Totals) -> None:
+        """The elements before a row's first vector and after its last, which stay in registers."""
+        body = self.layout.vectors(sweep.length) * self.layout.width
+        count = sweep.length - body
+        for first in range(0, count, self.layout.parts):
+            n = self.code.clamped(self.part + first, count)
+            column = self.code.index(f"{n} < {self.head} ? {n} : {n + body}", 0, sweep.length - 1)
+            conditions = within(self.part + first, count), self.is_live if sweep.outputs else ""
+            self._visit(sweep, totals, self.frames, [(0, column)], conditions)
+
     def _sweep(self, sweep: Sweep, totals: _Totals) -> None:
-        count = sweep.length // self.layout.width_along(sweep.length)
+        count = self.layout.vectors(sweep.length)
+        if self.layout.is_peeled(sweep.length):
+            self._ends(sweep, totals)
         if self.scheme.cache != "registers" or sweep.length != self.scheme.length:
             with self._loop(sweep, count) as vector:
                 self._step(sweep, totals, vector)
@@ -181,6 +204,7 @@ class _RowEmitter:
             self.layout.threads,
             stores_once=True,
             shared_bytes=self.dynamic_bytes,
+            features=["peeled_rows"] * bool(self.layout.peels),
         )
 
 

@@ -1,13 +1,16 @@
 """Dots and convolutions, an element to a thread."""
 
+from collections.abc import Sequence
+
 from ...ir import Instruction
-from ...ir.types import PRED, ElementType
+from ...ir.types import BF16, F16, F32, PRED, ElementType
 from ..analysis.indexing import Indices
 from ..analysis.maps import Read
 from ..analysis.products import Contraction, contraction_of
 from ..codegen.code import holds
 from ..codegen.elements import Elements, emits
 from ..codegen.scalars import converted
+from .elementwise import rounded_pair
 
 
 def factor(e: Elements, read: Read, element: ElementType) -> str:
@@ -35,6 +38,14 @@ def multiply_add(element: ElementType, a: str, b: str, total: str) -> str:
 def rounded(e: Elements, product: Contraction, total: str) -> str:
     result = product.op.shape.type
     return e.let(result, converted(product.accumulator, result, total))
+
+
+def rounded_together(e: Elements, product: Contraction, totals: Sequence[str]) -> list[str]:
+    result = product.op.shape.type
+    if product.accumulator is not F32 or result not in (F16, BF16) or len(totals) % 2:
+        return [rounded(e, product, total) for total in totals]
+    pairs = zip(totals[::2], totals[1::2], strict=True)
+    return [half for pair in pairs for half in rounded_pair(e.code, result, *pair)]
 
 
 @emits("dot convolution")

@@ -2,9 +2,10 @@
 
 from ...ir import Instruction
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
-from ...ir.types import F32, F64, PRED, ElementType, element_type
+from ...ir.types import BF16, F16, F32, F64, PRED, ElementType, element_type
 from ..analysis.indexing import Index, Indices, linearize
-from ..codegen.elements import Elements, emits, unsupported
+from ..codegen.code import Code
+from ..codegen.elements import Elements, emits, emits_pairs, unsupported
 from ..codegen.scalars import (
     converted,
     ctype,
@@ -88,6 +89,30 @@ def _operands(e: Elements, op: Instruction, index: Indices) -> list[str]:
 @emits(" ".join(UNARY_KINDS | BINARY_KINDS))
 def _arithmetic(e: Elements, op: Instruction, index: Indices) -> str:
     return arithmetic(e, op.opcode, op.operands[0].shape.type, *_operands(e, op, index))
+
+
+def _halves(code: Code, word: str) -> list[str]:
+    word = code.let("u32", word)
+    return [code.let("u16", f"u16({word})"), code.let("u16", f"u16({word} >> 16)")]
+
+
+def rounded_pair(code: Code, element: ElementType, low: str, high: str) -> list[str]:
+    """Two f32 values as f16 or bf16."""
+    return _halves(code, f"to_{element}x2({low}, {high})")
+
+
+@emits_pairs(" ".join(_FLOAT.keys() - {"abs", "negate", "real", "imag"} | {"convert"}))
+def _in_pairs(code: Code, op: Instruction, operands: list[list[str]]) -> list[str] | None:
+    element, source = op.shape.type, op.operands[0].shape.type
+    if element not in (F16, BF16):
+        return None
+    if op.opcode == "convert":
+        return rounded_pair(code, element, *operands[0]) if source is F32 else None
+    if op.opcode in ("add", "subtract", "multiply"):
+        words = ", ".join(f"paired({low}, {high})" for low, high in operands)
+        return _halves(code, f"{op.opcode}_{element}x2({words})")
+    lanes = ([code.let("float", decoded(element, x[n])) for x in operands] for n in range(2))
+    return rounded_pair(code, element, *(_FLOAT[op.opcode].format(*lane) for lane in lanes))
 
 
 @emits("fma")

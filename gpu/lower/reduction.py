@@ -12,7 +12,7 @@ from ..analysis.indexing import Index, Indices, delinearize, linearize
 from ..analysis.maps import reduced_index, reduced_length, window_source
 from ..analysis.monoids import combining_opcodes
 from ..codegen.code import holds
-from ..codegen.elements import Elements, emits
+from ..codegen.elements import Elements, emits, together
 from ..codegen.scalars import is_narrow_float, working_type
 from ..options import Options
 from .expanders import apply, compare, expands, index_type, positions
@@ -30,6 +30,12 @@ def inits_of(e: Elements, op: Instruction) -> list[str]:
 def reduced_elements(e: Elements, op: Instruction, output: Index, step: Index) -> list[str]:
     index = reduced_index(op, output, step)
     return [e.at(x, index) for x in _arrays(op)]
+
+
+def reduced_lanes(op: Instruction, lanes: Sequence[tuple[Elements, Index, Index]]) -> list[Any]:
+    """`reduced_elements` for each of several frames, outputs and steps."""
+    indexed = [(e, reduced_index(op, output, step)) for e, output, step in lanes]
+    return list(zip(*(together(x, indexed) for x in _arrays(op)), strict=True))
 
 
 def _fold(

@@ -55,7 +55,7 @@ class Tuner:
 
         def milliseconds(name: str) -> float:
             kernel = kernels[name]
-            arguments = [spans[number] for number, _ in kernel.buffers]
+            arguments = [*(spans[n] for n, _ in kernel.buffers), *kernel.tensor_maps(spans)]
             launch = binary, name, *kernel.extents, arguments
             runs = [
                 device.launch(*launch, measure=True, shared_bytes=kernel.shared_bytes)

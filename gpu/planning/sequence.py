@@ -206,7 +206,8 @@ class Sequencer:
             launches.append(launch := self._launch(op, reads, outputs, step))
             buffers = [(inputs + outputs)[k] for k in numbers]
             pointers = [tuple(buffers)] if len(buffers) > MAX_DIRECT_ARGUMENTS else buffers
-            launch.arguments = [*pointers, *map(np.int32, step.integers)]
+            maps = step.kernel.tensor_maps(inputs + outputs)
+            launch.arguments = [*pointers, *map(np.int32, step.integers), *maps]
             self.overwritable[launch] = _overwritable(step.kernel, inputs + outputs)
             self._add(launch)
         if launches:  # Where an observer finds the fusion's values.

@@ -11,6 +11,7 @@ from .loop import loop_scheme
 from .matmul import matmul_schemes
 from .rows import row_schemes
 from .transpose import transpose_schemes
+from .warpgroups import warpgroup_schemes
 
 _WASTEFUL = 1.5
 """A loop that moves this many times the sectors of another scheme is dropped, even where the
@@ -61,6 +62,12 @@ def _with_reductions(
     return list(row_schemes(region, heroes, options))
 
 
+def _with_product(region: FusionRegion, hero: Instruction, options: Options) -> list[Scheme]:
+    plain = list(matmul_schemes(region, hero, options))
+    newer = list(warpgroup_schemes(plain[0], options)) if plain else []
+    return [*newer] if newer and options.matmul else [*plain, *newer]
+
+
 def schemes_for(region: FusionRegion, options: Options) -> list[Scheme]:
     """Every scheme that the options allow, fastest first. Raises `UnfitError` if there is none."""
     if not all(map(size_of, region.outputs)):
@@ -75,7 +82,7 @@ def schemes_for(region: FusionRegion, options: Options) -> list[Scheme]:
     elif not products:
         found = _with_reductions(region, heroes, options)
     elif len(heroes) == 1:
-        found = list(matmul_schemes(region, products[0], options))
+        found = _with_product(region, products[0], options)
     elif len(products) == 2:
         alike = [op for op in region.members if op in heroes or _is_over_keys(op, products[1])]
         found = list(attention_schemes(region, alike, options))

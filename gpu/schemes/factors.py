@@ -10,15 +10,17 @@ from ..analysis.maps import Read
 from ..analysis.products import contraction_of, may_use_tf32
 from ..analysis.tiling import FusionRegion, Tracer, Visit, lane_stride, moves_in_runs
 from ..options import Options
-from ..targets import VECTOR_BYTES, WARP
+from ..targets import VECTOR_BYTES, WARP, Target
 from .cost import Work, instructions_for, sector_bytes
 
+GROUP_ROWS = 64
+"""Of one `wgmma`."""
 _ONLY_MOVES = frozenset("reshape transpose slice broadcast reverse".split())
 
 
 @dataclass(frozen=True)
 class Engine:
-    """`fma`, or the type that `mma.sync` multiplies."""
+    """`fma`, or the type that tensor cores multiply."""
 
     name: str
     stored: ElementType
@@ -48,6 +50,14 @@ class Engine:
         scale = (4 if self.stored.is_complex else 1) * (2 if self.stored.component.bits > 32 else 1)
         work.instructions += products * scale
         work.local_bytes += products * self.itemsize * (4 / warp_rows + 4 / warp_columns)
+
+    def count_by_warpgroups(
+        self, work: Work, products: float, columns: int, target: Target
+    ) -> None:
+        """The same through `wgmma`, in steps of 64 rows by so many columns."""
+        share = target.tensor_rate / target.warpgroup_rate
+        work.tensor_products += products * self.itemsize / 2 * share
+        work.local_bytes += products * self.itemsize * (1 / GROUP_ROWS + 1 / columns)
 
     def registers(self, rows: int, columns: int) -> int:
         """For the sums of a warp tile."""

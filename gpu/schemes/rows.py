@@ -70,6 +70,9 @@ class RowLayout:
     threads: int
     aligns: int = 1
     """Threads are rotated so that warps start at a multiple of so many vectors."""
+    peels: int = 0
+    """If not 0, a row's vectors start at its first address that is a multiple of this. The elements
+    before and after them take a step of their own."""
 
     @property
     def own_rows(self) -> int:
@@ -79,15 +82,23 @@ class RowLayout:
     def block_rows(self) -> int:
         return self.threads // self.parts * self.own_rows
 
+    def is_peeled(self, length: int) -> bool:
+        return 0 < self.peels < length
+
     def width_along(self, length: int) -> int:
+        if self.is_peeled(length):
+            return self.width
         return 1 if self.is_column else math.gcd(self.width, length)
+
+    def vectors(self, length: int) -> int:
+        return (length - (self.peels - 1) * self.is_peeled(length)) // self.width_along(length)
 
     def unroll(self, length: int) -> int:
         """How many of a sweep's loads are in flight at once. Narrow ones need more."""
         return min(8 if self.width == 1 else 4, max(1, self.steps(length) // 4 * 2))
 
     def steps(self, length: int) -> int:
-        return ceil_div(length // self.width_along(length), self.parts)
+        return ceil_div(self.vectors(length), self.parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +182,16 @@ class _Rows:
         inside = self.region.inside
         return [sum(instructions_for(v.op) if v.op in inside else 1 for v in t) for t in traces]
 
+    def is_dense(self) -> bool:
+        """Whether all that varies along the rows lies in arrays of just those rows."""
+        column = axis("column", self.length)
+        loads = (v for visits in self.afresh for v in visits if v.op not in self.region.inside)
+        stores = (at for sweep in self.sweeps for at in sweep.outputs.values())
+        positions = {*(visit.position for visit in loads), *stores}
+        along = {at for at in positions if column.text in at.symbols()}
+        lengths = {sweep.length for sweep in self.sweeps}
+        return along == {self.row * self.length + column} and lengths <= {1, self.length}
+
     def rereads(self) -> _Kept:
         """The inputs that several sweeps read in full, at one position each."""
         found: dict[tuple[Instruction, Index], list[Sweep]] = defaultdict(list)
@@ -194,6 +215,10 @@ def _alignment(rows: _Rows, pitch: int, width: int) -> int:
 def _row_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
     points, code = rows.rows * rows.length, max(rows.code(rows.afresh))
     width = vector_width(rows.region, options, rows.length, points, code)
+    widest, peels = vector_width(rows.region, options, 0, points, code), 0
+    sector = max(widest, SECTOR_BYTES // min(itemsizes(rows.region, points)))
+    if width < widest and rows.length >= (2 if options.vector_width else 16) * sector:
+        width, peels = (widest, sector) if rows.is_dense() else (width, 0)
     vectors = rows.length // width
     least = min(WARP, power_of_two_at_least(vectors))
     usual = max(least, power_of_two_at_least(ceil_div(rows.length, 4 if width == 1 else 16)))
@@ -204,8 +229,8 @@ def _row_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
         ]
     for parts in [options.row_threads] if options.row_threads else dict.fromkeys(choices):
         threads = max(parts, WARP, min(_BLOCK, power_of_two_at_least(rows.rows * parts)))
-        aligns = _alignment(rows, rows.length, width) if parts >= WARP else 1
-        yield RowLayout(False, width, parts, 1, threads, aligns)
+        aligns = _alignment(rows, rows.length, width) if parts >= WARP and not peels else 1
+        yield RowLayout(False, width, parts, 1, threads, aligns, peels)
 
 
 def _column_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:

@@ -22,6 +22,44 @@ inline u16 to_bf16(float x) {
 #endif
 }
 
+// Two 16-bit floats in a word. One instruction rounds each half as it would be rounded alone.
+inline u32 paired(u16 low, u16 high) { return low | u32(high) << 16; }
+
+#define HLOCHECK_ON_PAIRS(name, instruction, T, constraint)                                  \
+  inline u32 name(T a, T b) {                                                                \
+    u32 result;                                                                              \
+    asm(instruction : "=r"(result) : constraint(a), constraint(b));                          \
+    return result;                                                                           \
+  }
+HLOCHECK_ON_PAIRS(add_f16x2, "add.rn.f16x2 %0, %1, %2;", u32, "r")
+HLOCHECK_ON_PAIRS(subtract_f16x2, "sub.rn.f16x2 %0, %1, %2;", u32, "r")
+HLOCHECK_ON_PAIRS(multiply_f16x2, "mul.rn.f16x2 %0, %1, %2;", u32, "r")
+#if __CUDA_ARCH__ >= 800
+HLOCHECK_ON_PAIRS(to_f16x2, "cvt.rn.f16x2.f32 %0, %2, %1;", float, "f")
+HLOCHECK_ON_PAIRS(to_bf16x2, "cvt.rn.bf16x2.f32 %0, %2, %1;", float, "f")
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+#else
+inline u32 to_f16x2(float low, float high) { return paired(to_f16(low), to_f16(high)); }
+inline u32 to_bf16x2(float low, float high) { return paired(to_bf16(low), to_bf16(high)); }
+// With a factor of 1 or an addend of 0, as here, rounding to f32 first changes nothing.
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  return to_bf16x2(fmaf(from_bf16(a), from_bf16(b), from_bf16(c)),
+                   fmaf(from_bf16(a >> 16), from_bf16(b >> 16), from_bf16(c >> 16)));
+}
+#endif
+#if __CUDA_ARCH__ >= 900
+HLOCHECK_ON_PAIRS(add_bf16x2, "add.rn.bf16x2 %0, %1, %2;", u32, "r")
+HLOCHECK_ON_PAIRS(subtract_bf16x2, "sub.rn.bf16x2 %0, %1, %2;", u32, "r")
+HLOCHECK_ON_PAIRS(multiply_bf16x2, "mul.rn.bf16x2 %0, %1, %2;", u32, "r")
+#else
+inline u32 add_bf16x2(u32 a, u32 b) { return fma_bf16x2(a, 0x3f803f80, b); }
+inline u32 subtract_bf16x2(u32 a, u32 b) { return fma_bf16x2(b, 0xbf80bf80, a); }
+inline u32 multiply_bf16x2(u32 a, u32 b) { return fma_bf16x2(a, b, 0x80008000); }
+#endif
+
 inline float quiet_nan() { return __uint_as_float(0x7fc00000); }
 inline float from_e8m0(u8 x) { return x == 255 ? quiet_nan() : __uint_as_float(x ? u32(x) << 23 : 0x400000); }
 inline u8 to_e8m0(float x) {
@@ -77,6 +115,21 @@ inline double float_abs(double a) { asm("and.b64 %0, %0, 0x7fffffffffffffff;" : 
 
 template <class F> inline F float_maximum(F a, F b) { return a < b || b != b ? b : a; }
 template <class F> inline F float_minimum(F a, F b) { return b < a || b != b ? b : a; }
+// For reductions, whose order already leaves open which zero or which NaN they give.
+inline float float_any_maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return float_maximum(a, b);
+#endif
+}
+// For x <= 0. It errs by about 4 + 2|x| roundings, and gives 0 in place of a subnormal.
+inline float float_quick_exp(float x) {
+  x *= 1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 template <class F> inline F float_sign(F a) { return a > 0 ? F(1) : a < 0 ? F(-1) : a; }
 template <class F> inline F float_logistic(F a) {
   F small = exp(-fabs(a));

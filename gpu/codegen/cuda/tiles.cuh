@@ -23,16 +23,18 @@ template <int Chunks, bool Transposed> struct FactorTile {
     return base + (row * Chunks + (column ^ key)) * 16;
   }
 
-  // 16 rows or columns of the product from `first` on, by two chunks of depth.
-  uint4 fragment(u32 first, u32 step) const {
+  // 16 rows or columns of the product from `first` on, by two chunks of depth. The four parts come
+  // in the order that puts each mma's registers side by side: by depth first for the right factor.
+  template <bool IsRight> uint4 fragment(u32 first, u32 step) const {
     const u32 lane = threadIdx.x % 32;
+    const u32 outer = IsRight ? lane / 16 : lane / 8 % 2, depth = IsRight ? lane / 8 % 2 : lane / 16;
     uint4 r;
     if constexpr (Transposed) {
-      const char* row = chunk(step * 16 + lane / 16 * 8 + lane % 8, first / 8 + lane / 8 % 2);
+      const char* row = chunk(step * 16 + depth * 8 + lane % 8, first / 8 + outer);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
     } else {
-      const char* row = chunk(first + lane % 16, step * 2 + lane / 16);
+      const char* row = chunk(first + outer * 8 + lane % 8, step * 2 + depth);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
     }
@@ -63,6 +65,19 @@ struct mma_tf32 : mma_truncated {
   static uint4 prepared(uint4 f) { return {rounded(f.x), rounded(f.y), rounded(f.z), rounded(f.w)}; }
 };
 
+template <class Mma, class Sum, int M, int N, class B>
+inline void multiply_step(Sum (&sums)[M][N][4], const uint4* left, B b, u32 column, int step) {
+#pragma unroll
+  for (int n = 0; n < N; n += 2) {
+    const uint4 right = Mma::prepared(b.template fragment<true>(column + n * 8, step));
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+      Mma::add(sums[m][n], left[m], right.x, right.y);
+      Mma::add(sums[m][n + 1], left[m], right.z, right.w);
+    }
+  }
+}
+
 // Adds the product of `a`, from `row` on, and `b`, from `column` on, to a warp's sums.
 template <class Mma, int Steps, class Sum, int M, int N, class A, class B>
 inline void multiply_tiles(Sum (&sums)[M][N][4], A a, u32 row, B b, u32 column) {
@@ -71,17 +86,16 @@ inline void multiply_tiles(Sum (&sums)[M][N][4], A a, u32 row, B b, u32 column) 
   for (int step = 0; step < Steps; ++step) {
     uint4 left[M];
 #pragma unroll
-    for (int m = 0; m < M; ++m) left[m] = Mma::prepared(a.fragment(row + m * 16, step));
-#pragma unroll
-    for (int n = 0; n < N; n += 2) {
-      const uint4 right = Mma::prepared(b.fragment(column + n * 8, step));
-#pragma unroll
-      for (int m = 0; m < M; ++m) {
-        Mma::add(sums[m][n], left[m], right.x, right.z);
-        Mma::add(sums[m][n + 1], left[m], right.y, right.w);
-      }
-    }
+    for (int m = 0; m < M; ++m) left[m] = Mma::prepared(a.template fragment<false>(row + m * 16, step));
+    multiply_step<Mma>(sums, left, b, column, step);
   }
+}
+
+// The same for 16 rows that are already in registers.
+template <class Mma, int Steps, class Sum, int N, class B>
+inline void multiply_tiles_from(Sum (&sums)[1][N][4], const uint4 (&a)[Steps], B b) {
+#pragma unroll
+  for (int step = 0; step < Steps; ++step) multiply_step<Mma>(sums, a + step, b, 0, step);
 }
 
 // The same without tensor cores, and in order of depth.
@@ -128,12 +142,17 @@ template <class T, int Width, bool Transposed> struct SumTile {
   }
 
   template <int M, int N> void store(T (&sums)[M][N][4], u32 row, u32 column) const {
+    store_part<0, N>(sums, row, column);
+  }
+
+  template <int First, int Count, int M, int N>
+  void store_part(T (&sums)[M][N][4], u32 row, u32 column) const {
 #pragma unroll
     for (int i = 0; i < 2 * M; ++i) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) {
+      for (int n = 0; n < Count; ++n) {
         const u32 r = row + i * 8 + threadIdx.x % 32 / 4, c = column + n * 8 + threadIdx.x % 4 * 2;
-        const T first = sums[i / 2][n][i % 2 * 2], second = sums[i / 2][n][i % 2 * 2 + 1];
+        const T first = sums[i / 2][First + n][i % 2 * 2], second = sums[i / 2][First + n][i % 2 * 2 + 1];
         if constexpr (Transposed) {
           *at(c, r) = first;
           *at(c + 1, r) = second;
