@@ -65,3 +65,31 @@ def attention(element, queries, keys, head, divides_last=False, results="o"):
         totals = f32[2,{queries},{head}] broadcast(total_row), dimensions={{0,1}}
         o = {"divide(mixed, totals)" if divides_last else "negate(mixed)"}
         r = tuple({results})""")
+
+
+def attention_backward(element, queries, keys, head, fill="-inf"):
+    """Causal attention and its three gradients."""
+    dims, batch = (2, queries, keys), "lhs_batch_dims={0}, rhs_batch_dims={0}"
+
+    def dot(result, a, b, sides):
+        return f"{result} dot({a}, {b}), {batch}, lhs_contracting_dims={{{sides[0]}}}, rhs_contracting_dims={{{sides[1]}}}"
+
+    by_query, by_key, scores = (f"[2,{queries},{head}]", f"[2,{keys},{head}]", f"f32{list(dims)}")
+    return hlo(f"""q = {element}{by_query} parameter(0)\nk = {element}{by_key} parameter(1)
+        v = {element}{by_key} parameter(2)\ndo = {element}{by_query} parameter(3)
+        s = {dot(scores, "q", "k", (2, 2))}
+        i = s32{list(dims)} iota(), iota_dimension=1\nj = s32{list(dims)} iota(), iota_dimension=2
+        seen = compare(i, j), direction=GE
+        none = {scores} broadcast(f32[] constant({fill})), dimensions={{}}
+        zero = {scores} broadcast(f32[] constant(0)), dimensions={{}}
+        masked = select(seen, s, none)
+        {_softmax("masked", dims, 2)}
+        w = {element}{list(dims)} convert(p)
+        o = {dot("f32" + by_query, "w", "v", (2, 1))}
+        dp = {dot(scores, "do", "v", (2, 2))}
+        {_row_total("inner", "multiply(p, dp)", dims, 2, "add")}
+        ds = {element}{list(dims)} convert(select(seen, multiply(p, subtract(dp, inner)), zero))
+        dk = {dot("f32" + by_key, "ds", "q", (1, 1))}
+        dq = {dot("f32" + by_query, "ds", "k", (2, 1))}
+        dv = {dot("f32" + by_key, "w", "do", (1, 1))}
+        r = tuple(o, dq, dk, dv)""")

@@ -211,6 +211,12 @@ def stride_along(position: Index, along: Index) -> int:
     return position.evaluate({along.text: 1}) - position.evaluate({})
 
 
+def linear_stride(position: Index, along: Index) -> int | None:
+    """The same, if every step along the axis moves it equally far, and that is not 0."""
+    stride = position.terms.get(next(iter(along.terms)), 0) if along.terms else 0
+    return stride if stride and along.text not in (position - along * stride).symbols() else None
+
+
 @lru_cache(4096)
 def lane_stride(position: Index, along: Index, run: int) -> int | None:
     """For aligned runs along an axis: 0 if a position stays put within each, 1 if it makes an

@@ -74,13 +74,13 @@ class Code:
 
     @contextmanager
     def loop(
-        self, count: int, start: Index | int = 0, step: int = 1, unroll: int = 1
+        self, count: Index | int, start: Index | int = 0, step: int = 1, unroll: int = 1
     ) -> Iterator[Index]:
-        name = self.fresh("i")
+        name, most = self.fresh("i"), count.high if isinstance(count, Index) else count
         self.line(f"#pragma unroll {unroll}")
-        ctype = "s64" if count + step > INT_MAX else "int"
+        ctype = "s64" if most + step > INT_MAX else "int"
         with self.block(f"for ({ctype} {name} = {start}; {name} < {count}; {name} += {step})"):
-            yield Index.symbol(name, 0, count - 1)
+            yield Index.symbol(name, 0, most - 1)
 
     def when(self, *conditions: str) -> Any:
         """A block under the conditions that are not empty."""

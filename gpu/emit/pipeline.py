@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..analysis.indexing import Index
 from ..analysis.maps import Guards, Read
@@ -44,6 +45,8 @@ class Stager:
     first_outer: Index | None
     """Where the tiles start, if they advance in depth. Otherwise each has the whole depth."""
     has_async_copies: bool
+    in_panels: bool = False
+    """Whether `wgmma` reads them."""
 
     def __post_init__(self) -> None:
         factor, sides = self.factor, (self.outer, self.depth)
@@ -54,9 +57,8 @@ class Stager:
         self.is_gathered = not (factor.along_depth or factor.is_transposed)
 
     def tile(self, stage: Index) -> str:
-        return factor_tile(
-            self.chunks, self.factor.is_transposed, stage * self.tile_bytes + self.offset
-        )
+        layout = self.chunks, self.factor.is_transposed, stage * self.tile_bytes + self.offset
+        return panel_tile(self.rows, *layout) if self.in_panels else factor_tile(*layout)
 
     def _lane(self, outer: Index, depth: Index, lane: int) -> tuple[dict[Index, Index], Guards]:
         """The axes' values at one lane of a run, and when that factor is not padding."""
@@ -91,33 +93,47 @@ class Stager:
                 factors.append(factor(e, Read(read.operand, index, own), engine.stored))
             e.code.line(f"{vector} = {{{{{', '.join(factors)}}}}};")
 
-    def fetch(self, number: Index, stage: Index, condition: str = "") -> list[tuple[str, str]]:
-        """Start to bring a tile in. Returns the guarded statements that finish the job."""
-        code, engine, run = self.e.code, self.factor.engine, self.factor.run
-        runs = self.chunks * engine.chunk // run
-        count = self.rows * runs
-        element, thread = ctype(engine.stored), self.e.kernel.thread_in_block(self.threads)
+    def _runs(self, number: Index) -> Iterator[tuple[str, Index, Index, tuple[Index, Index]]]:
+        """The thread's runs of a tile: if it has each, its row and place, and its factors' axes."""
+        run = self.factor.run
+        runs = self.chunks * self.factor.engine.chunk // run
+        count, thread = self.rows * runs, self.e.kernel.thread_in_block(self.threads)
         corner = (number * self.outer, Index())
         if self.first_outer is not None:
             corner = (self.first_outer, number * self.depth)
-        deposits = []
         for n in range(ceil_div(count, self.threads)):
             item = thread + n * self.threads
             row, along = item // runs, item % runs * run
             if self.is_gathered:
                 row, along = item % self.rows, item // self.rows * run
             place = (row, along)[:: -1 if self.factor.is_transposed else 1]
-            outer, depth = corner[0] + place[0], corner[1] + place[1]
-            target = factor_cell(self.tile(stage), engine, row, along)
-            active = " && ".join(filter(None, (condition, within(item, count))))
-            if self.is_async:
-                with code.when(active):
-                    self._copy(target, outer, depth)
-                continue
-            value = code.variable(f"Vector<{element}, {run}>")
-            with code.when(active):
-                self._compute(value, outer, depth)
-            deposits.append((active, f"store_vector({target}, {value});"))
+            yield within(item, count), row, along, (corner[0] + place[0], corner[1] + place[1])
+
+    def _vector(self, condition: str, outer: Index, depth: Index) -> str:
+        value = self.e.code.variable(
+            f"Vector<{ctype(self.factor.engine.stored)}, {self.factor.run}>"
+        )
+        with self.e.code.when(condition):
+            self._compute(value, outer, depth)
+        return value
+
+    def vectors(self, number: Index) -> list[str]:
+        """The thread's part of a tile, in registers."""
+        return [self._vector(has_it, *axes) for has_it, _, _, axes in self._runs(number)]
+
+    def fetch(self, number: Index, stage: Index, condition: str = "") -> list[tuple[str, str]]:
+        """Start to bring a tile in. Returns the guarded statements that finish the job."""
+        code, deposits = self.e.code, []
+        # Copies share one branch. What passes through registers must outlive it.
+        with code.when(condition if self.is_async else ""):
+            for has_it, row, along, axes in self._runs(number):
+                target = factor_cell(self.tile(stage), self.factor.engine, row, along)
+                if self.is_async:
+                    with code.when(has_it):
+                        self._copy(target, *axes)
+                    continue
+                active = " && ".join(filter(None, (condition, has_it)))
+                deposits.append((active, f"store_vector({target}, {self._vector(active, *axes)});"))
         return deposits
 
 
@@ -127,26 +143,42 @@ def deposit(code: Code, deposits: Sequence[tuple[str, str]]) -> None:
             code.line(statement)
 
 
+class TileRun(NamedTuple):
+    """Some of the tiles, going round from the last to the first."""
+
+    first: Index
+    count: Index
+
+    def tile(self, code: Code, step: Index, tiles: int) -> Index:
+        at = self.first + step
+        return code.index(f"{at} < {tiles} ? {at} : {at - tiles}", 0, tiles - 1)
+
+
 @contextmanager
 def pipeline(
-    code: Code, stagers: Sequence[Stager], count: int, stages: int
+    code: Code, stagers: Sequence[Stager], count: int, stages: int, run: TileRun | None = None
 ) -> Iterator[tuple[Index, Index]]:
-    """A loop over `count` tiles. Its body gets a tile's number and the stage that holds it, and
-    runs while a later tile is on its way."""
+    """A loop over `count` tiles, or a run of them. Its body gets a tile's number and the stage that
+    holds it, and runs while a later tile is on its way."""
     is_async, lead = any(stager.is_async for stager in stagers), stages - 1
-    with code.loop(count + lead) as trip:
+
+    def tile(step: Index) -> Index:
+        return run.tile(code, step, count) if run else step
+
+    with code.loop((run.count if run else Index(constant=count)) + lead) as trip:
         if is_async:
             code.line(f"await_copies<{lead - 1}>();")
+        if any(stager.in_panels for stager in stagers):
+            code.line("publish_tiles();")
         code.line("__syncthreads();")
-        coming, condition = code.narrowed(trip, count), within(trip, count)
-        deposits = [
-            d for stager in stagers for d in stager.fetch(coming, coming % stages, condition)
-        ]
+        coming = code.narrowed(trip, count)
+        condition = f"{trip} < {run.count}" if run else within(trip, count)
+        deposits = [d for s in stagers for d in s.fetch(tile(coming), coming % stages, condition)]
         if is_async:
             code.line("commit_copies();")
         with code.when(f"{trip} >= {lead}"):
-            number = code.narrowed(trip - lead, count)
-            yield number, number % stages
+            step = code.narrowed(trip - lead, count)
+            yield tile(step), step % stages
         deposit(code, deposits)
 
 

@@ -90,6 +90,19 @@ class KernelGraph:
             self.remove(node)
         self.add(new, needs, users)
 
+    def exchange(self, old: Sequence[Node], new: Sequence[Node]) -> None:
+        """For nodes that are ordered only by their data. The new give all that others read."""
+        for node in old:
+            self.remove(node)
+        for node in new:
+            self.producers |= dict.fromkeys(node.outputs, node)
+        for node in new:
+            self.add(node)
+        order = self.in_order()
+        assert len(order) == len(self.nodes)
+        for rank, node in enumerate(order):
+            node.rank = rank
+
     def needed_outside(self, nodes: Sequence[Node], op: Instruction) -> bool:
         return op is self.computation.root or any(r not in nodes for r in self.readers[op])
 

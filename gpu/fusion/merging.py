@@ -17,6 +17,7 @@ from ..schemes.cost import LAUNCH_SECONDS
 from ..schemes.matmul import MatmulScheme
 from .graph import KernelGraph, Node
 from .log import FusionLog
+from .recompute import family_of, recomputing
 
 _MOST_MEMBERS, _MOST_DEPTH, _MOST_OUTPUTS = 400, 128, 16
 _MOST_COPIES = 8
@@ -250,7 +251,27 @@ class Merger:
                     self._apply(_Move("merge", tuple(nodes)), outcome)
                     break
 
+    def _recompute_scores(self) -> None:
+        graph = self.graph
+        for first in list(graph.nodes):
+            if not (first.is_alive and isinstance(first.scheme, MatmulScheme)):
+                continue
+            # Scores are worth computing again only if they are larger than what they come from.
+            _, rows, columns, depth = first.scheme.epilogue.product.sizes
+            is_wanted = self.options.attention or rows * columns > depth * (rows + columns)
+            family = is_wanted and family_of(graph, first)
+            old, new = (family and recomputing(graph, family, self._kernel)) or ([], [])
+            if new and (
+                self.options.attention or _seconds(new) < _WORTH_THE_MEMORY * _seconds(old)
+            ):
+                graph.exchange(old, new)
+                self.log.passes.add("recompute-fusion")
+                reason = "each dot that reads the scores computes them again, so none is stored"
+                self.log.note_merge([n.region for n in old], [n.region for n in new], reason)
+
     def run(self) -> None:
+        if not {"recompute-fusion", "multi-output-fusion"}.intersection(self.options.disable):
+            self._recompute_scores()
         self._fuse_chains(may_store_scores=False)
         for node in self.graph.nodes:
             self._propose_around(node, is_new=False)

@@ -61,6 +61,7 @@ PASSES = (
     Pass("trip-counts", lambda m, _: count_trips(m), ["while", "scan"]),
     Pass("fusion", lambda m, c: fuse(m, c.options, c.log)),
     Pass("priority-fusion", None),
+    Pass("recompute-fusion", None),
     Pass("multi-output-fusion", None),
     Pass("sibling-fusion", None),
     Pass("horizontal-fusion", None),

@@ -83,8 +83,8 @@ def schemes_for(region: FusionRegion, options: Options) -> list[Scheme]:
         found = _with_reductions(region, heroes, options)
     elif len(heroes) == 1:
         found = _with_product(region, products[0], options)
-    elif len(products) == 2:
-        alike = [op for op in region.members if op in heroes or _is_over_keys(op, products[1])]
+    elif len(products) > 1:
+        alike = [op for op in region.members if op in heroes or _is_over_keys(op, products[-1])]
         found = list(attention_schemes(region, alike, options))
     else:
         raise UnfitError(f"%{heroes[0].name} and %{heroes[-1].name} need different thread layouts")

@@ -13,7 +13,7 @@ from ...ir import Instruction
 from ...ir.types import F32
 from ..analysis.indexing import INT_MAX, ZERO, Index
 from ..analysis.products import FP8_NAMES, may_use_fp8
-from ..analysis.tiling import FusionRegion, axis
+from ..analysis.tiling import FusionRegion, axis, linear_stride
 from ..codegen.kernel import MAX_DIRECT_ARGUMENTS, power_of_two_at_least
 from ..devices.base import TiledTensor
 from ..options import Options
@@ -56,12 +56,6 @@ class WarpgroupScheme(MatmulScheme):
         return f"{'fp8' if self.promotes else self.engine.name}_warpgroup_matmul"
 
 
-def _stride(position: Index, along: Index) -> int | None:
-    """If the position is linear along this axis."""
-    stride = position.terms.get(next(iter(along.terms)), 0)
-    return stride if stride and along.text not in (position - along * stride).symbols() else None
-
-
 def _boxes(factor: Factor, outer_tile: int) -> Boxes | None:
     if not factor.source or factor.read.guards or ZERO in (factor.outer, factor.depth):
         return None
@@ -73,13 +67,13 @@ def _boxes(factor: Factor, outer_tile: int) -> Boxes | None:
     numbers: dict[Index, Index] = {}
     for along, box, tile in (outer, depth) if factor.is_transposed else (depth, outer):
         extent, first = along.high + 1, along
-        if _stride(rest, along) is None and extent % tile == 0:  # It may be, within each box.
+        if linear_stride(rest, along) is None and extent % tile == 0:  # It may be, within each box.
             number, inner = (
                 axis(f"{along}_{n}", size) for n, size in enumerate((extent // box, box))
             )
             rest = rest.substitute({along: number * box + inner})
             numbers[number], along, extent, first = along // box, inner, box, ZERO
-        if (stride := _stride(rest, along)) is None:
+        if (stride := linear_stride(rest, along)) is None:
             return None
         rest -= along * stride
         sides.append((extent, stride * itemsize, box, first))

@@ -130,6 +130,31 @@ template <class T> inline void store_pair(T* address, T first, T second) {
   }
 }
 
+// `Exponent` is the mask of a 16-bit float's exponent.
+template <u32 Exponent, class T, int N> inline bool all_finite(Vector<T, N> v) {
+  u32 found = 0;
+#pragma unroll
+  for (int n = 0; n < N; n += sizeof(T) == 2 ? 2 : 1) {
+    if constexpr (sizeof(T) == 2) {
+      const u32 word = v.at[n] | u32(v.at[n + (N > 1)]) << 16;
+      found |= (word & Exponent * 0x10001) + (0x8000 - Exponent) * 0x10001 & 0x80008000;
+    } else {
+      found |= !isfinite(v.at[n]);
+    }
+  }
+  return !found;
+}
+
+// Whether it holds in every thread. Another barrier must come before `votes` is used again.
+template <int Warps> inline bool holds_in_block(bool holds, char* votes) {
+  holds = __all_sync(~0u, holds);
+  if (threadIdx.x % 32 == 0) ((u32*)votes)[threadIdx.x / 32] = holds;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < Warps; ++warp) holds &= ((u32*)votes)[warp];
+  return holds;
+}
+
 // A block's sums, as lines of `Width`: its rows, or its columns if it is transposed. They are
 // permuted so that fragments are written, and lines read, without bank conflicts.
 template <class T, int Width, bool Transposed> struct SumTile {
