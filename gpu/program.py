@@ -19,6 +19,7 @@ from .options import Options, Topology
 from .planning.autotune import Tuner
 from .planning.plan import Plan
 from .runtime.arrays import is_on_gpu
+from .runtime.executable import Executable
 from .runtime.host import Host, Observer, RngState
 from .runtime.loaded import LoadedExecutable
 from .targets import TARGETS
@@ -70,6 +71,11 @@ class Program:
     def summary(self) -> dict[str, Any]:
         """Launches, bytes, temporary memory, registers and spills, for the latest device count."""
         return self._latest.summary()
+
+    @property
+    def executable(self) -> Executable:
+        """What the runtime runs, for the latest device count."""
+        return self._latest.executable
 
     def strategies(self) -> list[str]:
         """Its emitters, its kinds of communication, and as `pass:NAME` what changed the module."""

@@ -7,6 +7,8 @@ WARP = 32
 WARPGROUP = 4 * WARP
 SECTOR_BYTES = 32
 VECTOR_BYTES = 16
+MOST_THREADS, _MOST_BLOCKS, _REGISTERS = 2048, 32, 1 << 16
+"""On one multiprocessor."""
 STATIC_SHARED_BYTES = 48 << 10
 """What a kernel may declare. More must be asked for at launch."""
 
@@ -31,6 +33,14 @@ class Target:
     @property
     def instruction_rate(self) -> float:
         return self.multiprocessors * self.lanes * self.clock
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor holds at once; 0 if it cannot run one."""
+        if registers > 255:
+            return 0
+        by_registers = _REGISTERS // (threads * (registers + -registers % 8))
+        by_shared = self.shared_bytes // max(shared_bytes, 1)
+        return min(_MOST_BLOCKS, MOST_THREADS // threads, by_registers, by_shared)
 
 
 # On Hopper, mma.sync is taken to reach 62% of the data sheet's rate, which needs wgmma.

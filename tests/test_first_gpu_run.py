@@ -59,7 +59,7 @@ def test_the_cubin_says_what_the_report_says():
     binary = nvrtc.compile_cuda(SPILLING, "sm_90")
     found = cubin.resources(binary.cubin, binary.ptx)
     for report in binary.log.split("Compiling entry function '")[1:]:
-        registers, spills = found.pop(report.partition("'")[0])
+        registers, spills, _ = found.pop(report.partition("'")[0])
         assert registers == int(re.search(r"Used (\d+) reg", report)[1])
         assert bool(spills) == report.startswith("crowded") == (" 0 bytes spill" not in report)
     assert not found

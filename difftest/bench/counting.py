@@ -9,7 +9,8 @@ from ..inputs.arguments import make_inputs
 
 _SUMMED = (
     "global_bytes_used global_sectors block_bytes_used block_sectors shared_accesses "
-    "bank_conflicts memory_bytes requested_bytes modelled_memory_bytes modelled_requested_bytes"
+    "bank_conflicts memory_bytes requested_bytes modelled_memory_bytes modelled_requested_bytes "
+    "thread_instructions"
 ).split()
 
 

@@ -9,10 +9,13 @@ import click
 
 from ... import gpu, ir
 from ...gpu import Device
+from ...gpu.targets import target_for
 from ...ir.devices import depends_on_devices
 from ..bench.counting import count
+from ..bench.sass import describe_kernels
 from ..bench.timing import time_on_gpu
 from ..bench.workloads import Workload, bundled_names, load_workload
+from ..bench.xla_kernels import COMPARED, xla_counts, xla_kernels
 from .common import Status, json_option, print_json, print_table, settings_option
 from .limits import limit_options
 
@@ -30,20 +33,39 @@ def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> dict[int,
     return {int(old): int(new) for old, _, new in pairs} or None
 
 
+def _compare_kernels(
+    row: dict[str, Any],
+    program: gpu.Program,
+    modules: dict[str, ir.Module],
+    options: dict[str, Any],
+) -> None:
+    """Adds to the row whatever the installed tools allow, and says why not the rest."""
+    target = target_for(row["arch"], options.get("target"))
+    try:
+        row["sass"] = {"hlocheck": describe_kernels(program.executable, target)}
+        row["sass"]["xla"] = xla_kernels(program.module, target)
+        for label, counts in row["simulated"].items():
+            counts["xla"] = xla_counts(modules.get(label, program.module), target)
+    except ir.HloError as error:
+        row["not_compared"] = error.message.partition("\n")[0]
+
+
 def _measure(
-    workload: Workload, device: Device, options: dict[str, Any], simulates: bool
+    workload: Workload, device: Device, options: dict[str, Any], simulates: bool, compares: bool
 ) -> dict[str, Any]:
 
     program = gpu.compile(workload.module, device, **options)
     row = {"name": workload.name, **program.summary(), "xla": workload.xla, "simulated": {}}
     if depends_on_devices(workload.module):
         return row
+    modules = {label: workload.resized(sizes) for label, sizes in workload.reduced.items()}
     if simulates:
-        modules = {label: workload.resized(sizes) for label, sizes in workload.reduced.items()}
         row["simulated"] = {label: count(module, options) for label, module in modules.items()}
         if not modules and row["bytes_accessed"] <= _SIMULATED_WHOLE:
             with suppress(ir.LimitError):  # Few bytes may yet be much work, as in attention.
                 row["simulated"] = {"whole": count(workload.module, options)}
+    if compares:
+        _compare_kernels(row, program, modules, options)
     return row if device.is_simulated else row | time_on_gpu(program, options)
 
 
@@ -113,6 +135,45 @@ def _print_counters(rows: list[dict[str, Any]]) -> None:
     )
 
 
+def _print_kernels(rows: list[dict[str, Any]]) -> None:
+    def figures(kernels: list[dict[str, Any]]) -> list[object]:
+        main = max(kernels, key=lambda k: (k["bytes"], k["instructions"]), default=None)
+        if not main:
+            return ["-"] * 4
+        loop, occupancy = main["inner_loop"] or "-", f"{main['occupancy']:.0%}"
+        return [main["instructions"], loop, main["registers"], occupancy]
+
+    click.echo("\nThe SASS of the kernel that moves the most bytes.")
+    names = "instructions", "inner loop", "registers", "occupancy"
+    table = []
+    for row in rows:
+        pairs = zip(*(figures(row["sass"].get(who, [])) for who in _PEERS[:2]), strict=True)
+        table.append([row["name"], *(cell for pair in pairs for cell in pair)])
+    print_table(["workload", *(cell for name in names for cell in (name, "XLA's"))], table)
+
+
+def _print_executed(runs: list[tuple[str, str, dict[str, Any]]]) -> None:
+    click.echo(
+        "\nExecuted on the simulator, in thousands: PTX instructions times threads, and sectors."
+    )
+    print_table(
+        ["workload", "sizes", "instructions", "XLA's", "sectors", "XLA's", "XLA's uncounted calls"],
+        (
+            [
+                name,
+                label,
+                *(
+                    f"{c[figure] / 1e3:,.1f}"
+                    for figure in COMPARED
+                    for c in (counts, counts["xla"])
+                ),
+                ", ".join(counts["xla"]["libraries"]),
+            ]
+            for name, label, counts in runs
+        ),
+    )
+
+
 def _print_times(rows: list[dict[str, Any]], device: str) -> None:
     click.echo(f"\nMilliseconds on {device}. The copy moves as many bytes as the plan.")
     print_table(
@@ -149,6 +210,11 @@ def _print_times(rows: list[dict[str, Any]], device: str) -> None:
     default=None,
     help="Count sectors and bank conflicts.  [default: unless there is a GPU]",
 )
+@click.option(
+    "--kernels/--no-kernels",
+    default=None,
+    help="Set the kernels beside XLA:GPU's, with the `bench` extra.  [default: as --simulate]",
+)
 @settings_option
 @limit_options
 @json_option
@@ -158,6 +224,7 @@ def bench(
     xla_plans: Path | None,
     resize: dict[int, int] | None,
     simulate: bool | None,
+    kernels: bool | None,
     options: dict[str, Any],
     as_json: bool,
 ) -> Status:
@@ -171,16 +238,24 @@ def bench(
     device = gpu.get_device(options.pop("device", None))
     loaded = [load_workload(name, xla_plans, resize) for name in workloads or bundled_names()]
     simulates = device.is_simulated if simulate is None else simulate
-    rows = []
+    compares, rows = simulates if kernels is None else kernels, []
     for workload in loaded:
         click.echo(f"{workload.name} ({len(rows) + 1} of {len(loaded)})", err=True)
-        rows.append(_measure(workload, device, options, simulates))
+        rows.append(_measure(workload, device, options, simulates, compares))
     planned = [row for row in rows if row["xla"] and row["xla"]["bytes_accessed"]]
     times = [row["milliseconds"] for row in rows if "xla" in row.get("milliseconds", {})]
+    runs = [(r["name"], *run) for r in rows for run in r["simulated"].items() if "xla" in run[1]]
+    whole = [c for _, _, c in runs if not c["xla"]["libraries"] and c["xla"]["global_sectors"]]
     means = {
         "bytes_over_xla": _geometric_mean(
             [r["bytes_accessed"] / r["xla"]["bytes_accessed"] for r in planned]
         ),
+        **{
+            f"{name.partition('_')[2]}_over_xla": _geometric_mean(
+                [c[name] / c["xla"][name] for c in whole]
+            )
+            for name in COMPARED
+        },
         "time_over_xla": _geometric_mean([t["hlocheck"] / t["xla"] for t in times]),
     }
     status = Status.PASSED if all(row.get("correct", True) for row in rows) else Status.FAILED
@@ -190,6 +265,12 @@ def bench(
     _print_plans(rows)
     if any(row["simulated"] for row in rows):
         _print_counters(rows)
+    if assembled := [row for row in rows if "sass" in row]:
+        _print_kernels(assembled)
+    if runs:
+        _print_executed(runs)
+    for reason in dict.fromkeys(row["not_compared"] for row in rows if "not_compared" in row):
+        click.echo(f"Some kernels were not set beside XLA:GPU's: {reason}")
     if timed := [row for row in rows if "correct" in row]:
         _print_times(timed, device.name)
     click.echo()

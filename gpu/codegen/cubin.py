@@ -14,6 +14,8 @@ class Resources(NamedTuple):
     registers: int
     spill_bytes: int
     """Of each thread's stack frame, beyond the arrays that its PTX declares."""
+    shared_bytes: int
+    """Without the dynamic part."""
 
 
 def _string(table: bytes, start: int) -> str:
@@ -50,5 +52,6 @@ def resources(cubin: bytes, ptx: str) -> dict[str, Resources]:
     for name, body in re.findall(r"(?s)\.entry\s+([\w$]+)(.*?)(?=\.entry\s|\Z)", ptx):
         declared = sum(map(int, re.findall(r"\.local\s[^;\[]*\w\[(\d+)\];", body)))
         spilled = max(0, figures[name, _FRAME_SIZE] - -(-declared // 8) * 8)
-        found[name] = Resources(figures[name, _REGISTER_COUNT], spilled)
+        shared = sum(map(int, re.findall(r"\.shared\s[^;\[]*\w\[(\d+)\];", body)))
+        found[name] = Resources(figures[name, _REGISTER_COUNT], spilled, shared)
     return found

@@ -122,7 +122,10 @@ class Elements:
         self, region: FusionRegion, runs: Sequence[tuple[Instruction, Sequence[Index]]]
     ) -> None:
         """Every load comes before any store, so that the kernel can work in place."""
-        values = [at_positions(op, [self] * len(positions), positions) for op, positions in runs]
+        for op in dict.fromkeys(op for op, _ in runs):  # Lanes pair up across runs of one.
+            lanes = [position for own, positions in runs if own is op for position in positions]
+            at_positions(op, [self] * len(lanes), lanes)
+        values = [[self.at_position(op, p) for p in positions] for op, positions in runs]
         for (op, positions), lanes in zip(runs, values, strict=True):
             self.store(region, op, positions, lanes)
 

@@ -133,8 +133,8 @@ class Plan:
             "kernels": len(resources),
             "bytes_accessed": sum(buffer.size for buffer in accessed),
             "temp_bytes": self.executable.temp_bytes,
-            "spill_bytes": sum(spills for _, spills in resources.values()),
-            "max_registers": max((registers for registers, _ in resources.values()), default=0),
+            "spill_bytes": sum(each.spill_bytes for each in resources.values()),
+            "max_registers": max((each.registers for each in resources.values()), default=0),
         }
 
     def strategies(self) -> set[str]:
@@ -158,7 +158,7 @@ class Plan:
         for launch, step in self._steps.items():
             if not launch.arguments:
                 continue
-            (registers, spills), schemes = self._resources[launch.name], step.schemes
+            (registers, spills, _), schemes = self._resources[launch.name], step.schemes
             works = [scheme.work for scheme in schemes]
             tiles = [pair for scheme in schemes for pair in scheme.tiles()]
             row = {

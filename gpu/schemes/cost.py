@@ -27,9 +27,6 @@ _LOCAL_BYTES_PER_CYCLE = 128
 _L1_BYTES = 64 << 10
 _EXPOSED = 0.15
 """The share of the other limits that the greatest does not hide."""
-_REGISTERS = 1 << 16
-_MOST_THREADS, _MOST_BLOCKS = 2048, 32
-"""On one multiprocessor."""
 
 _FREE = frozenset("constant reshape broadcast transpose reverse slice".split())
 _INSTRUCTIONS = {
@@ -152,15 +149,7 @@ class Work:
         return sum(read) + sum(op.shape.nbytes for op in self.region.outputs)
 
     def resident_blocks(self, target: Target) -> int:
-        """How many blocks a multiprocessor holds at once; 0 if it cannot run one."""
-        if self.registers > 255:
-            return 0
-        return min(
-            _MOST_BLOCKS,
-            _MOST_THREADS // self.threads,
-            _REGISTERS // (self.threads * self.registers),
-            target.shared_bytes // max(self.shared_bytes, 1),
-        )
+        return target.resident_blocks(self.threads, self.registers, self.shared_bytes)
 
     def seconds(self, target: Target) -> float:
         count = target.multiprocessors

@@ -73,7 +73,10 @@ class XlaProgram:
         return fault
 
     def run(
-        self, device_args: Sequence[Sequence[Any]], observe: Observer | None
+        self,
+        device_args: Sequence[Sequence[Any]],
+        observe: Observer | None,
+        profile: list[dict[str, Any]] | None = None,
     ) -> list[list[Any]]:
         """Arguments and results are flat lists of arrays."""
         translation = self.translation
@@ -85,7 +88,7 @@ class XlaProgram:
         data = [[*map(to_bytes, arrays, self._inputs)] for arrays in device_args]
         try:
             if len(data) == 1 and not translation.communicates:
-                results = [loaded.run(data[0], Host())]
+                results = [loaded.run(data[0], Host(profile=profile))]
             else:
                 results = loaded.run_replicated(data, [Host(n) for n in range(len(data))])
         except KernelFault as fault:
