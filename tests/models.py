@@ -49,15 +49,19 @@ def matmul(element, m, n, k, sides=(1, 0), result="f32", rest=""):
         d = {result}[{m},{n}] dot(a, b), lhs_contracting_dims={{{sides[0]}}}, rhs_contracting_dims={{{sides[1]}}}{rest}""")
 
 
-def attention(element, queries, keys, head, divides_last=False, results="o"):
+def attention(
+    element, queries, keys, head, divides_last=False, results="o", mask="copy(causal)", fill="-inf"
+):
     dims = (2, queries, keys)
     weights = "e" if divides_last else "p"
     return hlo(f"""q = {element}[2,{queries},{head}] parameter(0)
         k = {element}[2,{keys},{head}] parameter(1)\nv = {element}[2,{keys},{head}] parameter(2)
         s = f32{list(dims)} dot(q, k), lhs_batch_dims={{0}}, rhs_batch_dims={{0}}, lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}}
         i = s32{list(dims)} iota(), iota_dimension=1\nj = s32{list(dims)} iota(), iota_dimension=2
-        seen = compare(i, j), direction=GE
-        none = f32{list(dims)} broadcast(f32[] constant(-inf)), dimensions={{}}
+        n = s32{list(dims)} broadcast(s32[] constant(20)), dimensions={{}}
+        causal = compare(i, j), direction=GE\nnear = compare(i, add(j, n)), direction=LT
+        seen = {mask}
+        none = f32{list(dims)} broadcast(f32[] constant({fill})), dimensions={{}}
         masked = select(seen, s, none)
         {_softmax("masked", dims, 2)}
         w = {element}{list(dims)} convert({weights})
@@ -67,7 +71,7 @@ def attention(element, queries, keys, head, divides_last=False, results="o"):
         r = tuple({results})""")
 
 
-def attention_backward(element, queries, keys, head, fill="-inf"):
+def attention_backward(element, queries, keys, head, results="o, dq, dk, dv"):
     """Causal attention and its three gradients."""
     dims, batch = (2, queries, keys), "lhs_batch_dims={0}, rhs_batch_dims={0}"
 
@@ -80,7 +84,7 @@ def attention_backward(element, queries, keys, head, fill="-inf"):
         s = {dot(scores, "q", "k", (2, 2))}
         i = s32{list(dims)} iota(), iota_dimension=1\nj = s32{list(dims)} iota(), iota_dimension=2
         seen = compare(i, j), direction=GE
-        none = {scores} broadcast(f32[] constant({fill})), dimensions={{}}
+        none = {scores} broadcast(f32[] constant(-inf)), dimensions={{}}
         zero = {scores} broadcast(f32[] constant(0)), dimensions={{}}
         masked = select(seen, s, none)
         {_softmax("masked", dims, 2)}
@@ -92,4 +96,4 @@ def attention_backward(element, queries, keys, head, fill="-inf"):
         dk = {dot("f32" + by_key, "ds", "q", (1, 1))}
         dq = {dot("f32" + by_query, "ds", "k", (2, 1))}
         dv = {dot("f32" + by_key, "w", "do", (1, 1))}
-        r = tuple(o, dq, dk, dv)""")
+        r = tuple({results})""")

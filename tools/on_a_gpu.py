@@ -35,7 +35,7 @@ def stages(out):
         [
             hlocheck("doctor", "doctor"),
             tests("runtime", "runtime collectives gpu_callbacks"),
-            tests("kernels", "gpu gpu_linalg fusion"),
+            tests("kernels", "gpu gpu_linalg gpu_schemes fusion"),
             hlocheck("corpus", "corpus --backend gpu --jobs 4"),
             hlocheck("campaign", "fuzz --seed 1 --time 300 --jobs 4 --out", out / "findings"),
             hlocheck("bench-memory", f"bench {memory_bound}"),

@@ -21,7 +21,7 @@ def encoded(tensor: TiledTensor[Any], address: int) -> NDArray[Any]:
     """An array of one element, which CuPy passes to a kernel by value."""
     cu, swizzle = library(), f"{tensor.swizzle}B" if tensor.swizzle else "NONE"
     status, descriptor = cu.cuTensorMapEncodeTiled(
-        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.element_size}"],
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.element_size}"),
         len(tensor.dims),
         address,
         [*map(cu.cuuint64_t, tensor.dims)],
@@ -29,7 +29,7 @@ def encoded(tensor: TiledTensor[Any], address: int) -> NDArray[Any]:
         [*map(cu.cuuint32_t, tensor.box)],
         [cu.cuuint32_t(1) for _ in tensor.dims],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -18,9 +18,16 @@ template <int Pending> inline void await_copies() {
 template <int Chunks, bool Transposed> struct FactorTile {
   char* base;
 
-  char* chunk(u32 row, u32 column) const {
+  static u32 offset(u32 row, u32 column) {
     const u32 key = (Chunks >= 8 ? (row & 3) << 1 : Chunks == 4 ? row & 2 : 0) | (row >> 2 & 1);
-    return base + (row * Chunks + (column ^ key)) * 16;
+    return (row * Chunks + (column ^ key)) * 16;
+  }
+
+  char* chunk(u32 row, u32 column) const { return base + offset(row, column); }
+
+  // The permutation repeats after 8 rows, so `first_row` costs only a constant.
+  u32 address(u32 first_row, u32 row, u32 column) const {
+    return shared_address(base) + offset(row, column) + first_row * Chunks * 16;
   }
 
   // 16 rows or columns of the product from `first` on, by two chunks of depth. The four parts come
@@ -30,13 +37,13 @@ template <int Chunks, bool Transposed> struct FactorTile {
     const u32 outer = IsRight ? lane / 16 : lane / 8 % 2, depth = IsRight ? lane / 8 % 2 : lane / 16;
     uint4 r;
     if constexpr (Transposed) {
-      const char* row = chunk(step * 16 + depth * 8 + lane % 8, first / 8 + outer);
+      const u32 row = address(step * 16, depth * 8 + lane % 8, first / 8 + outer);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(row) : "memory");
     } else {
-      const char* row = chunk(first + outer * 8 + lane % 8, step * 2 + depth);
+      const u32 row = address(first, outer * 8 + lane % 8, step * 2 + depth);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(row) : "memory");
     }
     return r;
   }
@@ -81,8 +88,8 @@ inline void multiply_step(Sum (&sums)[M][N][4], const uint4* left, B b, u32 colu
 // Adds the product of `a`, from `row` on, and `b`, from `column` on, to a warp's sums.
 template <class Mma, int Steps, class Sum, int M, int N, class A, class B>
 inline void multiply_tiles(Sum (&sums)[M][N][4], A a, u32 row, B b, u32 column) {
-  // Two steps let loads overlap with products. More would only take longer to compile.
-#pragma unroll 2
+  // A whole stage, so that a thread's addresses are worked out once. More would compile slowly.
+#pragma unroll 4
   for (int step = 0; step < Steps; ++step) {
     uint4 left[M];
 #pragma unroll

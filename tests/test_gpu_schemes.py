@@ -1,0 +1,227 @@
+"""Hopper's products, packed floats, peeled rows, and attention's masks and backward pass."""
+
+import models
+import numpy as np
+import pytest
+from support import hlo, normal, require_arch
+from test_cuda_device import machine  # noqa: F401 - a fixture
+
+from hlocheck import gpu, ir, ref
+from hlocheck.difftest.bench.timing import relative_error
+from hlocheck.gpu.analysis.masks import MaskAnalysis
+from hlocheck.gpu.analysis.tiling import FusionRegion, axis
+from hlocheck.gpu.sim.tensor_cores import Arithmetic
+
+
+def arguments(module, draw=normal):
+    shapes = (parameter.shape for parameter in module.entry.parameters)
+    return [draw(*s.dims, seed=n).astype(s.type.dtype) for n, s in enumerate(shapes)]
+
+
+def whole(*dims, seed):
+    """Sums of their products are exact in any order."""
+    return np.random.default_rng(seed).integers(-2, 3, dims)
+
+
+def hopper(device, module, **options):
+    is_hopper = device.arch == "sm_90"
+    return gpu.compile(
+        module, device if is_hopper else gpu.Simulator(), matmul="warpgroup", **options
+    )
+
+
+HEADS = hlo("""x = bf16[2,72,6,16] parameter(0)
+    q = slice(x), slice={[0:2], [0:72], [0:3], [0:16]}\nk = slice(x), slice={[0:2], [0:72], [3:6], [0:16]}
+    d = f32[2,3,72,72] dot(q, k), lhs_batch_dims={0,2}, rhs_batch_dims={0,2}, lhs_contracting_dims={3}, rhs_contracting_dims={3}""")
+SPLIT_ROWS = hlo("""x = bf16[2,24,64] parameter(0)\nw = bf16[24,16] parameter(1)
+    d = f32[2,64,16] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
+
+
+@pytest.mark.parametrize(
+    ("module", "emitter", "options"),
+    [
+        (models.matmul("bf16", 72, 136, 200), "bf16", {"matmul_blocks": 1, "matmul_stages": 3}),
+        (models.matmul("f16", 136, 264, 72, (0, 1), "f16"), "f16", {"matmul_tile": 256, "matmul_blocks": 3, "matmul_stages": 2}),
+        (models.matmul("bf16", 72, 40, 16, rest="\nr = transpose(negate(d)), dimensions={1,0}"), "bf16", {"matmul_tile": 128}),
+        (models.matmul("s8", 40, 24, 160, (1, 1), "s32"), "s8", {}),
+        (models.matmul("f8e4m3fn", 40, 24, 288, (1, 1)), "fp8", {"fp8": True, "matmul_stages": 2}),
+        (HEADS, "bf16", {"matmul_blocks": 2}),
+        (SPLIT_ROWS, "bf16", {"matmul_tile": 64}),
+    ],
+)  # fmt: skip
+def test_warpgroups_multiply_exactly(device, module, emitter, options):
+    program, args = hopper(device, module, **options), arguments(module, whole)
+    np.testing.assert_array_equal(program.run(*args), ref.run(module, *args))
+    assert f"{emitter}_warpgroup_matmul" in program.strategies()
+    (binary,) = program.executable.binaries.values()
+    assert "C75" not in binary.log  # The assembler's word for a serialised wgmma, and the like.
+    # Registers that the kernel was not given could never be handed on.
+    assert "setmaxnreg" not in binary.ptx or program.summary()["max_registers"] == 168
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (models.matmul("bf16", 64, 64, 64), {"arch": "sm_80"}),
+        (models.matmul("bf16", 64, 64, 64), {"arch": "sm_120"}),
+        (models.matmul("bf16", 64, 64, 68), {}),
+        (models.matmul("f8e4m3fn", 64, 64, 64, (1, 1)), {}),
+        (models.matmul("f8e4m3fn", 64, 64, 64, (1, 1), rest=", operand_precision={highest,highest}"), {"fp8": True}),
+    ],
+)  # fmt: skip
+def test_other_cards_and_factors_keep_mma_sync(module, options):
+    require_arch(options.get("arch"))
+    program = gpu.compile(module, gpu.Simulator(), matmul="warpgroup", **options)
+    args = arguments(module, whole)
+    np.testing.assert_array_equal(program.run(*args), ref.run(module, *args))
+    assert "bf16_tensor_matmul" in program.strategies()
+
+
+def test_tensor_maps_reach_a_kernel_through_cupy(machine):  # noqa: F811
+    args = arguments(HEADS, whole)
+    np.testing.assert_array_equal(hopper(machine(1)[0], HEADS).run(*args), ref.run(HEADS, *args))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("name", ["bf16", "f16"])
+def test_packed_floats_round_as_single_ones(device, name, arch):
+    module = hlo(f"""x = {name}[4096] parameter(0)\ny = {name}[4096] parameter(1)\nz = f32[4096] parameter(2)
+        r = tuple(add(x, y), subtract(x, y), multiply(x, y), divide(x, y), {name}[4096] convert(z))""")
+    bits = np.random.default_rng(0).integers(0, 1 << 16, (4, 4096), np.uint16)
+    edges = np.uint16(
+        [0, 1, 0x8000, 0x8001, 0x3C00, 0x3F80, 0x7BFF, 0x7C00, 0x7F7F, 0x7F80, 0xFF80]
+    )
+    bits[:2, :121] = np.reshape(np.meshgrid(edges, edges), (2, -1))
+    bits[1, 2048:] = bits[0, 2048:] ^ bits[1, 2048:] & 0x81FF  # Close enough to cancel.
+    args = *bits[:2].view(ir.element_type(name).dtype), bits[2:].reshape(-1).view(np.float32)
+    program = gpu.compile(
+        module, device if device.arch == arch else "simulator", arch=arch, vector_width=4
+    )
+    for got, expected in zip(program.run(*args), ref.run(module, *args), strict=True):
+        is_nan = np.isnan(expected.astype(np.float32))
+        assert np.isnan(got.astype(np.float32)[is_nan]).all()
+        assert got[~is_nan].tobytes() == expected[~is_nan].tobytes()
+    assert f"multiply_{name}x2(paired" in next(iter(program.executable.binaries.values())).source
+
+
+@pytest.mark.parametrize(("cache", "threads"), [("registers", 8), ("shared", 2), ("none", 64)])
+def test_rows_of_any_length_are_read_as_vectors(device, cache, threads):
+    module = hlo("""x = s16[17,77] parameter(0)
+        t = reduce(x, s16[] constant(0)), dimensions={1}, to_apply={add s16}
+        spread = s16[17,77] broadcast(t), dimensions={0}
+        r = multiply(subtract(x, spread), x)""")
+    program = gpu.compile(module, device, vector_width=8, row_cache=cache, row_threads=threads)
+    x = np.random.default_rng(0).integers(-99, 99, (17, 77), np.int16)
+    np.testing.assert_array_equal(program.run(x), ref.run(module, x))
+    ptx = next(iter(program.executable.binaries.values())).ptx
+    assert "peeled_rows" in program.strategies()
+    assert "ld.global.nc.v4" in ptx
+    assert "st.global.v4" in ptx
+
+
+POSITIONS = """i = s32[40,56] iota(), iota_dimension=0\nj = s32[40,56] iota(), iota_dimension=1
+    n = s32[40,56] broadcast(s32[] constant(9)), dimensions={}
+    big = s32[40,56] broadcast(s32[] constant(2147483640)), dimensions={}
+    no = pred[40,56] broadcast(pred[] constant(false)), dimensions={}
+    causal = compare(i, j), direction=GE\nfar = compare(subtract(i, j), n), direction=GT"""
+
+
+@pytest.mark.parametrize(
+    ("text", "is_exact"),
+    [
+        ("and(causal, not(far))", (True, False)),
+        ("or(far, not(causal))", (False, True)),
+        ("select(far, no, causal)", (True, False)),
+        ("compare(multiply(j, n), negate(subtract(n, i))), direction=LT", (True, True)),
+        ("compare(i, j), direction=NE", (False, True)),
+        ("compare(add(i, big), add(j, big)), direction=LE", (False, False)),
+        ("compare(multiply(i, j), n), direction=LE", (False, False)),
+    ],
+)
+def test_range_analysis_never_rules_out_what_can_happen(text, is_exact):
+    module = hlo(f"{POSITIONS}\nr = {text}")
+    root, (row, column) = module.entry.root, (axis("row", 40), axis("column", 56))
+    analysis, values = MaskAnalysis(FusionRegion.of_fusion(module.entry)), ref.run(module)
+    grid = dict(zip((row.text, column.text), np.indices((40, 56)), strict=True))
+    for truth, exactly in zip((True, False), is_exact, strict=True):
+        possible = np.ones((40, 56), bool)
+        for condition in analysis.conditions(root, row * 56 + column, truth):
+            possible &= condition.evaluate(grid) >= 0
+        assert possible[values == truth].all()
+        assert np.array_equal(possible, values == truth) == exactly
+
+
+def masked_attention(mask, fill="-inf", queries=48, keys=48):
+    return models.attention("bf16", queries, keys, 16, mask=mask, fill=fill)
+
+
+def agrees(module, args, device, **options):
+    program = gpu.compile(module, device, **{"attention_tile": 16, **options})
+    assert "masked_tiles" in program.strategies()
+    assert relative_error(program.run(*args), ref.run(module, *args)) < 6e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "exact"}])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "and(causal, near)",
+        "compare(i, add(j, n)), direction=GE",  # Its first rows see nothing, and are NaN.
+    ],
+    ids=["window", "empty rows"],
+)
+def test_masked_tiles_are_left_out(device, mask, options):
+    module = masked_attention(mask)
+    agrees(module, arguments(module), device, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "exact"}, {"matmul": "warpgroup"}])
+def test_masked_tiles_are_taken_in_after_all_where_they_would_count(device, options):
+    module = masked_attention("copy(causal)", "-30", queries=80, keys=80)
+    q, k, v = arguments(module)
+    q[0, 3], k[0, :4] = 3, -3  # All that this query sees scores lower than the fill.
+    q[1], v[1, 79, 5] = 3, np.nan  # A weight of 0 does not hide a NaN.
+    k[1] = 3
+    assert np.isnan(ref.run(module, q, k, v)[0][1, 0, 5])
+    agrees(module, (q, k, v), device, **options)
+
+
+def test_causal_attention_does_few_more_than_half_the_products(monkeypatch):
+    products, multiply = [], Arithmetic.product
+    monkeypatch.setattr(
+        Arithmetic, "product", lambda *args: products.append((x := multiply(*args)).size) or x
+    )
+    totals = []
+    for mask in ("copy(causal)", "compare(i, j), direction=NE"):
+        module = masked_attention(mask, queries=384, keys=384)
+        gpu.compile(module, gpu.Simulator(), attention_tile=64).run(*arguments(module))
+        totals.append(sum(products))
+        products.clear()
+    assert totals[0] / totals[1] == pytest.approx(7 / 12)
+
+
+@pytest.mark.parametrize(("element", "size", "tile"), [("bf16", 72, 64), ("f32", 41, 16)])
+def test_a_backward_pass_stores_no_scores(device, element, size, tile):
+    module = models.attention_backward(element, size, size, 8)
+    program, args = gpu.compile(module, device, attention_tile=tile), arguments(module)
+    assert relative_error(program.run(*args), ref.run(module, *args)) < (
+        6e-3 if size > 64 else 1e-5
+    )
+    assert {"pass:recompute-fusion", "several_scores", "one_sweep"} < {*program.strategies()}
+    assert program.summary()["launches"] == 4
+    assert program.summary()["temp_bytes"] < size * size
+
+
+def test_a_masked_weight_that_is_not_zero_reaches_the_gradient_of_the_values(device):
+    module = models.attention_backward("f32", 48, 48, 8)
+    q, *others = arguments(module)
+    q[0, 2, 0] = np.nan  # So all of that query's weights are NaN, the masked ones too.
+    assert np.isnan(ref.run(module, q, *others)[3][0]).all()
+    agrees(module, (q, *others), device)
+
+
+def test_weights_that_are_a_result_are_stored_as_the_module_rounds_them(device):
+    module = models.attention_backward("f32", 24, 24, 8, results="w, dq, dk, dv")
+    program, args = gpu.compile(module, device), arguments(module)
+    assert relative_error(program.run(*args), ref.run(module, *args)) < 1e-5
+    assert "one_sweep" not in program.strategies()
