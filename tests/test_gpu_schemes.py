@@ -1,16 +1,20 @@
 """Hopper's products, packed floats, peeled rows, and attention's masks and backward pass."""
 
+from dataclasses import dataclass, replace
+
 import models
 import numpy as np
 import pytest
 from support import hlo, normal, require_arch
 from test_cuda_device import machine  # noqa: F401 - a fixture
 
-from hlocheck import gpu, ir, ref
+from hlocheck import difftest, gpu, ir, ref
+from hlocheck.difftest.backends import GpuBackend
 from hlocheck.difftest.bench.timing import relative_error
 from hlocheck.gpu.analysis.masks import MaskAnalysis
 from hlocheck.gpu.analysis.tiling import FusionRegion, axis
 from hlocheck.gpu.sim.tensor_cores import Arithmetic
+from hlocheck.ir.values import flatten
 
 
 def arguments(module, draw=normal):
@@ -225,3 +229,51 @@ def test_weights_that_are_a_result_are_stored_as_the_module_rounds_them(device):
     program, args = gpu.compile(module, device), arguments(module)
     assert relative_error(program.run(*args), ref.run(module, *args)) < 1e-5
     assert "one_sweep" not in program.strategies()
+
+
+@dataclass
+class Skewed(GpuBackend):
+    """Its results are too great by a share of themselves."""
+
+    share: float = 0
+    run_observed = None
+
+    def run(self, module, device_args):
+        results = flatten(self.compile(module).run(*device_args[0]))
+        return [
+            module.entry.root.shape.nest((x * (1 + self.share)).astype(x.dtype) for x in results)
+        ]
+
+
+@pytest.mark.parametrize(("element", "too_much"), [("bf16", 0.04), ("f32", 1e-4)])
+def test_verdicts_admit_one_sweep_and_no_more(element, too_much):
+    module, options = models.attention(element, 40, 40, 16), {"attention_tile": 16}
+    args, strict = arguments(module), GpuBackend(options)
+    verdict = difftest.check(module, *args, **options)
+    assert verdict, str(verdict)
+    assert difftest.check(module, *args, backend=Skewed(options, share=too_much)).verdict == "fail"
+    assert not GpuBackend({"attention": "exact"}).profile.online_softmax
+    if element == "bf16":
+        assert verdict.allowances == ("online softmax",)
+        strict.profile = replace(strict.profile, online_softmax=False)
+        assert difftest.check(module, *args, backend=strict).verdict == "fail"
+
+
+def test_one_sweep_is_admitted_at_the_edges_of_the_range():
+    module = models.attention("bf16", 40, 40, 16)
+    q, k, v = arguments(module)
+    q[0], k[0] = q[0] * 8, k[0] * 8  # Most weights underflow, some only after rescaling.
+    q[1], v[1] = 0, 3e38  # The sum overflows, unless it is divided first.
+    assert difftest.check(module, q, k, v, attention_tile=16).verdict != "fail"
+
+
+@pytest.mark.parametrize(
+    ("fp8", "share", "fails"), [(1, 1e-3, False), (1, 0.1, True), (0, 1e-3, True)]
+)
+def test_short_fp8_sums_are_admitted_only_with_their_option(fp8, share, fails):
+    module, backend = (
+        models.matmul("f8e4m3fn", 16, 16, 64, (1, 1)),
+        Skewed({"fp8": fp8}, share=share),
+    )
+    verdict = difftest.check(module, *arguments(module), backend=backend)
+    assert (verdict.verdict == "fail") == fails, str(verdict)

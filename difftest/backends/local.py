@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ... import gpu, ref
-from ...gpu.analysis.products import may_use_tf32
+from ...gpu.analysis.products import may_use_fp8, may_use_tf32
 from ...gpu.options import CHOICES, Options, Topology
 from ...gpu.passes import OPTIONAL_PASSES, run_passes
 from ...gpu.passes.dynamic import is_dynamic
@@ -74,7 +74,13 @@ class GpuBackend:
 
     def __post_init__(self) -> None:
         tf32 = partial(may_use_tf32, setting=self.options.get("tf32"))
-        self.profile = replace(self.profile, tf32=tf32, tensor_cores=True)
+        self.profile = replace(
+            self.profile,
+            tf32=tf32,
+            tensor_cores=True,
+            online_softmax=self.options.get("attention") in (None, "online"),
+            fp8_sums=partial(may_use_fp8, setting=True) if self.options.get("fp8") else None,
+        )
 
     def _device(self) -> gpu.Device:
         given = self.options.get("device")

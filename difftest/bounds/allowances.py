@@ -6,7 +6,7 @@ Paths are in XLA's repository, and "the semantics" is its docs/operation_semanti
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
-from . import rewrites
+from . import kernels, rewrites
 from .interval import Interval
 from .profile import Profile
 
@@ -62,6 +62,14 @@ ALLOWANCES = [
     Allowance("truncated sums", "tensor_cores",
         "Tensor cores may truncate each step of a dot",
         "The PTX ISA on `mma`, which leaves its rounding open"),
+    Allowance("online softmax", "online_softmax",
+        "A softmax's sum and weights may be rounded under a maximum that grows, and rescaled",
+        "The row on attention in hlocheck's docs/gpu.md",
+        ["reduce", "dot"], kernels.online_softmax),
+    Allowance("fp8 sums", "fp8_sums",
+        "A product of 8-bit floats may keep 13 bits in each run of 128 terms",
+        "The row on fp8 in hlocheck's docs/gpu.md",
+        ["dot", "convolution"], kernels.fp8_sums),
     Allowance("composed functions", "composed",
         "A function that is built from other ops rounds each of them",
         "xla/hlo/transforms/expanders/logistic_expander.cc"),

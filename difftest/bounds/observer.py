@@ -88,8 +88,10 @@ class Observer(Interpreter):
         result = BOUNDS[op.opcode](self, op, *operands)
         rules = [a.widen for a in self._widening if op.opcode in a.opcodes and a.widen]
         if rules and op.shape.type.is_float:
-            given = list(map(of, common_extent(op, operands)))
-            site, result = Site(self.flows, op, given, self.most_updates), of(result)
+            given = [
+                *map(of, common_extent(op, operands) if op.opcode in ELEMENTWISE else operands)
+            ]
+            site, result = Site(self.flows, op, given, self.most_updates, self.profile), of(result)
             for widen in rules:
                 result = widen(site, result)
         result = with_ties_to_zero(op, operands, flushed(result)) if flushes else result

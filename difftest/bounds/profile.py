@@ -52,6 +52,10 @@ class Profile:
     """Whether this f32 dot or convolution may cut its operands to 10 bits."""
     tensor_cores: bool = False
     """A dot's sum may be truncated at each step, which errs twice as much as rounding."""
+    online_softmax: bool = False
+    """A softmax's sum, and its dot with values, may be rescaled as its maximum grows."""
+    fp8_sums: Callable[[Instruction], bool] | None = None
+    """Whether this product of 8-bit floats may keep only 13 bits of its partial sums."""
     typical: bool = False
     """Not sound: n roundings in f32 or wider add up as √n."""
     defines_dynamic_padding: bool = True

@@ -16,6 +16,7 @@ from ...ir.types import PRED
 from ...ref.numerics import Array
 from ..transform.flows import Flows
 from .interval import Interval, hull, spacing, unless, where, widened
+from .profile import Profile
 
 SUMS = frozenset(["add", "subtract"])
 POWERS = frozenset("multiply divide sqrt rsqrt power exponential log".split())
@@ -29,6 +30,7 @@ class Site(NamedTuple):
     op: Instruction
     given: Sequence[Interval]
     most_updates: Mapping[Instruction, int]
+    profile: Profile
 
     @property
     def neighbours(self) -> list[Instruction]:
@@ -165,7 +167,7 @@ def mask_as_select(site: Site, result: Interval) -> Interval:
 
 
 def chain_of_powers(site: Site, result: Interval) -> Interval:
-    flows, op, given, _ = site
+    flows, op, given, *_ = site
     if any(x.opcode in ("power", "sqrt", "rsqrt") for x in flows.producers(op)):
         # The root of a negative may never be taken.
         result = unless(given[0].nan & given[-1].nan, result)
@@ -174,7 +176,7 @@ def chain_of_powers(site: Site, result: Interval) -> Interval:
 
 
 def merged_exponents(site: Site, result: Interval) -> Interval:
-    flows, op, given, _ = site
+    flows, op, given, *_ = site
     if op.opcode == "power" and _merges_exponents(flows, op):  # It may multiply 0 by infinity.
         return unless(~given[0].is_finite | ~given[1].is_finite | (given[0].low <= 0), result)
     if op.opcode == "exponential" and any(_merges_exponents(flows, x) for x in flows.consumers(op)):

@@ -102,6 +102,20 @@ def _dense(d: Draft, name: str) -> None:
     d.keep((y + y.another() if d.chance(0.3) else y).op)
 
 
+def _turned(x: MotifValue) -> MotifValue:
+    rank = x.shape.rank
+    return x.of(x.d.b.transpose(x.op, [*range(rank - 2), rank - 1, rank - 2]))
+
+
+def _attention_gradients(weights: MotifValue, q: MotifValue, k: MotifValue, v: MotifValue) -> None:
+    element, of_result = q.shape.type, q.another()
+    of_weights = (of_result @ _turned(v)).to(weights.shape.type)
+    mean = (of_weights * weights).across("add", weights.shape.rank - 1)
+    of_scores = (weights * (of_weights - mean)).to(element)
+    for x in of_scores @ k, _turned(of_scores) @ q, _turned(weights.to(element)) @ of_result:
+        q.d.keep(x.op)
+
+
 @motif("attention")
 def _attention(d: Draft, _: str) -> None:
     batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
@@ -112,8 +126,7 @@ def _attention(d: Draft, _: str) -> None:
     q = MotifValue(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank
-    turned = k.of(d.b.transpose(k.op, [*range(rank - 2), rank - 1, rank - 2]))
-    scores = (q @ turned) * (1 / math.sqrt(width or 1))
+    scores = (q @ _turned(k)) * (1 / math.sqrt(width or 1))
     if d.chance(0.5):
         latest = scores.positions(S32, rank - 2)
         latest = latest + (keys - queries) if keys > queries and d.chance(0.7) else latest
@@ -121,7 +134,10 @@ def _attention(d: Draft, _: str) -> None:
         scores = scores.where(causal, d.random.choice([-math.inf, -1e4]))
     scores = _widened(scores + scores.another() if d.chance(0.2) else scores)
     if d.chance(0.7):
-        d.keep((_softmax(scores, rank - 1).to(element) @ v).op)
+        weights = _softmax(scores, rank - 1)
+        d.keep((weights.to(element) @ v).op)
+        if d.chance(0.3):
+            _attention_gradients(weights, q, k, v)
         return
     powers = (scores - scores.across("maximum", rank - 1)).apply("exponential").to(element)
     mixed = powers @ v

@@ -29,9 +29,11 @@ from ...ref.ops.elementwise import TRANSCENDENTAL
 from ...ref.scalar import monoids
 from ..bounds import Profile
 from ..bounds.interval import is_inexact, unit_roundoff, working_type
+from ..bounds.kernels import FP8_UNIT, is_shifted_exponential
 from ..bounds.pieces import blocks, in_pieces
 from ..bounds.reduction import can_round
 from ..bounds.rewrites import products_in
+from ..transform.flows import Flows, flows_of
 from .identities import aligned, has_free_signs, routine_of
 
 TF32_UNIT = 2.0**-11
@@ -81,6 +83,10 @@ class Noisy(Interpreter):
     @cached_property
     def _generator(self) -> np.random.Generator:
         return np.random.default_rng(self.number)
+
+    @cached_property
+    def _flows(self) -> Flows:
+        return flows_of(self.module, simplified=True)
 
     def _draw(self, x: Array, salt: str, by_place: bool) -> Array:
         """Uniform in ±1. As in real rounding, one op on one value errs alike wherever it stands,
@@ -134,7 +140,8 @@ class Noisy(Interpreter):
         ):
             return super().apply(op, operands)
         is_function = op.opcode in TRANSCENDENTAL
-        if op.opcode in profile.argument_ulps or (is_function and element.is_complex):
+        is_online = profile.online_softmax and is_shifted_exponential(self._flows, op)
+        if op.opcode in profile.argument_ulps or (is_function and element.is_complex) or is_online:
             operands = [self.shaken(x) for x in operands]
         wide = working_type(element)
         # The table has worst cases in ULPs, with room to spare.
@@ -198,6 +205,7 @@ class Noisy(Interpreter):
             is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
             is_cut = is_f32 and profile.tf32 is not None and profile.tf32(op)
             share += 2 * TF32_UNIT * is_cut
+            share += 16 * FP8_UNIT * bool(profile.fp8_sums and profile.fp8_sums(op))
             # Truncation errs in one direction, once for each few products.
             share += steps / 16 * unit * (profile.tensor_cores and (is_cut or not is_f32))
         if profile.partial_sums and op.shape.type.is_float:
