@@ -279,7 +279,7 @@ class _AttentionEmitter:
         if not (sweep.mask and sweep.mask.varies_by_key):
             return [is_zero(own) for own in range(2)]
         holds = code.variable("bool", "true")
-        with code.loop(rest.count * keys, self.thread, self.scheme.work.threads) as n:
+        with code.loop(rest.length * keys, self.thread, self.scheme.work.threads) as n:
             key = rest.tile(code, n // keys, self.tiles) * keys + n % keys
             code.line(f"{holds} &= {is_zero(0, code.clamped(key, self.length))};")
         return [holds]

@@ -49,7 +49,7 @@ def are_finite(stager: Stager, run: TileRun, tiles: int) -> str:
     code, info = stager.e.code, stager.factor.engine.stored.finfo
     exponent = 0x8000 - (1 << info.nmant) if info.bits == 16 else 0
     holds = code.variable("bool", "true")
-    with code.loop(run.count, unroll=2) as step:
+    with code.loop(run.length, unroll=2) as step:
         for vector in stager.vectors(run.tile(code, step, tiles)):
             code.line(f"{holds} &= all_finite<{exponent}>({vector});")
     return holds

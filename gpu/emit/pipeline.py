@@ -147,7 +147,7 @@ class TileRun(NamedTuple):
     """Some of the tiles, going round from the last to the first."""
 
     first: Index
-    count: Index
+    length: Index
 
     def tile(self, code: Code, step: Index, tiles: int) -> Index:
         at = self.first + step
@@ -165,14 +165,14 @@ def pipeline(
     def tile(step: Index) -> Index:
         return run.tile(code, step, count) if run else step
 
-    with code.loop((run.count if run else Index(constant=count)) + lead) as trip:
+    with code.loop((run.length if run else Index(constant=count)) + lead) as trip:
         if is_async:
             code.line(f"await_copies<{lead - 1}>();")
         if any(stager.in_panels for stager in stagers):
             code.line("publish_tiles();")
         code.line("__syncthreads();")
         coming = code.narrowed(trip, count)
-        condition = f"{trip} < {run.count}" if run else within(trip, count)
+        condition = f"{trip} < {run.length}" if run else within(trip, count)
         deposits = [d for s in stagers for d in s.fetch(tile(coming), coming % stages, condition)]
         if is_async:
             code.line("commit_copies();")
