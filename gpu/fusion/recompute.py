@@ -21,7 +21,7 @@ MakeKernel = Callable[[int, Sequence[Node], Sequence[Instruction]], Node]
 
 
 @dataclass
-class Family:
+class ScoreFamily:
     """The kernels around one array of scores."""
 
     scores: Nodes = field(default_factory=dict)
@@ -43,10 +43,10 @@ def _multiplies(node: Node, arrays: Iterable[Instruction]) -> bool:
     return False
 
 
-def family_of(graph: KernelGraph, first: Node) -> Family | None:
+def family_of(graph: KernelGraph, first: Node) -> ScoreFamily | None:
     """None if anything but such kernels needs the scores, so that they must be stored anyway."""
     assert isinstance(first.scheme, MatmulScheme)
-    size, family, pending = first.scheme.epilogue.product.op.shape.size, Family(), [first]
+    size, family, pending = first.scheme.epilogue.product.op.shape.size, ScoreFamily(), [first]
 
     def gives_scores(node: Node) -> bool:
         is_whole = all(op.shape.is_array and op.shape.size == size for op in node.outputs)
@@ -81,7 +81,9 @@ def family_of(graph: KernelGraph, first: Node) -> Family | None:
     return family if is_clear and len(family.sinks) > 1 else None
 
 
-def _taken_in(graph: KernelGraph, family: Family, sink: Node, free: Nodes) -> list[Node] | None:
+def _taken_in(
+    graph: KernelGraph, family: ScoreFamily, sink: Node, free: Nodes
+) -> list[Node] | None:
     """The free summaries that a sink waits for, and the small kernels between them and it."""
     earlier = [node for node in free if node.rank < sink.rank]
     if (window := graph.window([*earlier, sink])) is None:
@@ -101,7 +103,7 @@ def _taken_in(graph: KernelGraph, family: Family, sink: Node, free: Nodes) -> li
 
 
 def recomputing(
-    graph: KernelGraph, family: Family, make_kernel: MakeKernel
+    graph: KernelGraph, family: ScoreFamily, make_kernel: MakeKernel
 ) -> tuple[list[Node], list[Node]] | None:
     """The old nodes, and those that would take their place: one for each sink.
 
