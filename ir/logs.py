@@ -12,6 +12,7 @@ _MLIR_HEADER = re.compile(
     r'[^\n]{0,400}?(?:func (?:public |private )?@|"func\.func"|sdy\.mesh @)'
 )
 _LATER_LINE = re.compile(rf"{_APART}(?:ENTRY +%?[\w.\-]+ *[({{]|ROOT +%?[\w.\-]+ *=|func\.func )")
+_CODE = re.compile(r"[{}]| = |=\(*[\w\-]+[\[(]")
 _ALIAS = re.compile(r" *[#!][\w.]+ = ")
 _LONGEST_PREFIX = 300
 
@@ -41,7 +42,7 @@ def _prefix(text: str) -> re.Pattern[str] | None:
     """What stands before a line well inside the module. Its numbers and spaces may vary."""
     later = _LATER_LINE.search(text, text.find("\n") + 1 or len(text))
     words = text[_line_start(text, later.start()) : later.start()].strip() if later else ""
-    if not words or len(words) > _LONGEST_PREFIX or "{" in words or "}" in words:
+    if not words or len(words) > _LONGEST_PREFIX or _CODE.search(words):
         return None
     tokens = re.findall(r"\d+|[^\d\s]", words)
     pattern = " *+".join(r"\d++" if token.isdigit() else re.escape(token) for token in tokens)

@@ -203,3 +203,8 @@ def test_a_lost_type_is_mentioned(tmp_path, saved, wanted, said):
     )
     assert "did not keep the type of arr_0" in result.output and said in result.output
     assert (result.exit_code == 0) == ("taken" in said)
+
+
+def test_instructions_before_a_root_on_its_line_are_no_prefix():
+    module = ir.parse("HloModule m\nf {\nx = f32[] parameter(0) ROOT y = f32[] constant(1)\n}")
+    assert len(module.entry.parameters) == 1
