@@ -9,7 +9,7 @@ from types import MappingProxyType
 from .errors import HloError, InputError
 from .fields import read_fields
 from .limiting import current_limits
-from .manual import has_manual_region, shardy_meshes
+from .manual import TO_GLOBAL, TO_LOCAL, global_shardings, has_manual_region, shardy_meshes
 from .module import Instruction, Module
 from .ops import RULES
 from .ops.collective import HAS_GLOBAL_IDS
@@ -56,7 +56,10 @@ def _partitions_named(module: Module) -> Iterator[int]:
         if "channel_id" in op.attributes and (op.opcode not in HAS_GLOBAL_IDS or is_across):
             yield _id_count(op)
     if has_manual_region(module) or not collectives:
-        yield from (1 + max(s.devices) for op in ops for s in op.shardings if s.tiles)
+        markers = [op for op in ops if op.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL]
+        shardings = [s for op in ops for s in op.shardings]
+        shardings += [s for op in markers for s in global_shardings(module, op)]
+        yield from (1 + max(sharding.devices) for sharding in shardings if sharding.tiles)
         yield from (math.prod(dict(mesh.axes).values()) for mesh in shardy_meshes(module).values())
 
 
@@ -66,7 +69,7 @@ def with_implied_partitions(module: Module) -> Module:
         return module
     try:
         count = max(_partitions_named(module), default=1)
-    except (ValueError, ArithmeticError, HloError):  # The verifier says what is wrong.
+    except (ValueError, LookupError, ArithmeticError, HloError):  # The verifier says what is wrong.
         return module
     attributes = MappingProxyType({**module.attributes, "num_partitions": count})
     return replace(module, attributes=attributes) if count > 1 else module

@@ -22,7 +22,7 @@ def shardy_meshes(module: Module) -> dict[str, Mesh]:
     return {name: read_shardy_mesh(text) for name, text in read_fields(meshes).items()}
 
 
-def _global_shardings(module: Module, op: Instruction) -> list[Sharding]:
+def global_shardings(module: Module, op: Instruction) -> list[Sharding]:
     enters = op.attr("custom_call_target") in TO_LOCAL
     if not op.attr("custom_call_target").startswith("xla.sdy"):
         return (op.operands[0] if enters else op).shardings or [Sharding()]
@@ -58,7 +58,7 @@ def marker_shardings(module: Module, op: Instruction) -> list[Sharding]:
     if op.attr("custom_call_target") in TO_LOCAL:
         outer, inner = inner, outer
     try:
-        arrays = zip(_global_shardings(module, op), outer, inner, strict=True)
+        arrays = zip(global_shardings(module, op), outer, inner, strict=True)
         return [_manual_part(*array, module.num_partitions) for array in arrays]
     except (ValueError, LookupError, ParseError) as error:
         reason = getattr(error, "message", error)

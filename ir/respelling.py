@@ -18,6 +18,37 @@ _SHAPE_IS_IGNORED = frozenset("send send-done recv recv-done outfeed".split())
 _KEPT = ("metadata", "sharding", "control-predecessors")
 
 
+def _as_xla_reads(op: Instruction) -> Instruction:
+    """To a transfer between devices, channel 0 is no channel."""
+    if op.attr("channel_id") == 0 and not op.attr("is_host_transfer"):
+        op = replace(op, attributes={k: v for k, v in op.attributes.items() if k != "channel_id"})
+    return op if (shape := infer_shape(op)) == op.shape else replace(op, shape=shape)
+
+
+def _open_transfers(callee: Computation) -> list[Instruction]:
+    results = callee.root.operands if callee.root.opcode == "tuple" else [callee.root]
+    has_ends = any(op.opcode in ("send-done", "recv-done") for op in callee.instructions)
+    return [] if has_ends else [op for op in results if op.opcode in ("send", "recv")]
+
+
+def _group_of_transfers(b: Builder, op: Instruction) -> Instruction:
+    """They end when the group does, and what was received is then read from their states."""
+    inner, callee = Builder(op.attr("calls").name), op.attr("calls")
+    root = inner.inline(callee, [inner.parameter(p.shape, p.name) for p in callee.parameters])
+    results = []
+    for state in root.operands if root.opcode == "tuple" else [root]:
+        if state.opcode in ("send", "recv"):
+            kept = {
+                k: v for k, v in state.attributes.items() if k in ("channel_id", "is_host_transfer")
+            }
+            done = inner.op(f"{state.opcode}-done", state, **kept)
+            if state.opcode == "recv":
+                state = _state(inner, state, inner.element(done, 0))
+        results.append(state)
+    finished = inner.build(inner.op("tuple", *results) if root.opcode == "tuple" else results[0])
+    return b.copy(op, op.operands, calls=finished)
+
+
 def _state(b: Builder, op: Instruction, *known: Instruction) -> Instruction:
     """That of an op in flight: what is known of it, and zeros for the rest."""
     return b.op("tuple", *known, *(b.zeros(s) for s in op.shape.elements[len(known) :]))
@@ -88,7 +119,7 @@ class Respeller:
         """What stands for `op`. The last has its name."""
         try:
             if op.opcode in _SHAPE_IS_IGNORED:
-                return [op if (shape := infer_shape(op)) == op.shape else replace(op, shape=shape)]
+                return [_as_xla_reads(op)]
             rewrite = self._rewrite_for(op)
             if rewrite is None:
                 return [op]
@@ -120,7 +151,9 @@ class Respeller:
                 return untiled_bitcast
             return with_one_precision if may_mix_precisions(op) else None
         if op.opcode == "async-start":
-            return self._start if binds_late(op.shape, op.operands, op.attr("calls")) else None
+            if binds_late(op.shape, op.operands, op.attr("calls")):
+                return self._start
+            return _group_of_transfers if _open_transfers(op.attr("calls")) else None
         if op.opcode.endswith("-start"):
             return self._start if op.attr("slice_sizes") else None
         if op.opcode == "async-update" and op.shape != op.operands[0].shape:

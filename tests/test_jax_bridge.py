@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from hlocheck import gpu, ir, ref
+from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.cli import main
 from hlocheck.ir.jax_bridge import from_lowered, from_stablehlo
 from hlocheck.ir.mlir import bytecode_of
@@ -67,6 +67,21 @@ def test_a_manual_region_with_too_few_partitions_is_refused(mesh):
     text = str(ir.from_jax(manual_programs(mesh)["axis_index"], X))
     with pytest.raises(ir.UnsupportedError, match="for 4 devices, and num_partitions is 1"):
         ref.run(ir.parse(text.replace("num_partitions=4", "num_partitions=1")), X)
+
+
+def test_a_token_crosses_a_manual_region():
+    shardings = (
+        '"#sdy.sharding_per_value<[<mesh<[\\"x\\"=2]>, []>, <mesh<[\\"x\\"=2]>, [{\\"x\\"}]>]>"'
+    )
+    module = ir.parse(
+        f"""x = f32[4] parameter(0)
+        a = (token[], f32[2]) custom-call(after-all(), x), custom_call_target="xla.sdy.GlobalToLocalShape", frontend_attributes={{xla.sdy.in_shardings={shardings}}}
+        r = f32[2] reverse(a#1), dimensions={{0}}
+        b = (token[], f32[4]) custom-call(a#0, r), custom_call_target="xla.sdy.LocalToGlobalShape", frontend_attributes={{xla.sdy.out_shardings={shardings}}}
+        y = f32[4] copy(b#1)"""
+    )
+    assert ref.run(module, X[0, :4]).tolist() == [1, 0, 3, 2]
+    assert difftest.check(module, X[0, :4], device="simulator").verdict == "pass"
 
 
 def test_a_sharded_array_keeps_its_partitions(mesh):

@@ -122,6 +122,12 @@ OFFSETS = "o = s32[] constant(0)\nl = s32[] constant(1)\n"
             "e = (f32[2], token[]) recv-done(r), channel_id=2\ny = f32[2] copy(e#0)",
             [[0, 0], [1, 2]],
         ),
+        (
+            "s = async-start(x), calls={ p = f32[2] parameter(0)\nt = token[] after-all()\n"
+            f"a = send(p, t), channel_id=0, {ROUTE}\nb = (f32[2], u32[], token[]) recv(t), channel_id=0, {ROUTE}\n"
+            "c = tuple(a, b) }\nd = async-done(s)\ny = f32[2] copy(d#1#0)",
+            [[0, 0], [1, 2]],
+        ),
     ],
 )
 def test_a_rare_collective_finds_its_devices(text, wanted):

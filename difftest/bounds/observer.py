@@ -115,10 +115,14 @@ class Observer(Interpreter):
         """
         if not always and are_exact(*operands):
             return self.exact(op, *operands)
-        data, rest = list(map(of, operands[:count])), operands[len(operands[:count]) :]
-        results = [flatten(self.exact(op, *(x.planes[n] for x in data), *rest)) for n in range(3)]
+        data, rest = operands[:count], operands[len(operands[:count]) :]
+        planes = [[None] * 3 if x is None else of(x).planes for x in data]
+        results = [flatten(self.exact(op, *(x[n] for x in planes), *rest)) for n in range(3)]
         leaves = []
         for shape, low, high, nan in zip(op.shape.leaves(), *results, strict=True):
+            if not shape.is_array:
+                leaves.append(None)
+                continue
             # Where the op fills in zeros, they have the declared type and not the plane's.
             ends = map(
                 widest if shape.type.is_float or shape.type.is_complex else native, (low, high)

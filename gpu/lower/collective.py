@@ -221,7 +221,10 @@ class _Lowering:
         cross = self.to_global if op.attr("custom_call_target") in TO_GLOBAL else self.to_local
         arrays = [leaf for x in op.operands for leaf in b.leaves(x)]
         crossing = zip(arrays, marker_shardings(module, op), op.shape.leaves(), strict=True)
-        return b.pack(op.shape, [cross(x, how, shape.dims) for x, how, shape in crossing])
+        return b.pack(
+            op.shape,
+            [cross(x, how, shape.dims) if shape.is_array else x for x, how, shape in crossing],
+        )
 
     def lowered(self) -> Instruction | None:
         b, op = self.b, self.op

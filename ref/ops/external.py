@@ -80,6 +80,9 @@ def cross_manual_boundary(run: Interpreter, op: Instruction, arrays: list[Array]
     own, results = run.device % run.rendezvous.partitions, []
     shardings = marker_shardings(run.module, op)
     for x, sharding, shape in zip(arrays, shardings, op.shape.leaves(), strict=True):
+        if not shape.is_array:
+            results.append(x)
+            continue
         *tile, copy = np.unravel_index(sharding.devices.index(own), sharding.tiles)
         if op.attr("custom_call_target") in TO_LOCAL:
             places = (
