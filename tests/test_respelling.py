@@ -149,3 +149,7 @@ def test_a_partly_manual_region_is_joined_along_its_manual_axis_alone():
     module, x = hlo(text), np.arange(4).astype(ml_dtypes.bfloat16)
     for result in (ref.run(module, x), gpu.compile(module, device="simulator").run(x)):
         assert result.tolist() == [1, 0, 3, 2]
+
+
+def test_an_empty_iota_counts_nothing():
+    assert ref.run(hlo("y = f32[1000000000000,0] iota(), iota_dimension=0")).size == 0

@@ -178,6 +178,7 @@ for row in [
     ("tokens_and_barriers", V + 't = token[] after-all()\no = token[] outfeed(A, t)\na = s32[5] add-dependency(A, o)\nb = s32[5] opt-barrier(a)\nr = s32[5] domain(b), domain={kind="sharding", entry={replicated}, exit={replicated}}', "{1, 2, 3, 4, 5}"),
     ("infeed_in_a_branch_not_taken", V + f"P = pred[] constant(true)\nr = s32[5] conditional(P, A, A), true_computation={DOUBLE}, false_computation={{ p = s32[5] parameter(0)\ni = (s32[5], token[]) infeed(after-all())\nr = s32[5] get-tuple-element(i), index=0 }}", "{2, 4, 6, 8, 10}"),
     ("dynamic_reshape_packs_real_elements", M + 'N = s32[] constant(2)\nd = s32[2,<=3] set-dimension-size(A, N), dimensions={1}\nn = s32[] get-dimension-size(d), dimensions={1}\nf = s32[<=6] dynamic-reshape(d, add(n, n))\nr = s32[<=6] reverse(f), dimensions={0}', "{5, 4, 2, 1}"),
+    ("slice_to_dynamic_with_a_larger_bound", V + 'N = s32[] constant(3)\nr = s32[<=9] custom-call(A, N), custom_call_target="SliceToDynamic"', "{1, 2, 3}"),
     ("slice_to_dynamic_and_back", V + 'N = s32[] constant(3)\nd = s32[<=5] custom-call(A, N), custom_call_target="SliceToDynamic"\np = (s32[5], s32[]) custom-call(d), custom_call_target="PadToStatic"\nr = s32[] get-tuple-element(p), index=1', "3"),
 ]:
     case(*row)

@@ -268,7 +268,10 @@ def _custom_call(b: Builder, op: Instruction, x: Padded, *sizes: Padded) -> Any:
             Padded(x.size(b, axis)) for axis in axes
         )
     if target == "SliceToDynamic":
-        return Padded(x.data, {axis: sizes[axis].data for axis in op.shape.dynamic})
+        data = x.data
+        for axis, bound in enumerate(op.shape.dims):
+            data = pad_axis(b, data, axis, bound)
+        return Padded(data, {axis: sizes[axis].data for axis in op.shape.dynamic})
     raise unsupported(op, f"custom call {target!r} has dynamic operands")
 
 

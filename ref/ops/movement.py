@@ -26,6 +26,8 @@ def _spread(x: Array, dims: list[int], axes: tuple[int, ...]) -> Array:
 @evaluates("iota")
 def _iota(_: Interpreter, op: Instruction) -> Array:
     axis = op.attr("iota_dimension")
+    if not op.shape.size:  # Its other dimensions may be of any size.
+        return np.empty(op.shape.dims, op.shape.type.dtype)
     counts = convert(np.arange(op.shape.dims[axis]), op.shape.type)
     return _spread(counts, list(op.shape.dims), (axis,))
 
