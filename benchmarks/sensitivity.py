@@ -1,10 +1,12 @@
-"""Plants faults in the bundled models, and counts those that `check` catches and blames rightly.
+"""Plants faults in the bundled models, and counts the verdicts that `check` gives them.
 
 python benchmarks/sensitivity.py [BACKEND] [COUNT]
 """
 
+import math
 import random
 import sys
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,15 +14,27 @@ import numpy as np
 from hlocheck import corpus, difftest, ir, ref
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
+from hlocheck.difftest.bounds.rewrites import products_in
 from hlocheck.ir.rewrite import rewrite_module
-from hlocheck.ir.types import S32
+from hlocheck.ir.types import F32, S32
 from hlocheck.ir.values import flatten
 
 KINDS = ("one element", "dropped tail", "swapped operands")
+SLOPPY_SUM = "a sum that errs by 3 √n u"
+_FEWEST_TERMS = 16
 _NOT_WORK = ("parameter", "constant", "get-tuple-element", "call", "fusion")
 
 
+def terms_of(op):
+    is_sum = op.opcode == "reduce" and op.attr("to_apply").root.opcode == "add"
+    return op.operands[0].shape.size // max(op.shape.size, 1) if is_sum else products_in(op)
+
+
 def damaged(b, op, kind, place):
+    if kind == SLOPPY_SUM:
+        signs = np.random.default_rng(0).choice([-1, 1], op.shape.dims)
+        factors = 1 + signs * 3 * math.sqrt(terms_of(op)) * 2.0**-24
+        return b.op("multiply", b.adopt(op), b.constant(factors, F32))
     if kind == "swapped operands":
         return b.copy(op, [*op.operands[:-2], op.operands[-1], op.operands[-2]])
     right, size = b.adopt(op), op.shape.size
@@ -40,6 +54,8 @@ class Planted:
     victim: ir.Instruction
     kind: str
     place: float = 0.5
+    only_when_fused: bool = False
+    """Then it is right in any module that also returns that instruction's value."""
 
     def __getattr__(self, name):
         if name not in ("name", "device", "profile"):
@@ -47,10 +63,18 @@ class Planted:
         return getattr(self.inner, name)
 
     def run(self, module, device_args):
-        def plant(b, op):
-            is_victim = op.location == self.victim.location and op.opcode == self.victim.opcode
-            return damaged(b, op, self.kind, self.place) if is_victim else None
+        def is_victim(op):
+            return op.location == self.victim.location and op.opcode == self.victim.opcode
 
+        def plant(b, op):
+            return damaged(b, op, self.kind, self.place) if is_victim(op) else None
+
+        if self.only_when_fused and module.entry.root.name.endswith(".all"):
+            ops = module.entry.root.operands
+            if any(
+                is_victim(x) for op in ops for x in (op, *(i for c in op.called for i in c.walk()))
+            ):
+                return self.inner.run(module, device_args)
         return self.inner.run(rewrite_module(module, plant), device_args)
 
 
@@ -59,6 +83,9 @@ def victims(computation, kind):
         if op.opcode in ("call", "fusion", "while", "conditional"):
             for callee in [op.attr("body")] if op.opcode == "while" else op.called:
                 yield from victims(callee, kind)
+        elif kind == SLOPPY_SUM:
+            if op.shape.type is F32 and terms_of(op) >= _FEWEST_TERMS:
+                yield op
         elif kind == "swapped operands":
             is_swappable = len(op.operands) > 1 and op.operands[-1].shape == op.operands[-2].shape
             if is_swappable and op.shape.is_array:
@@ -86,16 +113,18 @@ def is_beyond_rounding(case, planted):
     return False
 
 
-def faults(count, seed=0, names=None):
+def faults(count, seed=0, names=None, kinds=KINDS):
     source, found = random.Random(seed), 0
     paths = sorted(p for p in (BUNDLED / "models").glob("*.hlo") if not names or p.stem in names)
     while found < count:
-        case, kind = corpus.load_case(source.choice(paths)), KINDS[found % len(KINDS)]
+        case, kind = corpus.load_case(source.choice(paths)), kinds[found % len(kinds)]
         if candidates := list(victims(case.module.entry, kind)):
             fault = source.choice(candidates), kind, source.random()
             try:
                 with np.errstate(all="ignore"):
-                    counts = is_beyond_rounding(case, Planted(get_backend("ref"), *fault))
+                    counts = kind == SLOPPY_SUM or is_beyond_rounding(
+                        case, Planted(get_backend("ref"), *fault)
+                    )
             except ir.HloError:  # Such as a loop that no longer ends.
                 continue
             if counts:
@@ -103,16 +132,30 @@ def faults(count, seed=0, names=None):
                 yield case, fault
 
 
-def main(backend="xla", count=100):
-    inner, caught, blamed = get_backend(backend), 0, 0
-    for case, (victim, kind, place) in faults(int(count)):
-        planted = Planted(inner, victim, kind, place)
+def tally(title, inner, planted_faults, only_when_fused):
+    counts, worst = Counter(), 0.0
+    for case, (victim, kind, place) in planted_faults:
+        planted = Planted(inner, victim, kind, place, only_when_fused)
         verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
-        caught += verdict.verdict == "fail"
-        blamed += verdict.culprit == victim.name
-        if verdict.culprit != victim.name:
-            print(f"missed: {kind} at {victim!r}, {victim.location}\n{verdict}", flush=True)
-    print(f"on {inner.device}: of {count} faults, {caught} caught, {blamed} blamed rightly")
+        counts[verdict.verdict] += 1
+        counts["blamed rightly"] += verdict.culprit == victim.name
+        if verdict:
+            worst = max(worst, *(output.error for output in verdict.outputs))
+        if verdict.verdict != "fail" and kind != SLOPPY_SUM:
+            print(
+                f"not failed: {kind} at {victim!r}, {victim.location}\n{verdict}", file=sys.stderr
+            )
+    passed = f"; the largest error that passed is {worst:.1e}" * bool(counts["pass"])
+    print(f"{title}: {dict(counts)}{passed}", flush=True)
+
+
+def main(backend="xla", count=100):
+    inner, count = get_backend(backend), int(count)
+    print(f"{count} faults of each kind, on {inner.device}")
+    for title, kinds in (("gross faults", KINDS), (SLOPPY_SUM, [SLOPPY_SUM])):
+        planted_faults = list(faults(count, kinds=kinds))
+        tally(f"{title}, in every copy", inner, planted_faults, False)
+        tally(f"{title}, only when fused", inner, planted_faults, True)
 
 
 if __name__ == "__main__":

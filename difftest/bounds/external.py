@@ -11,7 +11,7 @@ from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.dynamic import resized
 from .dynamic import with_open_padding
-from .interval import of, simplest, unknown_value
+from .interval import UndecidableError, of, simplest, unknown_value
 from .observer import BOUNDS, Observer, are_exact, bounds
 from .sorting import top_k
 
@@ -24,6 +24,8 @@ def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
     if target in PASS_THROUGH_TARGETS:
         return op.shape.nest(flatten(operands))
     if target in TO_LOCAL + TO_GLOBAL:
+        if any(leaf is None for leaf in flatten(operands)):
+            raise UndecidableError(f"%{op.name} takes a token into or out of a manual region")
         return run.moved(op, flatten(operands), always=True)
     if callee := definition(op):
         return run.call(callee, operands)
