@@ -176,13 +176,15 @@ class Spread:
     @property
     def noise(self) -> float:
         """The usual distance of a run, relative to the array; infinite for an array of zeros."""
-        usual = math.sqrt(np.mean([run.squares @ self._weights for run in self._runs] or 0))
+        if not self._runs:
+            return 0.0
+        usual = math.sqrt(np.mean([run.squares @ self._weights for run in self._runs]))
         return usual / self._size if self._size else math.inf if usual else 0.0
 
     @property
     def is_residue(self) -> bool:
         """Whether rounding alone could have made all of it."""
-        return bool(self._runs) and self.noise >= _RESIDUE
+        return self.noise >= _RESIDUE
 
     def grows_into(self, louder: "Spread") -> bool:
         """Rounding residue grows with the noise. A chaotic result is lost either way."""
