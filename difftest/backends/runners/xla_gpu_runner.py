@@ -33,8 +33,7 @@ _OWN_FLAGS = {
     "xla_dump_full_hlo_config": False,
     "xla_dump_buffer_assignment_analysis": False,
     "xla_dump_emitter_re": "ptx",
-    # ptxas still vets the PTX, but nothing runs its cubin.
-    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_gpu_force_compilation_parallelism": 1,  # Workers already fill the cores.
 }
 _UNUSED_FIELDS = frozenset(["cubin", "assigned", "canonical_hlo", "layout", "gemm_config"])
 _OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: "double_field"}
