@@ -139,6 +139,8 @@ def _words(values: NDArray[Any], element: ElementType) -> list[str]:
         return [str(int(value)) for value in values.tolist()]
     if element.is_complex:
         parts = _words(values.view(element.component.dtype), element.component)
+        # XLA takes the shortest spelling of f32's largest value for out of range, in a complex.
+        parts = [part.replace("3.4028235e+38", "3.40282346e+38") for part in parts]
         return [f"({re}, {im})" for re, im in zip(parts[::2], parts[1::2], strict=True)]
     # XLA rounds anything above 2^-127 up, so f32's shortest spelling of it would not do.
     needs_all_digits = element is F64 or element.name == "f8e8m0fnu"

@@ -188,6 +188,28 @@ def test_a_skipped_conversion_is_allowed_only_with_excess_precision():
 
 
 @needs_plugin
+@pytest.mark.parametrize(
+    ("text", "allowance"),
+    [
+        ("a = bf16[50,2] parameter(0)\nb = bf16[2,1] parameter(1)\nd = bf16[50,1] dot(a, b), {}", "rounded products"),
+        ("a = f32[16,16] parameter(0)\nb = f32[16,16] parameter(1)\nd = f64[16,16] dot(a, b), {}", "TF32"),
+    ],
+)  # fmt: skip
+def test_liberties_that_xla_takes_with_dots(text, allowance):
+    module = hlo(text.format("lhs_contracting_dims={1}, rhs_contracting_dims={0}"))
+    shapes = [x.shape for x in module.entry.parameters]
+    args = [normal(*x.dims, seed=n).astype(x.type.dtype) for n, x in enumerate(shapes)]
+    verdict = difftest.check(module, *args, backend="xla-gpu")
+    assert verdict.verdict != "fail" and allowance in verdict.allowances
+
+
+@needs_plugin
+def test_xla_reads_the_largest_complex_constant():
+    module = hlo("c = c64[] constant((3.4028235e+38, -3.4028235e+38))")
+    assert get_backend("xla-gpu").run(module, [[]])[0] == module.entry.root.attr("value")
+
+
+@needs_plugin
 def test_a_stray_read_is_a_fault_a_note_or_a_finding(monkeypatch):
     module, args = hlo(SQUARE), [[normal(40, 3)]]
     load = r"(ld\.global\.nc\.b32\s+%r\d+, \[(%rd\d+))\];"

@@ -239,7 +239,8 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
             not_a_number(target),
             rounded(target, ends[0], ends[1], x.nan, may_skip),
         )
-        settled = x.is_point & ~x.nan & ~((exact.low != x.low) & may_skip)
+        loses_sign = (x.low == 0) & target.name.endswith("fnuz")
+        settled = x.is_point & ~x.nan & ~(((exact.low != x.low) | loses_sign) & may_skip)
         return where(
             settled, exact, unless((np.isnan(ends[0]) | np.isnan(ends[1])) & ~x.nan, result)
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops.linalg import side_config
-from ...ir.types import F16, F32, F64, ElementType
+from ...ir.types import F16, F32, F64, ElementType, element_type
 from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
 from .elementwise import compute, converted
@@ -19,6 +19,7 @@ from .interval import (
     UndecidableError,
     Value,
     around,
+    hull,
     not_a_number,
     of,
     unit_roundoff,
@@ -53,15 +54,26 @@ class _Factor(NamedTuple):
     must_be_nan: Array
 
 
-def _may_use_tf32(run: Observer, op: Instruction, element: ElementType) -> bool:
-    is_f32 = element.component is F32 and any(
-        v.shape.type.component is F32 for v in op.operands[:2]
-    )
+def _may_use_tf32(run: Observer, op: Instruction) -> bool:
+    widths = {v.shape.type.component for v in op.operands[:2]}
+    is_f32 = F32 in widths and F64 not in widths
     return is_f32 and run.profile.tf32 is not None and run.profile.tf32(op)
 
 
+def _may_round_products(run: Observer, op: Instruction) -> bool:
+    """A product with a vector may become a multiply in its own type, and then a sum."""
+    if not run.profile.rounds_products or op.opcode != "dot" or op.shape.type.bits >= 32:
+        return False
+
+    def is_vector(x: Instruction, side: str) -> bool:
+        bound = {*op.attr(f"{side}_batch_dims"), *op.attr(f"{side}_contracting_dims")}
+        return all(size == 1 for axis, size in enumerate(x.shape.dims) if axis not in bound)
+
+    return is_vector(op.operands[0], "lhs") or is_vector(op.operands[1], "rhs")
+
+
 def _factor(run: Observer, op: Instruction, value: Value, accumulator: ElementType) -> _Factor:
-    is_cut = _may_use_tf32(run, op, accumulator)
+    is_cut = _may_use_tf32(run, op)
     if isinstance(value, np.ndarray) and type_of(value).is_float and accumulator.is_float:
         size, nowhere = np.abs(centre := widest(value)), np.array(False)
         if not is_cut and np.isfinite(size.max(initial=0)):  # As weights are: it saves most work.
@@ -108,6 +120,10 @@ def _bilinear(
         if not (is_exact & (error != 0)).any():
             break
     error = np.where(is_exact, 0, error) + of_partial_sums(run.profile, element, summed, size)
+    if _may_round_products(run, op):
+        fits = (spread == 0) & (size < grid / (2 * unit_roundoff(element)))
+        lost = unit_roundoff(element) * size + terms * float(element.finfo.smallest_subnormal)
+        error = error + np.where(fits & (grid >= element.finfo.smallest_subnormal), 0, lost)
     total = unless(
         ~(size + error < float(info.max)),
         around(accumulator, contract(a.centre, b.centre), spread + error, run.outward),
@@ -158,6 +174,16 @@ def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value
     return _product(run, op, lambda a, b: linalg.ragged_contract(op, a, b, sizes), x, y, sizes)
 
 
+def _dequantised(run: Observer, scaled: Value, *factors: Instruction) -> Value:
+    """It may be rounded to the wider type of its two factors, or to bf16 if both are narrower."""
+    widest_type = max((x.shape.type for x in factors), key=lambda element: element.bits)
+    narrow = widest_type if widest_type.bits >= 16 else element_type("bf16")
+    if not narrow.is_float or narrow.bits > 16:
+        return scaled
+    exact = of(scaled)
+    return hull(exact, converted(run, converted(run, exact, narrow), exact.type))
+
+
 @bounds("scaled-dot")
 def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
     accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands)))
@@ -168,6 +194,8 @@ def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
         compute(run, "multiply", v, scale.map(partial(linalg.block_scales, dims=v.shape)))
         for v, scale in zip(wide[:2], wide[2:], strict=True)
     )
+    if run.profile.rounds_products:
+        x, y = (_dequantised(run, v, *op.operands[n::2]) for n, v in enumerate((x, y)))
     return _bilinear(run, op, partial(linalg.contract, op), x, y, accumulator)
 
 

@@ -64,6 +64,8 @@ class Profile:
     """A float of 8 bits or fewer is worked out in f16, and so rounded twice."""
     skips_conversions: bool = False
     """Excess precision also covers a conversion from an integer, or to 8 bits or fewer."""
+    rounds_products: bool = False
+    """Those of a dot with a vector, and of a scaled dot's factor with its scale."""
     excluded_rewrites: frozenset[str] = frozenset()
     """The names of the rules that `rewrites_algebra` does not grant."""
     partial_sums: int = 0
@@ -118,7 +120,13 @@ def _allows_less_than_highest(op: Instruction) -> bool:
     return "highest" not in str(op.attr("operand_precision")).lower()
 
 
-XLA_GPU = replace(XLA, tf32=_allows_less_than_highest, tensor_cores=True, skips_conversions=True)
+XLA_GPU = replace(
+    XLA,
+    tf32=_allows_less_than_highest,
+    tensor_cores=True,
+    skips_conversions=True,
+    rounds_products=True,
+)
 
 IREE = Profile(
     ulps=_COMPILERS_ULPS,

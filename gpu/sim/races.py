@@ -231,6 +231,12 @@ def _race(
     )
 
 
+def _between_blocks(access: Access) -> Access:
+    """A swap of a few bits leaves the rest of its word alone, for other blocks to read."""
+    is_insertion = access.statement.position in access.statement.function.insertions
+    return access._replace(kind=READ) if is_insertion else access
+
+
 class RaceDetector:
     def __init__(self, watched: list[MemoryRegion]) -> None:
         self._spans: dict[MemoryRegion, tuple[Allocation, int, int]] = {}
@@ -261,7 +267,7 @@ class RaceDetector:
             if accesses[0].region.space != "shared" and not span[0].history:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
-                for access in accesses:
+                for access in map(_between_blocks, accesses):
                     if clash := self._by_block[span].claim(access, blocks[access.threads]):
                         row, other, kind = clash
                         agent = f"block {blocks[access.threads[row]]}"

@@ -67,7 +67,12 @@ class XlaGpuBackend:
     """docs/xla-gpu.md lists the options. Any that starts with `xla_` is XLA's own."""
 
     name = "xla-gpu"
-    traits = Traits(refusals_are_findings=False, is_native=False, crash_patterns=CRASH_PATTERNS)
+    traits = Traits(
+        refusals_are_findings=False,
+        is_native=False,
+        has_own_process=True,
+        crash_patterns=CRASH_PATTERNS,
+    )
 
     def __init__(self, **options: Any) -> None:
         for name in (x for x in options if x not in _OWN_OPTIONS and not x.startswith("xla_")):
