@@ -28,6 +28,9 @@ def draw_options(
         options["tf32"] = True
     if source.random() < share:
         options["fp8"] = True
+    # Few products are large enough for the cost model to give them to warpgroups.
+    if source.random() < share * 2 / 3:
+        options.setdefault("matmul", "warpgroup")
     if devices > 1:
         options["simulator_seed"] = source.getrandbits(16)
         rare = {

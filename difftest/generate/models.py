@@ -102,6 +102,22 @@ def _dense(d: Draft, name: str) -> None:
     d.keep((y + y.another() if d.chance(0.3) else y).op)
 
 
+@motif("narrow-dense")
+def _narrow_dense(d: Draft, _: str) -> None:
+    """A product as accelerators want it: narrow factors, aligned sides, and a wide sum."""
+    element = d.any_element(["bf16", "f16", "s8", "f8e4m3fn", "f8e5m2"])
+    most = max(1, math.isqrt(d.room(144 * 144)))
+    rows, columns, depth = (min(most, 16 * d.random.choice([1, 1, 2, 3, 5, 9])) for _ in range(3))
+    sides = [int(element.bits == 8 or d.chance(0.5)) for _ in range(2)]
+    x, y = (
+        d.source(Shape(element, (outer, depth) if side else (depth, outer)))
+        for outer, side in zip((rows, columns), sides, strict=True)
+    )
+    numbers = {"lhs_contracting_dims": sides[:1], "rhs_contracting_dims": sides[1:]}
+    z = MotifValue(d, d.b.op("dot", x, y, result_type=F32 if element.is_float else S32, **numbers))
+    d.keep((z + z.along(1) if d.chance(0.5) else z).op)
+
+
 def _turned(x: MotifValue) -> MotifValue:
     rank = x.shape.rank
     return x.of(x.d.b.transpose(x.op, [*range(rank - 2), rank - 1, rank - 2]))
