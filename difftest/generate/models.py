@@ -113,8 +113,18 @@ def _narrow_dense(d: Draft, _: str) -> None:
         d.source(Shape(element, (outer, depth) if side else (depth, outer)))
         for outer, side in zip((rows, columns), sides, strict=True)
     )
-    numbers = {"lhs_contracting_dims": sides[:1], "rhs_contracting_dims": sides[1:]}
-    z = MotifValue(d, d.b.op("dot", x, y, result_type=F32 if element.is_float else S32, **numbers))
+    total = F32 if element.is_float else S32
+    z = MotifValue(
+        d,
+        d.b.op(
+            "dot",
+            x,
+            y,
+            result_type=total,
+            lhs_contracting_dims=sides[:1],
+            rhs_contracting_dims=sides[1:],
+        ),
+    )
     d.keep((z + z.along(1) if d.chance(0.5) else z).op)
 
 
