@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import assert_matches, check, check_replicated
+    from .accuracy.analysis import Numerics
+    from .api import assert_matches, check, check_replicated, numerics
     from .backends import Backend, get_backend
     from .backends.base import Traits
     from .bounds import Profile
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend",
     "Example",
+    "Numerics",
     "Output",
     "Profile",
     "Traits",
@@ -23,10 +25,12 @@ __all__ = [
     "check_replicated",
     "get_backend",
     "modules",
+    "numerics",
 ]
 
 _HOMES = {
-    **dict.fromkeys(["assert_matches", "check", "check_replicated"], "api"),
+    **dict.fromkeys(["assert_matches", "check", "check_replicated", "numerics"], "api"),
+    "Numerics": "accuracy.analysis",
     **dict.fromkeys(["Backend", "get_backend"], "backends"),
     "Traits": "backends.base",
     "Profile": "bounds",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ir import InputError, Module, load, parse, verify
+from .accuracy.analysis import Numerics, analysed
 from .backends import Backend, get_backend
 from .functions import Traced, is_function, trace
 from .oracle.checking import check_with
@@ -84,3 +85,25 @@ def check_replicated(
     """As `check`, for a per-device program with one list of arguments for each device."""
     policy = Policy(strict, rtol, atol, repeat)
     return check_with(module, device_args, get_backend(backend, **options), policy, against)
+
+
+def numerics(
+    module: Checkable,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | Backend | None = None,
+    target: float | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Numerics:
+    """Say where a module or a JAX function makes its first NaN, and where it loses accuracy.
+
+    With a backend, it is of what that computes. `target` is the error that advice aims for.
+    """
+    if options and not backend:
+        raise InputError(f"{', '.join(options)} would be an option of a backend, but none is named")
+    executor = get_backend(backend, **options) if backend else None
+    subject, arrays, names = loaded(module, args, kwargs)
+    return analysed(
+        subject, None if arrays is None else [arrays], executor, target, seed, names=names
+    )

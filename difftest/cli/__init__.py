@@ -11,6 +11,8 @@ _COMMANDS = {
     "verify": "Parse and verify modules.",
     "run": "Run one module.",
     "diff": "Compare a backend with the reference.",
+    "numerics": "Say where the first NaN is made, and where accuracy is lost.",
+    "passes": "Name the first pass that changes a module's meaning.",
     "reduce": "Shrink a failing module to a minimal reproducer.",
     "fuzz": "Check a backend on generated modules.",
     "report": "Sum up a folder of findings, and write its HTML report.",

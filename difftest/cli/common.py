@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import click
@@ -58,6 +59,12 @@ def _cores() -> int:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+html_option = click.option(
+    "--html",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a page on where NaNs arise and accuracy is lost.",
+)
 jobs_option = click.option(
     "--jobs",
     "-j",

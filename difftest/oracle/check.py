@@ -25,9 +25,10 @@ from .compare import (
     same_bits,
 )
 from .expectation import Expectation
+from .freedoms import freedoms
 from .kernels import judge_kernels
 from .noise import LOUD, careful
-from .origins import NonFinite, freedoms
+from .nonfinite import NonFinite
 from .partitioned import Partitioned
 from .progress import doing
 from .running import run_backend

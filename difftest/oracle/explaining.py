@@ -12,7 +12,8 @@ from ..bounds.interval import is_inexact
 from .blame import first_non_finite
 from .check import Check, Leaf
 from .compare import mismatches_in
-from .origins import NonFinite, freedoms, non_finite_origins
+from .freedoms import freedoms
+from .nonfinite import NonFinite, non_finite_origins
 from .spread import error_of
 from .verdict import Output, Verdict
 

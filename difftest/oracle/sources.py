@@ -3,33 +3,38 @@
 import os
 import re
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from ...ir import Instruction, Module
-from ..transform.frames import Frames, op_name
+from ..transform.frames import Frame, Frames, op_name
 
 _LIBRARY = re.compile(r"^.*[/\\](site|dist)-packages[/\\]")
 _OWN_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("ir", "difftest"))
 
+_frames = lru_cache(1)(Frames)
 
-def _split(module: Module, op: Instruction) -> tuple[str, list[str]]:
-    """The user's innermost line, and the libraries' frames beneath it."""
-    frames = [x for x in Frames(module).of(op) if not x.file.startswith(_OWN_FOLDERS)]
+
+def _split(module: Module, op: Instruction) -> tuple[Frame | None, list[Frame]]:
+    """The user's innermost frame, and the libraries' beneath it."""
+    frames = [x for x in _frames(module).of(op) if not x.file.startswith(_OWN_FOLDERS)]
     user = next((n for n, frame in enumerate(frames) if not _LIBRARY.search(frame.file)), 0)
-    beneath = [
-        f"{_LIBRARY.sub('', file)}:{line} ({function})" for file, line, function in frames[:user]
-    ]
-    return ":".join(filter(None, frames[user][:2])) if frames else "", beneath[::-1]
+    return frames[user] if frames else None, frames[:user][::-1]
+
+
+def user_frame(module: Module, op: Instruction) -> Frame | None:
+    return _split(module, op)[0]
 
 
 def source_of(module: Module, op: Instruction) -> str | None:
     """Such as `model.py:12 (jit(f)/tanh)`."""
-    place, name = _split(module, op)[0], op_name(op)
+    place, name = ":".join(filter(None, (user_frame(module, op) or ())[:2])), op_name(op)
     return place + (f" ({name})" if name else "") if place else name or None
 
 
 def stack_of(module: Module, op: Instruction) -> tuple[str, ...]:
-    return tuple(_split(module, op)[1])
+    frames = _split(module, op)[1]
+    return tuple(f"{_LIBRARY.sub('', file)}:{line} ({function})" for file, line, function in frames)
 
 
 def describe(module: Module, op: Instruction) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
@@ -11,7 +12,7 @@ from .markup import drawing, tag
 
 MOST_NODES = 80
 _CHARACTER, _HEIGHT, _GAP, _STEP = 7.3, 38, 14, 68
-_LONGEST_LABEL, _LONGEST_TIP = 28, 400
+_LONGEST_LABEL, _LONGEST_TIP = 36, 400
 
 
 @dataclass(eq=False)
@@ -23,10 +24,15 @@ class _Slot:
     above: list["_Slot"] = field(default_factory=list)
     below: list["_Slot"] = field(default_factory=list)
     x: float = 0.0
+    remark: str = ""
 
     @property
     def labels(self) -> list[str]:
-        texts = [self.op.opcode, repr(self.op.shape)] if self.op else []
+        texts = (
+            [self.op.opcode, " · ".join(filter(None, [repr(self.op.shape), self.remark]))]
+            if self.op
+            else []
+        )
         return [t if len(t) <= _LONGEST_LABEL else t[: _LONGEST_LABEL - 1] + "…" for t in texts]
 
     @property
@@ -38,11 +44,12 @@ class _Slot:
         return 2 + self.layer * _STEP
 
 
-def _layers(computation: Computation) -> list[list[_Slot]]:
+def _layers(computation: Computation, ops: Sequence[Instruction]) -> list[list[_Slot]]:
     """Each instruction goes just above its first user, which keeps the edges short."""
     heights: dict[Instruction, int] = {}
-    for op in reversed(computation.instructions):
-        heights[op] = max((heights[user] + 1 for user in computation.users[op]), default=0)
+    for op in reversed(ops):
+        users = (user for user in computation.users[op] if user in heights)
+        heights[op] = max((heights[user] + 1 for user in users), default=0)
     last = max(heights.values())
     layers: list[list[_Slot]] = [[] for _ in range(last + 1)]
     lowest: dict[Instruction, dict[int, _Slot]] = {}
@@ -60,9 +67,10 @@ def _layers(computation: Computation) -> list[list[_Slot]]:
             slots[n] = add(n, None, [slots[n - 1]])
         return slots[layer]
 
-    for op in computation.instructions:
+    for op in ops:
         layer = last - heights[op]
-        lowest[op] = {layer: add(layer, op, [carried(x, layer - 1) for x in op.operands])}
+        above = [carried(x, layer - 1) for x in op.operands if x in heights]
+        lowest[op] = {layer: add(layer, op, above)}
     return layers
 
 
@@ -103,8 +111,8 @@ def _edges(slot: _Slot) -> list[Element]:
     return paths
 
 
-def _node(slot: _Slot, op: Instruction, culprit: str | None) -> Element:
-    kind = "culprit" if op.name == culprit else "work" if op.operands else "source"
+def _node(slot: _Slot, op: Instruction, culprits: Container[str | None]) -> Element:
+    kind = "culprit" if op.name in culprits else "work" if op.operands else "source"
     opcode, shape = slot.labels
     return tag(
         f"g.{kind}",
@@ -115,14 +123,21 @@ def _node(slot: _Slot, op: Instruction, culprit: str | None) -> Element:
     )
 
 
-def graph(computation: Computation, culprit: str | None = None) -> Element:
-    layers = _layers(computation)
-    _place(layers)
+def graph(
+    computation: Computation,
+    culprits: Container[str | None] = (),
+    only: Container[Instruction] = (),
+    remarks: Mapping[Instruction, str] | None = None,
+) -> Element:
+    layers = _layers(computation, [op for op in computation.instructions if not only or op in only])
     slots = list(itertools.chain(*layers))
+    for slot in slots:
+        slot.remark = remarks.get(slot.op, "") if remarks and slot.op else ""
+    _place(layers)
     return drawing(
         f"The graph of {computation.name}",
         max(slot.x + slot.width / 2 for slot in slots) + 2,
         layers[-1][0].top + _HEIGHT + 2,
         map(_edges, slots),
-        (_node(slot, slot.op, culprit) for slot in slots if slot.op),
+        (_node(slot, slot.op, culprits) for slot in slots if slot.op),
     )

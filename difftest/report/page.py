@@ -1,9 +1,9 @@
 """A campaign's report: one HTML file, with no script and nothing to fetch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
@@ -11,29 +11,11 @@ from ..findings.causes import Cause
 from ..findings.records import Finding, load_pictures
 from .charts import coverage_table, duration, over_time, wrong_elements
 from .graph import MOST_NODES, graph
-from .markup import Content, tag
+from .markup import Content, document, listing, table, tag
 from .summary import Report
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_LONGEST_LINE, _MOST_LINES = 400, 400
 _MOST_LISTED = 200
 _TABULATED = ("opcodes", "types", "opcode_types")
-
-
-def _listing(text: str) -> Element:
-    lines = [
-        line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} …"
-        for line in text.splitlines()
-    ]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES:,} more lines"]
-    return tag("pre", "\n".join(lines))
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
-    head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
-    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
-    return tag("div.scroll", tag("table.list", head, body))
 
 
 def _graphs(module: Module, culprit: str | None) -> Content:
@@ -42,7 +24,7 @@ def _graphs(module: Module, culprit: str | None) -> Content:
     # A reducer of one op says no more than its name does.
     callees = [c for c in module.entry.reachable[:-1] if len(c.instructions) > 3]
     return [
-        tag("figure", graph(c, culprit if c is module.entry else None), tag("figcaption", c.name))
+        tag("figure", graph(c, [culprit] if c is module.entry else []), tag("figcaption", c.name))
         for c in (module.entry, *callees)
     ]
 
@@ -60,10 +42,10 @@ def _evidence(finding: Finding) -> Content:
         "Replay": finding.replay,
     }
     return [
-        _listing(finding.message),
+        listing(finding.message),
         tag("dl", ((tag("dt", k), tag("dd", tag("code", v))) for k, v in facts.items() if v)),
         tag("div.figures", tag("div.figures", _graphs(module, finding.culprit)), pictures),
-        _listing(str(module)),
+        listing(str(module)),
     ]
 
 
@@ -105,7 +87,7 @@ def _findings(report: Report) -> Content:
     if not rows:
         return tag("p", "There are none.")
     headings = ["#", "Cause", "Modules", "Instructions", "Passes", ""]
-    return [_table(headings, rows), (_cause(n, c) for n, c in enumerate(causes, start=1))]
+    return [table(headings, rows), (_cause(n, c) for n, c in enumerate(causes, start=1))]
 
 
 def _progress(report: Report) -> Content:
@@ -167,7 +149,7 @@ def _totals(report: Report) -> Content:
     trouble = [[message, f"{count:,}"] for message, count in state.errors.items()]
     return [
         tag("div.totals", (tag("div", tag("b", n), " ", name) for name, n in tiles.items())),
-        _table(["hlocheck itself failed with", "Modules"], trouble) if trouble else None,
+        table(["hlocheck itself failed with", "Modules"], trouble) if trouble else None,
     ]
 
 
@@ -182,16 +164,8 @@ def _subtitle(report: Report) -> str:
 
 
 def write_report(report: Report, path: Path) -> None:
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"hlocheck: {_subtitle(report)}"),
-        tag("style", Path(__file__).with_name("style.css").read_text("utf-8")),
-    )
-    body = tag(
-        "body",
+    text = document(
+        f"hlocheck: {_subtitle(report)}",
         tag("h1", "hlocheck campaign"),
         tag("p.note", _subtitle(report)),
         _totals(report) if report.state.settings else None,
@@ -200,5 +174,4 @@ def write_report(report: Report, path: Path) -> None:
         _findings(report),
         _coverage(report),
     )
-    text = tostring(tag("html", head, body, lang="en"), "unicode", method="html")
-    write_atomically(path, f"<!DOCTYPE html>\n{text}\n".encode(errors="replace"))
+    write_atomically(path, text.encode(errors="replace"))

@@ -133,7 +133,7 @@ def reduce_arrays(run: Interpreter, reducer: Computation, arrays: Sequence[Array
     return functools.reduce(lambda a, b: combine(a, b)[0], arrays)
 
 
-def _cumulative_axis(dims: Sequence[int], window: Sequence[WindowDim]) -> tuple[int, bool] | None:
+def cumulative_axis(dims: Sequence[int], window: Sequence[WindowDim]) -> tuple[int, bool] | None:
     """The axis of a running total, and whether it runs backwards."""
     moving = [axis for axis, w in enumerate(window) if w != WindowDim(1)]
     if len(moving) == 1 and (size := dims[moving[0]]):
@@ -149,7 +149,7 @@ def pool(opcode: str, x: Array, init: Array, window: Sequence[WindowDim]) -> Arr
     """A reduce-window whose reducer is one of NumPy's."""
     ufunc, x = UFUNCS[opcode], native(x)
     dtype = _working_dtype(opcode, x)
-    if cumulative := _cumulative_axis(x.shape, window):
+    if cumulative := cumulative_axis(x.shape, window):
         axis, backwards = cumulative
         flipped = (axis,) if backwards else ()
         totals = ufunc.accumulate(np.flip(x, flipped), axis, dtype)
@@ -182,7 +182,7 @@ def _reduce_window(run: Interpreter, op: Instruction, *operands: Array) -> Any:
             pool(*each, window) for each in zip(opcodes, arrays, inits, strict=True)
         )
     combine, dims = vectorize(run, reducer), list(map(output_size, arrays[0].shape, window))
-    cumulative = _cumulative_axis(arrays[0].shape, window)
+    cumulative = cumulative_axis(arrays[0].shape, window)
     if cumulative and dims[cumulative[0]] > _LONGEST_SEQUENTIAL_SCAN:
         return op.shape.nest(combine(*inits, *_running_totals(combine, arrays, *cumulative)))
     totals = [np.full(dims, init, init.dtype) for init in inits]

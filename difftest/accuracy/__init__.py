@@ -1,0 +1,1 @@
+"""Says where a program makes its NaNs and loses its accuracy."""

@@ -1,0 +1,156 @@
+"""The ways of working out an instruction: in f64, as the module is written, and on a backend."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...ir import Builder, Computation, Instruction, Module, UnsupportedError
+from ...ir.types import F32, F64, ElementType, element_type
+from ...ir.values import flatten
+from ...ref.interpreter import Interpreter
+from ...ref.numerics import Array, convert, type_of, widest
+from ...ref.ops.reduction import as_rows, cumulative_axis
+from ...ref.precision import in_f64
+from ...ref.scalar import monoids
+from ..backends.base import Backend
+from ..bounds.interval import is_inexact
+from ..oracle.following import Computer, crosses_region, happens_once, only_moves
+from ..transform.runs import DeviceArgs
+from ..transform.surgery import returning, with_entry
+
+
+def widened(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return tuple(map(widened, value))
+    return widest(value) if value is not None and is_inexact(type_of(value)) else value
+
+
+def as_operands(op: Instruction, leaves: Iterable[Any]) -> list[Any]:
+    remaining = iter(leaves)
+    return [x.shape.nest(remaining) for x in op.operands]
+
+
+def wider(element: ElementType) -> ElementType:
+    if element.is_complex:
+        return element_type("c128")
+    return element if not element.is_float else F32 if element.bits < 32 else F64
+
+
+@dataclass
+class InF64(Computer):
+    _twins: dict[Instruction, Computation] = field(default_factory=dict)
+
+    @cached_property
+    def plain(self) -> Interpreter:
+        return Interpreter(self.module, self.device, self.rendezvous)
+
+    def exactly(self, op: Instruction, operands: Sequence[Any]) -> list[Any]:
+        """The leaves of the result, with no rounding but that of f64."""
+        given, plain = widened(list(operands)), self.plain
+        if op.opcode == "reduce-precision":
+            return list(given)
+        if only_moves(op) or crosses_region(op):
+            return flatten(plain.apply(op, given))
+        if op not in self._twins:
+            b = Builder()
+            alone = b.build(b.copy(op, [b.parameter(x.shape) for x in op.operands]))
+            self._twins[op] = in_f64(with_entry(self.module, alone)).entry
+        return flatten(plain.call(self._twins[op], given))
+
+
+def _summed_in_order(op: Instruction, operands: Sequence[Any]) -> Array | None:
+    """The reference sums in f64, which would hide what an accumulator of few bits loses."""
+    if op.opcode not in ("reduce", "reduce-window") or monoids(op.attr("to_apply")) != ["add"]:
+        return None
+    x, init = operands
+    if not (type_of(x).is_float and type_of(x).bits < 32 and x.size):
+        return None
+    if op.opcode == "reduce":
+        return np.asarray(np.add.accumulate(as_rows(x, op.attr("dimensions")), -1)[..., -1] + init)
+    if running := cumulative_axis(x.shape, op.attr("window")):
+        flipped = (running[0],) * running[1]
+        return np.flip(np.add.accumulate(np.flip(x, flipped), running[0]), flipped) + init
+    return None
+
+
+@dataclass
+class AsWritten(InF64):
+    """Every op rounds to its own type, but for those `kept` in a wider one.
+
+    Such a value stays wide as it is moved about, and whatever uses it reads all its bits.
+    """
+
+    kept: frozenset[Instruction] = frozenset()
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        declared = [leaf.type for x in op.operands for leaf in x.shape.leaves()]
+        pairs = zip(flatten(tuple(operands)), declared, strict=True) if self.kept else ()
+        wide = [type_of(x) for x, own in pairs if x is not None and type_of(x) is not own]
+        types = [leaf.type for leaf in op.shape.leaves()]
+        if wide and happens_once(op):
+            operands = as_operands(op, map(_converted, flatten(tuple(operands)), declared))
+        elif wide or op in self.kept:
+            if op in self.kept or only_moves(op):
+                types = list(map(wider, types))
+            return op.shape.nest(map(_converted, self.exactly(op, operands), types))
+        total = _summed_in_order(op, operands)
+        return self.plain.apply(op, operands) if total is None else total
+
+
+def _converted(x: Array | None, element: ElementType) -> Array | None:
+    return x if x is None else convert(x, element)
+
+
+class Copies:
+    """Runs copies of a module's computations, which return every value, on a backend."""
+
+    def __init__(self, module: Module, device_args: DeviceArgs, backend: Backend) -> None:
+        self.module, self.backend, self._copies = module, backend, {}
+        self.has_one_device = len(device_args) == 1
+        self.conditions = {op.attr("condition") for op in module.entry.walk()}
+        self.of_entry = self.run(module.entry, device_args)
+
+    def run(self, computation: Computation, device_args: DeviceArgs) -> list[dict[Any, Any]]:
+        if computation not in self._copies:
+            own = self.module
+            own = own if computation is own.entry else with_entry(own, computation)
+            ops = list(filter(_is_returned, computation.instructions))
+            self._copies[computation] = ops, returning(own, ops)
+        ops, copy = self._copies[computation]
+        results = self.backend.run(copy, device_args) if ops else [()] * len(device_args)
+        for op, value in (pair for own in results for pair in zip(ops, own, strict=True)):
+            if [np.shape(x) for x in flatten(value)] != [leaf.dims for leaf in op.shape.leaves()]:
+                raise UnsupportedError(f"{self.backend.name} gives %{op.name} in another shape")
+        return [dict(zip(ops, values, strict=True)) for values in results]
+
+
+def _is_returned(op: Instruction) -> bool:
+    is_plain = all(leaf.is_array for leaf in op.shape.leaves()) and not op.shape.is_dynamic
+    in_flight = op.opcode.endswith(("-start", "-update"))
+    return (
+        is_plain and not in_flight and op.opcode not in ("parameter", "tuple", "get-tuple-element")
+    )
+
+
+@dataclass
+class OnBackend(AsWritten):
+    """On several devices, what goes on inside loops and branches is the reference's."""
+
+    copies: Copies | None = None
+    returned: dict[Instruction, Any] = field(default_factory=dict)
+
+    def enter(self, computation: Computation, arguments: Sequence[Any]) -> None:
+        assert self.copies
+        if computation is self.module.entry:
+            self.returned |= self.copies.of_entry[self.device]
+        elif self.copies.has_one_device and computation not in self.copies.conditions:
+            self.returned |= self.copies.run(computation, [arguments])[0]
+
+    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        if op in self.returned and not op.opcode.endswith("-done"):
+            return self.returned[op]
+        own = super().apply(op, operands)
+        return self.returned.get(op, own)

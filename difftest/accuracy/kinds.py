@@ -1,0 +1,107 @@
+"""Names how a step loses accuracy: by its own rounding, or by magnifying that of others."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ...ir.ops import RULES
+from ...ref.numerics import Array, type_of, widest
+from ..bounds.interval import is_inexact, unit_roundoff
+from ..oracle.spread import norm
+from .steps import HUGE, Shadowed, Step, gap
+
+Kind = Literal[
+    "rounding",
+    "overflow",
+    "underflow",
+    "absorption",
+    "narrow sum",
+    "cancellation",
+    "flipped comparison",
+    "beyond rounding",
+]
+
+MEANINGS: dict[Kind, str] = {
+    "rounding": "its result has few digits",
+    "overflow": "its result is too large for its type",
+    "underflow": "its result is too small for its type",
+    "absorption": "the smaller operand is lost in the larger",
+    "narrow sum": "the total is kept in few digits while it grows",
+    "cancellation": "terms of about one size cancel, and leave their rounding errors",
+    "flipped comparison": "a rounding error tips a choice the other way",
+    "beyond rounding": "the backend's result is further off than rounding explains",
+}
+
+_CANCELLING = 16
+"""How many times a relative error has to grow."""
+_ABSORBED = 8
+"""An error of this fraction of the smaller operand has lost it."""
+_BEYOND = 256
+"""Roundings."""
+_SUMS = frozenset(
+    "reduce reduce-window scatter select-and-scatter all-reduce reduce-scatter scan".split()
+)
+_JUMPS = frozenset("floor ceil round-nearest-even round-nearest-afz sign".split())
+
+
+def _mostly(credits: Array, is_so: Any) -> bool:
+    weights = np.abs(credits)
+    return bool(np.where(is_so, weights, 0).sum() > weights.sum() / 2)
+
+
+def _terms(step: Step, dims: tuple[int, ...]) -> list[Array]:
+    """The sizes of what it adds, if that is all that it does."""
+    sizes = [
+        np.abs(widest(x.value)) for x in step.operands if step.op.opcode in ("add", "subtract")
+    ]
+    return sizes if all(x.shape == dims for x in sizes) else []
+
+
+def own_kind(step: Step, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
+    """Of the step's own rounding, by the elements that have most of the blame."""
+    value, exact = step.results[leaf].value, step.exact[leaf]
+    if not is_inexact(type_of(value)):
+        return "beyond rounding" if may_be_wrong else "rounding"
+    element = step.op.shape.leaves()[leaf].type
+    element = element if type_of(value).bits > 32 else type_of(value)
+    size, error = np.abs(exact), np.abs(gap(value, exact))
+    unit, info = unit_roundoff(element), element.finfo
+    is_sum = step.op.opcode in _SUMS and element.bits < 32
+    if _mostly(credits, (size > float(info.max)) | ((error >= HUGE) & is_sum)):
+        return "overflow"
+    if _mostly(credits, (size < float(info.smallest_normal)) & (error <= size)):
+        return "underflow"
+    if is_sum and _mostly(credits, error > 2 * unit * size):
+        return "narrow sum"
+    usual = norm(exact) / np.sqrt(exact.size)
+    if may_be_wrong and _mostly(
+        credits, error > min(_BEYOND * unit, 0.1) * np.maximum(size, usual)
+    ):
+        return "beyond rounding"
+    if (terms := _terms(step, exact.shape)) and _mostly(
+        credits, _ABSORBED * error >= np.minimum(*terms)
+    ):
+        return "absorption"
+    return "overflow" if _mostly(credits, error >= HUGE) else "rounding"
+
+
+def _relative(error: Array, x: Shadowed) -> float:
+    return norm(error) / (norm(widest(x.truth)) or 1 / HUGE)
+
+
+def magnifying_kind(step: Step, leaf: int, credits: Array) -> Kind | None:
+    """`credits` are those that it passes on to its operands."""
+    result, op = step.results[leaf], step.op
+    floats = [x for x in step.operands if x.shadow is not None and is_inexact(type_of(x.value))]
+    if not floats or op.opcode in ("while", "conditional"):
+        return None
+    if op.opcode in _JUMPS or not is_inexact(type_of(result.value)):
+        return "flipped comparison"
+    if terms := _terms(step, credits.shape):
+        is_lost = np.maximum(*terms) > _CANCELLING * np.abs(result.truth)
+        return "cancellation" if _mostly(credits, is_lost & np.isfinite(step.exact[leaf])) else None
+    if op.opcode in _SUMS or RULES[op.opcode].family == "linalg":
+        passed = _relative(gap(step.exact[leaf], result.truth), result)
+        if HUGE**0.5 > passed > _CANCELLING * max(_relative(x.gap, x) for x in floats):
+            return "cancellation"
+    return None

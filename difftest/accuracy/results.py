@@ -1,0 +1,115 @@
+"""What `numerics` finds, and how it is put in words."""
+
+from dataclasses import dataclass
+
+from .kinds import Kind
+
+_MOST_NAMED = 3
+
+
+def _named(names: tuple[str, ...]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {rest:,} more" * (rest > 0)
+
+
+@dataclass(frozen=True)
+class Site:
+    """An instruction, and where in the user's program it came from."""
+
+    instruction: str
+    source: str | None
+    opcode: str
+    shape: str
+
+    @property
+    def op(self) -> str:
+        return f"%{self.instruction} = {self.shape} {self.opcode}"
+
+    def __str__(self) -> str:
+        return self.op + (f", from {self.source}" if self.source else "")
+
+
+@dataclass(frozen=True)
+class NonFiniteOrigin(Site):
+    value: str
+    index: tuple[int, ...]
+    operands: tuple[str, ...]
+    """Their values there, or their ranges if the op is not elementwise."""
+    trips: tuple[tuple[str, int], ...]
+    """Each loop around it with its trip, from 0, the outermost first."""
+    device: int | None
+    outputs: tuple[str, ...]
+    """Those that it reaches."""
+
+    def __str__(self) -> str:
+        where = "".join(f", on trip {trip} of %{loop}" for loop, trip in self.trips)
+        where += "" if self.device is None else f", on device {self.device}"
+        element = f"element {list(self.index)}" if self.index else "it"
+        verb = "comes in with" if self.opcode == "parameter" else "is made by"
+        made_from = f" = {self.opcode}({', '.join(self.operands)})" if self.operands else ""
+        effect = "it spoils the result, though that stays finite"
+        effect = f"it reaches {_named(self.outputs)}" if self.outputs else effect
+        return (
+            f"the first {'NaN' if 'nan' in self.value else 'infinity'} {verb} {Site.__str__(self)}"
+            f"\n  {element} is {self.value}{made_from}{where}"
+            f"\n  {effect}"
+        )
+
+
+@dataclass(frozen=True)
+class Loss(Site):
+    kind: Kind
+    share: float
+    """Of the result's error. All the shares add up to 1."""
+    error: float
+    """Of its own result against the shadow's, relative and in the 2-norm."""
+    magnifies: tuple[str, ...]
+    """The instructions whose rounding a cancellation or a flipped comparison makes much of."""
+
+    @property
+    def detail(self) -> str:
+        names = tuple(f"%{name}" for name in self.magnifies)
+        return f"magnifies the rounding of {_named(names)}" if names else ""
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    shape: str
+    error: float
+    """Against the run in f64, relative and in the 2-norm. For integers, the share that differ."""
+    update_of: str | None
+    """The parameter that it is a small change of. The error is then relative to that change."""
+    nans: int
+    infinities: int
+
+
+@dataclass(frozen=True)
+class Kept(Site):
+    type: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Both errors were measured, on the reference, and are those of the worst output."""
+
+    keep: tuple[Kept, ...]
+    before: float
+    after: float
+    target: float
+
+    @property
+    def headline(self) -> str:
+        if not self.keep:
+            return f"no instruction in a wider type lessens the error of {self.before:.2g}"
+        types = " and ".join(dict.fromkeys(x.type for x in self.keep))
+        these = (
+            "this instruction" if len(self.keep) == 1 else f"these {len(self.keep)} instructions"
+        )
+        change = f"the error goes from {self.before:.2g} to {self.after:.2g}"
+        if self.after <= self.target:
+            return f"with {these} in {types}, {change}, under the target of {self.target:.2g}"
+        return f"even with {these} in {types}, {change}, over the target of {self.target:.2g}"
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.headline, *map(str, self.keep)])

@@ -1,0 +1,76 @@
+"""What a shadow run keeps of each array and each step."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir import Instruction
+from ...ref.numerics import Array, type_of, widest
+from ..bounds.interval import is_inexact
+from ..oracle.following import Trips
+
+HUGE = 1e100
+"""The distance of a NaN or an infinity from anything else. Its square is still finite."""
+
+_numbers = itertools.count()
+
+
+def gap(x: Array, truth: Array) -> Array:
+    """`x - truth`, and for integers 1 where they differ."""
+    if not is_inexact(type_of(truth)):
+        return np.asarray(x != truth, np.float64)
+    x, truth = widest(x), widest(truth)
+    apart = np.asarray(x - truth)
+    if not np.abs(apart).max(initial=0) < HUGE:
+        is_same = (x == truth) | (np.isnan(x) & np.isnan(truth))
+        apart = np.where(is_same, 0, np.where(np.abs(apart) < HUGE, apart, HUGE))
+    return apart
+
+
+def inner(a: Array, b: Array) -> float:
+    return float(np.vdot(a, b).real)
+
+
+def products(a: Any, b: Any) -> Array:
+    """The terms of `inner`."""
+    return np.asarray(np.real(np.conj(a) * b))
+
+
+@dataclass(eq=False)
+class Shadowed:
+    value: Any
+    shadow: Any = None
+    """What a run in f64 has in its place, unless that is the same."""
+    unrounded: "Shadowed | None" = None
+    """What a backend that keeps excess precision may hand on instead."""
+    depth: int = 0
+    number: int = field(default_factory=lambda: next(_numbers))
+
+    @property
+    def truth(self) -> Any:
+        return self.value if self.shadow is None else self.shadow
+
+    @property
+    def gap(self) -> Array:
+        return gap(self.value, self.truth)
+
+
+class Step(NamedTuple):
+    """One evaluation of an instruction. Each list has an entry for each leaf."""
+
+    op: Instruction
+    trips: Trips
+    operands: Sequence[Shadowed]
+    results: Sequence[Shadowed]
+    exact: Sequence[Any]
+    """Worked out in f64, but from the operands that it really had."""
+    evaluate: Callable[[Sequence[Any]], Sequence[Any]] | None
+    """In f64, on other operands. None if other devices would have to take part."""
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [*self.exact, *(y for x in self.results for y in (x.value, x.shadow))]
+        return sum(x.nbytes for x in arrays if x is not None)

@@ -1,0 +1,74 @@
+"""Finds the results behind which a backend has more choice than rounding gives it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ...ir import Instruction, Module
+from ...ir.ops import RULES
+from ...ir.values import flatten
+from ...ref.running import on_devices
+from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..transform.runs import DeviceArgs
+from .following import Following, is_shared, values_of
+from .identities import free_leaves, routine_of
+from .step import CHOICES, is_unspecified
+
+
+@dataclass
+class _Marked:
+    value: Any
+    free: Instruction | None = None
+
+
+@dataclass
+class _Freedoms(Following):
+    profile: Profile = field(default_factory=Profile)
+    seen: list[Instruction] = field(default_factory=list)
+    """Shared by the devices."""
+
+    @cached_property
+    def _observer(self) -> Observer:
+        return Observer(self.module, self.device, self.rendezvous, profile=self.profile)
+
+    def _free_leaves(self, op: Instruction, operands: Any, count: int) -> Sequence[int]:
+        if routine_of(op):
+            return free_leaves(op)
+        if op.attr("callback"):
+            return ()
+        try:
+            bounds = flatten(self._observer.apply(op, operands))
+        except UndecidableError:
+            return range(count)
+        is_choice = op.opcode in CHOICES or RULES[op.opcode].family == "random"
+        return [
+            n
+            for n, x in enumerate(bounds)
+            if isinstance(x, Interval)
+            and (is_unspecified(x) | (~x.is_point & (is_choice or not x.is_inexact_type))).any()
+        ]
+
+    def given(self, parameter: Instruction, array: Any) -> _Marked:
+        return _Marked(array)
+
+    def step(self, op: Instruction, operands: Sequence[Any]) -> list[_Marked]:
+        values = values_of(list(operands))
+        results = flatten(self.computer.apply(op, values))
+        free = self._free_leaves(op, values, len(results))
+        earlier = self.seen if is_shared(op) else [x.free for x in flatten(tuple(operands))]
+        inherited = next(filter(None, earlier), None)
+        self.seen += [op] if free and not self.seen else []
+        return [_Marked(x, inherited or (op if n in free else None)) for n, x in enumerate(results)]
+
+    def departure(self, op: Instruction, selector: _Marked, operands: Sequence[Any]) -> Any:
+        return selector.free
+
+    def rejoin(self, op: Instruction, result: Any, departure: Any) -> Any:
+        return op.shape.nest(_Marked(x.value, departure or x.free) for x in flatten(result))
+
+
+def freedoms(module: Module, device_args: DeviceArgs, profile: Profile) -> list[list[Any]]:
+    """For each device and result leaf, an instruction behind it that has no one right value."""
+    results = on_devices(module, device_args, _Freedoms, profile=profile, seen=[])
+    return [[leaf.free for leaf in flatten(result)] for result in results]
