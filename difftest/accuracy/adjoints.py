@@ -51,6 +51,19 @@ def _dot_back(step: Step, adjoint: Array, side: int) -> Array:
     return (rows @ factor).reshape([own.shape[a] for a in order]).transpose(np.argsort(order))
 
 
+def _extreme_back(step: Step, adjoint: Array) -> Array:
+    """The error of a maximum lies between those of the two runs' winners."""
+    x, axes = step.operands[0], step.op.attr("dimensions")
+    error, winners = x.gap, []
+    for values, best in ((widest(x.value), step.exact[0]), (x.shadow, step.results[0].truth)):
+        wins = values == np.expand_dims(best, axes)
+        winners.append(wins / np.maximum(wins.sum(axes, keepdims=True), 1))
+    own, theirs = ((weights * error).sum(axes) for weights in winners)
+    whole = gap(step.exact[0], step.results[0].truth)
+    share = np.expand_dims(np.where(own == theirs, 1, (whole - theirs) / (own - theirs)), axes)
+    return np.expand_dims(adjoint, axes) * (share * winners[0] + (1 - share) * winners[1])
+
+
 def _by_linearity(step: Step, adjoint: Any, erring: Sequence[int]) -> list[Array] | None:
     op = step.op
     if not (step.evaluate and op.shape.is_array and op.shape.type.is_float and adjoint.size):
@@ -67,6 +80,8 @@ def _by_linearity(step: Step, adjoint: Any, erring: Sequence[int]) -> list[Array
         spread = np.expand_dims(adjoint, op.attr("dimensions"))
         both = np.broadcast_to(spread, step.operands[0].value.shape), np.asarray(adjoint.sum())
         return [both[n] for n in erring]
+    if op.opcode == "reduce" and monoids(op.attr("to_apply")) in (["maximum"], ["minimum"]):
+        return [_extreme_back(step, adjoint)] if erring == [0] else None
     return None
 
 

@@ -4,11 +4,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ...ir import Instruction
 from ...ir.ops import RULES
 from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
+from ..bounds.reduction import can_round
 from ..oracle.spread import norm
-from .steps import HUGE, Shadowed, Step, gap
+from .steps import HUGE, Step, error_from, gap
 
 Kind = Literal[
     "rounding",
@@ -44,6 +46,11 @@ _SUMS = frozenset(
 _JUMPS = frozenset("floor ceil round-nearest-even round-nearest-afz sign".split())
 
 
+def _adds_up(op: Instruction) -> bool:
+    reducer = op.attr("scatter") or op.attr("to_apply")
+    return op.opcode in _SUMS and can_round(reducer)
+
+
 def _mostly(credits: Array, is_so: Any) -> bool:
     weights = np.abs(credits)
     return bool(np.where(is_so, weights, 0).sum() > weights.sum() / 2)
@@ -66,7 +73,7 @@ def own_kind(step: Step, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
     element = element if type_of(value).bits > 32 else type_of(value)
     size, error = np.abs(exact), np.abs(gap(value, exact))
     unit, info = unit_roundoff(element), element.finfo
-    is_sum = step.op.opcode in _SUMS and element.bits < 32
+    is_sum = _adds_up(step.op) and element.bits < 32
     if _mostly(credits, (size > float(info.max)) | ((error >= HUGE) & is_sum)):
         return "overflow"
     if _mostly(credits, (size < float(info.smallest_normal)) & (error <= size)):
@@ -85,10 +92,6 @@ def own_kind(step: Step, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
     return "overflow" if _mostly(credits, error >= HUGE) else "rounding"
 
 
-def _relative(error: Array, x: Shadowed) -> float:
-    return norm(error) / (norm(widest(x.truth)) or 1 / HUGE)
-
-
 def magnifying_kind(step: Step, leaf: int, credits: Array) -> Kind | None:
     """`credits` are those that it passes on to its operands."""
     result, op = step.results[leaf], step.op
@@ -100,8 +103,9 @@ def magnifying_kind(step: Step, leaf: int, credits: Array) -> Kind | None:
     if terms := _terms(step, credits.shape):
         is_lost = np.maximum(*terms) > _CANCELLING * np.abs(result.truth)
         return "cancellation" if _mostly(credits, is_lost & np.isfinite(step.exact[leaf])) else None
-    if op.opcode in _SUMS or RULES[op.opcode].family == "linalg":
-        passed = _relative(gap(step.exact[leaf], result.truth), result)
-        if HUGE**0.5 > passed > _CANCELLING * max(_relative(x.gap, x) for x in floats):
+    if _adds_up(op) or RULES[op.opcode].family == "linalg":
+        passed = error_from(gap(step.exact[leaf], result.truth), result.truth)
+        before = max(error_from(x.gap, x.truth) for x in floats)
+        if passed > _CANCELLING * before and np.isfinite(step.exact[leaf]).all():
             return "cancellation"
     return None

@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from .kinds import MEANINGS
 from .shadow import Reading
 from .text import Findings, output_remark
 
-_MOST_ROWS, _MOST_NODES, _MOST_POINTS, _MOST_LINES = 25, 30, 3000, 12
+_MOST_ROWS, _MOST_NODES, _MOST_POINTS, _MOST_LINES = 15, 30, 3000, 12
 _CONTEXT = 2
+_FOLDERS = re.compile(r"^[^(]*[/\\](?=[^/\\]*:\d)")
 _NOTABLE = 0.05
 """A share of the error."""
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 760, 260, 52, 36, 14
@@ -49,7 +51,7 @@ def _losses(found: Findings) -> Content:
             tag("span.kind", x.kind),
             f"{x.error:.2g}",
             [tag("code", x.op), tag("div.note", x.detail) if x.detail else None],
-            tag("code.source", x.source),
+            tag("code.source", _FOLDERS.sub("", x.source or ""), title=x.source or ""),
         ]
         for x in shown
     )
@@ -69,7 +71,7 @@ def _against_depth(drawn: Drawn) -> Content:
     if not points:
         return None
     powers = [min(max(math.log10(x.error), -18), 6) for _, x in points]
-    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+    low, high = math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1
     deepest, right, floor = max(x.depth for _, x in points), _WIDTH - _MARGIN, _HEIGHT - _BOTTOM
 
     def x_of(depth: float) -> float:

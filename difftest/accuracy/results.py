@@ -64,12 +64,12 @@ class Loss(Site):
     error: float
     """Of its own result against the shadow's, relative and in the 2-norm."""
     magnifies: tuple[str, ...]
-    """The instructions whose rounding a cancellation or a flipped comparison makes much of."""
+    """The instructions whose rounding a cancellation or a flipped comparison makes most of."""
 
     @property
     def detail(self) -> str:
         names = tuple(f"%{name}" for name in self.magnifies)
-        return f"magnifies the rounding of {_named(names)}" if names else ""
+        return f"magnifies the rounding of {', '.join(names)}" if names else ""
 
 
 @dataclass(frozen=True)

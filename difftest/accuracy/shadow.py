@@ -10,13 +10,13 @@ import numpy as np
 
 from ...ir import Instruction, LimitError
 from ...ir.values import flatten
-from ...ref.numerics import Array, convert, type_of, widest
+from ...ref.numerics import convert, widest
 from ..bounds.interval import is_inexact
 from ..oracle.following import Following, happens_once, is_shared, only_moves, values_of
 from ..oracle.progress import doing
-from ..oracle.spread import norm, relative
+from ..oracle.spread import norm
 from .computers import AsWritten, OnBackend, as_operands
-from .steps import HUGE, Shadowed, Step, gap
+from .steps import Shadowed, Step, error_from, gap
 from .tape import Tape
 
 
@@ -25,15 +25,6 @@ class Reading(NamedTuple):
 
     error: float
     depth: int
-
-
-def error_from(apart: Array, truth: Array, size: float | None = None) -> float:
-    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
-    if not is_inexact(type_of(truth)):
-        return float(apart.mean()) if apart.size else 0.0
-    is_stray = np.abs(apart) >= HUGE
-    error = relative(norm(np.where(is_stray, 0, apart)), size or norm(truth))
-    return max(error, float(is_stray.any()))
 
 
 def _distance(xs: Sequence[Any], ys: Sequence[Any]) -> float:

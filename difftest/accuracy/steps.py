@@ -11,10 +11,12 @@ from ...ir import Instruction
 from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact
 from ..oracle.following import Trips
+from ..oracle.spread import norm, relative
 
 HUGE = 1e100
 """The distance of a NaN or an infinity from anything else. Its square is still finite."""
 
+_MASK = 5e3
 _numbers = itertools.count()
 
 
@@ -28,6 +30,29 @@ def gap(x: Array, truth: Array) -> Array:
         is_same = (x == truth) | (np.isnan(x) & np.isnan(truth))
         apart = np.where(is_same, 0, np.where(np.abs(apart) < HUGE, apart, HUGE))
     return apart
+
+
+def unmasked(truth: Array) -> Any:
+    """Which elements count. The large negative values of a mask would dwarf the rest."""
+    lowest = truth.min(initial=0, where=np.isfinite(truth)) if truth.dtype == np.float64 else 0
+    if lowest > -_MASK:
+        return True
+    is_rest = ~(truth < lowest / 2)
+    largest = np.abs(truth).max(initial=0, where=is_rest & np.isfinite(truth))
+    return is_rest if 0 < largest < -lowest / 100 else True
+
+
+def size_of(truth: Array) -> float:
+    return norm(truth if (counted := unmasked(truth)) is True else truth[counted])
+
+
+def error_from(apart: Array, truth: Array, size: float | None = None) -> float:
+    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
+    if not is_inexact(type_of(truth)):
+        return float(apart.mean()) if apart.size else 0.0
+    is_stray = np.abs(apart) >= HUGE
+    error = relative(norm(np.where(~is_stray & unmasked(truth), apart, 0)), size or size_of(truth))
+    return max(error, float(is_stray.any()))
 
 
 def inner(a: Array, b: Array) -> float:

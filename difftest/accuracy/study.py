@@ -17,12 +17,13 @@ from ..oracle.spread import norm
 from ..transform.runs import DeviceArgs
 from .computers import AsWritten
 from .kinds import Kind
-from .shadow import Reading, Shadowing, error_from
-from .steps import HUGE, Shadowed, gap, inner
+from .shadow import Reading, Shadowing
+from .steps import HUGE, Shadowed, error_from, gap, inner, size_of, unmasked
 from .tape import Credit, Tape
 
 _SMALL_CHANGE = 1 / 16
 _SAMPLE = 256
+_MOST_MAGNIFIED = 3
 
 
 class Truth(NamedTuple):
@@ -44,7 +45,7 @@ class Truth(NamedTuple):
 
 def _truth(device: int, number: int, x: Array, arguments: Sequence[tuple[Any, Any]]) -> Truth:
     """An update that is wholly lost leaves the weights nearly right, and is yet a disaster."""
-    found = Truth(device, number, x, norm(x), None)
+    found = Truth(device, number, x, size_of(x), None)
     for parameter, given in arguments if type_of(x).is_float else ():
         if given.shape == x.shape and type_of(given).is_float:
             sample, theirs = x.flat[:_SAMPLE], given.flat[:_SAMPLE]
@@ -60,9 +61,11 @@ def _seed(x: Shadowed, truth: Truth) -> Array:
     """The square of the array's error is shared out, so that the worst array counts most."""
     apart = x.gap
     is_stray = np.abs(apart) >= HUGE
-    weights = np.where(is_stray, (truth.size or 1) / np.sqrt(apart.size), np.abs(apart))
-    weights = weights / weights.max()
-    credits = weights**2 * (min(truth.error(x.value), 1e50) ** 2 / inner(weights, weights))
+    weights = np.where(
+        is_stray, (truth.size or 1) / np.sqrt(apart.size), np.abs(apart) * unmasked(x.truth)
+    )
+    weights = weights / (weights.max() or 1)
+    credits = weights**2 * (min(truth.error(x.value), 1e50) ** 2 / (inner(weights, weights) or 1))
     return np.where(apart == 0, 0, credits / np.conj(widest(apart)))
 
 
@@ -108,7 +111,7 @@ class Study(NamedTuple):
             for (kind, _), amount in group.items():
                 kinds[kind] += abs(amount)
             origins = dict.fromkeys(x for _, x in sorted(group, key=lambda key: -abs(group[key])))
-            magnified = [x for x in origins if x is not op]
+            magnified = [x for x in origins if x is not op][:_MOST_MAGNIFIED]
             causes.append(Cause(op, kinds.total() / total, kinds.most_common(1)[0][0], magnified))
         return sorted(causes, key=lambda cause: -cause.share)
 

@@ -7,16 +7,17 @@ from typing import Any
 import click
 
 from ... import ir
-from ..backends import get_backend
+from ..backends import Backend, get_backend
 from ..findings.records import record
 from ..oracle.checking import check_with
 from ..oracle.draws import check_made_up
 from ..oracle.policy import Policy
 from ..oracle.progress import listening
-from ..transform.runs import Run
+from ..transform.runs import DeviceArgs, Run
 from .common import (
     Status,
     backend_options,
+    html_option,
     input_options,
     json_option,
     policy_options,
@@ -29,6 +30,19 @@ from .loading import module_and_inputs
 from .progress import activity
 
 _STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
+
+
+def _page(
+    module: ir.Module, device_args: DeviceArgs, backend: Backend, verdict: str, path: Path
+) -> str:
+    """Of the first module that does not pass. Its verdict stands, whatever happens here."""
+    from ..accuracy.analysis import Numerics
+
+    try:
+        Numerics(module, device_args, backend).write_html(path, preface=verdict)
+    except (ir.HloError, OSError) as error:
+        return f"{path} was not written: {error}"
+    return f"see {path}"
 
 
 @click.command()
@@ -48,6 +62,7 @@ _STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_I
     type=click.Path(file_okay=False, path_type=Path),
     help="Shrink each failure, and save it in this folder.",
 )
+@html_option
 @json_option
 def diff(
     files: tuple[str, ...],
@@ -55,6 +70,7 @@ def diff(
     options: dict[str, Any],
     original: str | None,
     out: Path | None,
+    html: Path | None,
     as_json: bool,
     policy: Policy,
     **given: Any,
@@ -84,6 +100,9 @@ def diff(
                     f"\nshrunk to {finding.instructions} instructions; "
                     f"replay with\n  {finding.replay}"
                 )
+            if html and verdict.verdict in ("fail", "inconclusive") and device_args:
+                text += f"\n{_page(subject, device_args, executor, text, html)}"
+                html = None
         except ir.HloError as error:
             outcome = "unsupported" if isinstance(error, ir.UnsupportedError) else "error"
             row = {
