@@ -15,7 +15,7 @@ LAYOUT = {
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
         lower emit fusion passes planning program.py __init__.py""".split(),
     "difftest": """transform inputs bounds process backends oracle generate reducer findings report
-        accuracy campaign bench functions.py api.py cli pytest_plugin.py __init__.py""".split(),
+        accuracy passes campaign bench functions.py api.py cli pytest_plugin.py __init__.py""".split(),
 }
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from ...ir import Instruction, Module
@@ -69,6 +70,15 @@ class HasPasses(Protocol):
         ...
 
     def without(self, passes: Sequence[str]) -> Backend: ...
+
+
+@runtime_checkable
+class HasDumps(Protocol):
+    """A backend that also has this works with `hlocheck passes`."""
+
+    def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
+        """Write the module after each pass, in files named as XLA names its own."""
+        ...
 
 
 @runtime_checkable

@@ -1,9 +1,10 @@
 """hlocheck's own executors as backends. They run in this process."""
 
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ... import gpu, ref
@@ -35,6 +36,19 @@ class ReferenceBackend:
         return None
 
 
+def _stages(
+    module: Module, settings: Mapping[str, Any], *disabled: str
+) -> Iterator[tuple[str, Module, bool]]:
+    """Each takes and gives what the module does."""
+    if is_dynamic(module):
+        raise UnsupportedError("the passes pad a result of dynamic size")
+    known = {option.name for option in fields(Options)}
+    options = Options.of(**{k: v for k, v in settings.items() if k in known})
+    # Layouts would change the order in which arguments are stored.
+    options = replace(options, disable=(*options.disable, "layouts", *disabled))
+    return run_passes(module, options, Topology())
+
+
 @dataclass
 class _AfterPasses(ReferenceBackend):
     """Every pass gives valid HLO, which the reference runs in a tenth of the time that NVRTC and
@@ -44,13 +58,8 @@ class _AfterPasses(ReferenceBackend):
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        if is_dynamic(module):
-            raise UnsupportedError("the passes pad a result of dynamic size")
-        known = {option.name for option in fields(Options)}
-        options = Options.of(**{k: v for k, v in self.options.items() if k in known})
-        # One would change the order in which arguments are stored; the other only groups ops.
-        options = replace(options, disable=(*options.disable, "layouts", "fusion"))
-        *_, (_, lowered, _) = run_passes(module, options, Topology())
+        # Fusion only groups ops.
+        *_, (_, lowered, _) = _stages(module, self.options, "fusion")
         return super().run(lowered, device_args)
 
 
@@ -104,6 +113,11 @@ class GpuBackend:
         self, source: random.Random, devices: int, wanted: Collection[str]
     ) -> tuple[dict[str, Any], Collection[str]]:
         return draw_options(source, devices, wanted) | {"cache": False}, CHOICES.keys()
+
+    def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
+        for n, (name, stage, _) in enumerate(_stages(module, self.options)):
+            file = folder / f"module_0000.{n:04}.gpu.after_{name}.before_the-next.txt"
+            file.write_text(str(stage), "utf-8")
 
     def preview(self) -> Backend:
         return _AfterPasses(options=self.options)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ CRASH_PATTERNS = [
     (r"(?s)^(.*)Failed after ([\w-]+)", r"after \2: \1"),
     *MLIR_PATTERNS,
 ]
+EVERY_PASS = {"xla_dump_hlo_pass_re": ".*", "xla_dump_large_constants": True}
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
 
@@ -213,6 +215,11 @@ class XlaBackend:
         request = self.request(module, device_args)
         del request["device_args"], request["global_shapes"]
         return [*self._call("changing_passes", **request), *_SWITCHES]
+
+    def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
+        request = self.request(module, device_args)
+        request["options"] |= {"xla_dump_to": str(folder), **EVERY_PASS}
+        self._call("run", partial(_called_back, module), **request)
 
     def without(self, passes: Sequence[str]) -> "XlaBackend":
         disable = (*self.disable, *passes)

@@ -25,6 +25,10 @@ class Status(IntEnum):
     UNJUDGED = 3
 
 
+STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
+"""By verdict. Any other is UNJUDGED."""
+
+
 def worst(statuses: Iterable[Status]) -> Status:
     found = set(statuses)
     return next(

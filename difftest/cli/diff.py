@@ -15,6 +15,7 @@ from ..oracle.policy import Policy
 from ..oracle.progress import listening
 from ..transform.runs import DeviceArgs, Run
 from .common import (
+    STATUSES,
     Status,
     backend_options,
     html_option,
@@ -28,8 +29,6 @@ from .common import (
 from .limits import limit_options
 from .loading import module_and_inputs
 from .progress import activity
-
-_STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
 
 
 def _page(
@@ -82,7 +81,11 @@ def diff(
         file = source.name
         try:
             module, device_args = module_and_inputs(original or source, **given)
-            subject, against = (source.load(), module) if original else (module, None)
+            subject, against = (
+                (source.load(device_args and device_args[0]), module)
+                if original
+                else (module, None)
+            )
             with activity(file) as say, listening(say):
                 if device_args:
                     verdict = check_with(subject, device_args, executor, policy, against)
@@ -121,4 +124,4 @@ def diff(
             click.echo(f"{file}: {text}".replace("\n", "\n  "))
     if as_json:
         print_json(rows)
-    return worst(_STATUSES.get(row["verdict"], Status.UNJUDGED) for row in rows)
+    return worst(STATUSES.get(row["verdict"], Status.UNJUDGED) for row in rows)

@@ -14,12 +14,25 @@ from ..inputs.arguments import with_filled_constants
 from ..transform.runs import DeviceArgs
 
 
+def _paths(inputs: str) -> list[str]:
+    return [inputs] if os.path.lexists(inputs) else inputs.split(",")
+
+
+def inputs_for(module: Module, inputs: str) -> DeviceArgs:
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always")
+        device_args = corpus.load_inputs(_paths(inputs), module)
+    for doubt in doubts:
+        print(f"note: {doubt.message}", file=sys.stderr)
+    return device_args
+
+
 def module_and_inputs(
     file: str | Source, inputs: str | None, seed: int, devices: int | None, fill_constants: bool
 ) -> tuple[Module, DeviceArgs | None]:
     """With no inputs named, they are left for the caller to make up."""
     source = only_module(file) if isinstance(file, str) else file
-    paths = [] if not inputs else [inputs] if os.path.lexists(inputs) else inputs.split(",")
+    paths = _paths(inputs) if inputs else []
     try:
         module = source.load()
     except SymbolicShapeError as error:
@@ -32,13 +45,8 @@ def module_and_inputs(
     if fill_constants:
         require_small_arrays(module)
         module = with_filled_constants(module, seed)
-    if paths:
-        with warnings.catch_warnings(record=True) as doubts:
-            warnings.simplefilter("always")
-            device_args = corpus.load_inputs(paths, module)
-        for doubt in doubts:
-            print(f"note: {doubt.message}", file=sys.stderr)
-        return module, device_args
+    if inputs:
+        return module, inputs_for(module, inputs)
     if devices and devices > 1:
         device_grid(module, devices)
     return module, None

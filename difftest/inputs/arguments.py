@@ -117,13 +117,17 @@ def make_inputs(
     return _arguments(module, seed, style, count)
 
 
-def with_filled_constants(module: Module, seed: int = 0) -> Module:
-    """Invent values for the constants that were printed as `{...}`."""
-    generator = np.random.default_rng(seed)
+def with_filled_constants(module: Module, seed: int = 0, by_shape: bool = False) -> Module:
+    """Invent values for the constants that were printed as `{...}`.
+
+    With `by_shape` they depend on nothing else, so two versions of a module get the same.
+    """
+    shared = np.random.default_rng(seed)
 
     def fill(b: Builder, op: Instruction) -> Instruction | None:
         if op.opcode != "constant" or op.attr("value") is not None:
             return None
+        generator = np.random.default_rng(seed) if by_shape else shared
         return b.copy(
             op,
             (),

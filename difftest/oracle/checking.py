@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...ir import InputError, Module, Shape, UnsupportedError, verify
-from ...ir.devices import depends_on_devices
+from ...ir.devices import is_global
 from ..backends.base import Backend, HasNotes
 from ..bounds.profile import optimizing
 from ..transform.runs import DeviceArgs
@@ -22,15 +22,13 @@ def _signature(module: Module) -> tuple[Shape, Shape]:
     return Shape.tuple_of(p.shape for p in module.entry.parameters), module.entry.root.shape
 
 
-def _is_partition_of(module: Module, original: Module, device_args: DeviceArgs) -> bool:
-    return (
-        module.num_partitions > 1
-        and len(device_args) == 1
-        and (
-            _signature(module) != _signature(original)
-            or depends_on_devices(module) > depends_on_devices(original)
-        )
-    )
+def same_signature(module: Module, other: Module) -> bool:
+    return _signature(module) == _signature(other)
+
+
+def is_partition_of(module: Module, original: Module, device_args: DeviceArgs) -> bool:
+    differs = not same_signature(module, original) or is_global(original) > is_global(module)
+    return module.num_partitions > 1 and len(device_args) == 1 and differs
 
 
 def prepared(
@@ -43,7 +41,7 @@ def prepared(
 ) -> Check:
     if against:
         verify(module)
-        if _is_partition_of(module, against, device_args):
+        if is_partition_of(module, against, device_args):
             backend = Partitioned(backend, module, against)
         elif (own := _signature(module)) != (other := _signature(against)):
             raise InputError(

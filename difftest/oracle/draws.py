@@ -13,6 +13,7 @@ from ...ir import ExecutionError, LimitError, Module, UnsupportedError, limits
 from ...ir.values import flatten
 from ...ref.numerics import Array, native, type_of
 from ..backends.base import Backend
+from ..backends.local import ReferenceBackend
 from ..bounds.interval import is_inexact
 from ..inputs.arguments import DENSE_STYLES, EXACT_STYLES, default_devices, make_inputs
 from ..transform.runs import DeviceArgs
@@ -85,6 +86,28 @@ def _liveliest(draw: Callable[[str], Check], varying: Sequence[bool]) -> tuple[C
     return draw(best), [n for n, score in tried[best].items() if not score]
 
 
+def _no_evidence(names: Sequence[str]) -> str:
+    return (
+        f"{listed(names)}: nothing but zeros, NaNs or infinities on made-up inputs, which is no "
+        "evidence; try real ones, with --inputs"
+    )
+
+
+def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
+    """The liveliest first. Also says which results they leave unexercised, if any."""
+
+    def draw(style: str) -> Check:
+        args = make_inputs(module, seed, devices, style)
+        return prepared(module, args, ReferenceBackend(), Policy())
+
+    require_room(module, devices or default_devices(module))
+    check, unexercised = _liveliest(draw, takes_arguments(module))
+    expected = check.expected
+    styles = EXACT_STYLES if module.entry.parameters and not expected.is_large else ()
+    draws = [expected.device_args, *(make_inputs(module, seed, devices, x) for x in styles)]
+    return draws, _no_evidence([expected.names[n] for n in unexercised]) if unexercised else ""
+
+
 def _unexercised(verdict: Verdict, names: Sequence[str]) -> Verdict:
     outputs = tuple(
         replace(x, verdict="inconclusive", evidence=None, reason="unexercised")
@@ -92,11 +115,7 @@ def _unexercised(verdict: Verdict, names: Sequence[str]) -> Verdict:
         else x
         for x in verdict.outputs
     )
-    text = (
-        f"{listed(names)}: nothing but zeros, NaNs or infinities on made-up inputs, which is no "
-        "evidence; try real ones, with --inputs"
-    )
-    message = "\n".join(filter(None, [text, verdict.message]))
+    message = "\n".join(filter(None, [_no_evidence(names), verdict.message]))
     return replace(verdict, verdict="inconclusive", outputs=outputs, message=message)
 
 

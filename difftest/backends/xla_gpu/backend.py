@@ -19,7 +19,7 @@ from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
 from ..pjrt import pjrt_source
-from ..xla import CRASH_PATTERNS, XlaBackend, sorted_out
+from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, sorted_out
 from .choices import draw_options
 from .kernels import Observer
 from .program import XlaProgram
@@ -227,6 +227,11 @@ class XlaGpuBackend:
     def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
         changing = self._compile("changing_passes", self._request(module, device_args))
         return [*changing, *_SWITCHES, "llvm-optimization"]
+
+    def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
+        request = self._request(module, device_args)
+        request["options"] |= EVERY_PASS
+        self._compile("compile_module", request, str(folder))
 
     def without(self, passes: Sequence[str]) -> "XlaGpuBackend":
         disabled = ",".join([*split_names(self.options.get("disable", ())), *passes])

@@ -1,0 +1,94 @@
+"""`hlocheck passes`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...ir import InputError, Module
+from ..backends import get_backend
+from ..oracle.progress import listening
+from ..passes.dumps import dumped_modules
+from ..passes.search import PassVerdict, first_wrong_pass, through_backend
+from .common import (
+    STATUSES,
+    Status,
+    input_options,
+    json_option,
+    print_json,
+    settings_option,
+    worst,
+)
+from .limits import limit_options
+from .loading import inputs_for, module_and_inputs
+from .progress import activity
+
+
+def _of_folder(
+    folder: Path, only: str | None, inputs: str | None, seed: int, devices: int | None
+) -> Iterator[PassVerdict]:
+    every = dumped_modules(folder)
+    chosen = {name: stages for name, stages in every.items() if fnmatch(name, f"*{only or ''}*")}
+    if not chosen or (inputs and len(chosen) > 1):
+        need = "--inputs is for one module" if chosen else f"no module's name has {only}"
+        raise InputError(f"{need}; choose with --module from {', '.join(chosen or every)}")
+
+    def arguments(module: Module) -> Any:
+        return inputs_for(module, inputs) if inputs else None
+
+    for name, stages in chosen.items():
+        if len(stages) == 1:
+            reason = "there is only one file of it; dump with --xla_dump_hlo_pass_re=.*"
+            yield PassVerdict(name, "inconclusive", reason)
+            continue
+        with activity(name) as say, listening(say):
+            found = first_wrong_pass(name, stages, arguments, seed, devices)
+        yield found
+
+
+@click.command()
+@click.argument("path", metavar="DUMP_FOLDER|FILE")
+@click.option(
+    "--backend", "-b", metavar="NAME", help="Have this compile FILE: xla, xla-gpu or gpu."
+)
+@settings_option
+@click.option("--module", "only", metavar="TEXT", help="Only the modules whose names have this.")
+@input_options
+@limit_options
+@json_option
+def passes(
+    path: str,
+    backend: str | None,
+    options: dict[str, Any],
+    only: str | None,
+    as_json: bool,
+    **given: Any,
+) -> Status:
+    """Name the first pass that changes a module's meaning.
+
+    DUMP_FOLDER is what XLA writes with --xla_dump_hlo_pass_re=.*. Only the reference runs its
+    files, so it may come from any hardware.
+    """
+    made_up = {"seed": given["seed"], "devices": given["devices"]}
+    if backend:
+        executor = get_backend(backend, **options)
+        with activity(path) as say, listening(say):
+            found = [through_backend(path, *module_and_inputs(path, **given), executor, **made_up)]
+    elif os.path.isdir(path) and not options:
+        found = _of_folder(Path(path), only, given["inputs"], **made_up)
+    elif os.path.exists(path):
+        raise InputError("give a folder of dumps, or a module with --backend to compile it")
+    else:
+        raise InputError(f"there is no folder {path}")
+    rows = []
+    for x in found:
+        rows.append({"pass" if key == "made_by" else key: v for key, v in asdict(x).items()})
+        if not as_json:
+            click.echo(f"{x.module}: {x.verdict}: {x.message}")
+    if as_json:
+        print_json(rows)
+    return worst(STATUSES.get(row["verdict"], Status.UNJUDGED) for row in rows)

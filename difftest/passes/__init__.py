@@ -1,0 +1,1 @@
+"""Finds the first of a compiler's passes that changes what a module means."""

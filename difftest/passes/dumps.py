@@ -1,0 +1,93 @@
+"""Reads a folder of XLA's dumps as the stages of each module, by the names of the files."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...ir import HloError, InputError, Module, load, verify
+from ...ir.contents import read_bytes
+from ...ir.values import elided_constant_error
+
+_NAME = re.compile(
+    r"(?P<module>(?:.*\.)?module_\d+(?:\..*?)??)\."
+    r"(?:(?P<first>before_optimizations)|(?P<last>[^.]*(?:\.\d+_[^.]*)?after_optimizations)"
+    r"|(?P<step>\d{4,})\.(?P<pipeline>[^.]+)\.(?:after_(?P<after>.+)\.before_.+?|(?P<within>.+?)))"
+    r"\.(?P<form>txt|hlo\.pb)(?:\.gz)?"
+)
+_START = "pipeline-start"
+
+
+class Stage(NamedTuple):
+    """A module as one file has it."""
+
+    file: Path
+    made_by: str | None
+    """The pass, where the names of the files tell."""
+    is_midway: bool = False
+    """The pass has not finished, so the module need not make sense yet."""
+
+    def load(self) -> Module:
+        module = load(self.file)
+        twin = self.file.with_name(re.sub(r"\.txt(\.gz)?$", ".hlo.pb", self.file.name))
+        if elided_constant_error(module) and twin != self.file and twin.exists():
+            with suppress(HloError):  # Only jaxlib reads it.
+                module = load(twin)
+        verify(module)
+        return module
+
+
+def _enclosing_pass(later: Sequence[re.Match[str]]) -> str | None:
+    """A pipeline that starts on a changed module runs inside a pass, which is dumped as it ends."""
+    started = set()
+    for name in later:
+        if name["after"] == _START:
+            started.add(name["pipeline"])
+        elif name["after"] and name["pipeline"] not in started:
+            return None if name["after"] in started else name["after"]
+    return None
+
+
+def _stages(files: dict[int, tuple[Path, re.Match[str]]]) -> Iterator[Stage]:
+    paths, names = zip(*(files[step] for step in sorted(files)), strict=True)
+    inside = None
+    for n, (path, name) in enumerate(zip(paths, names, strict=True)):
+        if name["after"] == _START:
+            inside = inside or _enclosing_pass(names[n:])
+        elif name["after"] == inside:
+            inside = None
+        during = inside or (name["within"] and name["pipeline"])
+        own = None if name["after"] == _START else name["after"]
+        yield Stage(path, during or own, bool(during))
+
+
+def dumped_modules(folder: Path) -> dict[str, list[Stage]]:
+    """Each module's stages, in order."""
+    groups: dict[str, dict[int, tuple[Path, re.Match[str]]]] = defaultdict(dict)
+    # Where there is both, the text comes later and so takes the proto's place.
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        if (name := _NAME.fullmatch(path.name)) and not path.name.startswith("."):
+            step = -1 if name["first"] else 1 << 62 if name["last"] else int(name["step"])
+            groups[path.with_name(name["module"]).relative_to(folder).as_posix()][step] = path, name
+    if not groups:
+        raise InputError(
+            f"{folder} holds no dump of XLA's; make one with "
+            f"XLA_FLAGS='--xla_dump_to={folder} --xla_dump_hlo_pass_re=.* "
+            "--xla_dump_large_constants'"
+        )
+    return {module: list(_stages(files)) for module, files in groups.items()}
+
+
+def changing(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Without those that are the same as the one before. A pass's last word is always kept."""
+    before, was_midway = None, False
+    for stage in stages:
+        try:
+            contents = read_bytes(str(stage.file))
+        except HloError:
+            contents = object()  # Its loading will say what is wrong.
+        if contents != before or (was_midway and not stage.is_midway):
+            yield stage
+            before, was_midway = contents, stage.is_midway

@@ -1,0 +1,278 @@
+"""Holds each stage of a compilation to the first, and names the pass at which they part."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ...ir import ExecutionError, HloError, InputError, Instruction, Module, UnsupportedError
+from ...ir.values import elided_constant_error
+from ..backends.base import Backend, HasDumps
+from ..bounds.profile import optimizing
+from ..inputs.arguments import with_filled_constants
+from ..oracle.check import Check
+from ..oracle.checking import briefly, check_with, is_partition_of, prepared, same_signature
+from ..oracle.compare import same_bits
+from ..oracle.draws import check_made_up, telling_inputs
+from ..oracle.expectation import Expectation
+from ..oracle.partitioned import Partitioned
+from ..oracle.policy import Policy
+from ..oracle.progress import doing
+from ..oracle.sources import original, source_of
+from ..oracle.verdict import Verdict
+from ..transform.runs import DeviceArgs
+from ..transform.surgery import without_calls
+from .dumps import Stage, changing, dumped_modules
+from .running import StageBackend, with_signature_of
+
+_POLICY = Policy(repeat=1)
+_BACKEND = StageBackend()
+
+
+@dataclass(frozen=True)
+class PassVerdict:
+    module: str
+    verdict: Literal["pass", "fail", "inconclusive", "unsupported", "error"]
+    message: str
+    """One line."""
+    made_by: str | None = None
+    """The pass."""
+    culprit: str | None = None
+    source: str | None = None
+    file: str | None = None
+    detail: str = ""
+
+
+class _Known(NamedTuple):
+    """A stage that has been run."""
+
+    module: Module
+    """Its elided constants have been filled."""
+    elided: frozenset[Any]
+    results: Any = None
+
+
+def _known(module: Module, seed: int) -> _Known:
+    if not elided_constant_error(module):
+        return _Known(module, frozenset())
+    constants = (op for op in module.entry.walk() if op.opcode == "constant")
+    elided = frozenset((op.name, op.shape) for op in constants if op.attr("value") is None)
+    return _Known(with_filled_constants(module, seed, by_shape=True), elided)
+
+
+def _narrow_products(module: Module) -> set[Any]:
+    products = (op for op in module.entry.walk() if op.opcode in ("dot", "convolution"))
+    return {x.shape.type for op in products for x in op.operands if x.shape.type.name == "bf16"}
+
+
+def _name(stage: Stage) -> str:
+    return stage.made_by or f"what ran before {stage.file.name}"
+
+
+class _Walk:
+    """Goes through the stages on one set of arguments."""
+
+    def __init__(self, first: _Known, device_args: DeviceArgs) -> None:
+        self._restart(first, device_args)
+
+    def _restart(self, stage: _Known, device_args: DeviceArgs) -> None:
+        self.expected = Expectation(
+            stage.module, device_args, optimizing(_BACKEND.profile), _POLICY
+        )
+        self.before = stage._replace(results=self.expected.reference)
+        self.whole = stage.module
+        """The last stage of global arrays, which has the shardings that XLA chose."""
+
+    def _backend(self, module: Module) -> Backend:
+        if is_partition_of(module, self.expected.module, self.expected.device_args):
+            return Partitioned(_BACKEND, module, self.whole)
+        if not same_signature(module, self.expected.module):
+            raise UnsupportedError("it changes the shapes of the arguments or the result")
+        return _BACKEND
+
+    def _arguments(self, backend: Backend) -> DeviceArgs:
+        given = self.expected.device_args
+        return backend.shards(given) if isinstance(backend, Partitioned) else given
+
+    def _against_before(self, module: Module, backend: Backend) -> Verdict:
+        """Neighbours share most of their names, so steps can be judged and a culprit named."""
+        before = self.before.module
+        if (
+            isinstance(backend, Partitioned)
+            and same_signature(module, before)
+            and before is not self.whole
+        ):
+            return briefly(prepared(module, self._arguments(backend), _BACKEND, _POLICY, before))
+        return briefly(prepared(module, self.expected.device_args, _BACKEND, _POLICY, before))
+
+    def judge(self, stage: _Known, is_midway: bool) -> Verdict:
+        """Raises HloError if it cannot be run."""
+        module = with_signature_of(self.expected.module, stage.module)
+        backend, verdict = self._backend(module), Verdict("pass", "", "")
+        check, results = Check(self.expected, backend, module), None
+        with suppress(ExecutionError):  # The check tells a hang from a limit.
+            results = backend.run(module, self.expected.device_args)
+        if results is None or not same_bits(results, self.before.results):
+            verdict = briefly(check)
+        if (
+            verdict.failure not in (None, "wrong result", "hang")
+            or verdict.verdict == "unsupported"
+        ):
+            raise UnsupportedError(verdict.message)
+        if not verdict and self.before.module is not self.expected.module:
+            near = self._against_before(module, backend)
+            verdict = near if near.failure or not verdict.failure else verdict
+        if not verdict and is_midway:
+            return verdict
+        if verdict.verdict != "pass" and (excuse := self._excuse(stage)):
+            self._restart(stage._replace(module=module), self._arguments(backend))
+            return replace(verdict, verdict="inconclusive", failure=None, message=excuse)
+        if not verdict.failure:
+            self.before = _Known(module, stage.elided, results)
+            self.whole = self.whole if isinstance(backend, Partitioned) else module
+        return verdict
+
+    def _excuse(self, stage: _Known) -> str:
+        if stage.elided != self.before.elided:
+            return "it changes constants that are printed as {...}; add --xla_dump_large_constants"
+        if _narrow_products(stage.module) - _narrow_products(self.before.module):
+            return "it narrows a product's operands to bf16, as a TPU's default precision allows"
+        return ""
+
+
+def _replaced(before: Module, after: Module) -> Instruction:
+    """The last instruction that the pass took out or changed."""
+
+    def outline(op: Instruction) -> tuple[Any, ...]:
+        return op.name, op.opcode, op.shape, op.attr("backend_config")
+
+    kept = set(map(outline, after.entry.walk()))
+    plumbing = ("tuple", "get-tuple-element", "parameter", "call", "fusion")
+    ops = [op for op in before.entry.walk() if op.opcode not in plumbing] or [before.entry.root]
+    return next((op for op in reversed(ops) if outline(op) not in kept), ops[-1])
+
+
+def _failure(
+    name: str, stage: Stage, verdict: Verdict, modules: Sequence[Module], unjudged: Sequence[Stage]
+) -> PassVerdict:
+    before, after, first = modules
+    named = (x for m in (before, first) for x in m.entry.walk() if x.name == verdict.culprit)
+    op = next(named, None) or _replaced(before, after)
+    flat = without_calls(before)
+    source = verdict.source or source_of(flat, original(flat, op))
+    # The way into XLA renames each instruction, and notes its old name as its source.
+    if own := next((x for x in first.entry.walk() if x.name == source), None):
+        op, source = own, source_of(first, own)
+    others = list(dict.fromkeys(_name(x) for x in unjudged if _name(x) != _name(stage)))
+    message = (
+        f"{_name(stage)}{f' (or {others[-1]}, which could not be judged)' if others else ''} "
+        f"first changes the meaning, at {op!r}{f', from {source}' if source else ''}"
+    )
+    return PassVerdict(
+        name, "fail", message, stage.made_by, op.name, source, str(stage.file), str(verdict)
+    )
+
+
+def _loaded(stages: Sequence[Stage], seed: int) -> Iterator[tuple[Stage, _Known | HloError]]:
+    for stage in stages:
+        doing(f"judging {stage.file.name}")
+        try:
+            yield stage, _known(stage.load(), seed)
+        except HloError as error:
+            yield stage, error
+
+
+def _searched(
+    name: str, first: _Known, stages: Sequence[Stage], draws: Sequence[DeviceArgs], seed: int
+) -> PassVerdict:
+    """The first draw has to give evidence. The others can only show a fault."""
+    walks = [_Walk(first, draws[0])]
+    for device_args in draws[1:]:
+        with suppress(HloError):
+            walks.append(_Walk(first, device_args))
+    unjudged: list[Stage] = []
+    doubt = lasting = None
+    for stage, known in _loaded(stages, seed):
+        reason = ""
+        for walk in walks:
+            before, baseline = walk.before.module, walk.expected
+            try:
+                if isinstance(known, HloError):
+                    raise known
+                verdict = walk.judge(known, stage.is_midway)
+            except HloError as error:
+                verdict = Verdict("unsupported", "", "", message=str(error))
+            if verdict.failure and not stage.is_midway and not isinstance(known, HloError):
+                modules = before, known.module, baseline.module
+                return _failure(name, stage, verdict, modules, unjudged)
+            if walk is walks[0] and not verdict:
+                reason = f"{_name(stage)} could not be judged: {verdict.message or verdict.failure}"
+                found = PassVerdict(name, "inconclusive", reason.splitlines()[0], stage.made_by)
+                doubt = doubt or replace(found, file=str(stage.file), detail=reason)
+                lasting = lasting or (doubt if walk.expected is not baseline else None)
+                if verdict.verdict == "unsupported":
+                    break
+        # A later stage that agrees with the first vouches for all that lie between.
+        unjudged, doubt = ([*unjudged, stage], doubt) if reason else ([], None)
+    message = f"no pass changes the meaning, in {len(stages):,} stages that change the module"
+    return lasting or doubt or PassVerdict(name, "pass", message)
+
+
+def first_wrong_pass(
+    name: str,
+    stages: Sequence[Stage],
+    arguments: Any,
+    seed: int = 0,
+    devices: int | None = None,
+    source: Module | None = None,
+) -> PassVerdict:
+    """`arguments` takes the first module, and gives each device's or None. `source` is what the
+    compiler was given, if that is known.
+    """
+    stages = list(changing(stages))
+    try:
+        first = _known(source or stages.pop(0).load(), seed)
+        given = arguments(first.module)
+        draws, unexercised = ([given], "") if given else telling_inputs(first.module, seed, devices)
+        found = _searched(name, first, stages, draws, seed)
+    except HloError as error:
+        outcome = "unsupported" if isinstance(error, UnsupportedError) else "error"
+        return PassVerdict(name, outcome, str(error).splitlines()[0], detail=str(error))
+    if found.verdict == "pass" and unexercised:
+        return PassVerdict(name, "inconclusive", unexercised)
+    return found
+
+
+def through_backend(
+    name: str, module: Module, device_args: DeviceArgs | None, backend: Backend, **given: Any
+) -> PassVerdict:
+    """Has the backend dump its passes. What is wrong after the last of them is found too."""
+    if not isinstance(backend, HasDumps):
+        raise InputError(f"the {backend.name} backend cannot dump its passes")
+    if not device_args:
+        tried, device_args = check_made_up(module, backend, _POLICY, **given, conclude=briefly)
+        if not device_args:
+            raise UnsupportedError(tried.message)
+    with tempfile.TemporaryDirectory() as folder:
+        with suppress(ExecutionError, UnsupportedError):  # What came before it may tell why.
+            backend.dump(module, device_args, Path(folder))
+        stages = []
+        with suppress(InputError):
+            stages = max(dumped_modules(Path(folder)).values(), key=len)
+            stages[0] = stages[0]._replace(made_by=stages[0].made_by or "conversion to StableHLO")
+        found = first_wrong_pass(name, stages, lambda _: device_args, source=module)
+    found = replace(found, file=found.file and Path(found.file).name)
+    if found.verdict == "fail":
+        return found
+    if whole := check_with(module, device_args, backend, _POLICY):
+        return found
+    if whole.failure == "wrong result" and found.verdict == "pass":
+        message = "no pass changes the meaning, but the result is wrong: suspect the generated code"
+    else:
+        message = ": ".join(filter(None, [whole.failure, whole.message.partition("\n")[0]]))
+    hiding = f"; it goes away with -O disable={whole.passes[0]}" if whole.passes else ""
+    return PassVerdict(
+        name, whole.verdict, message + hiding, None, whole.culprit, whole.source, detail=str(whole)
+    )
