@@ -17,12 +17,12 @@ from ...ref.numerics import Array, type_of, widest
 from ...ref.scalar import monoids
 from ..oracle.following import only_moves
 from ..oracle.spread import error_of
-from .steps import HUGE, Step, gap, inner, products
+from .steps import HUGE, Evaluation, gap, inner, products
 
 Adjoints = Sequence[Array | None]
 
 
-def _moved_back(step: Step, adjoint: Array, erring: Sequence[int]) -> Iterator[Array]:
+def _moved_back(step: Evaluation, adjoint: Array, erring: Sequence[int]) -> Iterator[Array]:
     assert step.evaluate
     given: list[Any] = []
     spans, end = {}, 1
@@ -38,7 +38,7 @@ def _moved_back(step: Step, adjoint: Array, erring: Sequence[int]) -> Iterator[A
     return (totals[spans[n]].reshape(step.operands[n].value.shape) for n in erring)
 
 
-def _dot_back(step: Step, adjoint: Array, side: int) -> Array:
+def _dot_back(step: Evaluation, adjoint: Array, side: int) -> Array:
     """With the other factor halfway between its two values, the two sides add up exactly."""
     (batch, free, summed), theirs = dot_axes(step.op, side), dot_axes(step.op, 1 - side)
     own, other = step.operands[side].value, step.operands[1 - side]
@@ -51,7 +51,7 @@ def _dot_back(step: Step, adjoint: Array, side: int) -> Array:
     return (rows @ factor).reshape([own.shape[a] for a in order]).transpose(np.argsort(order))
 
 
-def _extreme_back(step: Step, adjoint: Array) -> Array:
+def _extreme_back(step: Evaluation, adjoint: Array) -> Array:
     """The error of a maximum lies between those of the two runs' winners."""
     x, axes = step.operands[0], step.op.attr("dimensions")
     error, winners = x.gap, []
@@ -64,7 +64,7 @@ def _extreme_back(step: Step, adjoint: Array) -> Array:
     return np.expand_dims(adjoint, axes) * (share * winners[0] + (1 - share) * winners[1])
 
 
-def _by_linearity(step: Step, adjoint: Any, erring: Sequence[int]) -> list[Array] | None:
+def _by_linearity(step: Evaluation, adjoint: Any, erring: Sequence[int]) -> list[Array] | None:
     op = step.op
     if not (step.evaluate and op.shape.is_array and op.shape.type.is_float and adjoint.size):
         return None
@@ -85,7 +85,7 @@ def _by_linearity(step: Step, adjoint: Any, erring: Sequence[int]) -> list[Array
     return None
 
 
-def _parts(step: Step, erring: Sequence[int]) -> Iterator[list[Array]]:
+def _parts(step: Evaluation, erring: Sequence[int]) -> Iterator[list[Array]]:
     """What each operand's error adds to the result's, as one after another is let in."""
     truths = [x.truth for x in step.results]
     whole = [
@@ -117,7 +117,7 @@ def along(error: Array, credit: float) -> Array:
     return error * (credit / (inner(error, error) or HUGE))
 
 
-def carried_back(step: Step, adjoints: Adjoints) -> dict[int, Array]:
+def carried_back(step: Evaluation, adjoints: Adjoints) -> dict[int, Array]:
     """For the position of each operand that has an error."""
     erring = [n for n, x in enumerate(step.operands) if x.shadow is not None]
     if not erring:

@@ -10,7 +10,7 @@ from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.reduction import can_round
 from ..oracle.spread import norm
-from .steps import HUGE, Step, error_from, gap
+from .steps import HUGE, Evaluation, error_from, gap
 
 Kind = Literal[
     "rounding",
@@ -56,7 +56,7 @@ def _mostly(credits: Array, is_so: Any) -> bool:
     return bool(np.where(is_so, weights, 0).sum() > weights.sum() / 2)
 
 
-def _terms(step: Step, dims: tuple[int, ...]) -> list[Array]:
+def _terms(step: Evaluation, dims: tuple[int, ...]) -> list[Array]:
     """The sizes of what it adds, if that is all that it does."""
     sizes = [
         np.abs(widest(x.value)) for x in step.operands if step.op.opcode in ("add", "subtract")
@@ -64,7 +64,7 @@ def _terms(step: Step, dims: tuple[int, ...]) -> list[Array]:
     return sizes if all(x.shape == dims for x in sizes) else []
 
 
-def own_kind(step: Step, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
+def own_kind(step: Evaluation, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
     """Of the step's own rounding, by the elements that have most of the blame."""
     value, exact = step.results[leaf].value, step.exact[leaf]
     if not is_inexact(type_of(value)):
@@ -92,7 +92,7 @@ def own_kind(step: Step, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
     return "overflow" if _mostly(credits, error >= HUGE) else "rounding"
 
 
-def magnifying_kind(step: Step, leaf: int, credits: Array) -> Kind | None:
+def magnifying_kind(step: Evaluation, leaf: int, credits: Array) -> Kind | None:
     """`credits` are those that it passes on to its operands."""
     result, op = step.results[leaf], step.op
     floats = [x for x in step.operands if x.shadow is not None and is_inexact(type_of(x.value))]

@@ -13,7 +13,7 @@ def _named(names: tuple[str, ...]) -> str:
 
 
 @dataclass(frozen=True)
-class Site:
+class Located:
     """An instruction, and where in the user's program it came from."""
 
     instruction: str
@@ -30,7 +30,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class NonFiniteOrigin(Site):
+class NonFiniteOrigin(Located):
     value: str
     index: tuple[int, ...]
     operands: tuple[str, ...]
@@ -49,15 +49,16 @@ class NonFiniteOrigin(Site):
         made_from = f" = {self.opcode}({', '.join(self.operands)})" if self.operands else ""
         effect = "it spoils the result, though that stays finite"
         effect = f"it reaches {_named(self.outputs)}" if self.outputs else effect
+        kind = "NaN" if "nan" in self.value else "infinity"
         return (
-            f"the first {'NaN' if 'nan' in self.value else 'infinity'} {verb} {Site.__str__(self)}"
+            f"the first {kind} {verb} {Located.__str__(self)}"
             f"\n  {element} is {self.value}{made_from}{where}"
             f"\n  {effect}"
         )
 
 
 @dataclass(frozen=True)
-class Loss(Site):
+class Loss(Located):
     kind: Kind
     share: float
     """Of the result's error. All the shares add up to 1."""
@@ -85,7 +86,7 @@ class OutputError:
 
 
 @dataclass(frozen=True)
-class Kept(Site):
+class Kept(Located):
     type: str
 
 

@@ -16,7 +16,7 @@ from ..oracle.following import Following, happens_once, is_shared, only_moves, v
 from ..oracle.progress import doing
 from ..oracle.spread import norm
 from .computers import AsWritten, OnBackend, as_operands
-from .steps import Shadowed, Step, error_from, gap
+from .steps import Evaluation, Shadowed, error_from, gap
 from .tape import Tape
 
 
@@ -63,7 +63,9 @@ class Shadowing(Following):
             if (apart := gap(result.value, truth)).any():
                 result.shadow, error = truth, max(error, error_from(apart, truth))
         if any(x.shadow is not None for x in results):
-            self.tapes[self.device].add(Step(op, self.trips, operands, results, exact, evaluate))
+            self.tapes[self.device].add(
+                Evaluation(op, self.trips, operands, results, exact, evaluate)
+            )
             self.readings[op] = max(self.readings.get(op, Reading(0, 0)), Reading(error, depth))
         return results
 

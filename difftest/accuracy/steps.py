@@ -83,7 +83,7 @@ class Shadowed:
         return gap(self.value, self.truth)
 
 
-class Step(NamedTuple):
+class Evaluation(NamedTuple):
     """One evaluation of an instruction. Each list has an entry for each leaf."""
 
     op: Instruction

@@ -69,7 +69,7 @@ def _seed(x: Shadowed, truth: Truth) -> Array:
     return np.where(apart == 0, 0, credits / np.conj(widest(apart)))
 
 
-class Cause(NamedTuple):
+class Contribution(NamedTuple):
     op: Instruction
     share: float
     kind: Kind
@@ -95,7 +95,7 @@ class Study(NamedTuple):
         total = sum(map(abs, amounts.values())) or 1
         return sorted(((op, abs(x) / total) for op, x in amounts.items()), key=lambda x: -x[1])
 
-    def causes(self) -> list[Cause]:
+    def causes(self) -> list[Contribution]:
         """A plain rounding that matters only because a later step magnifies it counts as that
         step's, which is where the program has to change.
         """
@@ -112,7 +112,9 @@ class Study(NamedTuple):
                 kinds[kind] += abs(amount)
             origins = dict.fromkeys(x for _, x in sorted(group, key=lambda key: -abs(group[key])))
             magnified = [x for x in origins if x is not op][:_MOST_MAGNIFIED]
-            causes.append(Cause(op, kinds.total() / total, kinds.most_common(1)[0][0], magnified))
+            causes.append(
+                Contribution(op, kinds.total() / total, kinds.most_common(1)[0][0], magnified)
+            )
         return sorted(causes, key=lambda cause: -cause.share)
 
 

@@ -12,7 +12,7 @@ from ...ref.numerics import Array
 from ..oracle.nonfinite import Sighting, sighting
 from .adjoints import Adjoints, along, carried_back
 from .kinds import Kind, magnifying_kind, own_kind
-from .steps import Shadowed, Step, gap, inner, products
+from .steps import Evaluation, Shadowed, gap, inner, products
 
 Magnifier = tuple[Instruction, Kind]
 
@@ -47,11 +47,11 @@ class Tape:
     device: int
     most_bytes: float
     may_be_wrong: bool = False
-    _steps: deque[Step] = field(default_factory=deque)
+    _steps: deque[Evaluation] = field(default_factory=deque)
     _summaries: list[_Split] = field(default_factory=list)
     _bytes: int = 0
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Evaluation) -> None:
         self._steps.append(step)
         self._bytes += step.nbytes
         while self._bytes > self.most_bytes:
@@ -63,7 +63,7 @@ class Tape:
             ]
             self._summaries.append(self._split(oldest, seeds)[0])
 
-    def _split(self, step: Step, adjoints: Adjoints) -> tuple[_Split, dict[int, Array]]:
+    def _split(self, step: Evaluation, adjoints: Adjoints) -> tuple[_Split, dict[int, Array]]:
         own: dict[int, Array] = {}
         passed: dict[int, Array] = {}
         for n, (adjoint, x) in enumerate(zip(adjoints, step.results, strict=True)):
