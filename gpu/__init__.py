@@ -3,5 +3,14 @@
 from .custom_calls import register_custom_call
 from .devices import Device, Simulator, get_device
 from .program import Program, compile
+from .spmd import partition
 
-__all__ = ["Device", "Program", "Simulator", "compile", "get_device", "register_custom_call"]
+__all__ = [
+    "Device",
+    "Program",
+    "Simulator",
+    "compile",
+    "get_device",
+    "partition",
+    "register_custom_call",
+]

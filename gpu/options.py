@@ -48,6 +48,8 @@ class Options:
     """Whether 8-bit floats may use Hopper's own products, which keep fewer bits of their sums."""
     autotune: bool = True
     """On a GPU, time the best few plans of each large kernel."""
+    partition: bool | None = None
+    """Whether a sharded module is spread over its devices. By default, only on the simulator."""
     target: str | None = None
     """The GPU that the cost model plans for. By default the nearest to `arch`."""
     vector_width: int | None = None
@@ -81,7 +83,7 @@ class Options:
                     f"{name} must be one of {', '.join(map(str, choices))}, "
                     f"not {getattr(self, name)!r}"
                 )
-        for name in ("tf32", "fp8", "autotune"):
+        for name in ("tf32", "fp8", "autotune", "partition"):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.host_size is not None and (

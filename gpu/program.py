@@ -4,12 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..ir import Module
-from ..ir.devices import depends_on_devices, device_grid, implied_devices
+from ..ir import Module, UnsupportedError
+from ..ir.devices import depends_on_devices, device_grid, implied_devices, is_global
 from ..ir.limiting import limits, trips_limited_to
 from ..ir.manual import has_manual_region
 from ..ir.values import require_executable
@@ -22,13 +24,20 @@ from .runtime.arrays import is_on_gpu
 from .runtime.executable import Executable
 from .runtime.host import Host, Observer, RngState
 from .runtime.loaded import LoadedExecutable
+from .spmd import Partition, is_worth_partitioning, partitioned
 from .targets import TARGETS
 
 
 def compile(module: Module, device: Device | str | None = None, **options: Any) -> "Program":
     """Compile a module. `device` is as for `get_device`; `docs/gpu.md` lists the options."""
     device = device if isinstance(device, Device) else get_device(device)
-    return Program(module, device, Options.of(**options))
+    chosen = Options.of(**options)
+    if chosen.partition and module.num_partitions > 1 and is_global(module):
+        return PartitionedProgram(partitioned(module), device, chosen)
+    if chosen.partition is None and device.is_simulated and is_worth_partitioning(module):
+        with suppress(UnsupportedError):
+            return PartitionedProgram(partitioned(module), device, chosen)
+    return Program(module, device, chosen)
 
 
 class Program:
@@ -36,7 +45,7 @@ class Program:
 
     def __init__(self, module: Module, device: Device, options: Options) -> None:
         require_executable(module)
-        self.module, self.device = module, device
+        self.module, self._planned, self.device = module, module, device
         nvrtc.check_arch(arch := options.arch or device.arch)
         named = next((name for name in TARGETS if name in device.name), None)
         self._options = replace(options, arch=arch, target=options.target or named)
@@ -59,11 +68,11 @@ class Program:
             options = replace(options, arch=arch)
         if self._communicates:
             cluster = self.device.cluster(devices)
-            grid = device_grid(self.module, devices) if devices > 1 else (1, 1)
+            grid = device_grid(self._planned, devices) if devices > 1 else (1, 1)
             topology = Topology(*grid, cluster.nccl_version, cluster.peer_access)
         with self._lock:
             if (key := (topology, options.arch)) not in self._plans:
-                plan = Plan(self.module, options, topology, choose=self._tuner)
+                plan = Plan(self._planned, options, topology, choose=self._tuner)
                 self._plans[key] = plan, LoadedExecutable(plan.executable, self.device)
             self._latest, loaded = self._plans[key]
             return loaded
@@ -94,7 +103,7 @@ class Program:
         return self._replanned().explain()
 
     def _replanned(self) -> Plan:
-        return Plan(self.module, self._latest.options, self._latest.topology, True, self._tuner)
+        return Plan(self._planned, self._latest.options, self._latest.topology, True, self._tuner)
 
     def run(
         self,
@@ -151,6 +160,52 @@ class Program:
 
     def _host(self, number: int, **exchanges: Any) -> Host:
         return Host(number, self._rng_states.setdefault(number, RngState()), **exchanges)
+
+
+class PartitionedProgram(Program):
+    """A sharded module on its devices. It takes and gives global arrays, through the host."""
+
+    def __init__(self, partition: Partition, device: Device, options: Options) -> None:
+        super().__init__(partition.local, device, options)
+        self.module, self._partition = partition.whole, partition
+
+    def strategies(self) -> list[str]:
+        return sorted([*super().strategies(), "pass:partition"])
+
+    def run(self, *args: Any, **settings: Any) -> Any:
+        return self._partition.joined(self._run_tiles(args, **settings))
+
+    def run_copies(self, *args: Any, **settings: Any) -> list[Any]:
+        """The result once for each device that holds a copy of some tile of it."""
+        tiles = self._run_tiles(args, **settings)
+        return [self._partition.joined(tiles, n) for n in range(self._partition.copies)]
+
+    def _run_tiles(
+        self,
+        args: Sequence[Any],
+        stream: Any = None,
+        donate: bool = False,
+        infeed: Iterable[Any] = (),
+        outfeed: list[Any] | None = None,
+        profile: list[dict[str, Any]] | None = None,
+        observe: Observer | None = None,
+        max_loop_trips: int | None = None,
+    ) -> list[Any]:
+        with self.device.activate(stream):
+            self.device.synchronize()
+            tiles, values = self._partition.tiles(_on_host(args)), list(infeed)
+        hosts = [self._host(n, infeed=deque(values), observe=observe) for n in range(len(tiles))]
+        hosts[0].outfeed, hosts[0].profile = [] if outfeed is None else outfeed, profile
+        with limits(**trips_limited_to(max_loop_trips)):
+            return self._load(len(tiles)).run_replicated(tiles, hosts)
+
+    @cached_property
+    def _unpartitioned(self) -> Program:
+        return Program(self.module, self.device, self._options)
+
+    def run_replicated(self, device_args: Sequence[Sequence[Any]], **settings: Any) -> list[Any]:
+        """Each list holds whole arguments, so each device runs the whole module."""
+        return self._unpartitioned.run_replicated(device_args, **settings)
 
 
 def _on_host(value: Any) -> Any:

@@ -9,7 +9,14 @@ from types import MappingProxyType
 from .errors import HloError, InputError
 from .fields import read_fields
 from .limiting import current_limits
-from .manual import TO_GLOBAL, TO_LOCAL, global_shardings, has_manual_region, shardy_meshes
+from .manual import (
+    TO_GLOBAL,
+    TO_LOCAL,
+    global_shardings,
+    has_manual_region,
+    shardy_meshes,
+    stated_shardings,
+)
 from .module import Instruction, Module
 from .ops import RULES
 from .ops.collective import HAS_GLOBAL_IDS
@@ -78,6 +85,14 @@ def with_implied_partitions(module: Module) -> Module:
 def is_global(module: Module) -> bool:
     """Whether it is written for whole arrays, and not for one device's part of them."""
     return has_manual_region(module) or not depends_on_devices(module)
+
+
+def is_sharded(module: Module) -> bool:
+    """Whether a partitioner has anything to go by."""
+    if module.num_partitions == 1 or not is_global(module):
+        return False
+    stated = (s for op in module.entry.walk() for s in stated_shardings(module, op))
+    return has_manual_region(module) or any(sharding and sharding.tiles for sharding in stated)
 
 
 def implied_devices(module: Module) -> int:

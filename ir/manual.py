@@ -22,6 +22,21 @@ def shardy_meshes(module: Module) -> dict[str, Mesh]:
     return {name: read_shardy_mesh(text) for name, text in read_fields(meshes).items()}
 
 
+def stated_shardings(module: Module, op: Instruction) -> list[Sharding | None]:
+    """For each leaf of the result, in either spelling. None where it is left to propagation."""
+    text, found = read_fields(op.attr("frontend_attributes")).get("xla.sdy.sharding"), op.shardings
+    if text and not found:
+        try:
+            found = read_shardy(text, shardy_meshes(module))
+        except (ValueError, ArithmeticError, ParseError) as error:
+            message = f"%{op.name}: bad sharding: {getattr(error, 'message', error)}"
+            raise UnsupportedError(message, op.location) from None
+        found = [Sharding(Kind.UNKNOWN) if "?" in text and not s.tiles else s for s in found]
+    if len(found) != (count := len(op.shape.leaves())):
+        return [None] * count
+    return [None if sharding.kind is Kind.UNKNOWN else sharding for sharding in found]
+
+
 def global_shardings(module: Module, op: Instruction) -> list[Sharding]:
     enters = op.attr("custom_call_target") in TO_LOCAL
     if not op.attr("custom_call_target").startswith("xla.sdy"):

@@ -1,4 +1,5 @@
 import itertools
+import math
 import re
 
 import numpy as np
@@ -75,9 +76,9 @@ class Known:
     def __init__(self, arrays, point):
         self.arrays, self.point, self.steps = arrays, point, 1
 
-    def step(self, count):
-        self.steps = count
-        return axis("step", count)
+    def step(self, *sizes):
+        self.steps = math.prod(sizes)
+        return axis("step", self.steps)
 
     def start(self, read, limit):
         value = self.arrays[read.operand][tuple(i.evaluate(self.point) for i in read.index)]

@@ -13,7 +13,7 @@ MOST_LOOSE_FILES = 8
 # Each package's folders and loose files. One may import only those before it.
 LAYOUT = {
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
-        lower emit fusion passes planning program.py __init__.py""".split(),
+        lower emit fusion passes spmd planning program.py __init__.py""".split(),
     "difftest": """transform inputs bounds process backends oracle generate reducer findings report
         accuracy passes campaign bench functions.py api.py cli pytest_plugin.py __init__.py""".split(),
 }

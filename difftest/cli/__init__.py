@@ -18,6 +18,7 @@ _COMMANDS = {
     "report": "Sum up a folder of findings, and write its HTML report.",
     "corpus": "Run folders of cases on a backend.",
     "compile": "Show the GPU compiler's plan.",
+    "partition": "Turn a sharded module into a per-device one.",
     "bench": "Measure the GPU compiler beside XLA:GPU.",
     "doctor": "Say what this machine can run.",
 }

@@ -39,8 +39,8 @@ class Offsets(Protocol):
 
 
 class Symbols(Offsets, Protocol):
-    def step(self, count: int) -> Index:
-        """A variable that runs over [0, count)."""
+    def step(self, *sizes: int) -> Index:
+        """A position that runs over an array of these sizes."""
         ...
 
 
@@ -207,7 +207,8 @@ def reduced_reads(op: Instruction, output: Index, step: Index) -> list[Read]:
 @maps("reduce")
 def _reduce(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
     output = linearize(index, op.shape.leaves()[0].dims)
-    return reduced_reads(op, output, symbols.step(reduced_length(op)))
+    sizes = (op.operands[0].shape.dims[axis] for axis in sorted(op.attr("dimensions")))
+    return reduced_reads(op, output, symbols.step(*sizes))
 
 
 def window_source(
@@ -226,7 +227,7 @@ def window_source(
 def _reduce_window(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
     window = op.attr("window")
     sizes = [w.size for w in window]
-    offsets = delinearize(symbols.step(math.prod(sizes)), sizes)
+    offsets = delinearize(symbols.step(*sizes), sizes)
     guards, source = window_source(window, index, offsets, op.operands[0].shape.dims)
     return _folded(op, source, guards)
 

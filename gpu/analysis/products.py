@@ -33,6 +33,7 @@ def product_type(*types: ElementType) -> ElementType:
 class Contraction(ABC):
     sizes: tuple[int, int, int, int]
     """Batches, rows, columns, and the depth that is summed over."""
+    depth_dims: list[int]
 
     def __init__(self, op: Instruction) -> None:
         self.op = op
@@ -61,7 +62,7 @@ class _Dot(Contraction):
             [[x.shape.dims[a] for a in group] for group in axes]
             for x, axes in zip(op.operands, self.axes, strict=True)
         )
-        self.groups = lhs[0], lhs[1], rhs[1]
+        self.groups, self.depth_dims = (lhs[0], lhs[1], rhs[1]), lhs[2]
         self.sizes = math.prod(lhs[0]), math.prod(lhs[1]), math.prod(rhs[1]), math.prod(lhs[2])
 
     def read(self, side: int, batch: Index, outer: Index, depth: Index) -> Read:
@@ -94,9 +95,9 @@ class _Convolution(Contraction):
         groups = op.attr("feature_group_count") * op.attr("batch_group_count")
         self.pixel_axes = (self.labels.output[0], *self.labels.output[2:])
         self.pixel_dims = [op.shape.dims[axis] for axis in self.pixel_axes]
-        self.tap_dims = [*(w.size for w in self.window), kernel.dims[self.labels.kernel[0]]]
+        self.depth_dims = [*(w.size for w in self.window), kernel.dims[self.labels.kernel[0]]]
         columns = kernel.dims[self.labels.kernel[1]] // groups
-        self.sizes = groups, math.prod(self.pixel_dims), columns, math.prod(self.tap_dims)
+        self.sizes = groups, math.prod(self.pixel_dims), columns, math.prod(self.depth_dims)
 
     def read(self, side: int, batch: Index, outer: Index, depth: Index) -> Read:
         return (self._weight if side else self._input)(batch, outer, depth)
@@ -104,7 +105,7 @@ class _Convolution(Contraction):
     def _input(self, batch: Index, row: Index, depth: Index) -> Read:
         (image, *pixel), (*tap, feature) = (
             delinearize(row, self.pixel_dims),
-            delinearize(depth, self.tap_dims),
+            delinearize(depth, self.depth_dims),
         )
         axes, dims = self.labels.input, self.op.operands[0].shape.dims
         guards, source = window_source(
@@ -113,12 +114,12 @@ class _Convolution(Contraction):
         if self.by_batch:
             image += batch * self.pixel_dims[0]
         else:
-            feature += batch * self.tap_dims[-1]
+            feature += batch * self.depth_dims[-1]
         index = placed(len(dims), (axes, (image, feature, *source)))
         return Read(self.op.operands[0], index, guards)
 
     def _weight(self, batch: Index, column: Index, depth: Index) -> Read:
-        *tap, feature = delinearize(depth, self.tap_dims)
+        *tap, feature = delinearize(depth, self.depth_dims)
         tap = [
             k * -1 + (w.size - 1) if w.reversed else k
             for k, w in zip(tap, self.window, strict=True)
@@ -145,7 +146,7 @@ def contraction_of(op: Instruction) -> Contraction:
 def _product(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
     product = contraction_of(op)
     batch, *outers = product.coordinates(index)
-    depth = symbols.step(product.sizes[3])
+    depth = symbols.step(*product.depth_dims)
     return [product.read(side, batch, outer, depth) for side, outer in enumerate(outers)]
 
 

@@ -96,9 +96,9 @@ class _Free:
         self.stem = f"{zlib.crc32(position.text.encode()):x}"
         self.offsets: list[Read] = []
 
-    def step(self, count: int) -> Index:
-        self.trips = count
-        return axis(f"step{self.stem}", count)
+    def step(self, *sizes: int) -> Index:
+        self.trips = math.prod(sizes)
+        return axis(f"step{self.stem}", self.trips)
 
     def start(self, read: Read, limit: int) -> Index:
         self.offsets.append(read)
