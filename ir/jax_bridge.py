@@ -219,7 +219,7 @@ def showing_jax_frames() -> Iterator[None]:
     """JAX leaves all its own frames out of an op's stack, though those of `jax.nn` say much."""
     sources = imported("jax._src.source_info_util", "tracing")
     own = os.path.dirname(sources.__file__)
-    shown = [os.path.join(own, name) for name in ("nn", "scipy", "random")]
+    shown = [os.path.join(own, name) for name in ("nn", "scipy", "random", "ops/special.py")]
     for path in shown:
         sources.register_inclusion(path)
     try:

@@ -68,14 +68,13 @@ def test_an_export_takes_its_sizes_from_the_arguments():
 
 
 def test_sharded_arguments_are_partitioned():
-    mesh = jax.sharding.AbstractMesh((2,), ("i",))
+    mesh = Mesh(np.array(jax.devices()[:2]), ("i",))
 
     def f(a):
         body = lambda a: a + jax.lax.axis_index("i")  # noqa: E731
         return jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=P("i"))(a)
 
-    placed = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("i",)), P("i"))
-    x = jax.device_put(np.arange(4, dtype=np.float32), placed)
+    x = jax.device_put(np.arange(4, dtype=np.float32), NamedSharding(mesh, P("i")))
     assert check(f, x)
     assert ref.run(ir.from_jax(f, x), np.asarray(x)).tolist() == [0, 1, 3, 4]
 
@@ -124,7 +123,7 @@ def test_blame_gives_the_users_own_line(activation, opcode, beneath):
 
     verdict = check(model, normal(8), backend=Faulty(opcode=opcode))
     assert verdict.source.startswith(f"{__file__}:{inspect.getsourcelines(layer)[1] + 1} ")
-    assert beneath in verdict.stack[-1] and "jax/_src/nn" in verdict.stack[0]
+    assert beneath in verdict.stack[-1] and "jax/_src/" in verdict.stack[0]
 
 
 # Factorisations
