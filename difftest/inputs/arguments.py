@@ -21,6 +21,7 @@ EXACT_STYLES = ("whole", "ends")
 ranges; and only at a few places of each long dimension, its ends among them."""
 
 _KEPT_OF_A_DIMENSION = 32
+_DRAWS_OF_EDGES = 8
 _NO_ROLE = Role()
 
 
@@ -100,6 +101,17 @@ def _arguments(module: Module, seed: int, style: str, devices: int) -> list[tupl
 
     parameters = list(enumerate(module.entry.parameters))
     return [tuple(itertools.starmap(argument, parameters)) for _ in range(devices)]
+
+
+def exact_draws(module: Module, seed: int) -> list[tuple[str, int]]:
+    """Styles with their seeds. A scalar index is at only one edge in a draw, so it gets more."""
+    has_index = any(
+        leaf.is_scalar and leaf.type.is_integer and role_of(module, parameter, n).is_clamped
+        for parameter in module.entry.parameters
+        for n, leaf in enumerate(parameter.shape.leaves())
+    )
+    more = [("whole", seed + n) for n in range(1, _DRAWS_OF_EDGES) if has_index]
+    return [(style, seed) for style in EXACT_STYLES] + more if module.entry.parameters else []
 
 
 def default_devices(module: Module) -> int:

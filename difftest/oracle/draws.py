@@ -15,7 +15,7 @@ from ...ref.numerics import Array, native, type_of
 from ..backends.base import Backend
 from ..backends.local import ReferenceBackend
 from ..bounds.interval import is_inexact
-from ..inputs.arguments import DENSE_STYLES, EXACT_STYLES, default_devices, make_inputs
+from ..inputs.arguments import DENSE_STYLES, default_devices, exact_draws, make_inputs
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import takes_arguments
 from .check import Check
@@ -103,8 +103,8 @@ def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list
     require_room(module, devices or default_devices(module))
     check, unexercised = _liveliest(draw, takes_arguments(module))
     expected = check.expected
-    styles = EXACT_STYLES if module.entry.parameters and not expected.is_large else ()
-    draws = [expected.device_args, *(make_inputs(module, seed, devices, x) for x in styles)]
+    others = [] if expected.is_large else exact_draws(module, seed)
+    draws = [expected.device_args, *(make_inputs(module, n, devices, x) for x, n in others)]
     return draws, _no_evidence([expected.names[n] for n in unexercised]) if unexercised else ""
 
 
@@ -132,7 +132,7 @@ def check_made_up(
     """The verdict, and the arguments that gave it."""
     meant = against or module
 
-    def draw(style: str, policy: Policy = policy) -> Check:
+    def draw(style: str, seed: int = seed, policy: Policy = policy) -> Check:
         doing("making up inputs")
         args = make_inputs(meant, seed, devices, style)
         return prepared(module, args, backend, policy, against, names)
@@ -146,12 +146,11 @@ def check_made_up(
     expected = check.expected
     if verdict.verdict in ("fail", "unsupported"):
         return verdict, expected.device_args
-    goes_on = meant.entry.parameters and not (expected.is_large or policy.has_tolerance)
-    for style in EXACT_STYLES if goes_on else ():
+    for kind in [] if expected.is_large or policy.has_tolerance else exact_draws(meant, seed):
         with suppress(ExecutionError), limits(max_loop_trips=64 + 8 * expected.longest_loop):
-            other = draw(style, replace(policy, thorough=False, repeat=1))
+            other = draw(*kind, replace(policy, thorough=False, repeat=1))
             if (found := other.verdict()).failure:
-                found = min(conclude(draw(style)), found, key=lambda x: not x.failure)
+                found = min(conclude(draw(*kind)), found, key=lambda x: not x.failure)
                 note = "this is on made-up inputs of small whole numbers; others gave no failure"
                 found = replace(found, message="\n".join(filter(None, [found.message, note])))
                 return found, other.expected.device_args

@@ -71,7 +71,8 @@ def _reason(check: Check, leaf: Leaf) -> tuple[str, str]:
     moves = f"moves it by {leaf.noise:.1e}" if 0 < leaf.noise < 1 else "can change it"
     return "ill-conditioned", (
         f"rounding alone {moves}, or flips a choice that it depends on. {copy}. Try inputs that "
-        "are better conditioned, a part of the module, or --rtol"
+        "are better conditioned, a part of the module, or --rtol; `hlocheck numerics` shows where "
+        "accuracy is lost"
     )
 
 
