@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .accuracy.analysis import Numerics
-    from .api import assert_matches, check, check_replicated, numerics
+    from .api import assert_matches, check, check_replicated, numerics, reduce
     from .backends import Backend, get_backend
     from .backends.base import Traits
     from .bounds import Profile
-    from .generate import Example, modules
+    from .generate import Example, arguments, element_types, modules, mutants, shapes
     from .oracle.verdict import Output, Verdict
 
 __all__ = [
@@ -20,21 +20,26 @@ __all__ = [
     "Profile",
     "Traits",
     "Verdict",
+    "arguments",
     "assert_matches",
     "check",
     "check_replicated",
+    "element_types",
     "get_backend",
     "modules",
+    "mutants",
     "numerics",
+    "reduce",
+    "shapes",
 ]
 
 _HOMES = {
-    **dict.fromkeys(["assert_matches", "check", "check_replicated", "numerics"], "api"),
+    **dict.fromkeys(["assert_matches", "check", "check_replicated", "numerics", "reduce"], "api"),
     "Numerics": "accuracy.analysis",
     **dict.fromkeys(["Backend", "get_backend"], "backends"),
     "Traits": "backends.base",
     "Profile": "bounds",
-    **dict.fromkeys(["Example", "modules"], "generate"),
+    **dict.fromkeys("Example arguments element_types modules mutants shapes".split(), "generate"),
     **dict.fromkeys(["Output", "Verdict"], "oracle.verdict"),
 }
 

@@ -4,15 +4,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..ir import InputError, Module, load, parse, verify
+from ..ir import InputError, Module, UnsupportedError
+from ..ir.values import checked_arguments
 from .accuracy.analysis import Numerics, analysed
 from .backends import Backend, get_backend
 from .functions import Traced, is_function, trace
-from .oracle.checking import check_with
+from .generate.example import Example
+from .inputs.arguments import default_devices
+from .inputs.modules import as_module
+from .oracle.checking import briefly, check_with, prepared
 from .oracle.draws import check_made_up
 from .oracle.policy import Policy
 from .oracle.verdict import Verdict
-from .transform.runs import DeviceArgs
+from .reducer.predicates import reduce_failure
+from .transform.runs import DeviceArgs, Run
 
 Checkable = Module | str | os.PathLike[str] | Callable[..., Any] | Any
 """A module, its text or its path; or a JAX function, jitted or not, or exported."""
@@ -23,13 +28,7 @@ def loaded(program: Checkable, args: Sequence[Any], kwargs: Mapping[str, Any] | 
         return trace(program, args, kwargs or {})
     if kwargs:
         raise InputError("kwargs are for a JAX function; a module takes its arguments in order")
-    if isinstance(program, str) and "=" in program and not os.path.exists(program):
-        program = parse(program)
-    if not isinstance(program, Module | str | os.PathLike):
-        raise InputError(f"expected a module, its text or path, or a function, not {program!r:.80}")
-    module = program if isinstance(program, Module) else load(program, args or None)
-    verify(module)
-    return Traced(module, list(args) or None, [])
+    return Traced(as_module(program, args), list(args) or None, [])
 
 
 def check(
@@ -68,6 +67,45 @@ def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:
     if not (verdict := check(module, *args, **options)):
         raise AssertionError(str(verdict))
     return verdict
+
+
+def reduce(
+    module: Checkable,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | Backend | None = None,
+    seconds: float = 100,
+    seed: int = 0,
+    strict: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    repeat: int | None = None,
+    **options: Any,
+) -> Example:
+    """The smallest module, with its arguments, that is found to fail as this one does in `check`.
+
+    A per-device program takes a tuple of arguments for each device. No edit is tried after
+    `seconds`. Raises InputError if there is no failure.
+    """
+    policy = Policy(strict, rtol, atol, repeat)
+    executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
+    subject, arrays, _ = loaded(module, args, kwargs)
+    if arrays is None:
+        verdict, device_args = check_made_up(subject, executor, policy, seed, conclude=briefly)
+    else:
+        is_replicated = default_devices(subject) > 1 and all(isinstance(x, tuple) for x in arrays)
+        device_args = [
+            checked_arguments(subject, x) for x in (arrays if is_replicated else [arrays])
+        ]
+        verdict = briefly(prepared(subject, device_args, executor, policy))
+    if not device_args:
+        raise UnsupportedError(verdict.message)
+    if verdict.verdict not in ("fail", "unsupported"):
+        raise InputError(f"there is nothing to reduce: {verdict}")
+    small = reduce_failure(Run(subject, device_args), executor, verdict, seconds, policy)
+    return Example(
+        small.module, small.device_args if small.device_args[1:] else small.device_args[0]
+    )
 
 
 def check_replicated(

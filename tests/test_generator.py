@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import random
 import subprocess
 import sys
 from collections import Counter
@@ -20,10 +19,11 @@ from hlocheck.difftest.backends.base import Traits
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.packing import side_by_side
 from hlocheck.difftest.campaign.trials import TrialSettings, numbered_run, run_trials
+from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.draft import GENERATORS, MOTIFS
 from hlocheck.difftest.generate.features import features_of
 from hlocheck.difftest.generate.guidance import Guidance
-from hlocheck.difftest.generate.recipe import numbered_example, steered
+from hlocheck.difftest.generate.recipe import draw_module, numbered_example
 from hlocheck.difftest.generate.swarm import FAMILIES, Scope
 from hlocheck.difftest.report.state import BATCH
 from hlocheck.gpu import passes
@@ -56,7 +56,7 @@ def test_every_opcode_is_in_a_family():
 
 @pytest.mark.parametrize("name", MOTIFS)
 def test_a_motif_is_valid_and_can_be_judged(name):
-    made = [steered(random.Random(n), Scope(ops=[name]), Guidance()) for n in range(6)]
+    made = [draw_module(SeededChoices(n), Scope(ops=[name])) for n in range(6)]
     assert sum(name in each.motifs for each in made) >= 4
     verdicts = Counter(
         difftest.check_replicated(each.module, each.device_args, "ref").verdict for each in made
@@ -102,15 +102,16 @@ def test_loops_end_within_a_few_trips_and_some_never_start():
 
 
 def test_other_inputs_keep_the_promises_of_a_module():
-    changed = 0
+    changed = with_arguments = 0
     for n in range(60):
-        first = steered(random.Random(n), Scope(ops=["scatter", "while", "gather"]), Guidance())
-        other = first.with_other_inputs(random.Random(n))
+        first = draw_module(SeededChoices(n), Scope(ops=["scatter", "while", "gather"]))
+        other = first.with_other_inputs(n)
         changed += bits(tuple(first.device_args)) != bits(tuple(other.device_args))
+        with_arguments += any(given.redraw for given in first.inputs)
         verdict = difftest.check_replicated(other.module, other.device_args, "ref")
         assert verdict.verdict in ("pass", "inconclusive")
         assert "unique" not in verdict.message
-    assert changed > 50
+    assert changed >= 0.95 * with_arguments > 40
 
 
 def test_modules_do_not_depend_on_the_hash_seed():

@@ -24,6 +24,7 @@ from .pool import Executor, Pool, Task
 from .settings import Settings
 from .tasks import Checked, check_batch, device_name, module_text
 from .triage import Suspect, Triaged, repeated_cause, triage
+from .trials import Recipe
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120
 _BACKLOG_PER_WORKER = 4
@@ -57,6 +58,7 @@ class _Coordinator:
         self.batches = state.batches()
         self.retries = deque([self.probing()])
         self.in_triage: set[int] = set()
+        self.recipes: dict[int, Recipe | None] = {}
         self.started = time.monotonic() - state.seconds
 
     def report(self) -> Report:
@@ -126,7 +128,10 @@ class _Coordinator:
         may_check = self.seconds_left > 0 and not is_swamped and not (waiting and has_room)
         if may_check and (numbers := next(self.batches, None)):
             return self.checking(numbers, self.state.guidance_for(numbers[0]))
-        return self.triaging(self.journal.load_suspect(waiting[0])) if waiting else None
+        if not waiting:
+            return None
+        suspect = self.journal.load_suspect(waiting[0])
+        return self.triaging(replace(suspect, recipe=self.recipes.pop(suspect.number, None)))
 
     # Checking
 
@@ -204,6 +209,7 @@ class _Coordinator:
         else:
             self.journal.save_suspect(suspect, feedback)
             self.state.pending.append(suspect.number)
+            self.recipes[suspect.number] = suspect.recipe
 
     # Triage
 

@@ -31,6 +31,8 @@ class Settings(trials.TrialSettings):
     def identity(self) -> dict[str, Any]:
         """The fields that decide which modules are made and what they run on, as JSON has them."""
         own = {f.name: getattr(self, f.name) for f in fields(trials.TrialSettings)}
+        if self.rare is None:  # A campaign from before there was this field keeps its folder.
+            del own["rare"]
         return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
 
     def handling(self) -> dict[str, Any]:

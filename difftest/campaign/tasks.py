@@ -45,7 +45,7 @@ def check_batch(
         if failure == "crash" and not is_guarded and not _still_runs(settings):
             abandon("the backend runs nothing since it crashed")
         if failure and settings.is_finding(failure):
-            checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict))
+            checked.suspects.append(Suspect(trial.number, trial.run, trial.verdict, trial.recipe))
         elif failure:
             said = trial.verdict.diagnostic
             checked.refusals[trial.number] = complaint_in(settings.backend, failure, said)

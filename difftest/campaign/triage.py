@@ -1,6 +1,8 @@
 """A worker's study of one failure: is it a known fault, does it happen again, how small is it?"""
 
 import contextlib
+import itertools
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,15 +19,20 @@ from ..findings.signatures import (
     kind_of,
     working_type,
 )
+from ..generate.choices import Choices
+from ..generate.mutation import NoMutantError
 from ..oracle.checking import quick_check
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
+from ..reducer.predicates import symptom
 from ..transform.retyping import retyped
 from ..transform.runs import Run
 from ..transform.surgery import entry_values, with_entry, without_calls
+from .trials import Recipe
 
 _MOST_EXCERPTS = 6
 _MOST_RERUNS = 8
+_MOST_SHRINKER_CALLS = 30
 _MAY_BE_THE_MACHINE = ("crash", "hang", "unsupported")
 """A busy or short machine can cause these once. It cannot cause a wrong result."""
 
@@ -35,6 +42,8 @@ class Suspect:
     number: int
     run: Run
     verdict: Verdict
+    recipe: Recipe | None = None
+    """It is not stored, so a failure that is pending at an interruption goes without."""
 
     @property
     def failure(self) -> str:
@@ -118,6 +127,49 @@ def _failing_excerpt(suspect: Suspect, backend: str, known: Sequence[Cause]) -> 
     return None
 
 
+def _size(run: Run) -> tuple[int, int]:
+    return run.instructions, sum(op.shape.nbytes for op in run.module.entry.walk())
+
+
+def _shrunk(suspect: Suspect, recipe: Recipe, backend: str, seconds: float) -> Suspect:
+    """By Hypothesis, which can simplify what an op is given, where the reducer can only cut."""
+    from ..generate.engine import shrink  # Hypothesis is slow to import.
+
+    executor, best = get_backend(backend, **suspect.run.options), suspect
+    wanted, calls = symptom(suspect.verdict, executor), itertools.count()
+    deadline, opcode = time.monotonic() + seconds, _wrong_opcode(suspect)
+
+    def draw(choices: Choices) -> Run | None:
+        with contextlib.suppress(NoMutantError):
+            return recipe.run_of(recipe.draw(choices), suspect.run.options)
+
+    def still_fails(run: Run | None) -> bool:
+        nonlocal best
+        if not run or _size(run) >= _size(best.run):
+            return bool(run) and run.fingerprint() == best.run.fingerprint()
+        if opcode and all(op.opcode != opcode for op in run.module.entry.walk()):
+            return False
+        with contextlib.suppress(HloError):
+            found = _again(suspect, run, backend)
+            if found and symptom(found.verdict, executor) == wanted:
+                best = found
+        return best.run is run
+
+    def may_go_on() -> bool:
+        return next(calls) < _MOST_SHRINKER_CALLS and time.monotonic() < deadline
+
+    shrink(draw, recipe.seed, still_fails, may_go_on)
+    if best is suspect:
+        return suspect
+    verdict = quick_check(best.run.module, best.run.device_args, executor)  # For its blame.
+    return replace(best, verdict=verdict) if symptom(verdict, executor) == wanted else suspect
+
+
+def _wrong_opcode(suspect: Suspect) -> str | None:
+    ops = suspect.run.module.entry.walk()
+    return next((op.opcode for op in ops if repr(op) == suspect.verdict.wrong_op), None)
+
+
 def _other_failing_types(suspect: Suspect, backend: str) -> list[str]:
     """Shows whether the fault depends on the sort of number, and so which findings share it."""
     ops = essential_ops(suspect.run.module)
@@ -148,7 +200,11 @@ def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: floa
             reruns += 1
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
             return Triaged()
-    evidence = investigate(suspect.run, backend, suspect.verdict, seconds)
+    started = time.monotonic()
+    if suspect.recipe and seconds and not reruns and suspect.failure != "hang":
+        suspect = _shrunk(suspect, suspect.recipe, backend, seconds / 4)
+    left = max(0, seconds - (time.monotonic() - started))
+    evidence = investigate(suspect.run, backend, suspect.verdict, left)
     case = evidence.case
     small = replace(suspect, run=Run(case.module, case.device_args, evidence.finding.options))
     finding = replace(

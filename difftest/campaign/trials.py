@@ -5,16 +5,18 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir import LimitError, limits, parse
 from ..backends import Backend, get_backend
 from ..backends.base import HasPlans, HasPreview, Traits, traits_of
+from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
-from ..generate.mutation import Original, mutant
-from ..generate.recipe import Generated, steered, validate
+from ..generate.mutation import NoMutantError, Original, draw_mutant, require_mutants
+from ..generate.recipe import Generated, draw_module, validate
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
+from ..generate.usage import RARE_SHARE
 from ..oracle.checking import judge, prepared, quick_check
 from ..oracle.policy import QUICK
 from ..oracle.running import run_backend
@@ -28,6 +30,7 @@ SCOUTS = 5
 """Short modules that get a cheap look before each full check, where there is a preview."""
 _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
+_MOST_ORIGINALS = 20
 _SWAMPED_SHARE = 0.05
 _NO_FAULT = ("pass", "inconclusive")
 _SPOILERS_PER_PACK = 0.45
@@ -55,6 +58,8 @@ class TrialSettings:
     """No generated array is larger."""
     mutate: tuple[str, ...] = ()
     """The HLO text of modules to vary, instead of making new ones."""
+    rare: float | None = field(default=None, kw_only=True)
+    """The share of the modules that may have types and ops which programs seldom use."""
 
     @property
     def traits(self) -> Traits:
@@ -63,13 +68,39 @@ class TrialSettings:
     def scope(self, devices: int) -> Scope:
         usual = NATIVE_ELEMENTS if self.traits.is_native else SIMULATED_ELEMENTS
         limit = usual if self.max_elements is None else self.max_elements
-        return Scope(devices, self.ops, self.types, limit)
+        rare = RARE_SHARE if self.rare is None else self.rare
+        return Scope(devices, self.ops, self.types, limit, rare)
 
     def validate(self) -> None:
         for devices in self.devices:
             validate(self.scope(devices))
-        for text in self.mutate:
-            mutant(random.Random(0), _original(text), self.scope(1), Guidance())
+        require_mutants(map(_original, self.mutate), self.scope(1))
+
+
+class Recipe(NamedTuple):
+    """All that Hypothesis needs to make a run again, and then simpler ones."""
+
+    scope: Scope
+    original: str | None
+    """The text of the module that it varies."""
+    seed: int
+    steering: Mapping[str, Any]
+    other_inputs: int | None = None
+    """The seed of the inputs that take the place of its own."""
+
+    def draw(self, choices: Choices) -> Generated:
+        if self.original:
+            return draw_mutant(choices, _original(self.original), self.scope, **self.steering)
+        return draw_module(choices, self.scope, **self.steering)
+
+    def generate(self) -> Generated:
+        from ..generate.engine import generate  # Hypothesis is slow to import.
+
+        return generate(self.draw, self.seed)
+
+    def run_of(self, made: Generated, options: Mapping[str, Any]) -> Run:
+        made = made if self.other_inputs is None else made.with_other_inputs(self.other_inputs)
+        return Run(made.module, made.device_args, options)
 
 
 @dataclass(frozen=True)
@@ -80,6 +111,8 @@ class Trial:
     if it goes wrong only there."""
     verdict: Verdict
     features: frozenset[Feature]
+    recipe: Recipe | None
+    """Of the run, unless that is a pack."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,11 +120,14 @@ class Candidate:
     number: int
     runs: Sequence[Run]
     """One module, on several sets of inputs."""
+    recipes: Sequence[Recipe]
     features: set[Feature]
 
     def trial(self, verdict: Verdict, backend: Backend, run: Run | None = None) -> Trial:
         fired = {("strategies", name) for name in getattr(backend, "strategies", ())}
-        return Trial(self.number, run or self.runs[0], verdict, frozenset(self.features | fired))
+        run, pairs = run or self.runs[0], zip(self.runs, self.recipes, strict=True)
+        recipe = next((recipe for own, recipe in pairs if own is run), None)
+        return Trial(self.number, run, verdict, frozenset(self.features | fired), recipe)
 
 
 @lru_cache(maxsize=256)
@@ -104,15 +140,31 @@ def _pack_number(settings: TrialSettings, number: int) -> int:
     return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
 
-def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Generated | None:
+def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | None:
     """The first of a few short modules that a backend's preview gets wrong."""
     scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
     for _ in range(SCOUTS):
-        scout = steered(source, scope, Guidance(), step_counts=_SCOUT_STEPS)
-        scout = scout.with_other_inputs(source) if source.random() < 0.5 else scout
-        if judge(scout.module, scout.device_args, preview)[0].verdict == "fail":
-            return scout
+        seed, steering = source.getrandbits(64), {"step_counts": _SCOUT_STEPS}
+        recipe = Recipe(scope, None, seed, steering, source.choice([None, seed]))
+        run = recipe.run_of(recipe.draw(SeededChoices(seed)), {})
+        if judge(run.module, run.device_args, preview)[0].verdict == "fail":
+            return recipe
     return None
+
+
+def _mutant(
+    source: random.Random, settings: TrialSettings, guidance: Guidance
+) -> tuple[Generated, Recipe]:
+    """Of some other module, if no part of the one that was picked can be run."""
+    for tries_left in reversed(range(_MOST_ORIGINALS)):
+        original, seed = source.choice(settings.mutate), source.getrandbits(64)
+        recipe = Recipe(settings.scope(1), original, seed, {"guidance": guidance})
+        try:
+            return recipe.generate(), recipe
+        except NoMutantError:
+            if not tries_left:
+                raise
+    raise AssertionError
 
 
 def _other_inputs(traits: Traits) -> int:
@@ -122,33 +174,32 @@ def _other_inputs(traits: Traits) -> int:
 
 def draw_candidate(settings: TrialSettings, number: int, guidance: Guidance) -> Candidate:
     source = random.Random(f"{settings.seed}/{number}")
-    original = _original(source.choice(settings.mutate)) if settings.mutate else None
-    devices = original.devices if original else settings.devices[number % len(settings.devices)]
+    steering = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
+    drawn = _mutant(source, settings, steering) if settings.mutate else None
+    devices = drawn[0].devices if drawn else settings.devices[number % len(settings.devices)]
     scope, backend = settings.scope(devices), get_backend(settings.backend, **settings.options)
     # The modules of one pack are compiled together, so they share their options.
     plan = random.Random(f"{settings.seed}/{_pack_number(settings, number)}/plan")
     aims = guidance.aims(plan) if plan.random() < _AIMED_SHARE else []
-    drawn, counted = {}, ()
+    tried, counted = {}, ()
     if isinstance(backend, HasPlans):
         wanted = [name for kind, name in aims if kind == "options"]
-        drawn, counted = backend.draw_options(plan if devices == 1 else source, devices, wanted)
-    options = {**drawn, **settings.options}
+        tried, counted = backend.draw_options(plan if devices == 1 else source, devices, wanted)
+    options = {**tried, **settings.options}
+    backend, scouting = get_backend(settings.backend, **options), random.Random(source.random())
     # Where many modules fail already, scouts would bring only more of the same.
-    backend = get_backend(settings.backend, **options)
     scouts = devices == 1 and guidance.failures <= _SWAMPED_SHARE * guidance.modules
-    guidance = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
-    if original:  # Its loops are known to end only on the inputs that it comes with.
-        made, others = mutant(source, original, scope, guidance), 0
-    else:
-        scout, scouting = None, random.Random(source.getrandbits(64))
-        if scouts and isinstance(backend, HasPreview):
-            scout = _scouted(scouting, scope, backend.preview())
-        made = scout or steered(source, scope, guidance, aims)
-        others = _other_inputs(traits_of(backend))
-    variants = [made, *(made.with_other_inputs(source) for _ in range(others))]
+    seed = source.getrandbits(64)
+    recipe = Recipe(scope, None, seed, {"guidance": steering, "aims": aims})
+    if not drawn and scouts and isinstance(backend, HasPreview):
+        recipe = _scouted(scouting, scope, backend.preview()) or recipe
+    made, recipe = drawn or (recipe.generate(), recipe)
+    # A mutant's loops are known to end only on the inputs that it comes with.
+    others = 0 if settings.mutate else _other_inputs(traits_of(backend))
+    recipes = [recipe, *(recipe._replace(other_inputs=seed + n) for n in range(others))]
     features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
-    features |= {("options", f"{name}={options[name]}") for name in drawn if name in counted}
-    return Candidate(number, [Run(made.module, v.device_args, options) for v in variants], features)
+    features |= {("options", f"{name}={options[name]}") for name in tried if name in counted}
+    return Candidate(number, [r.run_of(made, options) for r in recipes], recipes, features)
 
 
 def numbered_run(settings: TrialSettings, number: int, guidance: Guidance | None = None) -> Run:

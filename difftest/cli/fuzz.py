@@ -14,6 +14,8 @@ from ..campaign import Report, Settings, run_campaign
 from ..campaign.cluster import ray_workers
 from ..campaign.journal import Journal, latest_state, unfinished_seed
 from ..campaign.tasks import device_name
+from ..generate.mutation import Original
+from ..generate.usage import RARE_SHARE
 from .common import (
     Status,
     backend_options,
@@ -91,6 +93,27 @@ def status_of(report: Report) -> Status:
     return Status.PASSED if is_judged else Status.UNJUDGED
 
 
+def _originals(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """A file must have a module that can be varied, and a folder at least one."""
+    texts, left_out = [], []
+    for path in paths:
+        before = len(texts), len(left_out)
+        for source in ir.find_modules(path):
+            try:
+                ir.verify(module := source.load())
+                Original(module)
+                texts.append(str(module))
+            except ir.HloError as error:
+                left_out.append(error)
+        if len(texts) == before[0]:
+            raise (left_out[before[1] :] or [ir.InputError(f"there is no module in {path}")])[0]
+    if left_out:
+        first = str(left_out[0]).splitlines()[0]
+        total = len(texts) + len(left_out)
+        click.echo(f"left out {len(left_out):,} of {total:,} modules; the first: {first}", err=True)
+    return tuple(texts)
+
+
 def _given(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) is ParameterSource.COMMANDLINE
 
@@ -148,7 +171,17 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
 )
 @click.option("--max-elements", type=click.IntRange(1), help="Generate no larger array.")
 @click.option(
-    "--mutate", multiple=True, metavar="FILE", help="Vary this module instead of making new ones."
+    "--rare",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Of the modules, those that may have types and ops which programs seldom use.  "
+    f"[default: {RARE_SHARE}]",
+)
+@click.option(
+    "--mutate",
+    multiple=True,
+    metavar="FILE|FOLDER",
+    help="Vary these modules instead of making new ones.",
 )
 @jobs_option
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster.")
@@ -206,7 +239,7 @@ def fuzz(
     A campaign that was cut short goes on when the same command is given again.
     """
 
-    settings = Settings(seed=seed or 0, mutate=tuple(str(ir.load(f)) for f in mutate), **chosen)
+    settings = Settings(seed=seed or 0, mutate=_originals(mutate), **chosen)
     if resume:
         settings, limits = _resumed(settings)
         if not (examples or seconds):

@@ -1,19 +1,29 @@
 """Draws the contents of arrays."""
 
-import random
+import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from ...ir import Shape
 from ...ir.types import PRED, ElementType
 from ...ref.numerics import Array, convert, make_complex
+from .choices import Choices, grouped
+from .spelling import spelled_out
 
-_PLAIN_STYLES = "whole whole whole halves normal normal positive negative unit wide".split()
-_SPECIAL_STYLES = (*["special"] * 3, "all special", "one special", "full range", "few", "ties")
+_PLAIN = {"whole": 3, "halves": 1, "positive": 1, "negative": 1, "unit": 1, "normal": 2, "wide": 1}
+_SPECIAL = {"few": 3, "ties": 3, "full range": 3, "one special": 3, "special": 9, "all special": 3}
+_STYLES = {
+    False: {"counting": 0} | _PLAIN | dict.fromkeys(_SPECIAL, 0),
+    True: {"counting": 0} | _PLAIN | _SPECIAL,
+}
+"""The simplest values count from 1, since zeros would hide most faults."""
+_LONGEST_COUNT = 9
 _SPECIAL_SHARES = {"special": 0.35, "all special": 0.9, "one special": 0.04}
 
 
+@cache
 def _special_floats(element: ElementType) -> list[float]:
     info = element.finfo
     edges = [
@@ -50,6 +60,7 @@ def _special_floats(element: ElementType) -> list[float]:
     return [sign * v for v in (*[0.0, np.inf, np.nan] * 4, 1.0, *edges, *ties) for sign in (1, -1)]
 
 
+@cache
 def _special_integers(element: ElementType) -> list[int]:
     least, greatest = element.limits
     near = [
@@ -86,6 +97,10 @@ def _near_ties(
     return nudged * generator.choice([-2, -1, 0.5, 1, 4], dims)
 
 
+def _counting(dims: tuple[int, ...], top: int) -> Array:
+    return (np.arange(math.prod(dims)) % max(top, 1) + min(top, 1)).reshape(dims)
+
+
 def _floats(
     generator: np.random.Generator, style: str, element: ElementType, dims: tuple[int, ...]
 ) -> Array:
@@ -93,6 +108,7 @@ def _floats(
         return generator.standard_normal(dims) * 2.0 ** generator.integers(least, greatest, dims)
 
     values = {
+        "counting": lambda: _counting(dims, min(_LONGEST_COUNT, int(element.finfo.max))),
         "whole": lambda: generator.integers(-4, 5, dims),
         "halves": lambda: generator.integers(-12, 13, dims) / 4,
         "positive": lambda: generator.uniform(0.1, 2, dims),
@@ -115,6 +131,8 @@ def _integers(
     generator: np.random.Generator, style: str, element: ElementType, dims: tuple[int, ...]
 ) -> Array:
     (least, greatest), wide = element.limits, np.int64 if element.kind == "signed" else np.uint64
+    if style == "counting":
+        return _counting(dims, min(_LONGEST_COUNT, greatest)).astype(element.dtype)
     reach = {"wide": 1 << 64, "full range": 1 << 64, "normal": 100, "few": 1}.get(style, 5)
     low = 0 if style == "positive" else max(least, -reach)
     high = -1 if style == "negative" and least else min(greatest, reach)
@@ -125,24 +143,30 @@ def _integers(
     return np.asarray(values).astype(element.dtype)
 
 
-def draw_array(source: random.Random, shape: Shape, special: bool) -> Array:
+@grouped
+def draw_array(choices: Choices, shape: Shape, special: bool) -> Array:
     """`special` lets in NaNs, infinities, signed zeros, ties and the ends of the type's range."""
-    styles = _SPECIAL_STYLES if special and source.random() < 0.7 else _PLAIN_STYLES
-    return _in_style(source, shape, source.choice(styles))
+    with choices.group():
+        style, generator = choices.weighted(_STYLES[special]), choices.generator()
+    return spelled_out(choices, _in_style(generator, shape, style))
 
 
-def draw_edges(source: random.Random, shape: Shape) -> Array:
+@grouped
+def draw_edges(choices: Choices, shape: Shape) -> Array:
     """Special values and rounding ties, and little else."""
-    special, ties = (_in_style(source, shape, style) for style in ("all special", "ties"))
+    generator, styles = choices.generator(), ("all special", "ties")
+    special, ties = (_in_style(generator, shape, style) for style in styles)
     special.reshape(-1)[::3] = ties.reshape(-1)[::3]
-    return special
+    return spelled_out(choices, special)
 
 
-def _in_style(source: random.Random, shape: Shape, style: str) -> Array:
-    generator, element, dims = np.random.default_rng(source.getrandbits(64)), shape.type, shape.dims
+def _in_style(generator: np.random.Generator, shape: Shape, style: str) -> Array:
+    element, dims = shape.type, shape.dims
     with np.errstate(all="ignore"):
+        if element is PRED and style == "counting":
+            return np.asarray(_counting(dims, 2) == 1)
         if element is PRED:
-            return np.asarray(generator.random(dims) < source.choice([0.1, 0.5, 0.5, 0.9]))
+            return np.asarray(generator.random(dims) < generator.choice([0.1, 0.5, 0.5, 0.9]))
         if element.is_complex:
             return make_complex(
                 *(_floats(generator, style, element.component, dims) for _ in range(2))
@@ -150,39 +174,41 @@ def _in_style(source: random.Random, shape: Shape, style: str) -> Array:
         return (_floats if element.is_float else _integers)(generator, style, element, dims)
 
 
+@grouped
 def draw_notable(
-    source: random.Random, element: ElementType, special: bool, sizes: Sequence[int] = ()
+    choices: Choices, element: ElementType, special: bool, sizes: Sequence[int] = ()
 ) -> Array:
     """A scalar such as an identity, a power of two, an end of the range or one of these sizes."""
     if element is PRED:
-        return np.array(source.random() < 0.5)
-    is_extreme = source.random() < (0.3 if special else 0.05)
+        return np.array(choices.chance(0.5))
+    is_extreme = choices.chance(0.3 if special else 0.05)
     if element.is_integer:
-        power = source.choice([1, 1, -1]) << source.randrange(element.bits)
-        usual = [0, 0, 0, 1, 1, -1, -1, 2, 2, -2, 3, -3, 4, 5, 7, 8, power, power, power - 1]
+        power = choices.pick([1, 1, -1]) << choices.below(element.bits)
+        usual = [1, 1, 0, 0, 0, -1, -1, 2, 2, -2, 3, -3, 4, 5, 7, 8, power, power, power - 1]
         usual += [size - less for size in sizes[:2] for less in (0, 1)]
-        value = source.choice(_special_integers(element) if is_extreme else usual)
+        value = choices.pick(_special_integers(element) if is_extreme else usual)
         return np.array(value % (1 << 64), np.uint64).astype(element.dtype)
-    usual = [0, 0, 0, -0.0, 1, 1, 1, -1, -1, 2, 2, -2, 0.5, -0.5, 0.25, 3, 4, 0.1, 10]
-    value = source.choice(_special_floats(element) if is_extreme else usual)
+    usual = [1, 1, 1, 0, 0, 0, -1, -1, 2, 2, -2, -0.0, 0.5, -0.5, 0.25, 3, 4, 0.1, 10]
+    value = choices.pick(_special_floats(element) if is_extreme else usual)
     if element.name.endswith("fnu"):
         value = abs(value) or 1
     with np.errstate(all="ignore"):
         return convert(np.array(value, np.float64), element)
 
 
-def draw_indices(source: random.Random, shape: Shape, limit: int) -> Array:
+@grouped
+def draw_indices(choices: Choices, shape: Shape, limit: int) -> Array:
     """Mostly in [0, limit], with some just outside it and some at the ends of the type."""
-    (least, greatest), generator = shape.type.limits, np.random.default_rng(source.getrandbits(64))
+    (least, greatest), generator = shape.type.limits, choices.generator()
     wide, top = np.int64 if least else np.uint64, min(limit, greatest)
     odd = [-1, -1, -2, -limit, limit + 1, limit + 3, least, greatest, greatest // 2 + 1]
     odd += [1 << 32, (1 << 32) + 1, 1 << 31]
     values = generator.integers(0, top, shape.dims, wide, endpoint=True)
-    if source.random() < 0.15:  # Consecutive, so that the op could be a slice.
-        ramp = np.arange(shape.size) + source.choice([0, 0, 1])
-        values = np.minimum(ramp, top).astype(wide).reshape(shape.dims)
+    first = choices.weighted({0: 2, 1: 1, None: 17})
+    if first is not None:  # Consecutive, so that the op could be a slice.
+        values = np.minimum(np.arange(shape.size) + first, top).astype(wide).reshape(shape.dims)
     outside = generator.choice(
         np.array([min(max(v, least), greatest) for v in odd], wide), shape.dims
     )
-    chosen = generator.random(shape.dims) < source.choice([0, 0.1, 0.4, 0.7])
-    return np.where(chosen, outside, values).astype(shape.type.dtype)
+    chosen = generator.random(shape.dims) < choices.pick([0, 0.1, 0.4, 0.7])
+    return spelled_out(choices, np.where(chosen, outside, values).astype(shape.type.dtype))

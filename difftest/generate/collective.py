@@ -8,6 +8,7 @@ import numpy as np
 from ...ir import Builder, Instruction, Shape
 from ...ir.ops.collective import HAS_GLOBAL_IDS
 from ...ir.types import TOKEN, U32
+from .choices import grouped
 from .draft import Draft, generates
 from .movement import with_size
 from .reducers import monoid_for, reducer
@@ -15,10 +16,11 @@ from .reducers import monoid_for, reducer
 _MOST = 512
 
 
+@grouped
 def _mode(d: Draft, opcode: str) -> tuple[dict[str, Any], int, int]:
     """A group mode's attributes, how many ids it has, and how many devices each id stands for."""
     swarm = d.swarm
-    if d.chance(
+    if d.usually(
         0.9
         if swarm.partitions == 1 and opcode not in HAS_GLOBAL_IDS
         else 0.25
@@ -35,30 +37,32 @@ def _mode(d: Draft, opcode: str) -> tuple[dict[str, Any], int, int]:
     return channel, swarm.replicas, swarm.partitions
 
 
+@grouped
 def _groups(d: Draft, opcode: str, uneven: bool = False) -> tuple[dict[str, Any], int]:
     """The attributes of some replica groups, and the devices in the first."""
     attributes, count, span = _mode(d, opcode)
     ids = d.shuffled(range(count)) if d.chance(0.7) else list(range(count))
     sizes = [n for n in (*range(1, count + 1), count, count // 2) if n]
     even = [n for n in sizes if count % n == 0]
-    size = d.random.choice([n for n in sizes if uneven and n not in even] or even)
+    size = d.pick([n for n in sizes if uneven and n not in even] or even)
     groups = tuple(tuple(ids[n : n + size]) for n in range(0, count, size))
     if size == count and "use_global_device_ids" not in attributes and d.chance(0.3):
         groups = ()
     return {**attributes, "replica_groups": groups}, size * span
 
 
+@grouped
 def _pairs(d: Draft, count: int) -> tuple[tuple[int, int], ...]:
     pairs = list(zip(d.shuffled(range(count)), d.shuffled(range(count)), strict=True))
-    return tuple(pairs if d.chance(0.5) else d.subset(pairs, 0.7))
+    return tuple(pairs if d.usually(0.5) else d.subset(pairs, 0.7))
 
 
 def _divisible(d: Draft, count: int) -> tuple[Instruction, int]:
     x = d.recent(lambda s: s.size <= _MOST and any(n and n % count == 0 for n in s.dims))
     if x and d.chance(0.6):
-        return x, d.random.choice([axis for axis, n in enumerate(x.shape.dims) if n % count == 0])
-    dims = list(d.dims(d.random.randint(1, 3), _MOST // count))
-    axis = d.random.randrange(len(dims))
+        return x, d.pick([axis for axis, n in enumerate(x.shape.dims) if n % count == 0])
+    dims = list(d.dims(d.integer(1, 3), _MOST // count))
+    axis = d.below(len(dims))
     dims[axis] *= count
     return d.like(Shape(d.element(), tuple(dims))), axis
 
@@ -79,7 +83,8 @@ def _add(d: Draft, opcode: str, operands: Sequence[Instruction], **attributes: A
                 [Shape.one_or_tuple(x.shape for x in operands), attributes["shape"]]
             )
         pending, done = b.op(f"{name}-start", *operands, **attributes), f"{name}-done"
-    d.keep(b.op("add", operands[0], d.like(operands[0].shape)))
+    if d.chance(0.9):
+        d.keep(b.op("add", operands[0], d.like(operands[0].shape)))
     d.keep(b.op(done, pending))
 
 
@@ -90,12 +95,13 @@ def _communicates(step: Any) -> Any:
 @generates("replica-id partition-id")
 @_communicates
 def _device_id(d: Draft, opcode: str) -> None:
-    x = d.operand()
-    d.keep(d.b.op("add", x, d.fitted(d.b.op(opcode), x.shape)))
+    x, own = d.operand() if d.chance(0.9) else None, d.b.op(opcode)
+    d.keep(d.b.op("add", x, d.fitted(own, x.shape)) if x else own)
 
 
+@grouped
 def _with_companions(d: Draft, x: Instruction) -> list[Instruction]:
-    return [x, *(d.like(x.shape) for _ in range(d.random.choice([0, 0, 0, 1, 2])))]
+    return [x, *(d.like(x.shape) for _ in range(d.pick([0, 0, 0, 1, 2])))]
 
 
 @generates("all-reduce all-reduce-start all-reduce-done")
@@ -124,7 +130,7 @@ def _resized(operands: Sequence[Instruction], axis: int, size: int) -> Shape:
 @_communicates
 def _all_gather(d: Draft, opcode: str) -> None:
     x, (attributes, count) = d.operand(rank=1, most=_MOST), _groups(d, "all-gather")
-    axis, operands = d.random.randrange(x.shape.rank), _with_companions(d, x)
+    axis, operands = d.below(x.shape.rank), _with_companions(d, x)
     _add(
         d,
         opcode,
@@ -159,7 +165,7 @@ def _reduce_scatter(d: Draft, opcode: str) -> None:
 @_communicates
 def _all_to_all(d: Draft, opcode: str) -> None:
     attributes, count = _groups(d, opcode)
-    if d.chance(0.6):
+    if d.usually(0.6):
         x, axis = _divisible(d, count)
         _add(d, opcode, [x], dimensions=[axis], **attributes)
     else:
@@ -171,13 +177,13 @@ def _all_to_all(d: Draft, opcode: str) -> None:
 @_communicates
 def _rooted(d: Draft, opcode: str) -> None:
     attributes, count = _groups(d, opcode, uneven=d.chance(0.3))
-    groups = attributes["replica_groups"] = attributes["replica_groups"][: d.random.randint(1, 8)]
+    groups = attributes["replica_groups"] = attributes["replica_groups"][: d.integer(1, 8)]
     x = d.operand(most=_MOST)
     operands = _with_companions(d, x)
     if opcode == "collective-reduce":
         attributes["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
     if d.chance(0.3):
-        roots = [d.random.randrange(min(map(len, groups), default=count)) for _ in operands]
+        roots = [d.below(min(map(len, groups), default=count)) for _ in operands]
         operands, attributes["has_dynamic_root"] = [*operands, d.b.constant(roots, "s32")], True
     _add(d, opcode, operands, **attributes)
 
@@ -217,7 +223,7 @@ def _offsets(d: Draft, sizes: Any, rows: int) -> Any:
     """Places for chunks of these sizes, in any order and with gaps, that do not overlap."""
     flat, offsets = sizes.ravel(), np.zeros(sizes.size, int)
     gaps, position = (
-        np.diff(sorted(d.random.randint(0, rows - flat.sum()) for _ in flat), prepend=0),
+        np.diff(sorted(d.integer(0, rows - flat.sum()) for _ in flat), prepend=0),
         0,
     )
     for gap, chunk in zip(gaps, d.shuffled(range(flat.size)), strict=True):
@@ -229,30 +235,27 @@ def _offsets(d: Draft, sizes: Any, rows: int) -> Any:
 @generates("ragged-all-to-all")
 @_communicates
 def _ragged_all_to_all(d: Draft, opcode: str) -> None:
-    (attributes, peers), swarm, updates = _groups(d, opcode), d.swarm, d.random.choice([1, 1, 2, 3])
+    (attributes, peers), swarm, updates = _groups(d, opcode), d.swarm, d.pick([1, 1, 2, 3])
     grid = np.arange(swarm.devices).reshape(swarm.replicas, swarm.partitions)
     lines = grid if "channel_id" in attributes else grid.T
     groups = [
         line[list(ids)] for line in lines for ids in attributes["replica_groups"] or [range(peers)]
     ]
     # sizes[device, peer, update] is what that device sends.
-    sizes = np.random.default_rng(d.random.getrandbits(64)).integers(
-        0, d.random.randint(2, 4), (swarm.devices, peers, updates)
-    )
+    sizes = d.choices.generator().integers(0, d.integer(2, 4), (swarm.devices, peers, updates))
     received = np.zeros_like(sizes)
     for group in groups:
         received[group] = sizes[group].swapaxes(0, 1)
     input_rows, output_rows = (
-        int(n.sum((1, 2)).max()) + d.random.randint(not swarm.empty_arrays, 3)
-        for n in (sizes, received)
+        int(n.sum((1, 2)).max()) + d.integer(not swarm.empty_arrays, 3) for n in (sizes, received)
     )
     starts = np.array([_offsets(d, own, input_rows) for own in sizes])
     places = np.array([_offsets(d, own, output_rows) for own in received])
     for group in groups:
         places[group] = places[group].swapaxes(0, 1)
     dtype, row, element = (
-        d.random.choice([np.int32, np.int64]),
-        d.dims(d.random.randint(0, 2), 16),
+        d.pick([np.int32, np.int64]),
+        d.dims(d.integer(0, 2), 16),
         d.element(),
     )
     tables = [

@@ -7,26 +7,28 @@ from ...ir import Builder, Instruction, Shape
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS
 from ...ir.types import PRED, S32
+from .choices import grouped
 from .draft import Draft, generates
 from .relatives import computed, partner
 
 DEEPEST = 2
 
 
+@grouped
 def some_arguments(d: Draft, most: int = 2048) -> list[Instruction]:
     first = d.operand(most=most)
     arguments = [
         first,
         *(
             partner(d, first) if d.chance(0.6) else d.source(Shape(d.element(), d.dims(most=most)))
-            for _ in range(d.random.randint(0, 2))
+            for _ in range(d.integer(0, 2))
         ),
     ]
     return [computed(d, x) for x in arguments] if d.chance(0.5) else arguments
 
 
 def _nested(d: Draft, values: Sequence[Instruction]) -> Instruction:
-    split = d.random.randint(0, len(values))
+    split = d.integer(0, len(values))
     return (
         d.b.op("tuple", *values[:split], d.b.op("tuple", *values[split:]))
         if d.chance(0.3)
@@ -36,18 +38,17 @@ def _nested(d: Draft, values: Sequence[Instruction]) -> Instruction:
 
 @generates("tuple get-tuple-element opt-barrier domain add-dependency after-all")
 def _wrapper(d: Draft, opcode: str) -> None:
-    packed = _nested(d, some_arguments(d))
+    arguments = some_arguments(d)
+    is_bare = len(arguments) == 1 and "tuple" not in opcode and d.usually(0.3)
+    x = arguments[0] if is_bare else _nested(d, arguments)
     if opcode in ("add-dependency", "after-all"):
-        packed = d.b.op("add-dependency", packed, d.b.op("after-all", d.b.op("after-all")))
+        earlier = [d.b.op("after-all")] if d.chance(0.7) else []
+        x = d.b.op("add-dependency", x, d.b.op("after-all", *earlier))
     elif opcode == "domain":
-        packed = d.b.op(
-            opcode, packed, domain='{kind="sharding", entry={replicated}, exit={replicated}}'
-        )
+        x = d.b.op(opcode, x, domain='{kind="sharding", entry={replicated}, exit={replicated}}')
     elif opcode == "opt-barrier":
-        packed = d.b.op(opcode, packed)
-    d.keep(
-        d.b.op("get-tuple-element", packed, index=d.random.randrange(len(packed.shape.elements)))
-    )
+        x = d.b.op(opcode, x)
+    d.keep(x if is_bare else d.b.op("get-tuple-element", x, index=d.below(len(x.shape.elements))))
 
 
 @generates("copy-start copy-done")
@@ -61,9 +62,8 @@ def _call(d: Draft, opcode: str) -> None:
         return
     arguments, inner = some_arguments(d), d.inner("callee", may_communicate=opcode == "call")
     inner.keep(*[inner.b.parameter(x.shape) for x in arguments])
-    for _ in range(d.random.randint(1, 3)):
-        inner.step()
-    callee = inner.finish(inner.b.one_or_tuple(inner.pool[-d.random.randint(1, 2) :]))
+    inner.steps((1, 2, 3))
+    callee = inner.finish(inner.b.one_or_tuple(inner.pool[-d.integer(1, 2) :]))
     if opcode in ("call", "fusion"):
         how: Any = {"to_apply": callee} if opcode == "call" else {"calls": callee, "kind": "kLoop"}
         d.keep_some(d.b.op(opcode, *arguments, **how))
@@ -85,11 +85,11 @@ def _map(d: Draft, opcode: str) -> None:
         for o, kinds in BINARY_KINDS.items()
         if scalar.type.kind in kinds.split() and o != "complex"
     ]
-    value = b.op(d.random.choice(opcodes), first, b.op(d.random.choice(opcodes), second, first))
+    value = b.op(d.pick(opcodes), first, b.op(d.pick(opcodes), second, first))
     if d.chance(0.3):
         branches = [Builder("branch") for _ in range(2)]
         for branch in branches:
-            branch.op(d.random.choice(opcodes), *[branch.parameter(scalar)] * 2)
+            branch.op(d.pick(opcodes), *[branch.parameter(scalar)] * 2)
         b.op(
             "conditional",
             b.compare(first, "LT", second),
@@ -104,16 +104,16 @@ def _map(d: Draft, opcode: str) -> None:
 def _conditional(d: Draft, opcode: str) -> None:
     if d.depth >= DEEPEST:
         return
-    count, agreed = d.random.choice([2, 2, 2, 1, 3, 4]), d.chance(0.6)
-    element = PRED if count == 2 and d.chance(0.7) else S32
+    count, agreed = d.pick([2, 2, 2, 1, 3, 4]), d.usually(0.6)
+    element = PRED if count == 2 and d.usually(0.7) else S32
     selector = d.indices(Shape(element), count - 1) if agreed else d.like(Shape(element))
     arguments = [
-        _nested(d, some_arguments(d)) if d.chance(0.4) else d.random.choice(some_arguments(d))
+        _nested(d, some_arguments(d)) if d.chance(0.4) else d.pick(some_arguments(d))
         for _ in range(count)
     ]
     arguments = arguments[:1] * count if d.chance(0.3) else arguments
     result = Shape.one_or_tuple(x.shape for x in some_arguments(d))
-    result = arguments[0].shape if d.chance(0.4) else result
+    result = arguments[0].shape if d.usually(0.4) else result
     branches = [d.body("branch", [x.shape], result, may_communicate=agreed) for x in arguments]
     named: Any = dict(zip(("true_computation", "false_computation"), branches, strict=False))
     named = named if element is PRED else {"branch_computations": branches}
@@ -125,10 +125,10 @@ def _scan(d: Draft, opcode: str) -> None:
     if d.depth >= DEEPEST:
         return
     step, carries = (
-        d.dims(d.random.randint(0, 2), 16),
-        [d.operand(most=64) for _ in range(d.random.randint(0, 2))],
+        d.dims(d.integer(0, 2), 16),
+        [d.operand(most=64) for _ in range(d.integer(0, 2))],
     )
-    axis, element = d.random.randint(0, len(step)), d.element()
+    axis, element = d.integer(0, len(step)), d.element()
     x = d.like(Shape(element, (*step[:axis], d.size(4), *step[axis:])))
     shapes = [Shape(element, step), *(carry.shape for carry in carries)]
     body = d.body("step", shapes, Shape.one_or_tuple(shapes), may_communicate=False)

@@ -1,11 +1,10 @@
 """A computation being generated. Steps repair their operands, so each one is valid."""
 
 import math
-import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import without_dead_code
@@ -13,11 +12,14 @@ from ...ir.registry import registrar
 from ...ir.types import TYPES, ElementType, element_type
 from ...ref.numerics import Array
 from .arrays import draw_array, draw_edges, draw_indices, draw_notable
+from .choices import Choices, grouped
 from .features import features_of
-from .swarm import ANY, MOST_ELEMENTS, Swarm
+from .swarm import ANY, ARRAY_TYPES, COLLECTIVES, FAMILIES, MOST_ELEMENTS, Scope, Swarm
+from .trimming import WHOLE_STEP, copied, part_of
+from .usage import ALL_TYPES
 
 StepFunction = Callable[["Draft", str], None]
-Redraw = Callable[[random.Random], Array]
+Redraw = Callable[[Choices], Array]
 
 GENERATORS: dict[str, StepFunction] = {}
 MOTIFS: dict[str, StepFunction] = {}
@@ -30,12 +32,20 @@ _TINY_SIZES = (1, 1, 1, 2, 2, 3)
 _SMALL_SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17)
 _THRESHOLDS = (31, 32, 33, 48, 64, 65, 100, 128, 129, 256, 257, 1024, 1025, 2048)
 _LARGE_SIZES = (1025, 4096, 4097, 8192, 8193, 16385, 32768, 32769, 65537, 1 << 20, (1 << 21) + 1)
-_FALLBACKS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
+_FALLBACKS = ("f32", "s32", "u32", "pred", "c64")
+"""Where an op takes none of the types that were asked for."""
 _FIRST_STEP, _OVERRUN = 48, 16
 """Instructions by which a step may exceed the budget."""
 _EDGE_VALUES = 64
 _ATTEMPTS = 8
 _CHOOSY_ATTEMPTS = 2
+_MOST_RANK = 5
+_RANKS = {0: 1, 1: 4, 2: 5, 3: 2, 4: 1}
+_FURTHER_RANKS = {0: 2, 1: 3, 2: 1}
+_DISTANCES = {
+    is_chain: {n: math.exp(-n * (3 if is_chain else 0.7)) for n in range(4 if is_chain else 12)}
+    for is_chain in (False, True)
+}
 
 
 class Input(NamedTuple):
@@ -69,31 +79,47 @@ def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
             yield from ancestors(operand, depth - 1)
 
 
-@dataclass
+@cache
+def _every_step() -> list[str]:
+    """The simplest first."""
+    members = [name for family in FAMILIES for name in family.members.split()]
+    return list(dict.fromkeys(["parameter", *members, *MOTIFS, *GENERATORS]))
+
+
+def step_names(scope: Scope) -> list[str]:
+    if scope.ops:
+        return [name for name in _every_step() if name in scope.ops]
+    return [name for name in _every_step() if scope.devices > 1 or name not in COLLECTIVES]
+
+
+def _any_type(_: ElementType) -> bool:
+    return True
+
+
 class Draft:
-    swarm: Swarm
-    random: random.Random
-    b: Sketch = field(default_factory=Sketch)
-    depth: int = 0
-    may_communicate: bool = True
-    pool: list[Instruction] = field(default_factory=list)
-    """Static arrays that later steps may use."""
-    extra_results: list[Instruction] = field(default_factory=list)
-    inputs: list[Input] = field(default_factory=list)
-    """One for each parameter of the entry."""
-    taken: list[str] = field(default_factory=list)
-    """The opcode or motif of each step."""
-    counter: Instruction | None = None
-    """In the body of a loop, what counts its trips."""
-
-    def chance(self, probability: float) -> bool:
-        return self.random.random() < probability
-
-    def shuffled(self, items: Any) -> list[Any]:
-        return self.random.sample(list(items), len(items))
-
-    def subset(self, items: Any, probability: float = 0.5) -> list[Any]:
-        return [item for item in items if self.chance(probability)]
+    def __init__(
+        self,
+        swarm: Swarm,
+        choices: Choices,
+        name: str = "main",
+        depth: int = 0,
+        may_communicate: bool = True,
+    ) -> None:
+        self.swarm, self.choices, self.b = swarm, choices, Sketch(name)
+        self.depth, self.may_communicate = depth, may_communicate
+        self.chance, self.usually, self.group = choices.chance, choices.usually, choices.group
+        self.below, self.integer, self.pick = choices.below, choices.integer, choices.pick
+        self.weighted, self.shuffled = choices.weighted, choices.shuffled
+        self.subset = choices.subset
+        self.pool: list[Instruction] = []
+        """Static arrays that later steps may use."""
+        self.extra_results: list[Instruction] = []
+        self.inputs: list[Input] = []
+        """One for each parameter of the entry."""
+        self.taken: list[str] = []
+        """The opcode or motif of each step."""
+        self.counter: Instruction | None = None
+        """In the body of a loop, what counts its trips."""
 
     def allows(self, opcode: str) -> bool:
         """Whether a habit may bring in this opcode beside those that the steps are about."""
@@ -104,100 +130,186 @@ class Draft:
             leaf for value in values for leaf in self.b.leaves(value) if leaf.shape.is_array
         ]
 
-    def keep_some(self, value: Instruction) -> None:
+    def keep_some(self, value: Instruction, pruned_share: float = 0.4) -> None:
         """Results that nothing uses invite a compiler to prune the op that makes them."""
+        if not value.shape.is_tuple:
+            return self.keep(value)
         leaves = self.shuffled(self.b.leaves(value))
-        self.keep(*leaves[: self.random.randint(1, len(leaves)) if self.chance(0.4) else None])
+        count = 1 + self.below(len(leaves) or 1)
+        return self.keep(*leaves[: count if self.usually(pruned_share) else None])
 
-    def _next_step(self) -> str:
-        families = self.swarm.families
-        if self.taken and self.chance(0.12):
-            return self.taken[-1]
-        if self.taken and self.chance(0.25):
-            families = [family for family in families if self.taken[-1] in family] or families
-        return self.random.choice(self.random.choice(families))
+    # Steps
+
+    def _step_weights(self) -> Counter[str]:
+        """Some are the last step again, and more are of its family."""
+        families, weights = self.swarm.families, Counter[str]()
+        near = [family for family in families if self.taken and self.taken[-1] in family]
+        for share, among in ((0.66, families), (0.22, near or families)):
+            for family in among:
+                weights.update(dict.fromkeys(family, share / len(among) / len(family)))
+        weights.update(dict.fromkeys(self.taken[-1:], 0.12))
+        return weights
 
     def _is_welcome(self, added: Sequence[Instruction], choosy: bool) -> bool:
-        """Whether a step keeps to the limits, and to what the backend can do."""
-        guidance, limit = self.swarm.guidance, self.swarm.scope.max_elements
-        ops = _with_callees(added)
+        """Whether a step keeps to the budget, and to what the backend can do."""
+        guidance = self.swarm.guidance
         # The first step may be a whole motif or loop, and a body gets a part of the budget.
         budget = self.swarm.budget // (1 + self.depth) + (_OVERRUN if self.taken else _FIRST_STEP)
         if len(_with_callees(self.b.instructions)) > budget:
             return False
-        if any(leaf.size > limit for op in ops for leaf in op.shape.leaves()):
-            return False
-        features = features_of(ops) if guidance.modules else ()
+        features = features_of(added) if guidance.modules else ()
         if any(map(guidance.avoids, features)):
             return False
         return not (choosy and features) or any(map(guidance.is_rare, features))
 
-    def step(self) -> None:
-        """Add an op or a motif. One that brings nothing rare is sometimes drawn again."""
+    def attempt(self, name: str, choosy: bool = False) -> bool:
+        """Add an op or a motif, unless it breaks a limit or is not welcome."""
+        window = [1 + self.below(WHOLE_STEP, {WHOLE_STEP - 1: 1}) for _ in ("end", "length")]
         growing = (self.pool, self.extra_results, self.inputs)
         length, lengths = len(self.b.instructions), [len(items) for items in growing]
-        if self.taken and len(_with_callees(self.b.instructions)) >= self.swarm.budget:
-            return
-        choosy = self.chance(0.5)
-        for attempt in range(_ATTEMPTS):
-            name = self._next_step()
-            (GENERATORS.get(name) or MOTIFS[name])(self, name)
-            added = self.b.instructions[length:]
-            if added and self._is_welcome(added, choosy and attempt < _CHOOSY_ATTEMPTS):
-                self.taken.append(name)
-                return
+
+        def take_back() -> None:
             self.b.rewind(length)
             for items, kept in zip(growing, lengths, strict=True):
                 del items[kept:]
 
+        with self.group():
+            (GENERATORS.get(name) or MOTIFS[name])(self, name)
+        if part := part_of(self.b.instructions[length:], *window):
+            outside = self._as_they_are(length, self.inputs[lengths[2] :])
+            take_back()
+            with self.group():
+                self.keep_some(copied(self.b, part, outside, self.fresh))
+        added, limit = _with_callees(self.b.instructions[length:]), self.swarm.scope.max_elements
+        fits = bool(added) and all(leaf.size <= limit for op in added for leaf in op.shape.leaves())
+        # As a draw, so that an example comes out the same without the steering that it had.
+        if fits and self.usually(self._is_welcome(added, choosy)):
+            self.taken.append(name)
+            return True
+        take_back()
+        return False
+
+    def _as_they_are(
+        self, length: int, inputs: Sequence[Input]
+    ) -> dict[Instruction, Callable[[], Instruction]]:
+        """How to come by the first instructions, and the later parameters once those are gone."""
+
+        def again(parameter: Instruction, given: Input) -> Instruction:
+            self.inputs.append(given)
+            return self.b.parameter(parameter.shape)
+
+        later = [op for op in self.b.instructions[length:] if op.opcode == "parameter"]
+        return {op: lambda op=op: op for op in self.b.instructions[:length]} | {
+            op: partial(again, op, given) for op, given in zip(later, inputs, strict=True)
+        }
+
+    @grouped
+    def _step(self, choosy: bool) -> bool:
+        """The simplest is none at all, so that a shrinker can drop one in a single try."""
+        names, weights = step_names(self.swarm.scope), self._step_weights()
+        odds = {n: weights[name] for n, name in enumerate(names, 1) if name in weights}
+        number = self.below(1 + len(names), odds)
+        return number > 0 and self.attempt(names[number - 1], choosy)
+
+    @grouped
+    def steps(self, counts: Sequence[int], most: int | None = None) -> None:
+        """About as many as one of these counts. One that brings nothing rare may be drawn again."""
+        done, attempts, choosy = 0, 0, False
+        while done < (most or max(counts)):
+            going_on = sum(n > done for n in counts) / max(1, sum(n >= done for n in counts))
+            is_spent = self.taken and len(_with_callees(self.b.instructions)) >= self.swarm.budget
+            may_retry = attempts < (_CHOOSY_ATTEMPTS + 1 if self.taken or self.depth else _ATTEMPTS)
+            going_on = may_retry if attempts else going_on * (not is_spent)
+            if not self.choices.more(going_on):
+                return
+            choosy = choosy if attempts else not self.depth and self.choices.odds.random() < 0.5
+            is_taken = self._step(choosy and attempts < _CHOOSY_ATTEMPTS)
+            done, attempts = done + is_taken, 0 if is_taken else attempts + 1
+
+    # Types and shapes
+
+    def _one_of(self, names: Sequence[str], *weights: Mapping[str, float]) -> ElementType:
+        """By the first of these weights that any of them has."""
+        every = ({n: w[name] for n, name in enumerate(names) if name in w} for w in weights)
+        return TYPES[names[self.below(len(names), next(filter(None, every), None))]]
+
     def element(
-        self, kinds: str = ANY, allowed: Callable[[ElementType], bool] = lambda _: True
+        self,
+        kinds: str = ANY,
+        allowed: Callable[[ElementType], bool] = _any_type,
+        likely: ElementType | None = None,
     ) -> ElementType:
-        named = [TYPES[name] for name in sorted(self.swarm.scope.types or ())]
-        for types in (self.swarm.types, named):
-            if fitting := [t for t in types if t.kind in kinds.split() and allowed(t)]:
-                return self.random.choice(fitting)
-        return TYPES[_FALLBACKS[self.random.choice(kinds.split())]]
+        swarm, wanted = self.swarm, kinds.split()
+        names = [name for name in ARRAY_TYPES if name in (swarm.scope.types or ALL_TYPES)]
+        names = [name for name in names if TYPES[name].kind in wanted and allowed(TYPES[name])]
+        return self._one_of(
+            names or [name for name in _FALLBACKS if TYPES[name].kind in wanted],
+            {likely.name: 1} if likely else {},
+            Counter(element.name for element in swarm.types),
+            swarm.type_weights,
+            ALL_TYPES,
+        )
 
-    def any_element(self, names: Sequence[str]) -> ElementType:
-        """One of these types, whether or not the swarm has it."""
-        wanted = self.swarm.scope.types or names
-        return TYPES[self.random.choice([name for name in names if name in wanted] or names[:1])]
+    def any_element(
+        self, names: Sequence[str], weights: Mapping[str, float] | None = None
+    ) -> ElementType:
+        """One of these types, whether or not the swarm has it. By default a repeat weighs more."""
+        wanted, weights = self.swarm.scope.types or names, weights or Counter(names)
+        options = [name for name in dict.fromkeys(names) if name in wanted] or names[:1]
+        usual = {name: n for name, n in weights.items() if name in self.swarm.type_weights}
+        return self._one_of(options, usual, weights)
 
-    def size(self, most: int = 17) -> int:
-        swarm = self.swarm
-        if swarm.empty_arrays and self.chance(0.1):
-            return 0
+    def _likely_sizes(self, most: int) -> Sequence[int]:
+        swarm, odds = self.swarm, self.choices.odds
         if swarm.tiny_arrays:
-            sizes = _TINY_SIZES
-        elif swarm.sizes and self.chance(0.2):
-            sizes = swarm.sizes
-        elif most > MOST_ELEMENTS and self.chance(0.5):
-            sizes = [n for n in _LARGE_SIZES if n > most // 64]
-        elif most > 17 and self.chance(0.2 if swarm.growth == 1 else 0.8):
-            sizes = _THRESHOLDS
-        else:
-            sizes = _SMALL_SIZES
-        most = min(most, swarm.scope.max_elements)
-        swarm.sizes.append(self.random.choice([n for n in sizes if n <= most] or [1]))
-        return swarm.sizes[-1]
+            return _TINY_SIZES
+        if swarm.sizes and odds.random() < 0.2:
+            return swarm.sizes
+        if most > MOST_ELEMENTS and odds.random() < 0.5:
+            return [n for n in _LARGE_SIZES if n > most // 64]
+        is_long = most > 17 and odds.random() < (0.2 if swarm.growth == 1 else 0.8)
+        return _THRESHOLDS if is_long else _SMALL_SIZES
+
+    def up_to(self, most: int, likely: Iterable[int]) -> int:
+        """From 1."""
+        most = max(1, min(most, self.swarm.scope.max_elements))
+        return 1 + self.below(most, Counter(n - 1 for n in likely if 0 < n <= most) or {0: 1})
+
+    def size(self, most: int = 17, likely: int | None = None) -> int:
+        size = self.up_to(most, self._likely_sizes(most) if likely is None else [likely])
+        self.swarm.sizes += [size] * (likely is None)
+        is_empty = self.swarm.empty_arrays and self.chance(0.1 if likely is None else not likely)
+        return 0 if is_empty else size
 
     def long_size(self, most: int) -> int:
         """At or just past a size where compilers change their method, if the limit allows one."""
-        most = min(most, self.swarm.scope.max_elements)
-        return self.random.choice([n for n in _THRESHOLDS if n <= most] or [most])
+        return self.up_to(most, _THRESHOLDS)
 
     def room(self, usual: int = MOST_ELEMENTS) -> int:
         """A limit on elements, raised in the modules that are about large arrays."""
         return min(usual * self.swarm.growth, self.swarm.scope.max_elements)
 
+    def _dims(self, likely: Sequence[int | None], most: int) -> tuple[int, ...]:
+        most, dims = min(most, self.swarm.scope.max_elements), []
+        for size in likely:
+            dims.append(self.size(most // max(1, math.prod(dims)), size))
+        return tuple(self.shuffled(dims) if None in likely else dims)
+
+    @grouped
     def dims(self, rank: int | None = None, most: int | None = None) -> tuple[int, ...]:
-        rank = self.random.choice([0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4]) if rank is None else rank
-        most = self.room() if most is None else min(most, self.swarm.scope.max_elements)
-        dims: list[int] = []
-        while len(dims) < rank:
-            dims.append(self.size(most // max(1, math.prod(dims))))
-        return tuple(self.shuffled(dims))
+        rank = self.weighted(_RANKS) if rank is None else rank
+        return self._dims([None] * rank, self.room() if most is None else most)
+
+    # Values
+
+    def _parameter(self, values: Sequence[Array], redraw: Redraw | None) -> Instruction:
+        if self.depth:  # Only the entry can have more parameters.
+            return self.b.constant(values[0]) if len(values) == 1 else self._own_row(values)
+        shape = Shape(element_type(values[0].dtype), values[0].shape)
+        self.inputs.append(Input(values, redraw, is_wrapped=self.chance(0.01)))
+        if self.inputs[-1].is_wrapped:
+            return self.b.element(self.b.parameter(Shape.tuple_of([shape])), 0)
+        return self.b.parameter(shape)
 
     def given(
         self,
@@ -209,13 +321,7 @@ class Draft:
         share = self.swarm.constant_share if constant_share is None else constant_share
         if len(values) == 1 and values[0].size <= MOST_ELEMENTS and self.chance(share):
             return self.b.constant(values[0])
-        if self.depth:  # Only the entry can have more parameters.
-            return self.b.constant(values[0]) if len(values) == 1 else self._own_row(values)
-        shape = Shape(element_type(values[0].dtype), values[0].shape)
-        self.inputs.append(Input(values, redraw, is_wrapped=self.chance(0.01)))
-        if self.inputs[-1].is_wrapped:
-            return self.b.element(self.b.parameter(Shape.tuple_of([shape])), 0)
-        return self.b.parameter(shape)
+        return self._parameter(values, redraw)
 
     def _own_row(self, values: Sequence[Array]) -> Instruction:
         b, dims = self.b, values[0].shape
@@ -226,44 +332,58 @@ class Draft:
             b.op("dynamic-slice", b.constant(values), *starts, dynamic_slice_sizes=[1, *dims]), dims
         )
 
+    @grouped
     def fresh(self, shape: Shape) -> Instruction:
         """A new parameter or constant."""
         if self.depth and shape.size > 256:
-            axis = self.random.randrange(shape.rank)
+            axis = self.below(shape.rank)
             axes = [axis] if shape.dims[axis] <= 256 else []
             line = self.fresh(shape.with_dims(shape.dims[n] for n in axes))
             return self.b.broadcast(line, shape.dims, axes)
-        is_constant = bool(self.depth) or self.chance(self.swarm.constant_share)
-        copies = 1 if is_constant else self.swarm.devices
-        values = [draw_array(self.random, shape, self.swarm.special_values) for _ in range(copies)]
-        return self.given(values, is_constant, partial(draw_array, shape=shape, special=True))
+        special = self.swarm.special_values
+        if self.depth or (self.chance(self.swarm.constant_share) and shape.size <= MOST_ELEMENTS):
+            return self.b.constant(draw_array(self.choices, shape, special))
+        rows = draw_array(self.choices, shape.with_dims((self.swarm.devices, *shape.dims)), special)
+        values = [rows[n, ...] for n in range(len(rows))]
+        return self._parameter(values, partial(draw_array, shape=shape, special=True))
 
+    @grouped
     def edge_values(self, element: ElementType) -> Instruction:
         """A vector of the values at which arithmetic is likeliest to go wrong."""
-        size = min(_EDGE_VALUES, self.swarm.scope.max_elements)
+        size = self.up_to(_EDGE_VALUES, [min(_EDGE_VALUES, self.swarm.scope.max_elements)])
         draw = partial(draw_edges, shape=Shape(element, (size,)))
-        return self.given([draw(self.random)], redraw=draw)
+        return self.given([draw(self.choices)], redraw=draw)
 
+    @grouped
     def splat(self, shape: Shape) -> Instruction:
         """One value everywhere, of the sort that rewrites have a special case for."""
-        value = draw_notable(self.random, shape.type, self.swarm.special_values, shape.dims)
+        value = draw_notable(self.choices, shape.type, self.swarm.special_values, shape.dims)
         redraw = partial(draw_notable, element=shape.type, special=True)
         return self.b.broadcast(self.given([value], 0.85, redraw), shape.dims)
 
+    @grouped
     def indices(self, shape: Shape, limit: int) -> Instruction:
         """Mostly in [0, limit], and the same on every device."""
         draw = partial(draw_indices, shape=shape, limit=limit)
-        return self.given([draw(self.random)], max(self.swarm.constant_share, 0.3), draw)
+        return self.given([draw(self.choices)], max(self.swarm.constant_share, 0.3), draw)
 
+    def near(self, names: Iterable[str], share: float = 0.5) -> str | None:
+        """One of these opcodes that a habit may bring in; in this share, one of the swarm's own."""
+        weights = dict.fromkeys(filter(self.allows, names), 1 - share)
+        own = [name for family in self.swarm.families for name in family if name in weights]
+        for name in own:
+            weights[name] += share * len(weights) / len(own)
+        return self.weighted(weights) if weights else None
+
+    @grouped
     def produced(self, shape: Shape) -> Instruction:
         """The result of some op, so that every operand of a step can meet every producer."""
-        near = [name for family in self.swarm.families for name in family if name in PRODUCERS]
-        names = near if near and self.chance(0.5) else list(filter(self.allows, PRODUCERS))
-        for name in self.shuffled(names)[:3]:
-            if x := PRODUCERS[name](self, name, shape):
+        for _ in range(3):
+            if (name := self.near(PRODUCERS)) and (x := PRODUCERS[name](self, name, shape)):
                 return x
         return self.fresh(shape)
 
+    @grouped
     def source(self, shape: Shape) -> Instruction:
         """A value that owes nothing to earlier steps."""
         return self.produced(shape) if self.chance(0.15) else self.fresh(shape)
@@ -271,15 +391,16 @@ class Draft:
     def recent(self, wanted: Callable[[Shape], bool] = lambda _: True) -> Instruction | None:
         """A value chosen by its distance from the end, so that deleting a step disturbs little."""
         candidates = [x for x in reversed(self.pool) if wanted(x.shape)]
-        distance = int(self.random.expovariate(3 if self.swarm.is_chain else 0.7))
+        distance = self.below(len(_DISTANCES[False]), _DISTANCES[self.swarm.is_chain])
         return candidates[min(distance, len(candidates) - 1)] if candidates else None
 
+    @grouped
     def operand(
         self,
         kinds: str = ANY,
         rank: int = 0,
         most: int | None = None,
-        allowed: Callable[[ElementType], bool] = lambda _: True,
+        allowed: Callable[[ElementType], bool] = _any_type,
     ) -> Instruction:
         """Some value of one of these kinds, with at least this rank and at most this many
         elements.
@@ -290,23 +411,26 @@ class Draft:
             return shape.type.kind in kinds.split() and allowed(shape.type)
 
         def has_dims(shape: Shape) -> bool:
-            return rank <= shape.rank <= 5 and math.prod(max(n, 1) for n in shape.dims) <= limit
+            size = math.prod(max(n, 1) for n in shape.dims)
+            return rank <= shape.rank <= _MOST_RANK and size <= limit
 
-        x = None
-        if self.swarm.is_chain or self.chance(0.85):
-            x = self.recent(lambda s: has_dims(s) and has_type(s))
-        if x is None and (self.swarm.is_chain or self.chance(0.5)):
-            x = self.recent(has_dims)
+        is_typed = any(has_dims(x.shape) and has_type(x.shape) for x in self.pool)
+        x = self.recent(lambda s: has_dims(s) and (has_type(s) or not is_typed))
+        x = x if self.chance(1 if self.swarm.is_chain else 0.92 if is_typed else 0.5) else None
+        # An earlier value's shape is drawn too, so that a new one can stand in if that step goes.
+        element = self.element(kinds, allowed, x.shape.type if x and is_typed else None)
+        odds = {x.shape.rank - rank: 1} if x else _FURTHER_RANKS if rank else _RANKS
+        count = rank + self.below(_MOST_RANK + 1 - rank, odds)
+        likely = x.shape.dims if x and count == x.shape.rank else [None] * count
+        dims = self._dims(likely, min(limit, self.room()))
         if x is None:
-            wanted = rank + self.random.choice([0, 0, 1, 1, 1, 2]) if rank else None
-            dims = self.dims(wanted, min(limit, self.room()))
-            return self.source(Shape(self.element(kinds, allowed), dims))
-        return x if has_type(x.shape) else self.b.convert(x, self.element(kinds, allowed))
+            return self.source(Shape(element, dims))
+        return x if is_typed else self.b.convert(x, element)
 
+    @grouped
     def like(self, shape: Shape) -> Instruction:
         """Some value of exactly this shape."""
-        habits = self.swarm.operand_habits
-        (habit,) = self.random.choices(list(habits), list(habits.values()))
+        habit = self.weighted(self.swarm.operand_habits)
         if habit == "earlier" and (x := self.recent(lambda s: s == shape)):
             return x
         if habit == "fitted" and (x := self.recent(lambda s: s.size > 0)):
@@ -330,15 +454,13 @@ class Draft:
             )
         return b.reshape(b.slice(flat, 0, 0, shape.size), shape.dims)
 
-    def inner(self, name: str, may_communicate: bool = True) -> "Draft":
-        return Draft(
-            self.swarm,
-            self.random,
-            Sketch(name),
-            self.depth + 1,
-            self.may_communicate and may_communicate,
-        )
+    # Inner computations
 
+    def inner(self, name: str, may_communicate: bool = True) -> "Draft":
+        may_communicate = self.may_communicate and may_communicate
+        return Draft(self.swarm, self.choices, name, self.depth + 1, may_communicate)
+
+    @grouped
     def body(
         self, name: str, parameters: Sequence[Shape], result: Shape, may_communicate: bool = True
     ) -> Computation:
@@ -347,12 +469,12 @@ class Draft:
         inner.keep(*[inner.b.parameter(shape) for shape in parameters])
         return inner.finish(inner.b.pack(result, inner.outcome(result.leaves())))
 
+    @grouped
     def outcome(self, shapes: Sequence[Shape]) -> list[Instruction]:
-        for _ in range(self.random.choice([0, 1, 1, 2, 3])):
-            self.step()
+        self.steps((0, 1, 1, 2, 3))
         last = self.pool[-len(shapes) :]
         return [
-            self.fitted(last[n], s) if n < len(last) and self.chance(0.6) else self.like(s)
+            self.fitted(last[n], s) if n < len(last) and self.usually(0.6) else self.like(s)
             for n, s in enumerate(shapes)
         ]
 

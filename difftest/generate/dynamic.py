@@ -7,6 +7,7 @@ import numpy as np
 from ...ir import Builder, Instruction, Shape, WindowDim
 from ...ir.builder import scalar_computation
 from ...ir.types import S32
+from .choices import grouped
 from .draft import Draft, generates
 from .reducers import init_for, monoid_for
 from .swarm import REAL
@@ -16,6 +17,7 @@ def _marked(shape: Shape, axis: int) -> Shape:
     return replace(shape, dynamic=frozenset([axis]))
 
 
+@grouped
 def _through_one_op(d: Draft, x: Instruction) -> Instruction:
     b, shape, (axis,) = d.b, x.shape, x.shape.dynamic
     scalar, bound = shape.with_dims(()), shape.dims[axis]
@@ -26,7 +28,7 @@ def _through_one_op(d: Draft, x: Instruction) -> Instruction:
             axis,
         )
 
-    choice = d.random.choice(
+    choice = d.pick(
         "add transpose reverse concatenate pad slice reshape sort reduce-window".split()
     )
     if choice == "transpose":
@@ -47,7 +49,7 @@ def _through_one_op(d: Draft, x: Instruction) -> Instruction:
             shape=resized(2 * bound + 2),
         )
     if choice == "pad":
-        low, high, interior = (d.random.randint(0, 2) for _ in range(3))
+        low, high, interior = (d.integer(0, 2) for _ in range(3))
         padding = [(low, high, interior) if n == axis else (0, 0, 0) for n in range(shape.rank)]
         return b.op(
             choice,
@@ -73,7 +75,7 @@ def _through_one_op(d: Draft, x: Instruction) -> Instruction:
         return b.op(
             choice,
             x,
-            dimensions=[d.random.randrange(shape.rank)],
+            dimensions=[d.below(shape.rank)],
             to_apply=less.build(),
             is_stable=True,
             shape=shape,
@@ -94,9 +96,9 @@ def _through_one_op(d: Draft, x: Instruction) -> Instruction:
 @generates("set-dimension-size get-dimension-size dynamic-reshape")
 def _dynamic(d: Draft, opcode: str) -> None:
     b, element = d.b, d.element(REAL, lambda t: t.bits >= 8 and not t.name.endswith("fnu"))
-    dims = tuple(d.random.randint(2, 6) for _ in range(d.random.randint(1, 3)))
-    axis = d.random.randrange(len(dims))
-    size = d.random.randint(0, dims[axis])
+    dims = tuple(d.up_to(6, range(2, 7)) for _ in range(d.integer(1, 3)))
+    axis = d.below(len(dims))
+    size = d.integer(0, dims[axis])
     x = b.op(
         "set-dimension-size",
         d.like(Shape(element, dims)),
@@ -112,11 +114,11 @@ def _dynamic(d: Draft, opcode: str) -> None:
             *sizes,
             shape=_marked(x.shape.with_dims(dims[n] for n in order), order.index(axis)),
         )
-    for _ in range(d.random.randint(0, 2)):
+    for _ in range(d.integer(0, 2)):
         x = _through_one_op(d, x)
     (axis,) = x.shape.dynamic
     d.keep(b.op("get-dimension-size", x, dimensions=[axis]))
-    ending = d.random.choice(["reduce", "dot", "pad", "result"])
+    ending = d.weighted({"size": 0, "reduce": 1, "dot": 1, "pad": 1, "result": 1})
     if ending == "reduce":
         combine = monoid_for(d, element)
         init = init_for(d, combine, element)
@@ -127,6 +129,6 @@ def _dynamic(d: Draft, opcode: str) -> None:
         d.keep(b.op("dot", x, other, lhs_contracting_dims=[axis], rhs_contracting_dims=[0]))
     elif ending == "result" and not d.depth:
         d.extra_results.append(x)
-    else:
+    elif ending != "size":
         static = Shape.tuple_of([x.shape.with_dims(x.shape.dims), *[Shape(S32)] * x.shape.rank])
         d.keep(b.op("custom-call", x, shape=static, custom_call_target="PadToStatic"))

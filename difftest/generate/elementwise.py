@@ -5,6 +5,7 @@ from typing import Any
 from ...ir import Instruction, Shape
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, TYPES, ElementType, element_type
+from .choices import grouped
 from .draft import Draft, ancestors, generates, produces
 from .relatives import applied, partner
 from .swarm import ANY, ARRAY_TYPES, INTEGER, NUMBER, REAL
@@ -21,9 +22,12 @@ def _unary(d: Draft, opcode: str) -> None:
 
 @generates(" ".join(BINARY_KINDS))
 def _binary(d: Draft, opcode: str) -> None:
+    # Else every comparison would turn the rest of a chain to logic.
+    takes_pred = opcode in _LOGICAL or d.chance(PRED in d.swarm.types)
+
     def allowed(element: ElementType) -> bool:
-        if element is PRED:  # Else every comparison would turn the rest of a chain to logic.
-            return opcode in _LOGICAL or PRED in d.swarm.types
+        if element is PRED:
+            return takes_pred
         return opcode != "complex" or element.bits >= 32
 
     x = d.operand(BINARY_KINDS[opcode].replace("pred", "pred" * allowed(PRED)), allowed=allowed)
@@ -46,7 +50,7 @@ def _elementwise_result(d: Draft, opcode: str, shape: Shape) -> Instruction | No
 
 def _compared(d: Draft, x: Instruction, y: Instruction) -> Instruction:
     order = {"type": "TOTALORDER"} if x.shape.type.is_float and d.chance(0.2) else {}
-    return d.b.op("compare", *d.shuffled([x, y]), direction=d.random.choice(DIRECTIONS), **order)
+    return d.b.op("compare", *d.shuffled([x, y]), direction=d.pick(DIRECTIONS), **order)
 
 
 @generates("compare")
@@ -63,16 +67,18 @@ def _comparison(d: Draft, _: str, shape: Shape) -> Instruction | None:
     return _compared(d, d.source(compared), d.like(compared))
 
 
+@grouped
 def _condition(d: Draft, x: Instruction, y: Instruction) -> Instruction:
     """Often a test of the very values that it chooses between, or of their positions."""
-    habit, dims = d.random.random() if d.allows("compare") else 1, x.shape.dims
-    if habit < 0.25:
+    habits, dims = {"any": 8, "both": 5, "first": 4, "positions": 3}, x.shape.dims
+    habit = d.weighted(habits) if d.allows("compare") else "any"
+    if habit == "both":
         return _compared(d, x, y)
-    if habit < 0.45:
+    if habit == "first":
         return _compared(d, x, partner(d, x))
-    if habit < 0.6 and dims:
+    if habit == "positions" and dims:
         element = d.element(INTEGER)
-        first, second = (d.b.iota(element, dims, d.random.randrange(len(dims))) for _ in range(2))
+        first, second = (d.b.iota(element, dims, d.below(len(dims))) for _ in range(2))
         return _compared(d, first, second if d.chance(0.3) else d.splat(first.shape))
     return d.like(Shape(PRED, () if d.chance(0.15) else dims))
 
@@ -83,7 +89,7 @@ def _select(d: Draft, _: str) -> None:
     if x.shape.type is PRED and d.chance(0.8):
         tested = [y for y in ancestors(x, 2) if y.shape.dims == x.shape.dims]
         fresh = not tested or d.chance(0.4)
-        y = d.like(x.shape.with_type(d.element())) if fresh else d.random.choice(tested)
+        y = d.like(x.shape.with_type(d.element())) if fresh else d.pick(tested)
         d.keep(d.b.op("select", x, *d.shuffled([y, partner(d, y)])))
         return
     y = partner(d, x)
@@ -105,9 +111,10 @@ def _clamp(d: Draft, _: str) -> None:
     d.keep(d.b.op("clamp", low, x, high))
 
 
+@grouped
 def _other_type(d: Draft, near: ElementType) -> ElementType:
     """Often of the same sort, since only then may a conversion lose nothing."""
-    names = _STANDARD_TYPES if d.chance(0.7) else ARRAY_TYPES
+    names = _STANDARD_TYPES if d.usually(0.7) else ARRAY_TYPES
     alike = [n for n in names if TYPES[n].is_integer == near.is_integer and n != "pred"]
     return d.element() if d.chance(0.2) else d.any_element(alike if d.chance(0.5) else names)
 
@@ -119,11 +126,12 @@ def _convert(d: Draft, opcode: str) -> None:
     x = d.edge_values(d.any_element(_STANDARD_TYPES)) if is_table else d.operand()
     own = x.shape.type
     earlier = [y.shape.type for y in ancestors(x) if y.shape.type is not own]
-    for _ in range(d.random.randint(2, 5) if is_table else 1):
-        target = d.random.choice(earlier) if earlier and d.chance(0.4) else _other_type(d, own)
-        # By way of a type that may or may not lose something.
-        midway = d.b.convert(x, _other_type(d, own)) if d.chance(0.4) else x
-        d.keep(d.b.op(opcode, midway, result_type=target))
+    for _ in range(d.integer(1, 5) if is_table else 1):
+        with d.group():
+            target = d.pick(earlier) if d.chance(0.4) and earlier else _other_type(d, own)
+            # By way of a type that may or may not lose something.
+            midway = d.b.convert(x, _other_type(d, own)) if d.chance(0.4) else x
+            d.keep(d.b.op(opcode, midway, result_type=target))
 
 
 @produces("convert")
@@ -150,8 +158,8 @@ def _reduce_precision(d: Draft, _: str) -> None:
     x = d.operand("float", allowed=lambda t: t.bits >= 8 and not t.name.endswith("fnu"))
     info = x.shape.type.finfo
     bits: dict[str, Any] = {
-        "exponent_bits": d.random.choice([d.random.randint(1, info.nexp + 1), info.nexp, 5]),
-        "mantissa_bits": d.random.choice([d.random.randint(0, info.nmant + 1), info.nmant, 2]),
+        "exponent_bits": d.pick([d.integer(1, info.nexp + 1), info.nexp, 5]),
+        "mantissa_bits": d.pick([d.integer(0, info.nmant + 1), info.nmant, 2]),
     }
     d.keep(d.b.op("reduce-precision", x, **bits))
 

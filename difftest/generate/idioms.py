@@ -40,7 +40,7 @@ def _by_rows(d: Draft, name: str) -> None:
             )
         )
         return
-    opcode, element = d.random.choice(["add", "add", "maximum", "minimum"]), table.shape.type
+    opcode, element = d.pick(["add", "add", "maximum", "minimum"]), table.shape.type
     d.keep(
         d.b.op(
             "scatter",
@@ -85,9 +85,9 @@ def _put_along_axis(d: Draft, _: str) -> None:
 def _running_total(d: Draft, _: str) -> None:
     """A cumulative sum, maximum or the like, of a sequence that is long enough to split up."""
     length = d.long_size(_LONGEST_SEQUENCE)
-    dims = d.shuffled([length, *d.dims(d.random.randint(0, 1), max(1, d.room(1024) // length))])
+    dims = d.shuffled([length, *d.dims(d.integer(0, 1), max(1, d.room(1024) // length))])
     x = d.like(Shape(d.element(REAL), tuple(dims)))
-    running = WindowDim(length)._replace(**{d.random.choice(["low", "low", "high"]): length - 1})
+    running = WindowDim(length)._replace(**{d.pick(["low", "low", "high"]): length - 1})
     window = [running if n == dims.index(length) else WindowDim(1) for n in range(len(dims))]
     opcode = monoid_for(d, x.shape.type)
     init, combine = init_for(d, opcode, x.shape.type), scalar_computation(opcode, x.shape.type)
@@ -109,7 +109,7 @@ def _hash(d: Draft, _: str) -> None:
     """A round of a counter-based generator: add, rotate, mix."""
     x = MotifValue(d, d.operand(INTEGER, allowed=lambda t: t.bits >= 8))
     y, bits = x.another(), x.shape.type.bits
-    turn = d.random.randint(0, bits)
+    turn = d.integer(0, bits)
     rotated = y.apply("shift-left", turn).apply("or", y.apply("shift-right-logical", bits - turn))
     d.keep((x + y).apply("xor", rotated).op)
 
@@ -119,8 +119,8 @@ def _triangle(d: Draft, _: str) -> None:
     """A triangle or a diagonal of a matrix, and perhaps its sum."""
     x = MotifValue(d, d.operand(NUMBER, rank=2))
     rank = x.shape.rank
-    rows = x.positions(S32, rank - 2) + d.random.choice([0, 0, 1, -1])
-    kept = x.where(rows.test(d.random.choice(["GE", "LE", "EQ"]), x.positions(S32, rank - 1)), 0)
+    rows = x.positions(S32, rank - 2) + d.pick([0, 0, 1, -1])
+    kept = x.where(rows.test(d.pick(["GE", "LE", "EQ"]), x.positions(S32, rank - 1)), 0)
     d.keep((kept.reduced("add", kept.some_axis()) if d.chance(0.5) else kept).op)
 
 
@@ -129,7 +129,7 @@ def _shifted(d: Draft, name: str) -> None:
     x = MotifValue(d, d.operand(NUMBER, rank=1))
     axis = x.some_axis()
     size = x.dims[axis]
-    cut = d.random.randint(0, size) if name == "roll" else min(1, size)
+    cut = d.integer(0, size) if name == "roll" else min(1, size)
     head, tail = x.part(axis, 0, cut if name == "roll" else size - cut), x.part(axis, cut, size)
     d.keep((tail.joined(head, axis) if name == "roll" else tail - head).op)
 
@@ -139,10 +139,10 @@ def _top_by_sort(d: Draft, _: str) -> None:
     """The first few of an argsort."""
     x = MotifValue(d, d.operand(REAL, rank=1, most=min(d.room(), 1 << 16)))
     axis, element, b = x.some_axis(), x.shape.type, Builder("before")
-    arrays = [x.op, x.positions(S32, axis).op][: d.random.randint(1, 2)]
+    arrays = [x.op, x.positions(S32, axis).op][: d.integer(1, 2)]
     left, right, *_rest = (b.parameter(Shape(a.shape.type)) for a in arrays for _ in range(2))
     order = {"type": "TOTALORDER"} if element.is_float and d.chance(0.6) else {}
-    b.op("compare", left, right, direction=d.random.choice(["GT", "GT", "LT"]), **order)
+    b.op("compare", left, right, direction=d.pick(["GT", "GT", "LT"]), **order)
     ranked = d.b.op("sort", *arrays, dimensions=[axis], is_stable=True, to_apply=b.build())
     limit = min(d.size(), x.dims[axis])
     start = min(limit, int(x.slips()))

@@ -1,6 +1,7 @@
 """Steps for dynamic slices, gather and scatter."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,33 +11,38 @@ from ...ir import Builder, Instruction, Shape
 from ...ir.ops.indexing import GATHER_ATTRIBUTES, SCATTER_ATTRIBUTES
 from ...ir.types import ElementType
 from .arrays import draw_indices
+from .choices import grouped
 from .draft import Draft, generates, produces
 from .movement import seams, with_size
 from .reducers import monoid_for, reducer
 
 _INDEX_TYPES = "s32 s32 s32 s32 s32 s64 u32 u64 s8 u8 s16 u16".split()
+_NARROW_INDEX_TYPES = "s4 u4 s2 u2 s1 u1".split()
 _INDEX_ARITHMETIC = "add add subtract multiply clamp maximum minimum remainder and".split()
 
 
+@grouped
 def _indices(d: Draft, shape: Shape, limit: int) -> Instruction:
     """Given outright, or computed from a loop's counter, an iota or an earlier value."""
     earlier = d.recent(lambda s: s.type.is_integer and s.size > 0)
-    if d.counter and d.chance(0.6):
+    habits = {"given": 70, "splat": 8, "iota": 10, "earlier": 12, "counter": 150 * bool(d.counter)}
+    habit = d.weighted(habits)
+    if habit == "counter" and d.counter:
         x = d.fitted(d.counter, shape)
-    elif earlier and d.chance(0.12):
+    elif habit == "earlier" and earlier:
         x = d.fitted(earlier, shape)
-    elif shape.dims and d.allows("iota") and d.chance(0.12):
-        x = d.b.iota(shape.type, shape.dims, d.random.randrange(shape.rank))
-    elif d.chance(0.1):
+    elif habit == "iota" and shape.dims and d.allows("iota"):
+        x = d.b.iota(shape.type, shape.dims, d.below(shape.rank))
+    elif habit == "splat":
         x = d.splat(shape)
     else:
         x = d.indices(shape, limit)
     while d.chance(0.15):
-        opcode = d.random.choice(_INDEX_ARITHMETIC)
+        opcode = d.pick(_INDEX_ARITHMETIC)
         if not d.allows(opcode):
             continue
         if opcode == "clamp":
-            top = min(limit + d.random.choice([0, 0, 1]), shape.type.limits[1])
+            top = min(limit + d.pick([0, 0, 1]), shape.type.limits[1])
             x = d.b.op(opcode, d.b.full(0, shape), x, d.b.full(top, shape))
         else:
             x = d.b.op(opcode, x, d.splat(shape))
@@ -46,20 +52,22 @@ def _indices(d: Draft, shape: Shape, limit: int) -> Instruction:
 def index_type(d: Draft) -> ElementType:
     if d.counter and d.chance(0.7):
         return d.counter.shape.type
-    own = [t.name for t in d.swarm.types if t.is_integer]
-    return d.any_element([*_INDEX_TYPES, *own * 3])
+    own = Counter(t.name for t in d.swarm.types * 3 if t.is_integer)
+    return d.any_element(_INDEX_TYPES + _NARROW_INDEX_TYPES, Counter(_INDEX_TYPES) + own)
 
 
+@grouped
 def _part(d: Draft, size: int, most: int = 1 << 16) -> int:
     least, most = min(size, not d.swarm.empty_arrays), min(size, most)
-    return d.random.choice([most, most, min(1, most), *[d.random.randint(least, most)] * 3])
+    return d.pick([most, most, min(1, most), *[d.integer(least, most)] * 3])
 
 
+@grouped
 def _starts(d: Draft, x: Instruction, sizes: Sequence[int]) -> list[Instruction]:
     scalar, starts = Shape(index_type(d)), []
     for axis, (size, part) in enumerate(zip(x.shape.dims, sizes, strict=True)):
         if d.chance(0.6 if size == part else 0.1):
-            seam = 0 if size == part else d.random.choice(seams(x, axis))
+            seam = 0 if size == part else d.pick(seams(x, axis))
             starts.append(d.b.constant(min(seam, scalar.type.limits[1]), scalar.type))
         else:
             starts.append(_indices(d, scalar, size - part))
@@ -70,7 +78,7 @@ def _starts(d: Draft, x: Instruction, sizes: Sequence[int]) -> list[Instruction]
 def _dynamic_slice(d: Draft, opcode: str) -> None:
     x = d.operand(rank=1)
     if opcode == "dynamic-update-slice" and d.chance(0.3):  # `x` is the update.
-        whole = d.like(x.shape.with_dims(n + d.random.choice([0, 0, 1, 3]) for n in x.shape.dims))
+        whole = d.like(x.shape.with_dims(n + d.pick([0, 0, 1, 3]) for n in x.shape.dims))
         d.keep(d.b.op(opcode, whole, x, *_starts(d, whole, x.shape.dims)))
         return
     sizes = [_part(d, size) for size in x.shape.dims]
@@ -96,11 +104,12 @@ def _dynamic_slice(d: Draft, opcode: str) -> None:
 def _dynamically_sliced(d: Draft, opcode: str, shape: Shape) -> Instruction | None:
     if not shape.dims:
         return None
-    axis = d.random.randrange(shape.rank)
-    x = d.source(with_size(shape, axis, shape.dims[axis] + d.random.randint(1, 3)))
+    axis = d.below(shape.rank)
+    x = d.source(with_size(shape, axis, shape.dims[axis] + d.integer(1, 3)))
     return d.b.op(opcode, x, *_starts(d, x, shape.dims), dynamic_slice_sizes=shape.dims)
 
 
+@grouped
 def _dimension_numbers(
     d: Draft, dims: tuple[int, ...], names: Sequence[str]
 ) -> tuple[dict[str, Any], list[int], list[int], list[int]]:
@@ -111,13 +120,13 @@ def _dimension_numbers(
     batching = [axis for axis in d.subset(real, 0.15) if dims[axis] <= 300][:2]
     collapsed = [axis for axis in d.subset(real) if axis not in batching]
     free = d.shuffled([axis for axis in range(len(dims)) if axis not in batching])
-    indexed = d.subset(free, 0.6) or free[: d.chance(0.9)]
-    widest = 8 if d.chance(0.7) else 300
+    indexed = d.subset(free, 0.6) or free[: d.usually(0.9)]
+    widest = 8 if d.usually(0.7) else 300
     sizes = [
         1 if axis in batching + collapsed else _part(d, size, widest)
         for axis, size in enumerate(dims)
     ]
-    slots = d.shuffled([*batching, *[None] * d.random.randint(0, 2)])
+    slots = d.shuffled([*batching, *[None] * d.integer(0, 2)])
     room = max(
         1, d.room(2048) // max(1, math.prod(sizes) * math.prod(dims[axis] for axis in batching))
     )
@@ -128,7 +137,7 @@ def _dimension_numbers(
         for slot in slots
     ]
     implicit = len(indexed) == 1 and d.chance(0.5)
-    vector = len(batch) if implicit else d.random.randint(0, len(batch))
+    vector = len(batch) if implicit else d.integer(0, len(batch))
     kept = [size for axis, size in enumerate(sizes) if axis not in batching + collapsed]
     window_axes = sorted(d.shuffled(range(len(batch) + len(kept)))[: len(kept)])
     paired = [slots.index(axis) + (slots.index(axis) >= vector) for axis in batching]
@@ -148,7 +157,7 @@ def _dimension_numbers(
 
 
 def _ascending(d: Draft, shape: Shape, limit: int) -> Instruction:
-    values = sorted(draw_indices(d.random, shape, limit).ravel().tolist())
+    values = sorted(draw_indices(d.choices, shape, limit).ravel().tolist())
     return d.given([np.array(values, shape.type.dtype).reshape(shape.dims)])
 
 
@@ -158,7 +167,7 @@ def _gather(d: Draft, opcode: str) -> None:
     attributes, index_dims, sizes, _ = _dimension_numbers(d, x.shape.dims, GATHER_ATTRIBUTES)
     limit = max((x.shape.dims[axis] for axis in attributes["start_index_map"]), default=0)
     shape = Shape(index_type(d), tuple(index_dims))
-    if len(attributes["start_index_map"]) == 1 and d.chance(0.15):
+    if d.chance(0.15) and len(attributes["start_index_map"]) == 1:
         indices = _ascending(d, shape, limit)
         attributes["indices_are_sorted"] = True
     else:
@@ -181,12 +190,16 @@ def _scatter(d: Draft, opcode: str) -> None:
         if len(indexed) == 1
         else ()
     )
-    if len(starts) >= shape.size > 0 and d.chance(0.5):
+    if d.chance(0.5) and len(starts) >= shape.size > 0:
         indices = d.given(
-            [np.reshape(d.random.sample(starts, shape.size), shape.dims).astype(shape.type.dtype)]
+            [
+                np.reshape(
+                    d.choices.generator().permutation(starts)[: shape.size], shape.dims
+                ).astype(shape.type.dtype)
+            ]
         )
         attributes["unique_indices"] = d.chance(0.7)
-    elif len(indexed) == 1 and d.chance(0.15):
+    elif d.chance(0.15) and len(indexed) == 1:
         indices = _ascending(d, shape, limit)
         attributes["indices_are_sorted"] = True
     else:
@@ -198,7 +211,7 @@ def _scatter(d: Draft, opcode: str) -> None:
         combiner = b.build(
             b.op("subtract", *d.shuffled([old, new]))
             if d.chance(0.3)
-            else d.random.choice([new] * 5 + [old])
+            else d.pick([new] * 5 + [old])
         )
     else:
         combiner = reducer(d, [monoid_for(d, element) for element in types], types)

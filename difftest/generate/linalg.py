@@ -8,8 +8,9 @@ import numpy as np
 
 from ...ir import ConvDims, Instruction, Shape
 from ...ir.attributes import BlockScaling, Raw, Sparsity
-from ...ir.types import F32, F64, TYPES, ElementType, complex_of, element_type
+from ...ir.types import C128, F32, F64, TYPES, ElementType, complex_of
 from ...ref.numerics import convert
+from .choices import grouped
 from .draft import Draft, generates
 from .movement import divisor
 from .reduction import window_dim
@@ -17,6 +18,7 @@ from .relatives import partner
 from .swarm import ANY, INTEGER
 
 
+@grouped
 def _result_type(d: Draft, element: ElementType) -> ElementType:
     """Its own, or a wider one of its kind."""
     wider = [t for t in TYPES.values() if t.kind == element.kind and t.bits > max(element.bits, 8)]
@@ -29,6 +31,7 @@ def _precision(d: Draft) -> dict[str, Any]:
     return {"operand_precision": Raw("{highest,highest}")} if d.chance(0.1) else {}
 
 
+@grouped
 def _laid_out(
     d: Draft, element: ElementType, *groups: Sequence[int]
 ) -> tuple[Instruction, list[list[int]]]:
@@ -40,13 +43,14 @@ def _laid_out(
     return operand, [[next(remaining) for _ in group] for group in groups]
 
 
+@grouped
 def _dot_operands(
     d: Draft, element: ElementType, groups: Sequence[int] = (), least: int = 0
 ) -> tuple[Instruction, Instruction, dict[str, Any]]:
-    batch = d.dims(d.random.choice([least, least, 1, 2]), 6)
-    inner = d.dims(d.random.choice([least, 1, 1, 1, 1, 2]), 300 if d.chance(0.15) else 70)
+    batch = d.dims(d.pick([least, least, 1, 2]), 6)
+    inner = d.dims(d.pick([least, 1, 1, 1, 1, 2]), 300 if d.chance(0.15) else 70)
     rows, columns = (
-        d.dims(d.random.choice([least, 1, 1, 1, 2]), 70 // (1 + 2 * (math.prod(batch) > 1)))
+        d.dims(d.pick([least, 1, 1, 1, 2]), 70 // (1 + 2 * (math.prod(batch) > 1)))
         for _ in range(2)
     )
     lhs, (lhs_batch, lhs_inner, _) = _laid_out(d, element, batch, inner, rows)
@@ -62,17 +66,18 @@ def _dot_operands(
     return lhs, rhs, numbers | ({"rhs_group_dims": rhs_groups} if groups else {})
 
 
+@grouped
 def _dot_with(d: Draft, x: Instruction) -> tuple[Instruction, Instruction, dict[str, Any]]:
     """Operands of which one is `x` as it is, so that its producer can be folded into the dot."""
     dims, axes = x.shape.dims, d.shuffled(range(x.shape.rank))
-    count = d.random.choice([0, 1, 1, 1, 1, 1, 2])
+    count = d.pick([1, 1, 1, 1, 1, 0, 2])
     inner, batch = axes[:count], d.subset(axes[count:], 0.3)
     rows = math.prod(dims[axis] for axis in axes[count:])
-    if rows * rows <= d.room() and d.chance(0.2):
+    if d.chance(0.2) and rows * rows <= d.room():
         other, other_batch, other_inner = partner(d, x), batch, inner
     else:
         most = min(d.room(70), 2 * d.room() // max(rows, 1), 32 * d.room() // max(x.shape.size, 1))
-        columns = d.dims(d.random.choice([0, 1, 1, 1, 2]), most)
+        columns = d.dims(d.pick([0, 1, 1, 1, 2]), most)
         other, (other_batch, other_inner, _) = _laid_out(
             d, x.shape.type, [dims[n] for n in batch], [dims[n] for n in inner], columns
         )
@@ -85,7 +90,7 @@ def _dot_with(d: Draft, x: Instruction) -> tuple[Instruction, Instruction, dict[
 
 @generates("dot")
 def _dot(d: Draft, opcode: str) -> None:
-    if d.chance(0.75 if d.pool or d.swarm.growth > 1 else 0.3):
+    if d.usually(0.75 if d.pool or d.swarm.growth > 1 else 0.3):
         lhs, rhs, numbers = _dot_with(d, d.operand(rank=1, most=min(d.room(), 1 << 18)))
     else:
         lhs, rhs, numbers = _dot_operands(d, d.element())
@@ -101,7 +106,7 @@ def _scaled_dot(d: Draft, opcode: str) -> None:
             Shape(
                 d.element("float"),
                 tuple(
-                    d.random.choice([n for n in (1, 2, 4, size) if n and size % n == 0])
+                    d.pick([n for n in (1, 2, 4, size) if n and size % n == 0])
                     for size in x.shape.dims
                 ),
             )
@@ -115,10 +120,10 @@ def _scaled_dot(d: Draft, opcode: str) -> None:
 def _dot_general(d: Draft, opcode: str) -> None:
     """A depth of `count` blocks, of which each side may store a part and may scale each block."""
     element, operands, extra = d.element("float"), [], []
-    count, block, group = (d.random.choice(sizes) for sizes in ([1, 2, 4], [1, 2, 4], [2, 4]))
-    scalings, sparsities, inner = [], [], [d.random.randrange(2), d.random.randrange(2)]
+    count, block, group = (d.pick(sizes) for sizes in ([1, 2, 4], [1, 2, 4], [2, 4]))
+    scalings, sparsities, inner = [], [], [d.below(2), d.below(2)]
     for side, axis in zip(("lhs", "rhs"), inner, strict=True):
-        is_sparse, free = d.chance(0.4), d.random.randint(1, 9)
+        is_sparse, free = d.chance(0.4), d.integer(1, 9)
         stored = block * (1 if is_sparse else group)
         dims, counts = ((n, free) if axis == 0 else (free, n) for n in (count * stored, count))
         operands.append(d.like(Shape(element, dims)))
@@ -127,14 +132,14 @@ def _dot_general(d: Draft, opcode: str) -> None:
             extra += [d.like(Shape(d.element("float"), counts)) for _ in range(1 + has_zeros)]
             scaling = BlockScaling(side, first, first + 1 if has_zeros else None)
             if d.chance(0.3):
-                step = d.random.choice([1, stored])
+                step = d.pick([1, stored])
                 strides, steps = ((n, 0) if axis == 0 else (0, n) for n in (count * step, step))
                 scaling = scaling._replace(strides=strides, steps=steps)
             scalings.append(scaling)
         if is_sparse:
-            stride = d.random.choice([1, count])
+            stride = d.pick([1, count])
             sparsities.append(Sparsity(side, (1, group), axis, stride, 2 + len(extra)))
-            slots = [d.random.randrange(group) for _ in range(math.prod(dims))]
+            slots = [d.below(group) for _ in range(math.prod(dims))]
             extra.append(d.b.constant(np.reshape(slots, dims), "s8"))
     configs = {"block_scaling_config": scalings, "sparsity_config": sparsities}
     numbers = {"lhs_contracting_dims": inner[:1], "rhs_contracting_dims": inner[1:]}
@@ -144,14 +149,14 @@ def _dot_general(d: Draft, opcode: str) -> None:
 
 @generates("ragged-dot")
 def _ragged_dot(d: Draft, opcode: str) -> None:
-    element, groups = d.element(f"{INTEGER} float"), d.random.randint(1, 3)
-    mode = d.random.choice(["free", "free", "contracting", "batch"])
+    element, groups = d.element(f"{INTEGER} float"), d.integer(1, 3)
+    mode = d.pick(["free", "free", "contracting", "batch"])
     lhs, rhs, numbers = _dot_operands(d, element, [groups] * (mode == "free"), least=1)
     batch, inner = numbers["lhs_batch_dims"], numbers["lhs_contracting_dims"]
     axes = {"batch": batch, "contracting": inner}.get(mode) or [
         a for a in range(lhs.shape.rank) if a not in batch + inner
     ]
-    position = d.random.randrange(len(axes))
+    position = d.below(len(axes))
     leading = (
         [lhs.shape.dims[a] for a in batch * (mode != "batch") + axes[:position]]
         if d.chance(0.5)
@@ -160,13 +165,13 @@ def _ragged_dot(d: Draft, opcode: str) -> None:
     extent = lhs.shape.dims[axes[position]]
     cuts = np.sort(
         np.reshape(
-            [d.random.randint(0, extent) for _ in range(math.prod(leading) * groups)],
+            [d.integer(0, extent) for _ in range(math.prod(leading) * groups)],
             (*leading, groups),
         )
     )
     if mode == "batch":
         cuts[..., -1] = extent
-    sizes = d.given([np.diff(cuts, prepend=0).astype(d.random.choice([np.int32, np.int64]))])
+    sizes = d.given([np.diff(cuts, prepend=0).astype(d.pick([np.int32, np.int64]))])
     d.keep(
         d.b.op(
             opcode,
@@ -180,14 +185,15 @@ def _ragged_dot(d: Draft, opcode: str) -> None:
     )
 
 
+@grouped
 def _convolved(d: Draft) -> tuple[Instruction, list[int]]:
     """An input, with its batch, feature and spatial axes."""
     kinds, most = ANY.removeprefix("pred "), min(d.room(1024), 1 << 15)
-    if d.pool and d.chance(0.6):
+    if d.usually(0.6 * bool(d.pool)):
         x = d.operand(kinds, rank=2, most=most)
         return x, d.shuffled(range(x.shape.rank))
-    spatial = d.dims(d.random.choice([0, 1, 1, 2, 2, 2, 3]), most // 16)
-    features = d.size(8) * d.random.choice([1, 1, 2, 3])
+    spatial = d.dims(d.pick([0, 1, 1, 2, 2, 2, 3]), most // 16)
+    features = d.size(8) * d.pick([1, 1, 2, 3])
     x, (axes,) = _laid_out(d, d.element(kinds), [d.size(4), features, *spatial])
     if d.chance(0.3):  # Channels last, which libraries have kernels for.
         x = d.like(x.shape.with_dims([x.shape.dims[axes[0]], *spatial, features]))
@@ -201,11 +207,14 @@ def _convolution(d: Draft, opcode: str) -> None:
     element, (batch, features, *spatial) = x.shape.type, (x.shape.dims[n] for n in x_axes)
     by_batch = d.chance(0.25)
     grouped = batch if by_batch else features
-    groups = d.random.choice([1, divisor(d, grouped, 16), divisor(d, grouped, 16)])
+    groups = d.pick([1, divisor(d, grouped, 16), divisor(d, grouped, 16)])
     inputs = features if by_batch else features // groups
     outputs = d.size(17 if d.chance(0.3) and x.shape.size < 1024 else 4)
     widest = 9 if len(spatial) == 1 else 3
-    window = [window_dim(d, n, widest=widest)._replace(reversed=d.chance(0.15)) for n in spatial]
+    with d.group():
+        window = [
+            window_dim(d, n, widest=widest)._replace(reversed=d.chance(0.15)) for n in spatial
+        ]
     kernel, (kernel_axes,) = _laid_out(
         d, element, [inputs, outputs * groups, *(w.size for w in window)]
     )
@@ -229,9 +238,9 @@ def _dominant_matrices(d: Draft, element: ElementType) -> Instruction:
     """Hermitian and well conditioned, but for noise in one triangle, which must not be read."""
     order, generator = (
         d.size(min(d.room(40), 130) if d.chance(0.2) or d.swarm.growth > 1 else 8),
-        np.random.default_rng(d.random.getrandbits(64)),
+        d.choices.generator(),
     )
-    dims = (*d.dims(d.random.choice([0, 0, 1, 2]), 4), order, order)
+    dims = (*d.dims(d.pick([0, 0, 1, 2]), 4), order, order)
     values = generator.uniform(-1, 1, dims) + 1j * generator.uniform(-1, 1, dims) * ~np.eye(
         order, dtype=bool
     )
@@ -256,7 +265,7 @@ def _triangular(d: Draft, opcode: str) -> None:
             opcode,
             a,
             sides,
-            transpose_a=d.random.choice(["NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]),
+            transpose_a=d.pick(["NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]),
             **flags,
         )
     )
@@ -264,18 +273,16 @@ def _triangular(d: Draft, opcode: str) -> None:
 
 @generates("fft")
 def _fft(d: Draft, opcode: str) -> None:
-    kind, rank = d.random.choice(["FFT", "IFFT", "RFFT", "IRFFT"]), d.random.choice([1, 1, 1, 2, 3])
+    kind, rank = d.pick(["FFT", "IFFT", "RFFT", "IRFFT"]), d.pick([1, 1, 1, 2, 3])
     lengths = (
-        [d.random.choice([37, 64, 66, 67, 100])]
-        if rank == 1 and d.chance(0.2)
-        else list(d.dims(rank, 64))
+        [d.pick([37, 64, 66, 67, 100])] if rank == 1 and d.chance(0.2) else list(d.dims(rank, 64))
     )
-    real = F64 if element_type("c128") in d.swarm.types and d.chance(0.5) else F32
+    real = F64 if d.chance(0.5 * (C128 in d.swarm.types)) else F32
     stored = [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1] if kind == "IRFFT" else lengths
     x = d.like(
         Shape(
             real if kind == "RFFT" else complex_of(real),
-            (*d.dims(d.random.randint(0, 2), 6), *stored),
+            (*d.dims(d.integer(0, 2), 6), *stored),
         )
     )
     d.keep(d.b.op(opcode, x, fft_type=kind, fft_length=lengths))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.types import ElementType
+from .choices import grouped
 from .control import DEEPEST, some_arguments
 from .draft import Draft, generates
 from .relatives import computed
@@ -36,6 +37,7 @@ class _Course(NamedTuple):
     stride: int
 
 
+@grouped
 def _course(d: Draft, element: ElementType) -> _Course:
     """Mostly plain counting; also odd strides, limits between two steps, and wrapping around."""
     least, greatest = element.limits if element.is_integer else (-(1 << 20), 1 << 20)
@@ -43,22 +45,23 @@ def _course(d: Draft, element: ElementType) -> _Course:
     def wrapped(value: int) -> int:
         return (value - least) % (greatest - least + 1) + least if element.is_integer else value
 
-    while True:
-        starts = [0, 0, 0, 1, d.random.randint(-6, 12), d.random.randint(-6, 12)]
-        values = [wrapped(d.random.choice([*starts, greatest - 3, least + 2]))]
-        advance = d.random.choice(["add"] * 6 + ["subtract", "subtract", "multiply"])
-        stride = wrapped(d.random.choice([1, 1, 1, 1, 2, 2, 3, 5, -1, -2, -3]))
-        for _ in range(_MOST_TRIPS):
-            values.append(wrapped(_ADVANCES[advance](values[-1], stride)))
-        trips = d.random.choice([0, 1, 1, 2, 2, 2, 3, 4, 6])
-        limit = wrapped(values[trips] + d.random.choice([0, 0, 0, 1, -1, 2, -2]))
-        direction = d.random.choice(["LT", "LT", "LE", "GE", *_TESTS])
-        going = [_TESTS[direction](value, limit) for value in values]
-        is_exact = element.is_integer or max(map(abs, values)) < 1 << 24
-        if is_exact and not all(going) and (going[0] or trips == 0):
-            return _Course(values[0], direction, limit, advance, stride)
+    small = d.integer(-6, 12)
+    values = [wrapped(d.pick([0, 0, 0, 1, small, small, greatest - 3, least + 2]))]
+    advance = d.pick(["add"] * 6 + ["subtract", "subtract", "multiply"])
+    if element.is_float and abs(values[0]) > 12:  # Its products would not be exact.
+        advance = advance.replace("multiply", "add")
+    stride = wrapped(d.pick([1, 1, 1, 1, 2, 2, 3, 5, -1, -2, -3]))
+    for _ in range(_MOST_TRIPS):
+        values.append(wrapped(_ADVANCES[advance](values[-1], stride)))
+    trips = d.pick([1, 1, 0, 2, 2, 2, 3, 4, 6])
+    limit = wrapped(values[trips] + d.pick([0, 0, 0, 1, -1, 2, -2]))
+    going = {way: [test(value, limit) for value in values] for way, test in _TESTS.items()}
+    ending = [way for way in ("LT", "LT", "LE", "GE", *_TESTS) if not all(going[way])]
+    direction = d.pick([way for way in ending if going[way][0] or not trips] or ending)
+    return _Course(values[0], direction, limit, advance, stride)
 
 
+@grouped
 def _condition(
     d: Draft, state: Shape, course: _Course, counter_at: int, limit_at: int | None
 ) -> Computation:
@@ -74,14 +77,14 @@ def _condition(
     else:
         going = b.compare(counter, course.direction, limit)
     if d.chance(0.1):  # A second way out.
-        stop = b.constant(d.random.randint(0, 4), counter.shape.type)
-        b.op("and", going, b.compare(counter, d.random.choice(["NE", "LT"]), stop))
+        stop = b.constant(d.integer(0, 4), counter.shape.type)
+        b.op("and", going, b.compare(counter, d.pick(["NE", "LT"]), stop))
     return b.build()
 
 
 def _row_by_row(body: Draft, counter: Instruction, x: Instruction) -> Instruction:
     """As a scan does: rewrites the row of `x` that the counter picks."""
-    b, axis = body.b, body.random.randrange(x.shape.rank)
+    b, axis = body.b, body.below(x.shape.rank)
     zero = b.constant(0, counter.shape.type)
     starts = [counter if n == axis else zero for n in range(x.shape.rank)]
     sizes = [1 if n == axis else size for n, size in enumerate(x.shape.dims)]
@@ -92,24 +95,23 @@ def _row_by_row(body: Draft, counter: Instruction, x: Instruction) -> Instructio
     return b.op("dynamic-update-slice", x, row, *starts)
 
 
+@grouped
 def _next_values(
     body: Draft, counter: Instruction, carried: list[Instruction]
 ) -> list[Instruction]:
     results, moving = (
         body.outcome([x.shape for x in carried]),
-        body.random.choice([0.15, 0.15, 0.7]),
+        body.pick([0.15, 0.15, 0.7]),
     )
     alike = [n for n, x in enumerate(carried) if x.shape == carried[0].shape]
     for n, x in enumerate(carried):
-        habit = body.random.random()
+        habit = body.weighted({"any": 9, "sum": 7, "rows": 4})
         if body.chance(moving):  # Values that stay or change places are where buffers go wrong.
-            results[n] = body.random.choice([other for other in carried if other.shape == x.shape])
-        elif habit < 0.35:  # So that the result depends on every trip.
-            term = body.random.choice(
-                [results[n], body.fitted(counter, x.shape), body.splat(x.shape)]
-            )
+            results[n] = body.pick([other for other in carried if other.shape == x.shape])
+        elif habit == "sum":  # So that the result depends on every trip.
+            term = body.pick([results[n], body.fitted(counter, x.shape), body.splat(x.shape)])
             results[n] = body.b.op("add", x, term)
-        elif habit < 0.55 and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
+        elif habit == "rows" and x.shape.dims and x.shape.size and counter.shape.type.is_integer:
             results[n] = _row_by_row(body, counter, x)
     if len(alike) > 1 and body.chance(0.25):  # A history: each takes the last value of the next.
         for n, following in itertools.pairwise(alike):

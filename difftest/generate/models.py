@@ -18,9 +18,7 @@ def _activations(d: Draft, rank: int = 0, most: int = 4096) -> MotifValue:
 
 def _tile_size(d: Draft) -> int:
     """A matrix's side: often a whole number of the tiles that matrix units work on."""
-    return (
-        8 * d.random.choice([1, 2, 2, 3, 4, 8]) if d.chance(0.5) else d.size(min(d.room(65), 257))
-    )
+    return 8 * d.pick([1, 2, 2, 3, 4, 8]) if d.chance(0.5) else d.size(min(d.room(65), 257))
 
 
 def _widened(x: MotifValue) -> MotifValue:
@@ -80,13 +78,13 @@ def _norm(d: Draft, name: str) -> None:
 
 @motif("activation")
 def _activation(d: Draft, _: str) -> None:
-    d.keep(_activated(_activations(d), d.random.choice(_ACTIVATIONS)).op)
+    d.keep(_activated(_activations(d), d.pick(_ACTIVATIONS)).op)
 
 
 @motif("dense gated-dense")
 def _dense(d: Draft, name: str) -> None:
     """A matrix product with an epilogue."""
-    if d.pool and d.chance(0.6):
+    if d.usually(0.6 * bool(d.pool)):
         x = _activations(d, 2, 2048)
     else:
         element = d.element("float", lambda t: t.bits >= 16)
@@ -96,7 +94,7 @@ def _dense(d: Draft, name: str) -> None:
     y = x @ x.another(weights)
     y = y * 0.5 if d.chance(0.2) else y
     y = y + y.along(y.shape.rank - 1) if d.chance(0.7) else y
-    y = _activated(y, d.random.choice(_ACTIVATIONS)) if d.chance(0.6) else y
+    y = _activated(y, d.pick(_ACTIVATIONS)) if d.chance(0.6) else y
     if name == "gated-dense":
         y = y * (x @ x.another(weights))
     d.keep((y + y.another() if d.chance(0.3) else y).op)
@@ -107,7 +105,7 @@ def _narrow_dense(d: Draft, _: str) -> None:
     """A product as accelerators want it: narrow factors, aligned sides, and a wide sum."""
     element = d.any_element(["bf16", "f16", "s8", "f8e4m3fn", "f8e5m2"])
     most = max(1, math.isqrt(d.room(144 * 144)))
-    rows, columns, depth = (min(most, 16 * d.random.choice([1, 1, 2, 3, 5, 9])) for _ in range(3))
+    rows, columns, depth = (min(most, 16 * d.pick([1, 1, 2, 3, 5, 9])) for _ in range(3))
     sides = [int(element.bits == 8 or d.chance(0.5)) for _ in range(2)]
     x, y = (
         d.source(Shape(element, (outer, depth) if side else (depth, outer)))
@@ -144,11 +142,11 @@ def _attention_gradients(weights: MotifValue, q: MotifValue, k: MotifValue, v: M
 
 @motif("attention")
 def _attention(d: Draft, _: str) -> None:
-    batch, element = d.dims(d.random.randint(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
+    batch, element = d.dims(d.integer(0, 2), 4), d.element("float", lambda t: t.bits >= 16)
     queries, keys, width = (_tile_size(d) for _ in range(3))
     if d.chance(0.6):  # In a model's proportions, with more keys than a tile holds.
-        batch, keys, width = batch[:1], d.long_size(129), d.random.choice([16, 24, 32])
-        queries = d.random.choice([1, 8, 16, 17, 24])
+        batch, keys, width = batch[:1], d.long_size(129), d.pick([16, 24, 32])
+        queries = d.pick([1, 8, 16, 17, 24])
     q = MotifValue(d, d.like(Shape(element, (*batch, queries, width))))
     k, v = (q.another((*batch, keys, width)) for _ in range(2))
     rank = q.shape.rank
@@ -157,9 +155,9 @@ def _attention(d: Draft, _: str) -> None:
         latest = scores.positions(S32, rank - 2)
         latest = latest + (keys - queries) if keys > queries and d.chance(0.7) else latest
         causal = latest.test("GE", scores.positions(S32, rank - 1))
-        scores = scores.where(causal, d.random.choice([-math.inf, -1e4]))
+        scores = scores.where(causal, d.pick([-math.inf, -1e4]))
     scores = _widened(scores + scores.another() if d.chance(0.2) else scores)
-    if d.chance(0.7):
+    if d.usually(0.7):
         weights = _softmax(scores, rank - 1)
         d.keep((weights.to(element) @ v).op)
         if d.chance(0.3):
@@ -192,7 +190,7 @@ def _cross_entropy(d: Draft, _: str) -> None:
 def _optimiser(d: Draft, name: str) -> None:
     """Several results from shared inputs, for one or two arrays of weights."""
     first = _activations(d)
-    for gradient in [first, first.another(d.dims(most=256))][: d.random.randint(1, 2)]:
+    for gradient in [first, first.another(d.dims(most=256))][: d.integer(1, 2)]:
         if gradient.dims and d.chance(0.3):
             length = (gradient * gradient).across("add", gradient.some_axis()).apply("sqrt")
             gradient = gradient / length.apply("maximum", 1)
@@ -220,17 +218,17 @@ def _quantise(d: Draft, _: str) -> None:
 @motif("conv-block")
 def _conv_block(d: Draft, _: str) -> None:
     """A convolution with channels last, a bias, an activation and pooling."""
-    element, size = d.element("float", lambda t: t.bits >= 16), d.random.choice([1, 3, 3])
-    height, width = (d.random.randint(2, 17 if d.swarm.growth > 1 else 7) for _ in range(2))
+    element, size = d.element("float", lambda t: t.bits >= 16), d.pick([1, 3, 3])
+    height, width = (d.integer(2, 17 if d.swarm.growth > 1 else 7) for _ in range(2))
     inputs, outputs = (d.size(33 if d.swarm.growth > 1 else 8) for _ in range(2))
     x = MotifValue(d, d.like(Shape(element, (d.size(2), height, width, inputs))))
-    window = [WindowDim(size, d.random.choice([1, 1, 2]), size // 2, size // 2)] * 2
+    window = [WindowDim(size, d.pick([1, 1, 2]), size // 2, size // 2)] * 2
     labels = ConvDims((0, 3, 1, 2), (2, 3, 0, 1), (0, 3, 1, 2))
     kernel = x.another([size, size, inputs, outputs])
     y = x.of(d.b.op("convolution", x.op, kernel.op, window=window, dim_labels=labels))
     y = _activated(y + y.along(3), "relu")
     if d.chance(0.6):
-        opcode = d.random.choice(["maximum", "add"])
+        opcode = d.pick(["maximum", "add"])
         pool = [WindowDim(1), *[WindowDim(2, 2, 0, 1)] * 2, WindowDim(1)]
         init, combine = init_for(d, opcode, element), scalar_computation(opcode, element)
         y = y.of(d.b.op("reduce-window", y.op, init, window=pool, to_apply=combine))

@@ -1,7 +1,6 @@
 """Varies a user's own module: takes a part of it, at a size that can be checked, and edits that."""
 
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ... import ref
@@ -13,6 +12,7 @@ from ...ir.values import flatten
 from ..inputs.arguments import default_devices, make_inputs, with_filled_constants
 from ..transform.resize import resized, sizes_in
 from ..transform.surgery import without_calls
+from .choices import Choices, SeededChoices, grouped
 from .draft import MOTIFS, Draft
 from .elementwise import DIRECTIONS
 from .guidance import Guidance
@@ -20,13 +20,19 @@ from .recipe import Generated, finished
 from .relatives import partner
 from .swarm import Scope, draw_swarm, siblings
 
-_WINDOW_SIZES = (4, 8, 16, 32, 64)
-_ATTEMPTS = 60
+_WINDOW_SIZES = (1, 4, 8, 16, 32, 64)
+_EDIT_COUNTS = {0: 1, 1: 4, 2: 3, 3: 2}
+_ATTEMPTS = 30
 _MOST_TRIPS = 64
+_SEEDS = 1 << 16
 _DROPPED_ATTRIBUTES = ("unique_indices", "indices_are_sorted", "sharding", "backend_config")
 """Promises that an edit may break, and what ties an op to its place in the whole module."""
 
 Edit = Callable[[Draft, Instruction, list[Instruction]], Instruction | None]
+
+
+class NoMutantError(InputError):
+    pass
 
 
 class Original:
@@ -44,6 +50,10 @@ class Original:
         ]
         if not self._places:
             raise InputError(f"module {module.name} has no instruction that can be varied")
+        self._last = max(
+            (n for n, (place, _) in enumerate(self._places) if place is self.module.entry),
+            default=0,
+        )
 
     def _can_stand_alone(self, op: Instruction) -> bool:
         inside = [op, *(inner for callee in op.called for inner in callee.walk())]
@@ -54,9 +64,13 @@ class Original:
             for i in inside
         )
 
-    def window(self, source: random.Random) -> Module:
+    def window(self, choices: Choices) -> Module:
         """An instruction and its nearest producers. What they take becomes parameters."""
-        (computation, root), most = source.choice(self._places), source.choice(_WINDOW_SIZES)
+        # A small module, such as a compiler's own test, is about all that it has.
+        last = len(self._places) - 1
+        is_whole = choices.chance(0.7 * (last < _WINDOW_SIZES[-1] // 2))
+        computation, root = self._places[self._last if is_whole else choices.below(last + 1)]
+        most = _WINDOW_SIZES[-1] if is_whole else choices.pick(_WINDOW_SIZES)
         inside = [root]
         for op in inside:
             for x in dict.fromkeys(op.operands):
@@ -97,19 +111,19 @@ def _largest_array(module: Module) -> int:
     return max(leaf.size for op in module.entry.walk() for leaf in op.shape.leaves())
 
 
-def _within(module: Module, limit: int, source: random.Random) -> Module:
+def _within(module: Module, limit: int, choices: Choices) -> Module:
     """With its largest sizes cut down. Raises VerifyError if they then do not fit together."""
     while _largest_array(module) > limit:
         old = sizes_in(module)[0]
-        module = resized(module, old, source.choice([n for n in (1, 4, 8, 17, 33) if n < old][-3:]))
+        module = resized(module, old, choices.pick([n for n in (1, 4, 8, 17, 33) if n < old][-3:]))
     return module
 
 
 def _other_opcode(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction | None:
     if op.opcode == "compare":
-        return d.b.copy(op, operands, direction=d.random.choice(DIRECTIONS))
+        return d.b.copy(op, operands, direction=d.pick(DIRECTIONS))
     others = set(siblings(op.opcode, op.shape.type)) - {op.opcode}
-    return d.b.op(d.random.choice(sorted(others)), *operands) if others else None
+    return d.b.op(d.pick(sorted(others)), *operands) if others else None
 
 
 def _swapped(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction | None:
@@ -121,14 +135,13 @@ def _swapped(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruct
 def _other_operand(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction | None:
     if op.opcode not in (*ELEMENTWISE, "dot", "convolution", "pad", "concatenate", "broadcast"):
         return None
-    n = d.random.randrange(len(operands))
+    n = d.below(len(operands))
     return d.b.copy(op, [*operands[:n], partner(d, operands[n]), *operands[n + 1 :]])
 
 
 def _further_steps(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction:
     d.keep(d.b.copy(op, operands))
-    for _ in range(d.random.randint(1, 2)):
-        d.step()
+    d.steps((1, 2))
     return d.fitted(d.pool[-1], op.shape)
 
 
@@ -140,6 +153,12 @@ def _also_returned(d: Draft, op: Instruction, operands: list[Instruction]) -> In
 _EDITS: Sequence[Edit] = (_other_opcode, _swapped, _other_operand, _further_steps, _also_returned)
 
 
+@grouped
+def _edit(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction | None:
+    return next(filter(None, (edit(d, op, operands) for edit in d.shuffled(_EDITS))), None)
+
+
+@grouped
 def _argument(d: Draft, shape: Shape, made_up: Sequence[object]) -> Instruction:
     """Whole numbers keep the values made up for them, which suit their use as indices."""
     leaves = zip(shape.leaves(), zip(*map(flatten, made_up), strict=True), strict=True)
@@ -158,13 +177,14 @@ def _argument(d: Draft, shape: Shape, made_up: Sequence[object]) -> Instruction:
 
 def _edited(d: Draft, part: Module) -> Generated:
     entry = part.entry
-    made_up = make_inputs(part, d.random.getrandbits(32), d.swarm.devices)
+    made_up = make_inputs(part, d.below(_SEEDS), d.swarm.devices)
     values = {
         p: _argument(d, p.shape, [args[n] for args in made_up])
         for n, p in enumerate(entry.parameters)
     }
     sites = [op for op in entry.instructions if op.operands and op.shape.is_array]
-    sites = d.shuffled(sites)[: d.random.randint(1, 3)]
+    with d.group():
+        sites = [d.pick(sites) for _ in range(d.weighted(_EDIT_COUNTS) if sites else 0)]
     for original in entry.instructions:
         if original in values:
             continue
@@ -174,33 +194,51 @@ def _edited(d: Draft, part: Module) -> Generated:
             replace(original, attributes=attributes),
             [values[x] for x in original.operands],
         )
-        attempts = (edit(d, op, operands) for edit in d.shuffled(_EDITS) if original in sites)
-        values[original] = next(filter(None, attempts), None) or d.b.copy(op, operands)
+        edited = _edit(d, op, operands) if original in sites else None
+        values[original] = edited or d.b.copy(op, operands)
         if op.shape.is_array:
             d.keep(values[original])
     return finished(d, [values[entry.root], *d.extra_results], "mutant")
 
 
-def mutant(
-    source: random.Random, original: Original, scope: Scope, guidance: Guidance
+def _attempt(choices: Choices, original: Original, scope: Scope, guidance: Guidance) -> Generated:
+    swarm = draw_swarm(choices, scope, guidance, MOTIFS)
+    swarm.partitions = original.partitions
+    swarm.budget += 2 * _WINDOW_SIZES[-1]
+    d = Draft(swarm, choices, may_communicate=False)
+    with d.group():
+        part = _within(original.window(choices), d.room(1 << 14), choices)
+    verify(part := with_filled_constants(part, d.below(_SEEDS)))
+    edited = _edited(d, part)
+    verify(edited.module)
+    if _largest_array(edited.module) > scope.max_elements:
+        raise InputError(f"it needs more than {scope.max_elements:,} elements")
+    ref.run_replicated(edited.module, edited.device_args, max_loop_trips=_MOST_TRIPS)
+    return edited
+
+
+def draw_mutant(
+    choices: Choices, original: Original, scope: Scope, guidance: Guidance | None = None
 ) -> Generated:
     """A variation that the reference can run, in a few trips of any loop."""
     scope, reason = scope._replace(devices=original.devices), None
     for _ in range(_ATTEMPTS):
-        swarm = draw_swarm(source, scope, guidance, MOTIFS)
-        swarm.replicas, swarm.partitions = scope.devices // original.partitions, original.partitions
-        swarm.budget += 2 * _WINDOW_SIZES[-1]
-        d = Draft(swarm, source, may_communicate=False)
         try:
-            part = _within(original.window(source), d.room(1 << 14), source)
-            verify(part := with_filled_constants(part, source.getrandbits(32)))
-            edited = _edited(d, part)
-            verify(edited.module)
-            if _largest_array(edited.module) > scope.max_elements:
-                raise InputError(f"it needs more than {scope.max_elements:,} elements")
-            ref.run_replicated(edited.module, edited.device_args, max_loop_trips=_MOST_TRIPS)
+            with choices.group():
+                return _attempt(choices, original, scope, guidance or Guidance())
         except HloError as error:
             reason = error
-            continue
-        return edited
-    raise InputError(f"found no part of module {original.module.name} that can be run: {reason}")
+    raise NoMutantError(f"found no part of module {original.module.name} that can be run: {reason}")
+
+
+def require_mutants(originals: Iterable[Original], scope: Scope) -> None:
+    """Raises unless one of these has a mutant."""
+    error = None
+    for original in originals:
+        try:
+            draw_mutant(SeededChoices(0), original, scope)
+            return
+        except NoMutantError as reason:
+            error = error or reason
+    if error:
+        raise error

@@ -12,13 +12,15 @@ from .swarm import INTEGER
 def _rng_bit_generator(d: Draft, opcode: str) -> None:
     # Counters near the top of their range make the carry happen.
     words = [
-        d.random.choice([d.random.getrandbits(64), (1 << 64) - d.random.randint(1, 9), 0])
-        for _ in range(d.random.choice([2, 3]))
+        d.pick(
+            [0, (1 << 64) - d.integer(1, 9), int(d.choices.generator().bit_generator.random_raw())]
+        )
+        for _ in range(d.pick([2, 3]))
     ]
     state = d.given([np.array(words, np.uint64)])
     bits = Shape(d.element(INTEGER, lambda t: t.bits >= 8), d.dims(most=300))
-    algorithm = d.random.choice(["rng_three_fry", "rng_philox"])
-    d.keep(
+    algorithm = d.pick(["rng_three_fry", "rng_philox"])
+    d.keep_some(
         d.b.op(
             opcode,
             state,
@@ -35,15 +37,10 @@ def _rng(d: Draft, opcode: str) -> None:
         return
     shape, start = (
         Shape(d.element(f"{INTEGER} float", lambda t: t.bits >= 16), d.dims(most=64)),
-        d.random.randint(0, 5),
+        d.integer(0, 5),
     )
-    limits = [
-        d.given([np.array(v, shape.type.dtype)]) for v in (start, start + d.random.randint(1, 50))
-    ]
+    limits = [d.given([np.array(v, shape.type.dtype)]) for v in (start, start + d.integer(1, 50))]
     drawn = d.b.op(opcode, *limits, shape=shape, distribution="rng_uniform")
-    d.keep(
-        *(
-            d.b.compare(drawn, way, d.b.broadcast(limit, shape.dims))
-            for way, limit in zip(("GE", "LE"), limits, strict=True)
-        )
-    )
+    tests = d.shuffled(zip(("GE", "LE"), limits, strict=True))
+    for way, limit in tests[: 1 + d.chance(0.8)]:
+        d.keep(d.b.compare(drawn, way, d.b.broadcast(limit, shape.dims)))

@@ -1,13 +1,15 @@
-"""Builds a module and its inputs from a few numbers."""
+"""Builds a module and its inputs from choices."""
 
-import random
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...ir import InputError, Instruction, Module, Shape
 from ...ir.attributes import Alias
 from ...ir.parser import suggestion
-from .draft import GENERATORS, MOTIFS, Draft, Input
+from .choices import Choices, SeededChoices, grouped
+from .draft import GENERATORS, MOTIFS, Draft, Input, step_names
+from .example import Example
 from .features import Feature
 from .guidance import Guidance
 from .movement import with_some_layout
@@ -26,12 +28,6 @@ _MOST_HUGE_STEPS = 2
 _MOST_RESULTS = 6
 
 
-class Example(NamedTuple):
-    module: Module
-    args: tuple[Any, ...]
-    """The module's arguments; for several devices, a tuple of them for each."""
-
-
 class Generated(NamedTuple):
     module: Module
     inputs: Sequence[Input]
@@ -46,15 +42,18 @@ class Generated(NamedTuple):
 
         return [tuple(argument(given, n) for given in self.inputs) for n in range(self.devices)]
 
-    def with_other_inputs(self, source: random.Random) -> "Generated":
+    def with_other_inputs(self, seed: int) -> "Generated":
         """Rich in special values. Another run costs far less than another compile."""
-        inputs = [
-            given._replace(values=[given.redraw(source) for _ in given.values])
-            if given.redraw
-            else given
-            for given in self.inputs
-        ]
-        return self._replace(inputs=inputs)
+
+        def other(given: Input) -> Input:
+            if not given.redraw:
+                return given
+            # It depends on no other input, so it stays as it is while they shrink.
+            own = zlib.crc32(given.values[0].reshape(-1)[:64].tobytes())
+            choices = SeededChoices(f"{seed}/{own}")
+            return given._replace(values=[given.redraw(choices) for _ in given.values])
+
+        return self._replace(inputs=list(map(other, self.inputs)))
 
     def example(self) -> Example:
         args = self.device_args
@@ -65,12 +64,15 @@ def validate(scope: Scope) -> None:
     for what, count in (("devices", scope.devices), ("max_elements", scope.max_elements)):
         if count < 1:
             raise InputError(f"{what} must be at least 1, not {count}")
+    if not 0 <= scope.rare <= 1:
+        raise InputError(f"rare is a share of the modules, from 0 to 1, not {scope.rare}")
     steps = [*GENERATORS, *MOTIFS]
     for what, names, known in (("opcode", scope.ops, steps), ("type", scope.types, ARRAY_TYPES)):
         for name in set(names or ()) - set(known):
             raise InputError(f"cannot generate the {what} {name!r}{suggestion(name, known)}")
 
 
+@grouped
 def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, Any]:
     header: dict[str, Any] = {}
     if d.swarm.devices > 1:
@@ -92,15 +94,16 @@ def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, A
     return header | ({"input_output_alias": tuple(aliases)} if aliases else {})
 
 
+@grouped
 def _results(d: Draft) -> list[Instruction]:
     """What nothing uses, and now and then a value that is used, an argument, or one twice."""
     used = {x for op in d.b.instructions for x in op.operands}
-    share = 0.03 if d.swarm.is_chain else 0.2
-    results = [x for x in dict.fromkeys(d.pool) if x not in used or d.chance(share)]
+    also = d.subset(filter(used.__contains__, d.pool), 0.03 if d.swarm.is_chain else 0.2)
+    results = [x for x in dict.fromkeys(d.pool) if x not in used or x in also]
     results = results[-_MOST_RESULTS:] + d.extra_results
     if results and d.chance(0.08):
         arguments = [op for op in d.b.instructions if op.opcode == "parameter"]
-        results.insert(d.random.randint(0, len(results)), d.random.choice(results + arguments))
+        results.insert(d.integer(0, len(results)), d.pick(results + arguments))
     return results or [d.fresh(Shape(d.element()))]
 
 
@@ -112,39 +115,22 @@ def finished(d: Draft, results: Sequence[Instruction], name: str) -> Generated:
     return Generated(Module.of(entry, name, **header), d.inputs, d.swarm.devices, motifs)
 
 
-def _generated(
-    swarm_seed: int,
-    step_seeds: Sequence[int],
+def draw_module(
+    choices: Choices,
     scope: Scope,
-    guidance: Guidance,
+    guidance: Guidance | None = None,
     aims: Sequence[Feature] = (),
+    step_counts: Sequence[int] = _STEP_COUNTS,
+    max_steps: int = MOST_STEPS,
 ) -> Generated:
-    """Each step draws from its own seed, so the others change little when one is removed."""
-    source = random.Random(swarm_seed)
-    d = Draft(draw_swarm(source, scope, guidance, MOTIFS, aims), source)
-    for seed in step_seeds[: _MOST_HUGE_STEPS if d.room() > 1 << 20 else None]:
-        d.random = random.Random(seed)
-        d.step()
-    d.random = source
+    """The guidance, the aims and the counts only set the odds."""
+    d = Draft(draw_swarm(choices, scope, guidance or Guidance(), MOTIFS, aims), choices)
+    d.steps(step_counts, min(max_steps, _MOST_HUGE_STEPS) if d.room() > 1 << 20 else max_steps)
+    if not d.taken:
+        d.attempt(step_names(scope)[0])
     return finished(d, _results(d), "generated")
 
 
-def build(swarm_seed: int, step_seeds: Sequence[int], scope: Scope) -> Example:
-    return _generated(swarm_seed, step_seeds, scope, Guidance()).example()
-
-
-def steered(
-    source: random.Random,
-    scope: Scope,
-    guidance: Guidance,
-    aims: Sequence[Feature] = (),
-    step_counts: Sequence[int] = _STEP_COUNTS,
-) -> Generated:
-    """A module that leans to what is rare so far."""
-    steps = [source.getrandbits(64) for _ in range(source.choice(step_counts))]
-    return _generated(source.getrandbits(64), steps, scope, guidance, aims)
-
-
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:
-    """The nth module of a seed. Unlike a Hypothesis draw, it needs no earlier one."""
-    return steered(random.Random(f"{seed}/{number}"), scope, Guidance()).example()
+    """The nth module of a seed, unsteered. It needs no earlier one."""
+    return draw_module(SeededChoices(f"{seed}/{number}"), scope).example()

@@ -8,12 +8,13 @@ import numpy as np
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.types import ElementType
 from ...ref.numerics import convert
+from .choices import grouped
 from .draft import Draft
 
 
 def monoid_for(d: Draft, element: ElementType) -> str:
     bitwise = [] if element.is_float or element.is_complex else ["and", "or", "xor"]
-    return d.random.choice(
+    return d.pick(
         ["add"] * 4
         + ["multiply"]
         + ["maximum", "minimum"] * (1 if element.is_complex else 2)
@@ -21,27 +22,28 @@ def monoid_for(d: Draft, element: ElementType) -> str:
     )
 
 
+@grouped
 def reducer(d: Draft, opcodes: Sequence[str], types: Sequence[ElementType]) -> Computation:
     """Each op is sometimes spelled so that a compiler cannot recognise it."""
     b = Builder("reducer")
     left, right = ([b.parameter(Shape(t)) for t in types] for _ in range(2))
-    results = []
+    # Of floats that share a reducer with such a spelling, nothing could be said.
+    results, may_disguise = [], not any(t.is_float or t.is_complex for t in types)
     for opcode, element, *pair in zip(opcodes, types, left, right, strict=True):
         x, y = d.shuffled(pair)
-        if element.is_integer and opcode in ("maximum", "minimum") and d.chance(0.4):
+        is_free = may_disguise and element.is_integer
+        if is_free and opcode in ("maximum", "minimum") and d.chance(0.4):
             results.append(
                 b.op("select", b.compare(x, "GE" if opcode == "maximum" else "LT", y), x, y)
             )
-        elif element.is_integer and opcode == "add" and len(types) == 1 and d.chance(0.2):
+        elif is_free and opcode == "add" and len(types) == 1 and d.chance(0.2):
             results.append(b.op("subtract", x, b.op("negate", y)))
         else:
             results.append(b.op(opcode, x, y))
-    plain = all(result.opcode == opcode for result, opcode in zip(results, opcodes, strict=True))
-    if not plain and any(t.is_float or t.is_complex for t in types):
-        return reducer(d, opcodes, types)  # Nothing could be said of the floats.
     return b.build(b.one_or_tuple(results))
 
 
+@grouped
 def init_for(d: Draft, opcode: str, element: ElementType) -> Instruction:
     """Usually the op's identity."""
     if d.chance(0.12):
@@ -57,7 +59,7 @@ def arg_extreme(d: Draft, value: ElementType, index: ElementType) -> Computation
     """An argmax or argmin that prefers the first."""
     b = Builder("arg_extreme")
     x, i, y, j = (b.parameter(Shape(t)) for t in (value, index, value, index))
-    wins = b.compare(x, d.random.choice(["GT", "LT"]), y)
+    wins = b.compare(x, d.pick(["GT", "LT"]), y)
     if value.is_float:
         wins = b.op("or", wins, b.compare(x, "NE", x))
     first = b.op("or", wins, b.op("and", b.compare(x, "EQ", y), b.compare(i, "LT", j)))

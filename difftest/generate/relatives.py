@@ -1,9 +1,11 @@
 """Second operands that are related to the first, since that is when a rewrite can apply."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from ...ir import Instruction
 from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE, UNARY_KINDS
+from .choices import grouped
 from .draft import Draft, ancestors
 from .swarm import siblings
 
@@ -13,6 +15,7 @@ _REPEATABLE = ELEMENTWISE | frozenset(
 )
 
 
+@grouped
 def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
     """An elementwise op on `x` and, if it takes two, a notable value; if that keeps the shape."""
     kinds = UNARY_KINDS.get(opcode) or BINARY_KINDS.get(opcode, "")
@@ -28,19 +31,20 @@ def computed(d: Draft, x: Instruction) -> Instruction:
     opcodes = list(filter(d.allows, ["add", "subtract", "negate", "not"]))
     if x.opcode not in ("parameter", "constant") or not opcodes:
         return x
-    return applied(d, d.random.choice(opcodes), x) or x
+    return applied(d, d.pick(opcodes), x) or x
 
 
 def _ancestor(d: Draft, x: Instruction) -> Instruction | None:
     alike = [other for other in ancestors(x) if other.shape == x.shape]
-    return d.random.choice(alike) if alike else None
+    return d.pick(alike) if alike else None
 
 
 def _variation(d: Draft, x: Instruction) -> Instruction | None:
     x = _ancestor(d, x) or x
     near = [name for family in d.swarm.families for name in family if name in ELEMENTWISE]
-    usual = list(filter(d.allows, ["negate", "not", "abs", "add", "multiply"]))
-    return applied(d, d.random.choice(near + usual), x) if near or usual else None
+    counts = Counter([*near, "negate", "not", "abs", "add", "multiply"])
+    weights = {name: counts[name] for name in (*UNARY_KINDS, *BINARY_KINDS) if d.allows(name)}
+    return applied(d, d.weighted(weights), x) if weights else None
 
 
 def _echo(d: Draft, x: Instruction) -> Instruction | None:
@@ -49,10 +53,10 @@ def _echo(d: Draft, x: Instruction) -> Instruction | None:
         return None
     operands = list(x.operands)
     is_free = x.opcode in ELEMENTWISE or x.opcode in ("dot", "convolution", "pad")
-    changed = d.random.randrange(len(operands)) if is_free else 0
+    changed = d.below(len(operands)) if is_free else 0
     operands[changed] = d.like(operands[changed].shape)
     if x.opcode == "compare" and d.chance(0.6):
-        direction = d.random.choice(["EQ", "NE", "LT", "LE", "GT", "GE"])
+        direction = d.pick(["EQ", "NE", "LT", "LE", "GT", "GE"])
         return d.b.copy(x, operands if d.chance(0.6) else x.operands, direction=direction)
     return d.b.copy(x, operands)
 
@@ -66,16 +70,16 @@ def _mirror(d: Draft, x: Instruction) -> Instruction | None:
 
 
 _HABITS: dict[Callable[[Draft, Instruction], Instruction | None], int] = {
+    lambda *_: None: 54,
     lambda _, x: x: 7,
     _ancestor: 14,
     _variation: 7,
     _echo: 14,
     _mirror: 4,
-    lambda *_: None: 54,
 }
 
 
+@grouped
 def partner(d: Draft, x: Instruction) -> Instruction:
     """A value of the shape of `x`: often `x` itself, what it came from, or one made alike."""
-    (habit,) = d.random.choices(list(_HABITS), list(_HABITS.values()))
-    return habit(d, x) or d.like(x.shape)
+    return d.weighted(_HABITS)(d, x) or d.like(x.shape)

@@ -3,13 +3,16 @@
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import TYPES, ElementType
+from .choices import Choices
 from .features import Feature
 from .guidance import Guidance
+from .usage import ALL_TYPES, COMMON_TYPES, RARE_OPS, RARE_SHARE
 
 ANY = "pred signed unsigned float complex"
 REAL = "pred signed unsigned float"
@@ -22,8 +25,7 @@ SIMULATED_ELEMENTS = 1 << 17
 """The default limit, which keeps a check on the PTX simulator to seconds."""
 NATIVE_ELEMENTS = 1 << 23
 
-ARRAY_TYPES = [name for name, element in TYPES.items() if element.is_array]
-_COMMON_TYPES = "f32 f32 f32 f32 s32 s32 s32 bf16 f16 f64 pred u32 s8 u8 s16 s64 u64 c64".split()
+ARRAY_TYPES = list(ALL_TYPES)
 _BUDGETS = (16, 24, 24, 32, 32, 48, 48, 64, 160)
 _OPERAND_HABITS = {"fresh": 4, "earlier": 2, "splat": 3, "produced": 3, "fitted": 1}
 
@@ -86,7 +88,7 @@ FAMILIES = (
     Family(0.4, REAL, "set-dimension-size get-dimension-size dynamic-reshape"),
     Family(0.4, NUMBER, "rng rng-bit-generator custom-call"),
 )
-_COLLECTIVES = [opcode for opcode, rule in RULES.items() if rule.family == "collective"]
+COLLECTIVES = [opcode for opcode, rule in RULES.items() if rule.family == "collective"]
 _MOTIF_WEIGHT = 8
 
 
@@ -97,40 +99,53 @@ class Scope(NamedTuple):
     ops: Collection[str] | None = None
     types: Collection[str] | None = None
     max_elements: int = SIMULATED_ELEMENTS
+    rare: float = RARE_SHARE
+    """The share of the modules that may have types and ops which programs seldom use."""
 
 
 @dataclass
 class Swarm:
     scope: Scope
     guidance: Guidance
+
+    # These are draws.
+    partitions: int
+    growth: int
+    """How many times larger than usual its arrays may be."""
+    empty_arrays: bool
+
+    # These only set the odds of draws.
     families: Sequence[Sequence[str]]
     """Opcodes and motifs."""
-    types: Sequence[ElementType]
+    types: list[ElementType]
+    type_weights: Mapping[str, float]
+    """For a type that is not one of `types`, such as the target of a conversion."""
     operand_habits: Mapping[str, float]
     """The weight of each way to come by a further operand."""
     is_chain: bool
     """Each step takes the last one's result, which is what peephole rewrites look for."""
     special_values: bool
-    empty_arrays: bool
     tiny_arrays: bool
-    growth: int
-    """How many times larger than usual its arrays may be."""
     budget: int
     """Instructions. Compile time grows with them, and small modules find as much for less."""
     constant_share: float
     slip_share: float
     """Of the ops in a motif, those that are made slightly different."""
-    replicas: int
-    partitions: int
-    channels: int = 0
     sizes: list[int] = field(default_factory=list)
     """Those drawn so far. Equal sizes let a mix-up of dimensions go unnoticed by shape checks."""
 
+    channels: int = 0
+
     @property
     def devices(self) -> int:
-        return self.replicas * self.partitions
+        return self.scope.devices
+
+    @property
+    def replicas(self) -> int:
+        return self.devices // self.partitions
 
 
+@cache
 def siblings(opcode: str, element: ElementType) -> list[str]:
     """The elementwise opcodes of its families that could stand in its place."""
     table = UNARY_KINDS if opcode in UNARY_KINDS else BINARY_KINDS
@@ -142,17 +157,19 @@ def siblings(opcode: str, element: ElementType) -> list[str]:
 
 
 def _families(
-    source: random.Random, scope: Scope, guidance: Guidance, motifs: Collection[str]
+    source: random.Random, scope: Scope, guidance: Guidance, motifs: Collection[str], is_rare: bool
 ) -> tuple[list[list[str]], str]:
     """Some members of a few families, and the kinds of element that suit the first."""
 
     def wanted(names: Collection[str]) -> list[str]:
         if scope.ops:
             return [name for name in names if name in scope.ops]
+        names = [name for name in names if is_rare or name not in RARE_OPS]
         return [name for name in names if not guidance.avoids(("opcodes", name))]
 
-    collectives = wanted(_COLLECTIVES)
+    collectives = wanted(COLLECTIVES) if scope.devices > 1 or scope.ops else []
     every = [*FAMILIES, Family(_MOTIF_WEIGHT, "float", " ".join(motifs))]
+    every = [family for family in every if is_rare or scope.ops or family.kinds != "complex"]
     offered = [family for family in every if wanted(family.members.split())]
     count = source.choice([1, 2, 2, 2, 3, 3, 4, 6])
     chosen = source.choices(offered, [f.weight for f in offered], k=count) if offered else []
@@ -160,62 +177,73 @@ def _families(
     for family in chosen:
         members = wanted(family.members.split())
         families.append(source.sample(members, source.randint(-(-len(members) // 3), len(members))))
-    if collectives and (scope.devices > 1 or scope.ops):
+    if is_rare and not scope.ops and source.random() < 0.6:
+        families += [wanted(source.sample(sorted(RARE_OPS), 3)) or ["parameter"]] * len(families)
+    if collectives:
         starts = [opcode for opcode in collectives if "-done" not in opcode]
         families += [starts or collectives] * (1 + len(families) // 2)
     return families or [["parameter"]], chosen[0].kinds if chosen else ANY
 
 
-def _types(
-    source: random.Random, scope: Scope, guidance: Guidance, kinds: str
-) -> list[ElementType]:
+def _type_weights(scope: Scope, guidance: Guidance, is_rare: bool) -> dict[str, float]:
+    if scope.types:
+        weights = {name: 1.0 for name in ALL_TYPES if name in scope.types}
+    elif is_rare:
+        weights = {name: n / 4 if name in COMMON_TYPES else n for name, n in ALL_TYPES.items()}
+    else:
+        weights = dict(COMMON_TYPES)
+    return {t: n for t, n in weights.items() if not guidance.avoids(("types", t))} or weights
+
+
+def _types(source: random.Random, weights: Mapping[str, float], kinds: str) -> list[ElementType]:
     def draw(kinds: str) -> ElementType:
-        names = sorted(scope.types or (ARRAY_TYPES if source.random() < 0.25 else _COMMON_TYPES))
-        names = [name for name in names if not guidance.avoids(("types", name))] or names
-        return TYPES[source.choice([name for name in names if TYPES[name].kind in kinds] or names)]
+        names = [name for name in weights if TYPES[name].kind in kinds.split()] or list(weights)
+        return TYPES[source.choices(names, [weights[name] for name in names])[0]]
 
     return [draw(kinds), *(draw(ANY) for _ in range(source.choice([0, 0, 1, 1, 2, 3])))]
 
 
-def _growth(source: random.Random, scope: Scope) -> int:
-    if scope.max_elements <= SIMULATED_ELEMENTS:
-        return 16 if source.random() < 0.03 else 1
-    return source.choices([1, 16, 1024], [88, 11, 1])[0]
-
-
 def draw_swarm(
-    source: random.Random,
+    choices: Choices,
     scope: Scope,
     guidance: Guidance,
     motifs: Collection[str],
     aims: Sequence[Feature] = (),
 ) -> Swarm:
-    families, kinds = _families(source, scope, guidance, motifs)
+    source = choices.odds
+    is_rare = source.random() < scope.rare
+    families, kinds = _families(source, scope, guidance, motifs, is_rare)
     favoured = [name for kind, name in aims if kind in ("opcodes", "motifs")]
+    favoured = [name for name in favoured if is_rare or scope.ops or name not in RARE_OPS]
     if favoured := [name for name in favoured if not scope.ops or name in scope.ops]:
         families += [favoured] * len(families)
+    habits = {name: n * source.choice([0, 1, 1, 3]) for name, n in _OPERAND_HABITS.items()}
+    type_weights = _type_weights(scope, guidance, is_rare)
+    types = _types(source, type_weights, kinds)
+    for name in (name for kind, name in aims if kind == "types"):
+        if name in type_weights and source.random() < 0.5:
+            types = [TYPES[name]]
     # A grid with both replicas and partitions is where the group modes differ.
     divisors = [n for n in range(1, scope.devices + 1) if scope.devices % n == 0]
-    partitions = source.choice([*divisors, *divisors[1:-1]])
-    habits = {name: n * source.choice([0, 1, 1, 3]) for name, n in _OPERAND_HABITS.items()}
-    growth, types = _growth(source, scope), _types(source, scope, guidance, kinds)
-    for name in (name for kind, name in aims if kind == "types"):
-        if name in (scope.types or ARRAY_TYPES) and source.random() < 0.5:
-            types = [TYPES[name]]
+    is_native = scope.max_elements > SIMULATED_ELEMENTS
+    with choices.group():
+        partitions = choices.pick(sorted([*divisors, *divisors[1:-1]]))
+        growth = choices.weighted({1: 88, 16: 11, 1024: 1} if is_native else {1: 97, 16: 3})
+        empty_arrays = choices.chance(0.05)
     return Swarm(
         scope,
         guidance,
+        partitions,
+        growth,
+        empty_arrays,
         families,
         types,
+        type_weights,
         habits | {"fresh": habits["fresh"] or 1},
         is_chain=source.random() < 0.6,
         special_values=source.random() < 0.45,
-        empty_arrays=source.random() < 0.05,
         tiny_arrays=growth == 1 and source.random() < 0.15,
-        growth=growth,
         budget=source.choice(_BUDGETS),
         constant_share=source.choice([0, 0, 0.2, 0.2, 0.5, 0.9]),
         slip_share=source.choice([0, 0, 0.1, 0.25]),
-        replicas=scope.devices // partitions,
-        partitions=partitions,
     )

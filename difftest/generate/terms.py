@@ -57,7 +57,7 @@ class MotifValue:
             if others and self.d.chance(0.5):
                 operands.reverse()
             else:
-                opcode = self.d.random.choice(siblings(opcode, self.shape.type))
+                opcode = self.d.pick(siblings(opcode, self.shape.type))
         return self.of(self.d.b.op(opcode, *operands))
 
     def __add__(self, other: "MotifValue | float") -> "MotifValue":
@@ -88,7 +88,7 @@ class MotifValue:
         )
 
     def test(self, direction: str, other: "MotifValue | float") -> "MotifValue":
-        direction = self.d.random.choice(DIRECTIONS) if self.slips() else direction
+        direction = self.d.pick(DIRECTIONS) if self.slips() else direction
         return self.of(self.d.b.compare(self.op, direction, self.lifted(other)))
 
     def where(self, condition: "MotifValue", otherwise: "MotifValue | float") -> "MotifValue":
@@ -99,7 +99,7 @@ class MotifValue:
         return self.of(self.d.b.convert(self.op, element))
 
     def positions(self, element: ElementType, axis: int) -> "MotifValue":
-        axis = self.d.random.randrange(self.shape.rank) if self.slips() else axis
+        axis = self.d.below(self.shape.rank) if self.slips() else axis
         return self.of(self.d.b.iota(element, self.dims, axis))
 
     def part(self, axis: int, start: int, limit: int) -> "MotifValue":
@@ -117,7 +117,7 @@ class MotifValue:
 
     def reduced(self, opcode: str, axis: int) -> "MotifValue":
         element = self.shape.type
-        opcode = self.d.random.choice(["add", "maximum", "minimum"]) if self.slips() else opcode
+        opcode = self.d.pick(["add", "maximum", "minimum"]) if self.slips() else opcode
         init, combine = init_for(self.d, opcode, element), scalar_computation(opcode, element)
         return self.of(self.d.b.op("reduce", self.op, init, dimensions=[axis], to_apply=combine))
 
@@ -133,4 +133,4 @@ class MotifValue:
     def some_axis(self) -> int:
         """Mostly the last."""
         rank = self.shape.rank
-        return rank - 1 if self.d.chance(0.75) else self.d.random.randrange(rank)
+        return rank - 1 if self.d.usually(0.75) else self.d.below(rank)

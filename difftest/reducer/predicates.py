@@ -40,7 +40,7 @@ def symptom(verdict: Verdict, backend: Backend) -> tuple[str, str | None, str, s
 
 
 class _SameFailure:
-    def __init__(self, run: Run, backend: str, verdict: Verdict, policy: Policy) -> None:
+    def __init__(self, run: Run, backend: str | Backend, verdict: Verdict, policy: Policy) -> None:
         executor = get_backend(backend, **run.options)
         self.backend, self.symptom = backend, symptom(verdict, executor)
         self.policy = replace(policy, thorough=verdict.tier not in _FIRST_TIERS, repeat=1)
@@ -71,7 +71,7 @@ class _SameFailure:
 
 
 def reduce_failure(
-    run: Run, backend: str, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
+    run: Run, backend: str | Backend, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
 ) -> Run:
     """Shrink a run that got this verdict."""
     started = time.monotonic()

@@ -1,0 +1,64 @@
+"""Cuts a step down to a few of its ops, so that one op can shrink out of a motif or a loop."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+
+from ...ir import Builder, Instruction, Shape
+from ...ir.ops import RULES
+
+WHOLE_STEP = 256
+"""More ops than any step has."""
+
+
+def _is_given(op: Instruction) -> bool:
+    is_unwrapped = op.opcode == "get-tuple-element" and op.operands[0].opcode == "parameter"
+    return is_unwrapped or op.opcode in ("parameter", "constant")
+
+
+def _is_plain(shape: Shape) -> bool:
+    return shape.is_array and not shape.dynamic
+
+
+def _in_order(ops: Sequence[Instruction]) -> Iterator[tuple[Instruction, Sequence[Instruction]]]:
+    """Each op that could end a step, after those that it calls, with the ops beside it."""
+    for op in ops:
+        for callee in op.called:
+            yield from _in_order(callee.instructions)
+        leaves = op.shape.leaves()
+        in_flight = op.opcode.endswith(("-start", "-update"))
+        if leaves and all(map(_is_plain, leaves)) and not (in_flight or _is_given(op)):
+            yield op, ops
+
+
+def part_of(added: Sequence[Instruction], end: int, length: int) -> list[Instruction] | None:
+    """The ops up to the one at `end`, at most `length` of them. None stands for the whole step."""
+    if min(end, length) == WHOLE_STEP or min(end, length) >= len(order := list(_in_order(added))):
+        return None
+    inside = (x for op in added for x in (op, *(y for c in op.called for y in c.walk())))
+    if any(RULES[op.opcode].family == "collective" for op in inside):
+        return None  # They depend on each other, and on operands that the devices agree on.
+    order = order[:end]
+    return [op for op, beside in order if beside is order[-1][1]][-length:]
+
+
+def copied(
+    b: Builder,
+    part: Sequence[Instruction],
+    outside: Mapping[Instruction, Callable[[], Instruction]],
+    fresh: Callable[[Shape], Instruction],
+) -> Instruction:
+    """Adds the last op of the part. An array from neither it nor `outside` becomes a new input.
+
+    What was given outright keeps its value, since an op may need that to be as it is.
+    """
+
+    @cache
+    def copy(op: Instruction) -> Instruction:
+        if op in outside:
+            return outside[op]()
+        is_known = _is_given(op) and all(x in outside for x in op.operands)
+        if op.opcode == "parameter" or (_is_plain(op.shape) and not is_known and op not in part):
+            return b.pack(op.shape, map(fresh, op.shape.leaves()))
+        return b.copy(op, list(map(copy, op.operands)))
+
+    return copy(part[-1])
