@@ -32,7 +32,7 @@ from .trials import Recipe
 
 _MOST_EXCERPTS = 6
 _MOST_RERUNS = 8
-_MOST_SHRINKER_CALLS = 30
+_MOST_SHRINKER_CALLS = 16
 _MAY_BE_THE_MACHINE = ("crash", "hang", "unsupported")
 """A busy or short machine can cause these once. It cannot cause a wrong result."""
 
