@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import campaign_faults as faults
 import pytest
@@ -18,7 +19,7 @@ from click.testing import CliRunner
 
 from hlocheck.difftest.campaign import Settings, cluster, open_campaign
 from hlocheck.difftest.cli import main
-from hlocheck.ir import InputError
+from hlocheck.ir import ExecutionError, InputError
 
 pytest.importorskip("ray")
 MODULES = 80
@@ -82,15 +83,39 @@ def test_a_campaign_outlives_one_of_its_nodes(tmp_path):
         (Settings("gpu"), 0, (16, 0)),
         (Settings("gpu", options={"device": "simulator"}), 8, (16, 0)),
         (Settings("iree"), 8, (16, 0)),
+        (Settings("xla", devices=(2,)), 8, (4, 2)),
+        (Settings("xla", options={"platform": "cpu"}), 8, (16, 0)),
     ],
 )
 def test_each_worker_gets_the_gpus_of_its_largest_module(settings, gpus, plan):
-    assert cluster._plan(settings, None, {"CPU": 16.0, "GPU": float(gpus)}) == plan
+    assert cluster._plan(settings, None, [{"CPU": 16.0, "GPU": float(gpus)}]) == plan
 
 
-def test_too_few_gpus():
-    with pytest.raises(InputError, match="a worker needs 1 and 4"):
-        cluster._plan(Settings("gpu", devices=(4,)), None, {"CPU": 16.0, "GPU": 2.0})
+@pytest.mark.parametrize("jobs", [None, 1])
+def test_a_worker_must_fit_one_node(jobs):
+    settings, small = Settings("gpu", devices=(4,)), {"CPU": 16.0, "GPU": 3.0}
+    with pytest.raises(InputError, match="4 GPUs on one node, and none has more than 3"):
+        cluster._plan(settings, jobs, [small] * 4)
+    assert cluster._plan(settings, jobs, [small, small, {"CPU": 2.0, "GPU": 6.0}]) == (1, 4)
+
+
+def test_only_jobs_waits_for_an_empty_cluster():
+    assert cluster._plan(Settings("ref"), 3, [{}]) == (3, 0)
+    with pytest.raises(InputError, match="give --jobs"):
+        cluster._plan(Settings("ref"), None, [{}])
+
+
+def test_a_worker_stops_waiting_once_no_node_could_take_it(monkeypatch):
+    ray = mock.Mock(exceptions=mock.Mock(RayError=OSError))
+    ray.wait.return_value = [], []
+    ray.nodes.return_value = [
+        {"Alive": False, "Resources": {"CPU": 1.0, "GPU": 2.0}},
+        {"Alive": True, "Resources": {"CPU": 1.0, "GPU": 1.0}},
+    ]
+    monkeypatch.setattr(cluster, "_ray", lambda: ray)
+    monkeypatch.setattr(cluster, "_MOST_SECONDS_WITHOUT_A_NODE", 0.01)
+    with pytest.raises(ExecutionError, match="2 GPUs on one node"):
+        cluster.RayWorker(None, 2).start()
 
 
 def test_a_dead_or_bad_address_is_an_error_at_once(tmp_path):

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import hashlib
 import logging
+import math
 import os
 import pickle
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,10 @@ from .settings import Settings
 
 _POLL_SECONDS = 0.5
 _CONNECT_SECONDS = 10
+_MOST_SECONDS_WITHOUT_A_NODE = 600
 _PACKAGE = Path(__file__).parents[2]
+
+Resources = Mapping[str, float]
 
 
 def _ray() -> Any:
@@ -29,6 +34,23 @@ def _ray() -> Any:
     except ImportError:
         raise InputError("--ray needs Ray: install hlocheck with its `ray` extra") from None
     return ray
+
+
+def _nodes() -> list[Resources]:
+    return [node["Resources"] for node in _ray().nodes() if node["Alive"]]
+
+
+def _room(nodes: Sequence[Resources], gpus: float) -> int:
+    """The workers that fit. None can span two nodes."""
+    return sum(
+        int(min(n.get("CPU", 0), n.get("GPU", 0) // gpus if gpus else math.inf)) for n in nodes
+    )
+
+
+def _no_room(nodes: Sequence[Resources], gpus: float) -> str:
+    most = max((node.get("GPU", 0) for node in nodes if node.get("CPU")), default=None)
+    found = "none has a CPU" if most is None else f"none has more than {most:g}"
+    return f"a worker needs a CPU and {gpus:g} GPUs on one node, and {found}"
 
 
 @functools.cache
@@ -63,7 +85,7 @@ class _Host:
 
 
 class RayWorker:
-    """As `Worker`. One whose node goes away waits for room on another."""
+    """As `Worker`. One whose node goes away waits for room on another, while any could have it."""
 
     def __init__(self, prepare: Callable[[], object] | None, gpus: float) -> None:
         self._prepare, self._gpus = prepare, gpus
@@ -75,7 +97,8 @@ class RayWorker:
             host = _ray().remote(_Host).options(num_cpus=1, num_gpus=self._gpus)
             limits = {k: v for k, v in os.environ.items() if k.startswith("HLOCHECK_MAX_")}
             self._actor = host.remote(pickle.dumps(self._prepare), limits)
-            if self._result(self._actor.source_digest.remote()) != _source_digest():
+            digest = self._result(self._actor.source_digest.remote(), is_placed=False)
+            if digest != _source_digest():
                 raise ExecutionError("a node has another version of hlocheck than this machine")
         self._perform("start")
 
@@ -97,12 +120,16 @@ class RayWorker:
             raise error
         return value
 
-    def _result(self, promise: Any) -> Any:
-        ray = _ray()
+    def _result(self, promise: Any, is_placed: bool = True) -> Any:
+        ray, last_fitted = _ray(), time.monotonic()
         try:
             while not ray.wait([promise], timeout=_POLL_SECONDS)[0]:
                 if self._interrupted.is_set():
                     raise WorkerLostError("node", "interrupted")
+                if is_placed or _room(nodes := _nodes(), self._gpus):
+                    last_fitted = time.monotonic()
+                elif time.monotonic() - last_fitted > _MOST_SECONDS_WITHOUT_A_NODE:
+                    raise ExecutionError(_no_room(nodes, self._gpus))
             return ray.get(promise)
         except ray.exceptions.RayError as error:
             self.stop()
@@ -122,16 +149,18 @@ def _require_listener(address: str) -> None:
         raise InputError(f"cannot reach Ray at {address}: {error}") from None
 
 
-def _plan(settings: Settings, jobs: int | None, resources: dict[str, float]) -> tuple[int, int]:
+def _plan(settings: Settings, jobs: int | None, nodes: Sequence[Resources]) -> tuple[int, int]:
     """How many workers, and how many GPUs each."""
-    cores, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-    each = max(settings.devices) if settings.traits.uses_gpus and gpus else 0
-    room = min(cores, gpus // each) if each else cores
-    if not (jobs or room):
-        raise InputError(
-            f"the cluster has {cores} CPUs and {gpus} GPUs, and a worker needs 1 and {each}; "
-            "give --jobs to wait for it to grow"
+    has_gpus = any(node.get("GPU") for node in nodes)
+    each = max(settings.devices) if settings.traits.uses_gpus and has_gpus else 0
+    room = _room(nodes, each)
+    # A cluster that scales on demand may have only its head, which takes no work.
+    is_empty = not any(node.get("CPU") for node in nodes)
+    if not (room or (jobs and is_empty)):
+        advice = (
+            "give --jobs to wait for the cluster to grow" if is_empty else "ask for fewer --devices"
         )
+        raise InputError(f"{_no_room(nodes, each)}; {advice}")
     return jobs or room, each
 
 
@@ -145,7 +174,7 @@ def ray_workers(address: str, settings: Settings, jobs: int | None) -> Iterator[
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot join Ray at {address}: {error}") from None
     try:
-        count, gpus = _plan(settings, jobs, ray.cluster_resources())
+        count, gpus = _plan(settings, jobs, _nodes())
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news of lost nodes.
             yield [RayWorker(settings.prepare, gpus) for _ in range(count)]
     finally:
