@@ -11,10 +11,15 @@ from .sharding import Kind, Sharding, read_shardy, read_shardy_mesh
 
 TO_LOCAL = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
 TO_GLOBAL = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
+TO_OUTPUT = "allow_spmd_sharding_propagation_to_output"
+
+
+def is_marker(op: Instruction) -> bool:
+    return op.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL
 
 
 def has_manual_region(module: Module) -> bool:
-    return any(i.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL for i in module.entry.walk())
+    return any(map(is_marker, module.entry.walk()))
 
 
 def shardy_meshes(module: Module) -> dict[str, Mesh]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from .attributes import Alias
 from .builder import Builder, without_dead_code
+from .devices import is_sharded
 from .errors import UnsupportedError
+from .manual import TO_OUTPUT
 from .module import ENTRY_ATTRIBUTES, Computation, Instruction, Module
 from .ops.external import is_ignorable_effect
 from .rewrite import rewrite_module
@@ -71,6 +73,9 @@ def _respelled(b: Builder, op: Instruction) -> Instruction:
         return b.pack(op.shape, (b.op("after-all") for _ in op.shape.leaves()))
     if op.opcode == "fusion":
         return b.inline(op.called[0], op.operands)
+    if op.opcode == "copy" and op.shape.is_array and op.shardings:
+        constraint = {"custom_call_target": "Sharding", "sharding": op.attr("sharding")}
+        return b.op("custom-call", *op.operands, shape=without_layouts(op.shape), **constraint)
     if op.opcode in ("copy", "domain", "add-dependency"):
         return op.operands[0]
     if op.opcode == "bitcast":
@@ -107,11 +112,14 @@ def _flat_entry(entry: Computation) -> Computation:
     def passed(parameter: Instruction) -> Instruction:
         if parameter.shape.is_array:  # A copy keeps its sharding.
             return b.copy(parameter, (), number=next(numbers))
+        own: list[dict[str, Any]] = [{"sharding": s} for s in parameter.shardings]
         leaves = [
-            b.op("parameter", shape=leaf, number=next(numbers))
+            b.op("parameter", shape=leaf, number=next(numbers), **sharding)
             if leaf.is_array
             else b.op("after-all")
-            for leaf in parameter.shape.leaves()
+            for leaf, sharding in zip(
+                parameter.shape.leaves(), own or itertools.repeat({}), strict=False
+            )
         ]
         return b.pack(parameter.shape, leaves)
 
@@ -146,6 +154,10 @@ def portable(module: Module) -> Module:
     plain = rewrite_module(module, _respelled, without_dead_code, ENTRY_ATTRIBUTES)
     entry = _flat_entry(plain.entry)
     attributes = dict(plain.attributes)
+    # As for JAX, a result that has no sharding gets the one that propagation gives it.
+    allowed = str(module.attributes.get(TO_OUTPUT, "false" if entry.root.shardings else "true"))
+    if is_sharded(module) and "false" not in allowed.lower():
+        attributes[TO_OUTPUT] = "{true}"
     if aliases := _flat_aliases(module):
         attributes["input_output_alias"] = tuple(
             alias if entry.root.shape.is_tuple else alias._replace(output=()) for alias in aliases

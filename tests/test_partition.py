@@ -68,6 +68,9 @@ def collectives(module):
         "u = s32[2,3] slice(x), slice={[0:2],[0:3]}\ny = s32[5,7] dynamic-update-slice(x, u, i, i)",
         "y = s32[3,7] gather(x, k), offset_dims={1}, collapsed_slice_dims={0}, "
         "start_index_map={0}, index_vector_dim=1, slice_sizes={1,7}",
+        "j = s32[5] iota(), iota_dimension=0\ny = s32[5,2] gather(x, j), offset_dims={1}, "
+        "operand_batching_dims={0}, start_indices_batching_dims={0}, collapsed_slice_dims={}, "
+        "start_index_map={1}, index_vector_dim=1, slice_sizes={1,2}",
         "u = s32[3,7] slice(x), slice={[0:3],[0:7]}\ny = s32[5,7] scatter(x, k, u), "
         "update_window_dims={1}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, "
         "index_vector_dim=1, to_apply={add s32}",

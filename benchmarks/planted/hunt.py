@@ -1,6 +1,6 @@
 """The CPU time that an unrestricted campaign takes to find each planted fault.
 
-    python benchmarks/planted/hunt.py [--seed S] [--limit SECONDS] [PART OF A NAME...]
+    python benchmarks/planted/hunt.py [--seed S] [--limit SECONDS] [--sharded] [PART OF A NAME...]
 
 One campaign serves for all. It starts with every fault planted in a copy of the sources. A failure
 is traced to one fault by bisection; that fault is taken out, and the same modules are run again.
@@ -107,17 +107,22 @@ def main() -> None:
     parser.add_argument("--limit", type=float, default=300, help="CPU seconds of the campaign")
     for name in ("--ops", "--types"):  # To see whether a fault that was missed can show at all.
         parser.add_argument(name, type=lambda text: tuple(text.split(",")), default=())
+    parser.add_argument("--sharded", action="store_true", help="hunt the partitioner's faults")
     args = parser.parse_args()
-    faults = [
-        f for f in load_faults() if any(n in f"{f.area} {f.name}" for n in args.names or [""])
-    ]
+    faults = [f for f in load_faults() if (f.area == "partitioner") == args.sharded]
+    faults = [f for f in faults if any(n in f"{f.area} {f.name}" for n in args.names or [""])]
     if not faults:
         parser.error("no fault has such a name")
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"seed": args.seed, "ops": args.ops, "types": args.types}
+        settings = {
+            "seed": args.seed,
+            "ops": args.ops,
+            "types": args.types,
+            "sharded": args.sharded,
+        }
         times = hunt(faults, settings, args.limit, Path(folder).resolve())
     print(
         f"\n{sum(seconds <= args.limit for seconds in times)} of {len(times)} found within "

@@ -13,6 +13,7 @@ from hlocheck.difftest.oracle.checking import judge, quick_check
 from hlocheck.difftest.process.workers import keep_freed_memory
 
 DEVICES = (1, 1, 1, 4)
+_SHARDED_DEVICES = (2, 4)
 _STRIDE = PACK * len(DEVICES) // DEVICES.count(1)
 """The module numbers that one pack spans."""
 _FAULTY = ("fail", "unsupported")
@@ -37,7 +38,8 @@ def search(
     if skips_a_pack:
         print(f"the pack from module {progress.modules} is left out: it killed the process")
         progress.modules += _STRIDE
-    settings = TrialSettings(**chosen, devices=DEVICES, options={"device": "simulator"})
+    devices = _SHARDED_DEVICES if chosen["sharded"] else DEVICES
+    settings = TrialSettings(**chosen, devices=devices, options={"device": "simulator"})
     while progress.seconds < limit:
         saved.write_bytes(pickle.dumps(progress))
         started, numbers = time.process_time(), range(progress.modules, progress.modules + _STRIDE)

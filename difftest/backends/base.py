@@ -103,6 +103,15 @@ class DescribesKernels(Protocol):
 
 
 @runtime_checkable
+class HasCopies(Protocol):
+    """A backend that partitions sharded modules has this, so that every device is judged."""
+
+    def run_copies(self, module: Module, args: Sequence[Any]) -> list[Any]:
+        """Global results, so many that each device's copy of each part is in one of them."""
+        ...
+
+
+@runtime_checkable
 class HasNotes(Protocol):
     def notes(self, module: Module) -> list[str]:
         """What a verdict must say of how this module has just been run."""

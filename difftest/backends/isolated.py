@@ -1,6 +1,6 @@
 """Runs one of hlocheck's own backends in a subprocess, where it may crash or hang."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from ...ir import ExecutionError, Module
 from ..bounds import Profile
 from ..process.workers import Worker
 from . import get_backend
-from .base import Backend, Traits, traits_of
+from .base import Backend, HasCopies, Traits, traits_of
 
 _worker = Worker()
 
@@ -17,6 +17,15 @@ def _run(
     name: str, options: dict[str, Any], module: Module, device_args: Sequence[Sequence[Any]]
 ) -> list[Any]:
     return get_backend(name, **options).run(module, device_args)
+
+
+def _run_copies(
+    name: str, options: dict[str, Any], module: Module, args: Sequence[Any]
+) -> list[Any]:
+    backend = get_backend(name, **options)
+    if isinstance(backend, HasCopies):
+        return backend.run_copies(module, args)
+    return backend.run(module, [args])
 
 
 @dataclass
@@ -44,8 +53,14 @@ class IsolatedBackend:
         self.inner.require_available()
 
     def run(self, module: Module, device_args: Sequence[Sequence[Any]]) -> list[Any]:
+        return self._call(_run, module, device_args)
+
+    def run_copies(self, module: Module, args: Sequence[Any]) -> list[Any]:
+        return self._call(_run_copies, module, args)
+
+    def _call(self, function: Callable[..., list[Any]], *given: Any) -> list[Any]:
         try:
-            return _worker.call(_run, (self.name, self.options, module, device_args), self.timeout)
+            return _worker.call(function, (self.name, self.options, *given), self.timeout)
         except ExecutionError:
             _worker.stop()  # After some errors, CUDA fails every later call of the process.
             raise

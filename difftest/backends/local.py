@@ -12,7 +12,9 @@ from ...gpu.analysis.products import may_use_fp8, may_use_tf32
 from ...gpu.options import CHOICES, Options, Topology
 from ...gpu.passes import OPTIONAL_PASSES, run_passes
 from ...gpu.passes.dynamic import is_dynamic
+from ...gpu.program import PartitionedProgram
 from ...ir import Module, UnsupportedError, parse
+from ...ir.devices import is_sharded
 from ..bounds import Profile
 from .base import Backend, DeviceArgs, Traits, split_names
 from .plans import draw_options
@@ -134,12 +136,27 @@ class GpuBackend:
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         return self.run_observed(module, device_args, None)
 
+    def _program(self, module: Module) -> gpu.Program:
+        if self._last is None or self._last[0] is not module:
+            self._last = module, self.compile(module)
+        return self._last[1]
+
+    def run_copies(self, module: Module, args: Sequence[Any]) -> list[Any]:
+        if not isinstance(program := self._program(module), PartitionedProgram):
+            return self.run(module, [args])
+        results = program.run_copies(*args)
+        self.strategies.update(program.strategies())
+        return results
+
+    def notes(self, module: Module) -> list[str]:
+        if not is_sharded(module) or isinstance(self._program(module), PartitionedProgram):
+            return []
+        return ["it was not partitioned, so its shardings had no effect; try -O partition=true"]
+
     def run_observed(
         self, module: Module, device_args: DeviceArgs, observe: Callable[..., None] | None
     ) -> list[Any]:
-        if self._last is None or self._last[0] is not module:
-            self._last = module, self.compile(module)
-        program = self._last[1]
+        program = self._program(module)
         results = (
             [program.run(*device_args[0], observe=observe)]
             if len(device_args) == 1

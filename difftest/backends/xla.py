@@ -27,6 +27,7 @@ from .foreign import (
     runner_source,
     shared_process,
 )
+from .partitioning import require_partitioned
 
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
@@ -193,14 +194,24 @@ class XlaBackend:
                 self._worker(devices).stop()
             raise sorted_out(error) from None
 
-    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        results = self._call(
-            "run", partial(_called_back, module), **self.request(module, device_args)
-        )
+    def _results(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        request = self.request(module, device_args)
+        if request["global_shapes"] is not None:
+            settings = {name: request[name] for name in ("hlo", "grid", "options", "platform")}
+            shapes = [list(x.shape) for x in request["device_args"][0]]
+            require_partitioned(module, self._call("parameter_tiles", **settings, shapes=shapes))
+        results = self._call("run", partial(_called_back, module), **request)
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 
+    def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        return self._results(module, device_args)[: len(device_args)]
+
+    def run_copies(self, module: Module, args: Sequence[Any]) -> list[Any]:
+        return self._results(module, [args])
+
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
-        source = runner_source(self.runner, "describe", "changing_passes", "milliseconds")
+        unused = "describe", "changing_passes", "milliseconds", "parameter_tiles"
+        source = runner_source(self.runner, *unused)
         return Script(source, self.request(module, device_args), self.environment(len(device_args)))
 
     def milliseconds(self, module: Module, args: Sequence[Any], rounds: int, batch: int) -> float:

@@ -29,7 +29,7 @@ from .interval import (
     working_type,
 )
 from .observer import Observer, are_exact, bounds
-from .sums import of_partial_sums, roundings
+from .sums import of_partial_sums, partial_type, roundings
 
 _TF32_OVERFLOW = (2 - 2.0**-11) * 2.0**127
 
@@ -120,12 +120,13 @@ def _bilinear(
         if not (is_exact & (error != 0)).any():
             break
     error = np.where(is_exact, 0, error) + of_partial_sums(run.profile, element, summed, size)
+    stored = partial_type(run.profile, element, summed)
     if _may_round_products(run, op):
         fits = (spread == 0) & (size < grid / (2 * unit_roundoff(element)))
         lost = unit_roundoff(element) * size + terms * float(element.finfo.smallest_subnormal)
         error = error + np.where(fits & (grid >= element.finfo.smallest_subnormal), 0, lost)
     total = unless(
-        ~(size + error < float(info.max)),
+        ~(size + error < float(stored.finfo.max if stored is not summed else info.max)),
         around(accumulator, contract(a.centre, b.centre), spread + error, run.outward),
     )
 

@@ -62,11 +62,16 @@ def of_partial_sums(
     profile: Profile, element: ElementType, accumulator: ElementType, size: Array
 ) -> Any:
     """The further error where the parts of a sum are stored, and then added, in a narrower type."""
-    is_narrower = element.is_float and element.bits < accumulator.bits
-    if not (profile.partial_sums and is_narrower):
+    if partial_type(profile, element, accumulator) is accumulator:
         return 0
     tiny = float(element.finfo.smallest_subnormal) * (size > 0)
     return profile.partial_sums * (unit_roundoff(element) * size + tiny)
+
+
+def partial_type(profile: Profile, element: ElementType, accumulator: ElementType) -> ElementType:
+    """The narrowest in which a part of a sum or a product may be stored."""
+    is_narrower = element.is_float and element.bits < accumulator.bits
+    return element if profile.partial_sums and is_narrower else accumulator
 
 
 def _sum(
@@ -120,7 +125,8 @@ def _sum(
     nan = (total(lambda x: x.nan) > 0) | (may_fall & may_rise)
     result = rounded(element, low, high, nan, not profile.rounds_each_op)
     half_open = total(lambda x: np.isinf(x.magnitude) & (x.low != x.high)) > 0
-    result = unless(half_open | ~(size + error <= float(info.max)), result)
+    most = float(partial_type(profile, element, accumulator).finfo.max)
+    result = unless(half_open | ~(size + error <= most), result)
     return where(
         (total(lambda x: x.must_be_nan) > 0) | (falls & rises & (size <= float(info.max))),
         not_a_number(element),
@@ -176,10 +182,11 @@ def combined(
         )
         return join(real, imag, element)
     if terms[0].is_inexact_type and opcode in ("add", "multiply"):
+        stored = partial_type(profile, element, accumulator)
         return (
             _sum(fold, terms, accumulator, profile)
             if opcode == "add"
-            else _product(fold, terms, accumulator, not profile.rounds_each_op)
+            else _product(fold, terms, stored, not profile.rounds_each_op)
         )
     low, high = (fold(opcode, [x.planes[n] for x in terms]) for n in range(2))
     if element.is_float:

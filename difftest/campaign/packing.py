@@ -32,6 +32,7 @@ def can_be_packed(run: Run) -> bool:
     ops = list(run.module.entry.walk())
     return (
         len(run.device_args) == 1
+        and run.module.num_partitions == 1
         and not any("channel_id" in op.attributes for op in ops)
         and sum(op.shape.nbytes for op in ops) <= _MOST_BYTES
     )

@@ -33,6 +33,8 @@ class Settings(trials.TrialSettings):
         own = {f.name: getattr(self, f.name) for f in fields(trials.TrialSettings)}
         if self.rare is None:  # A campaign from before there was this field keeps its folder.
             del own["rare"]
+        if not self.sharded:
+            del own["sharded"]
         return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
 
     def handling(self) -> dict[str, Any]:

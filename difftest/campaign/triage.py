@@ -27,6 +27,7 @@ from ..process.workers import heartbeat
 from ..reducer.predicates import symptom
 from ..transform.retyping import retyped
 from ..transform.runs import Run
+from ..transform.shardings import parameter_for
 from ..transform.surgery import entry_values, with_entry, without_calls
 from .trials import Recipe
 
@@ -82,7 +83,7 @@ def _excerpt(
     b, copies, inputs = Builder(entry.name), {}, []
     for op in (op for op in entry.instructions if op in cone):
         for x in dict.fromkeys(x for x in op.operands if x not in copies):
-            copies[x] = b.parameter(x.shape, x.name)
+            copies[x] = parameter_for(b, x)
             inputs.append(x)
         copies[op] = b.copy(op, [copies[x] for x in op.operands])
     args = [tuple(own[x] for x in inputs) for own in values]

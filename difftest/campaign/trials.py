@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ...ir import LimitError, limits, parse
+from ...ir import InputError, LimitError, limits, parse
 from ..backends import Backend, get_backend
-from ..backends.base import HasPlans, HasPreview, Traits, traits_of
+from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, traits_of
 from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
 from ..generate.mutation import NoMutantError, Original, draw_mutant, require_mutants
 from ..generate.recipe import Generated, draw_module, validate
+from ..generate.sharded import SHARDED_ELEMENTS, draw_sharded
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from ..generate.usage import RARE_SHARE
 from ..oracle.checking import judge, prepared, quick_check
@@ -60,6 +61,8 @@ class TrialSettings:
     """The HLO text of modules to vary, instead of making new ones."""
     rare: float | None = field(default=None, kw_only=True)
     """The share of the modules that may have types and ops which programs seldom use."""
+    sharded: bool = field(default=False, kw_only=True)
+    """Whether modules are of global arrays with shardings, for the backend to partition."""
 
     @property
     def traits(self) -> Traits:
@@ -67,13 +70,18 @@ class TrialSettings:
 
     def scope(self, devices: int) -> Scope:
         usual = NATIVE_ELEMENTS if self.traits.is_native else SIMULATED_ELEMENTS
+        usual = SHARDED_ELEMENTS if self.sharded else usual
         limit = usual if self.max_elements is None else self.max_elements
         rare = RARE_SHARE if self.rare is None else self.rare
-        return Scope(devices, self.ops, self.types, limit, rare)
+        return Scope(devices, self.ops, self.types, limit, rare, self.sharded)
 
     def validate(self) -> None:
         for devices in self.devices:
             validate(self.scope(devices))
+        if self.sharded and self.mutate:
+            raise InputError("sharded modules are always new ones, so they cannot be mutants")
+        if self.sharded and not isinstance(get_backend(self.backend, **self.options), HasCopies):
+            raise InputError(f"{self.backend} does not partition modules; gpu, xla and xla-gpu do")
         require_mutants(map(_original, self.mutate), self.scope(1))
 
 
@@ -91,7 +99,8 @@ class Recipe(NamedTuple):
     def draw(self, choices: Choices) -> Generated:
         if self.original:
             return draw_mutant(choices, _original(self.original), self.scope, **self.steering)
-        return draw_module(choices, self.scope, **self.steering)
+        draw = draw_sharded if self.scope.sharded else draw_module
+        return draw(choices, self.scope, **self.steering)
 
     def generate(self) -> Generated:
         from ..generate.engine import generate  # Hypothesis is slow to import.

@@ -156,6 +156,9 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     help="Generate replicated modules.",
 )
 @click.option(
+    "--sharded", is_flag=True, help="Generate global modules with shardings over --devices instead."
+)
+@click.option(
     "--ops",
     multiple=True,
     callback=comma_separated,

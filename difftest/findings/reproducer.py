@@ -43,6 +43,7 @@ def array(dtype, shape, values):
 _OWN_RUNNER = """
 from hlocheck import ir
 from hlocheck.difftest.backends import get_backend
+from hlocheck.difftest.oracle.sharded import with_copies
 from hlocheck.ir.values import flatten
 
 
@@ -53,7 +54,8 @@ def run(backend, options, hlo, device_args):
         shape.nest(args.pop(0) if leaf.is_array else None for leaf in shape.leaves())
         for args in map(list, device_args)
     ]
-    results = get_backend(backend, **options).run(module, nested)
+    executor = with_copies(get_backend(backend, **options), module, nested)
+    results = executor.run(module, nested)
     return [[x for x in flatten(result) if x is not None] for result in results]
 """
 
@@ -73,7 +75,8 @@ def is_wrong(got, low, high, may_be_nan):
 
 for attempt in range(RUNS):
     for device, results in enumerate(run(**REQUEST)):
-        for n, (got, (dtype, low, high, may_be_nan)) in enumerate(zip(results, ALLOWED[device])):
+        allowed = ALLOWED[device % len(ALLOWED)]  # A sharded module gives each copy of its result.
+        for n, (got, (dtype, low, high, may_be_nan)) in enumerate(zip(results, allowed)):
             place = f"result {n} on device {device}, run {attempt + 1}"
             if (got.dtype.name, got.shape) != (dtype, low.shape):
                 raise SystemExit(f"WRONG: {place} is {got.dtype}{got.shape}, not {dtype}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import without_dead_code
+from ...ir.manual import is_marker
 from ...ir.registry import registrar
 from ...ir.types import TYPES, ElementType, element_type
 from ...ref.numerics import Array
@@ -73,7 +74,7 @@ def _with_callees(ops: Sequence[Instruction]) -> list[Instruction]:
 
 def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
     """The static arrays from which `x` is made, in at most this many ops."""
-    for operand in x.operands[:3] if depth else ():
+    for operand in x.operands[:3] if depth and not is_marker(x) else ():
         if operand.shape.is_array and not operand.shape.dynamic:
             yield operand
             yield from ancestors(operand, depth - 1)

@@ -64,6 +64,8 @@ def validate(scope: Scope) -> None:
     for what, count in (("devices", scope.devices), ("max_elements", scope.max_elements)):
         if count < 1:
             raise InputError(f"{what} must be at least 1, not {count}")
+    if scope.sharded and scope.devices < 2:
+        raise InputError("a sharded module needs at least 2 devices")
     if not 0 <= scope.rare <= 1:
         raise InputError(f"rare is a share of the modules, from 0 to 1, not {scope.rare}")
     steps = [*GENERATORS, *MOTIFS]
@@ -95,7 +97,7 @@ def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, A
 
 
 @grouped
-def _results(d: Draft) -> list[Instruction]:
+def chosen_results(d: Draft) -> list[Instruction]:
     """What nothing uses, and now and then a value that is used, an argument, or one twice."""
     used = {x for op in d.b.instructions for x in op.operands}
     also = d.subset(filter(used.__contains__, d.pool), 0.03 if d.swarm.is_chain else 0.2)
@@ -128,7 +130,7 @@ def draw_module(
     d.steps(step_counts, min(max_steps, _MOST_HUGE_STEPS) if d.room() > 1 << 20 else max_steps)
     if not d.taken:
         d.attempt(step_names(scope)[0])
-    return finished(d, _results(d), "generated")
+    return finished(d, chosen_results(d), "generated")
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:

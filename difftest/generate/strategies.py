@@ -21,6 +21,7 @@ from .example import Example
 from .guidance import Guidance
 from .mutation import NoMutantError, Original, draw_mutant, require_mutants
 from .recipe import MOST_STEPS, draw_module, validate
+from .sharded import draw_sharded
 from .swarm import ANY, SIMULATED_ELEMENTS, Scope, draw_swarm
 from .usage import RARE_SHARE
 
@@ -52,18 +53,24 @@ def modules(
     max_steps: int = MOST_STEPS,
     max_elements: int = SIMULATED_ELEMENTS,
     rare: float = RARE_SHARE,
+    sharded: bool = False,
 ) -> SearchStrategy[Example]:
     """Valid modules with their arguments.
 
     `ops` and `types` name what the steps are to be about; others appear where operands need repair.
     No array has more than `max_elements` elements. `rare` is the share of the modules that may have
-    types and ops which programs seldom use.
+    types and ops which programs seldom use. With `sharded`, they are of global arrays, with
+    shardings over 4 devices unless `devices` is more than 1.
     """
     scope = _scope(devices, ops, types, max_elements, rare)
+    scope = (
+        scope._replace(devices=devices if devices > 1 else 4, sharded=True) if sharded else scope
+    )
+    draw = draw_sharded if sharded else draw_module
     if max_steps < 1:
         raise InputError(f"max_steps must be at least 1, not {max_steps}")
     return _strategy(
-        lambda choices: draw_module(choices, scope, max_steps=max_steps).example(),
+        lambda choices: draw(choices, scope, max_steps=max_steps).example(),
         "modules",
         ops=ops,
         types=types,

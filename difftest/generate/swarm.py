@@ -101,6 +101,8 @@ class Scope(NamedTuple):
     max_elements: int = SIMULATED_ELEMENTS
     rare: float = RARE_SHARE
     """The share of the modules that may have types and ops which programs seldom use."""
+    sharded: bool = False
+    """Whether a module is of global arrays, which are spread over the devices."""
 
 
 @dataclass

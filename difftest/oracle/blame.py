@@ -1,18 +1,21 @@
 """Says which instruction, kernel and pass a wrong result is due to, or that it is only rounding."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from ...ir import HloError, Instruction
 from ..backends import get_backend
 from ..backends.base import DescribesKernels, HasPasses
 from ..transform.runs import Run
+from ..transform.shardings import unsharded
 from ..transform.surgery import prefix
 from .check import Check
 from .expectation import Expectation
 from .kernels import judge_kernels
 from .partitioned import first_departure
 from .policy import QUICK, Policy
+from .sharded import is_run_sharded
 from .sources import original, source_of, stack_of
 from .verdict import Verdict
 
@@ -180,11 +183,31 @@ def _with_kernel(check: Check, verdict: Verdict) -> Verdict:
     return replace(verdict, message="\n".join(filter(None, [verdict.message, text])))
 
 
+def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
+    """Tries a sharded module that has failed again, without its shardings."""
+    given = check.expected
+    is_own = verdict.failure and check.subject is given.module
+    if not (is_own and is_run_sharded(given.module, given.device_args)):
+        return verdict
+    lines = [verdict.message]
+    if len(check.results or ()) > 1:
+        lines.append("devices that should hold copies of one part of the result disagree")
+    plain, policy = unsharded(given.module), _again(verdict, given.policy)
+    with suppress(HloError):
+        whole = Check(Expectation(plain, given.device_args, given.profile, policy), check.backend)
+        if whole.verdict().verdict in ("pass", "inconclusive") and whole.results:
+            lines = [line for line in lines if line != _ONLY_TOGETHER]
+            lines.append("only the sharded form is wrong, so suspect the partitioner")
+            verdict = replace(verdict, only_sharded=True)
+    return replace(verdict, message="\n".join(filter(None, lines)))
+
+
 def blamed(check: Check, verdict: Verdict) -> Verdict:
     thorough = check.expected.policy.thorough
     if verdict.verdict == "fail":
         verdict = with_culprit(check, verdict, search=thorough)
         verdict = _with_kernel(check, verdict) if thorough else verdict
+        verdict = with_partitioner(check, verdict)
         is_fault = verdict.culprit or verdict.tier != "tolerance"
         if thorough and is_fault and verdict.runs == 1:
             return replace(verdict, passes=_hiding_passes(check, verdict))

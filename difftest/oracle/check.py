@@ -32,6 +32,7 @@ from .nonfinite import NonFinite
 from .partitioned import Partitioned
 from .progress import doing
 from .running import run_backend
+from .sharded import is_run_sharded, require_one_meaning, with_copies
 from .sources import describe, original
 from .spread import Fit, small
 from .step import StepNotes, Support
@@ -120,9 +121,8 @@ class Check:
             return ahead
         doing(f"running {self.backend.name}")
         expected = self.expected
-        return run_backend(
-            self.backend, self.subject, expected.device_args, blank, expected.is_hang
-        )
+        backend = with_copies(self.backend, self.subject, expected.device_args)
+        return run_backend(backend, self.subject, expected.device_args, blank, expected.is_hang)
 
     def run_ahead(self) -> None:
         """Make the first run now, so that a limit of the backend's is met before the long work."""
@@ -142,6 +142,7 @@ class Check:
                 if self.results is None or mismatches or self._is_further(results):
                     self.results, self._judged_run = results, run
                 if mismatches:
+                    require_one_meaning(self.expected.module, self.expected.device_args)
                     return self._wrong(blank, blank.tier, mismatches)
             del results
             if run == 1 and not policy.repeat:
@@ -155,7 +156,9 @@ class Check:
         return replace(blank, verdict="fail", failure="wrong result", **facts)
 
     def _for_each(self, values: list[Any], results: list[Any]) -> list[Any]:
-        return values * len(results) if isinstance(self.backend, Partitioned) else values
+        is_sharded = is_run_sharded(self.subject, self.expected.device_args)
+        has_copies = is_sharded or isinstance(self.backend, Partitioned)
+        return values * (len(results) or 1) if has_copies else values
 
     def _outside_bounds(self, results: list[Any]) -> tuple[Mismatch, ...]:
         expected = self.expected
@@ -167,7 +170,8 @@ class Check:
         bounds = self._for_each(self.bounds, results)
         if len(bounds) != len(results):
             return (Mismatch("result", 1, 1, (f"got results for {len(results)} devices",)),)
-        return mismatches_in(bounds, results, expected.names)
+        holder = "on device" if expected.device_args[1:] else "in copy"
+        return mismatches_in(bounds, results, expected.names, holder)
 
     def _is_further(self, results: list[Any]) -> bool:
         near, far = (
@@ -202,7 +206,8 @@ class Check:
         """Whether what went wrong in another run went wrong in the judged one too."""
         results = self.results or []
         away = distance(results, self._for_each(self.expected.reference, results))
-        return away > 0 and distance(results, steps.results) < away / 2
+        theirs = self._for_each(steps.results, results) if not steps.results[1:] else steps.results
+        return away > 0 and distance(results, theirs) < away / 2
 
     # Is it right?
 
@@ -264,7 +269,8 @@ class Check:
 
     def _copy_of(self, leaf: Leaf) -> Array:
         assert self.steps
-        return np.asarray(flatten(self.steps.results[leaf.device])[leaf.number])
+        results = self.steps.results
+        return np.asarray(flatten(results[leaf.device % len(results)])[leaf.number])
 
     def _is_as_copy(self, leaf: Leaf) -> bool:
         return same_bits([leaf.actual], [self._copy_of(leaf)])

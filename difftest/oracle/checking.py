@@ -9,7 +9,7 @@ from ...ir.devices import is_global
 from ..backends.base import Backend, HasNotes
 from ..bounds.profile import optimizing
 from ..transform.runs import DeviceArgs
-from .blame import blamed, with_culprit
+from .blame import blamed, with_culprit, with_partitioner
 from .check import Check
 from .expectation import Expectation
 from .explaining import explained
@@ -90,7 +90,8 @@ def quick_check(module: Module, device_args: DeviceArgs, backend: Backend) -> Ve
 
 def briefly(check: Check) -> Verdict:
     """Without the searches for blame, which cost less once the module is small."""
-    return explained(check, with_culprit(check, check.verdict(), search=False))
+    verdict = with_culprit(check, check.verdict(), search=False)
+    return explained(check, with_partitioner(check, verdict))
 
 
 def judge(module: Module, device_args: DeviceArgs, backend: Backend) -> tuple[Verdict, Any]:

@@ -110,14 +110,17 @@ def _worst_elements(
 
 
 def mismatches_in(
-    bounds: Sequence[Any], results: Sequence[Any], names: str | Sequence[str] = "result"
+    bounds: Sequence[Any],
+    results: Sequence[Any],
+    names: str | Sequence[str] = "result",
+    holder: str = "on device",
 ) -> tuple[Mismatch, ...]:
     """Each has a value for each device. `names` is for the value, or for each of its leaves."""
     what = names if isinstance(names, str) else "result"
     found = []
     for device, (allowed, result) in enumerate(zip(bounds, results, strict=True)):
         expected, actual = flatten(allowed), flatten(result)
-        place = f" on device {device}" if len(bounds) > 1 else ""
+        place = f" {holder} {device}" if len(bounds) > 1 else ""
         if len(expected) != len(actual):
             count = len(expected)
             found.append(Mismatch(what + place, count, count, (f"got {len(actual)} arrays",)))

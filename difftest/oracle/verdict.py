@@ -74,6 +74,8 @@ class Verdict:
     """The liberties of the backend's profile without which the result would have failed."""
     stack: tuple[str, ...] = ()
     """The frames of libraries between `source` and the culprit, outermost first."""
+    only_sharded: bool = False
+    """Of a fail: without its shardings, the module does not fail on this backend."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":

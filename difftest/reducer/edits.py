@@ -25,8 +25,10 @@ from ...ref.scalar import MONOIDS
 from ..transform.resize import cropped, on_fewer_devices, resized, sizes_in
 from ..transform.retyping import retyped
 from ..transform.runs import Run
+from ..transform.shardings import parameter_for
 from ..transform.surgery import entry_values, live_after, with_entry, without_calls
 from .loop_edits import carried_untouched, without_carried
+from .sharding_edits import fewer_shardings, simpler_shardings
 
 Edit = Callable[[Builder, Instruction, list[Instruction]], Instruction | None]
 Attempt = Callable[[], Run]
@@ -65,7 +67,7 @@ class Editor:
         b, values, sources = Builder(entry.name), {}, {}
         for op in entry.instructions:
             if op in cut or op.opcode == "parameter":
-                values[op] = b.parameter(op.shape, op.name)
+                values[op] = parameter_for(b, op)
                 sources[values[op]] = op
             else:
                 operands = [values[x] for x in op.operands]
@@ -76,7 +78,7 @@ class Editor:
         final, copies = Builder(entry.name), {}
         for op in editor.instructions:
             if op in used:
-                copies[op] = final.parameter(op.shape, op.name)
+                copies[op] = parameter_for(final, op)
             elif op.opcode != "parameter":
                 copies[op] = final.copy(op, [copies[x] for x in op.operands])
         module = with_entry(self.module, final.build(copies[editor.root]))
@@ -358,9 +360,18 @@ def _simpler_values(editor: Editor) -> Iterator[Attempt]:
             yield lambda simpler=simpler: simpler
 
 
-STRUCTURE = (_simpler_setup, _fewer_results, _earlier_ends, _cuts, _bypasses, _inside_loops)
+STRUCTURE = (
+    _simpler_setup,
+    lambda editor: fewer_shardings(editor.run, _halves),
+    _fewer_results,
+    _earlier_ends,
+    _cuts,
+    _bypasses,
+    _inside_loops,
+)
 DETAILS = (
     _fewer_options,
+    lambda editor: simpler_shardings(editor.run),
     _simpler_reducers,
     _smaller_shapes,
     _simpler_ops,

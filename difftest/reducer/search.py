@@ -10,6 +10,7 @@ from ...ref.running import on_devices
 from ..transform.runs import Run
 from ..transform.surgery import without_calls
 from .edits import DETAILS, STRUCTURE, Attempt, Editor, around
+from .sharding_edits import has_whole_regions
 
 
 def _loop_limits(run: Run) -> dict[str, float]:
@@ -30,6 +31,7 @@ def shrink(
     It starts from the surroundings of the `culprit`, if one is known.
     """
     deadline, tried = time.monotonic() + seconds, {run.fingerprint()}
+    is_whole = has_whole_regions(run.module)
 
     def first_success(attempts: Iterator[Attempt]) -> Run | None:
         for attempt in attempts:
@@ -40,7 +42,7 @@ def shrink(
                 verify(candidate.module)
                 if (fingerprint := candidate.fingerprint()) not in tried:
                     tried.add(fingerprint)
-                    if still_fails(candidate):
+                    if has_whole_regions(candidate.module) >= is_whole and still_fails(candidate):
                         return candidate
             except HloError:
                 continue

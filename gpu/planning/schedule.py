@@ -63,6 +63,15 @@ class _Dependencies:
                 order.setdefault(stack.pop())
         return list(order)
 
+    def with_late_gathers(self, order: Sequence[Instruction]) -> list[Instruction]:
+        """Each all-gather waits for what first needs it, so a gathered weight is held briefly."""
+        moved = list(order)
+        for op in reversed([op for op in order if op.opcode == "all-gather"]):
+            first = moved.index(op)
+            later = (n for n in range(first, len(moved)) if op in self.needs[moved[n]])
+            moved.insert(next(later, first + 1) - 1, moved.pop(first))
+        return moved
+
     def greedy(self) -> list[Instruction]:
         """Run what frees memory as soon as it is ready, and otherwise follow the written order."""
         position = {op: n for n, op in enumerate(self.computation.instructions)}
@@ -101,4 +110,4 @@ def schedule(computation: Computation) -> Sequence[Instruction]:
     orders = [computation.instructions, graph.depth_first()]
     if len(computation.instructions) <= _MOST_FOR_GREEDY:
         orders.insert(0, graph.greedy())
-    return min(orders, key=graph.peak)
+    return min(map(graph.with_late_gathers, orders), key=graph.peak)

@@ -8,6 +8,7 @@ from typing import Any
 from ...ir import Builder, InputError, Instruction, Module, Shape
 from ...ir.builder import has_effect, without_dead_code
 from ...ir.devices import is_global, is_sharded
+from ...ir.manual import is_marker
 from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.ops.external import PASS_THROUGH_TARGETS, is_python_callback
 from ...ir.rewrite import rewrite_module
@@ -16,7 +17,7 @@ from ...ir.values import checked_arguments, flatten, require_executable
 from ..custom_calls import CUSTOM_KERNELS
 from ..passes.cleanup import eliminate_common_subexpressions
 from .arrays import joined, tile_of
-from .flow import Tensor, entry_flow, is_marker
+from .flow import Tensor, entry_flow
 from .partitioner import Writer
 from .propagation import propagate
 from .tilings import copies, sharding_of

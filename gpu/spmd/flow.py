@@ -6,7 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...ir import Builder, Computation, Instruction, Module, Shape, UnsupportedError
-from ...ir.manual import TO_GLOBAL, TO_LOCAL, marker_shardings, stated_shardings
+from ...ir.manual import (
+    TO_GLOBAL,
+    TO_OUTPUT,
+    is_marker,
+    marker_shardings,
+    stated_shardings,
+)
 from ...ir.ops import RULES
 from ...ir.rewrite import rewrite_module
 from ..lower.expanders import EXPANDERS
@@ -15,8 +21,6 @@ from ..passes.cleanup import eliminate_dead_code
 from ..passes.inline import inline
 from .rules import MADE_IN_PLACE, PRODUCTS, LoopNest, identity_rule, rule_of
 from .tilings import Tiling, tiling_of, whole
-
-_TO_OUTPUT = "allow_spmd_sharding_propagation_to_output"
 
 
 @dataclass(eq=False)
@@ -60,10 +64,6 @@ class Flow:
             for callee in task.callees:
                 yield from callee.walk()
             yield task
-
-
-def is_marker(op: Instruction) -> bool:
-    return op.attr("custom_call_target") in TO_LOCAL + TO_GLOBAL
 
 
 def flattened(module: Module) -> Module:
@@ -202,7 +202,7 @@ def entry_flow(module: Module) -> Flow:
     flat = flattened(module)
     flow = _Tracer(flat).flow(flat.entry, parameters)
     # As in XLA, so is a result, unless the header lets propagation decide.
-    allowed = re.findall("true|false", str(module.attributes.get(_TO_OUTPUT, "false")).lower())
+    allowed = re.findall("true|false", str(module.attributes.get(TO_OUTPUT, "false")).lower())
     results = list(flow.results)
     for n, (x, word) in enumerate(zip(flow.results, itertools.cycle(allowed))):
         if word == "false" and not x.is_fixed:

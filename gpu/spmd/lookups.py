@@ -31,8 +31,9 @@ def _is_below(b: Builder, index: Instruction, limit: Instruction | int) -> Instr
 
 
 def _local_sizes(s: Share, name: str) -> dict[str, Any]:
-    dims = s.operands[0].shape.dims
-    return s.changed(name, 0, lambda link, n: dims[link.axis] if link.loop < s.rule.rank else n)
+    dims, batching = s.operands[0].shape.dims, s.op.attr("operand_batching_dims")
+    taken = {link.axis for link in s.links(0) if link.loop < s.rule.rank}.difference(batching)
+    return s.changed(name, 0, lambda link, n: dims[link.axis] if link.axis in taken else n)
 
 
 @shares("dynamic-slice")

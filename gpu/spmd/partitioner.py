@@ -5,10 +5,10 @@ from collections import ChainMap
 from collections.abc import Iterator, MutableMapping, Sequence
 
 from ...ir import Builder, Computation, Instruction, Module, Shape
-from ...ir.manual import TO_LOCAL
+from ...ir.manual import TO_LOCAL, is_marker
 from . import lookups  # noqa: F401 - registers its forms
 from .exchange import Exchange
-from .flow import Flow, FlowOp, Tensor, is_marker
+from .flow import Flow, FlowOp, Tensor
 from .local import FORMS, Share
 from .resharding import resharded
 from .rules import MADE_IN_PLACE, PRODUCTS, LoopNest
@@ -56,6 +56,16 @@ def _usable(rule: LoopNest, work: Tiling) -> Tiling:
         if link.reach and link.loop >= rule.rank and rule.sizes[link.loop] % work[link.loop].parts:
             work = with_split(work, link.loop, WHOLE)
     return work
+
+
+def _parts_in_place(task: FlowOp, rule: LoopNest, work: Tiling) -> int:
+    """Factors that are split alike are multiplied where they lie. To gather both may send less,
+    but every device would then hold the whole weight, and repeat the whole product."""
+    is_in_place = all(
+        rule.operand_tiling(n, work) == x.tiling and joint(x.tiling) != WHOLE
+        for n, x in enumerate(task.operands)
+    )
+    return joint(work).parts if is_in_place and task.op and task.op.opcode in PRODUCTS else 1
 
 
 class Writer:
@@ -114,6 +124,8 @@ class Writer:
 
     def _by_rule(self, task: FlowOp, rule: LoopNest) -> list[Instruction]:
         works = list(dict.fromkeys(_usable(rule, work) for work in _works(task, rule)))
+        fewest = max(_parts_in_place(task, rule, work) for work in works)
+        works = [work for work in works if joint(work).parts >= fewest]
         work = works[0] if len(works) == 1 else min(works, key=lambda w: self._cost(task, rule, w))
         first, *_ = task.results
         results = self._share(task, rule, work, first.tiling)

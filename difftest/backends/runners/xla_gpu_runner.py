@@ -85,7 +85,7 @@ def _plain(message: Any) -> dict[str, Any]:
     return found
 
 
-def _options(grid: list[int], flags: dict[str, Any], uses_shardy: bool) -> bytes:
+def _options(grid: list[int], flags: dict[str, Any], hlo: str) -> bytes:
     replicas, partitions = grid
     columns = [range(n, replicas * partitions, partitions) for n in range(partitions)]
     build = {
@@ -93,7 +93,8 @@ def _options(grid: list[int], flags: dict[str, Any], uses_shardy: bool) -> bytes
         "num_replicas": replicas,
         "num_partitions": partitions,
         "use_spmd_partitioning": partitions > 1,
-        "use_shardy_partitioner": uses_shardy,
+        "use_shardy_partitioner": "xla.sdy" in hlo,
+        "allow_spmd_sharding_propagation_to_output": ["propagation_to_output={true}" in hlo],
         "device_assignment": {
             "replica_count": replicas,
             "computation_count": partitions,
@@ -120,7 +121,7 @@ def _compiled(
         flags = {**own, **options, "xla_dump_to": folder}
         proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
         topology = {"target_config": _target(spec), "topology": f"1x1x{grid[0] * grid[1]}"}
-        settings = _options(grid, flags, "xla.sdy" in hlo)
+        settings = _options(grid, flags, hlo)
         yield (
             _plugin().compile_for(topology, pjrt_api.program(proto, "hlo"), settings),
             Path(folder),
@@ -152,6 +153,7 @@ def compile_module(**request: Any) -> dict[str, Any]:
         "allocations": [*map(_plain, allocations)],
         "outputs": [*map(_plain, executable.output_info_map)],
         "constants": [*map(_plain, executable.constants)],
+        "is_partitioned": module.HasField("spmd_output_sharding"),
         "parameter_shardings": [*map(_sharding, module.spmd_parameters_shardings)],
         "result_shardings": [*map(_sharding, outputs.tuple_shardings or [outputs])],
     }

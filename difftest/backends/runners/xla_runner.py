@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
+from jaxlib import _hlo, _jax, xla_client  # pyright: ignore[reportAttributeAccessIssue]
 from jaxlib.mlir import ir
 
 jax.config.update("jax_enable_x64", True)
@@ -58,6 +58,8 @@ def _compile(
     )
     options.executable_build_options.use_spmd_partitioning = grid[1] > 1
     options.executable_build_options.use_shardy_partitioner = "xla.sdy" in hlo
+    if "propagation_to_output={true}" in hlo:
+        options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
     options.env_option_overrides = list(overrides)
     indices = map(int, re.findall(r"_callback\".*?\bindex = (\d+)", hlo))
     callbacks = [lambda *xs, n=n: tuple(ask(n, *xs)) for n in range(max(indices, default=-1) + 1)]
@@ -68,39 +70,7 @@ def _compile(
         return devices[0].client.compile_and_load(module, listed, options, callbacks)
 
 
-def _sharding(devices: list[Any], proto: Any) -> Any:
-    from jax._src.sharding_impls import GSPMDSharding
-
-    return GSPMDSharding(devices, proto)
-
-
-def _run_global(executable: Any, devices: list[Any], args: list[Any], shapes: list[Any]) -> Any:
-    shardings = [_sharding(devices, proto) for proto in executable.get_parameter_shardings() or ()]
-    placed = [jax.device_put(x, sharding) for x, sharding in zip(args, shardings, strict=True)]
-    outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
-    return [
-        np.asarray(
-            jax.make_array_from_single_device_arrays(tuple(shape), _sharding(devices, proto), parts)
-        )
-        for shape, proto, parts in zip(
-            shapes, executable.get_output_shardings(), outputs, strict=True
-        )
-    ]
-
-
-def run(
-    hlo: str,
-    device_args: list[list[Any]],
-    grid: list[int],
-    options: dict[str, Any],
-    platform: str | None = None,
-    global_shapes: list[list[int]] | None = None,
-) -> list[list[Any]]:
-    """Each device's results. With `global_shapes`, of the results, XLA partitions the module."""
-    executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
-    devices = _devices(platform, grid[0] * grid[1])
-    if global_shapes is not None:
-        return [_run_global(executable, devices, device_args[0], global_shapes)]
+def _run_each(executable: Any, devices: list[Any], device_args: list[list[Any]]) -> list[list[Any]]:
     anywhere = NamedSharding(Mesh(np.array(devices), "d"), PartitionSpec())
     placed = [
         jax.make_array_from_single_device_arrays(
@@ -115,6 +85,68 @@ def run(
     ]
     outputs = executable.execute_sharded(placed).disassemble_into_single_device_arrays()
     return [[np.asarray(parts[n]) for parts in outputs] for n in range(len(devices))]
+
+
+def _tiling(proto: Any, dims: Any, count: int) -> tuple[list[int], Any]:
+    """The dimensions of a tile, and a grid of devices whose last axis runs over a tile's copies."""
+    sharding = xla_client.HloSharding.from_proto(proto)
+    if not sharding.is_tiled():
+        holders = list(proto.tile_assignment_devices) or range(count)
+        return list(dims), np.reshape(holders, [1] * len(dims) + [-1])
+    parts = sharding.tile_assignment_dimensions()[: len(dims)]
+    tile = [-(-size // n) for size, n in zip(dims, parts, strict=True)]
+    return tile, np.reshape(sharding.tile_assignment_devices(), [*parts, -1])
+
+
+def _region(place: tuple[int, ...], tile: list[int]) -> tuple[Any, ...]:
+    return *(slice(n * size, (n + 1) * size) for n, size in zip(place, tile, strict=False)), ...
+
+
+def _run_global(executable: Any, devices: list[Any], args: list[Any], shapes: list[Any]) -> Any:
+    """A result for each copy of the tiles. Where a size does not divide, the last are padded."""
+    count, device_args = len(devices), [[] for _ in devices]
+    for x, proto in zip(args, executable.get_parameter_shardings() or (), strict=True):
+        tile, grid = _tiling(proto, x.shape, count)
+        for own in device_args:
+            own.append(np.ones(tile, x.dtype))  # Zeros would hide a sum that takes padding in.
+        for place, device in np.ndenumerate(grid):
+            part = x[_region(place, tile)]
+            device_args[device][-1][(*map(slice, part.shape), ...)] = part
+    results, columns = _run_each(executable, devices, device_args), []
+    for n, (dims, proto) in enumerate(zip(shapes, executable.get_output_shardings(), strict=True)):
+        tile, grid = _tiling(proto, dims, count)
+        columns.append([np.empty(dims, results[0][n].dtype) for _ in range(grid.shape[-1])])
+        for place, device in np.ndenumerate(grid):
+            part = columns[-1][place[-1]][_region(place, tile)]
+            part[...] = results[device][n][(*map(slice, part.shape), ...)]
+    return [[own[n % len(own)] for own in columns] for n in range(max(map(len, columns)))]
+
+
+def parameter_tiles(
+    hlo: str, grid: list[int], options: dict[str, Any], platform: str | None, shapes: list[Any]
+) -> list[list[int]] | None:
+    """What each device takes of arguments of these shapes. None if no partitioner has run."""
+    executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
+    if executable.get_output_shardings() is None:
+        return None
+    pairs = zip(executable.get_parameter_shardings() or (), shapes, strict=True)
+    return [_tiling(proto, dims, grid[1])[0] for proto, dims in pairs]
+
+
+def run(
+    hlo: str,
+    device_args: list[list[Any]],
+    grid: list[int],
+    options: dict[str, Any],
+    platform: str | None = None,
+    global_shapes: list[list[int]] | None = None,
+) -> list[list[Any]]:
+    """Each device's results. With `global_shapes`, of the results, XLA partitions the module."""
+    executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
+    devices = _devices(platform, grid[0] * grid[1])
+    if global_shapes is not None:
+        return _run_global(executable, devices, device_args[0], global_shapes)
+    return _run_each(executable, devices, device_args)
 
 
 def milliseconds(

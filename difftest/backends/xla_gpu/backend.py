@@ -18,6 +18,7 @@ from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
+from ..partitioning import require_partitioned
 from ..pjrt import pjrt_source
 from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, sorted_out
 from .choices import draw_options
@@ -199,12 +200,21 @@ class XlaGpuBackend:
     def run_observed(
         self, module: Module, device_args: DeviceArgs, observe: Observer | None
     ) -> list[Any]:
+        return self._results(module, device_args, observe)[: len(device_args)]
+
+    def run_copies(self, module: Module, args: Sequence[Any]) -> list[Any]:
+        return self._results(module, [args], None)
+
+    def _results(
+        self, module: Module, device_args: DeviceArgs, observe: Observer | None
+    ) -> list[Any]:
         program, request = self.program(module, device_args), self._request(module, device_args)
         self._last_run = program
         if (dims := request["global_shapes"]) is None:
             results = program.run(request["device_args"], observe)
         else:
-            results = [program.run_global(request["device_args"][0], dims, observe)]
+            require_partitioned(module, program.parameter_tiles)
+            results = program.run_global(request["device_args"][0], dims, observe)
         if program.discarded_reads and self.options.get("discarded_reads") == "fail":
             raise program.explained(program.discarded_reads[0])
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]

@@ -1,5 +1,6 @@
 """What XLA compiled, loaded on the simulator."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from ....gpu.devices.simulator import KernelFault, Simulator
 from ....gpu.runtime.host import Host
 from ....gpu.runtime.loaded import LoadedExecutable
-from ....ir import ExecutionError, HloError, Shape, UnsupportedError, parse
+from ....ir import HloError, Shape, UnsupportedError, parse
 from ....ir.sharding import Kind, Sharding, read_sharding
 from ....ir.values import array_leaves
 from .kernels import Observer, describe_kernel
@@ -19,31 +20,29 @@ from .translation import Translation
 def _region(sharding: Sharding, local: Shape, device: int) -> tuple[Any, ...]:
     """The part of a global array that a device holds. The last tile may be short."""
     if sharding.kind is not Kind.TILED:
-        return (...,)
+        return ()
     tile = np.unravel_index(sharding.devices.index(device), sharding.tiles)
     return tuple(slice(n * size, (n + 1) * size) for n, size in zip(tile, local.dims, strict=False))
 
 
 def _shard(array: Any, sharding: Sharding, local: Shape, device: int) -> Any:
-    own, padded = array[_region(sharding, local, device)], np.zeros(local.dims, array.dtype)
+    own, padded = array[(*_region(sharding, local, device), ...)], np.ones(local.dims, array.dtype)
     padded[(*map(slice, own.shape), ...)] = own
     return padded
 
 
-def _assembled(parts: Sequence[Any], sharding: Sharding, local: Shape, dims: list[int]) -> Any:
-    whole, seen = np.zeros(dims, local.type.dtype), {}
-    for device in sharding.devices or range(len(parts)):
-        region = _region(sharding, local, device)
-        own = parts[device][(*map(slice, whole[region].shape), ...)]
-        first, data = seen.setdefault(str(region), (device, own.tobytes()))
-        if data != own.tobytes():
-            error = ExecutionError(
-                f"devices {first} and {device} hold different copies of a result"
-            )
-            error.failure = "wrong result"
-            raise error
-        whole[region] = own
-    return whole
+def _assembled(
+    parts: Sequence[Any], sharding: Sharding, local: Shape, dims: list[int]
+) -> list[Any]:
+    """The global array, once for each device that holds a tile."""
+    holders = np.array(sharding.devices or range(len(parts)))
+    copies = []
+    for devices in holders.reshape(math.prod(sharding.tiles[: len(dims)]), -1).T.tolist():
+        copies.append(np.zeros(dims, local.type.dtype))
+        for device in devices:
+            own = copies[-1][(*_region(sharding, local, device), ...)]
+            own[...] = parts[device][(*map(slice, own.shape), ...)]
+    return copies
 
 
 class XlaProgram:
@@ -98,7 +97,7 @@ class XlaProgram:
     def run_global(
         self, args: Sequence[Any], dims: Sequence[list[int]], observe: Observer | None
     ) -> list[Any]:
-        """For a module that XLA has partitioned. `dims` are those of the whole results."""
+        """A result for each copy of the tiles. `dims` are those of the whole results."""
         given, returned = (
             [*map(read_sharding, self._compiled[f"{role}_shardings"])]
             for role in ("parameter", "result")
@@ -106,4 +105,9 @@ class XlaProgram:
         inputs = list(zip(args, given or [Sharding()] * len(args), self._inputs, strict=True))
         results = self.run([[_shard(*x, n) for x in inputs] for n in range(self._grid[1])], observe)
         shardings = returned * len(dims) if len(returned) == 1 else returned
-        return [*map(_assembled, zip(*results, strict=True), shardings, self._outputs, dims)]
+        columns = [*map(_assembled, zip(*results, strict=True), shardings, self._outputs, dims)]
+        return [[own[n % len(own)] for own in columns] for n in range(max(map(len, columns)))]
+
+    @property
+    def parameter_tiles(self) -> list[tuple[int, ...]] | None:
+        return [shape.dims for shape in self._inputs] if self._compiled["is_partitioned"] else None
