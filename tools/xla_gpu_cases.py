@@ -1,0 +1,229 @@
+"""Writes corpus/cases/xla-gpu, the faults found in XLA:GPU: `python tools/xla_gpu_cases.py`.
+
+The rows are as in opcode_cases.py. Every expected value is worked out here from XLA's semantics.
+Given environments that hold CUDA plugins, it prints what each does with each case instead.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from make_corpus import build
+
+from hlocheck import corpus, difftest, ir
+
+CASES, OPTIONS = [], {}
+
+
+def case(name, expected, *lines, check="bits", devices=0, **options):
+    CASES.append((name, "\n".join(lines), expected, check, devices))
+    OPTIONS[name] = options
+
+
+def literal(array):
+    return str(np.asarray(array).tolist()).replace("[", "{").replace("]", "}")
+
+
+def pattern(*dims, period):
+    return np.arange(np.prod(dims)).reshape(dims) % period - period // 2
+
+
+def reducer(opcode, element):
+    scalars = f"a = {element}[] parameter(0)\nb = {element}[] parameter(1)"
+    return f"{{ {scalars}\nr = {opcode}(a, b) }}"
+
+
+PRODUCT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+ROWS = "update_window_dims={1}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}"
+
+x, w = pattern(16, 64, period=3), pattern(64, 32, period=7)
+case(
+    "dot_of_s4_weights",
+    literal(x @ w),
+    f"X = bf16[16,64] constant({literal(x)})",
+    f"W = s4[64,32] constant({literal(w)})",
+    "c = bf16[64,32] convert(W)",
+    f"r = bf16[16,32] dot(X, c), {PRODUCT}",
+    check="eq",
+)
+case(
+    "s4_operand_of_a_row_fusion",
+    "{{-3, -6, -9}, {-36, -45, -54}}",
+    "X = f32[2,3] constant({{1, 2, 3}, {4, 5, 6}})",
+    "W = s4[2,3] constant({{1, 2, 3}, {4, 5, 6}})",
+    "Z = f32[] constant(-inf)",
+    "z = f32[] constant(0)",
+    f"s = f32[2] reduce(X, z), dimensions={{1}}, to_apply={reducer('add', 'f32')}",
+    "b = f32[2,3] broadcast(s), dimensions={0}",
+    "d = subtract(X, b)",
+    f"m = f32[2] reduce(d, Z), dimensions={{1}}, to_apply={reducer('maximum', 'f32')}",
+    "e = f32[2,3] broadcast(m), dimensions={0}",
+    "c = f32[2,3] convert(W)",
+    "r = multiply(c, e)",
+    target="L4",
+)
+case(
+    "broadcast_of_s2_constant",
+    "{-2, -2, -2, -2}",
+    "c = s2[] constant(-2)",
+    "r = s2[4] broadcast(c), dimensions={}",
+)
+case("convert_to_u1", "{1, 0}", "A = s32[2] constant({1, 0})", "r = u1[2] convert(A)")
+case(
+    "negate_of_zero_in_triton",
+    "{-0.0}",
+    "A = f32[1] constant({0})",
+    "a = abs(A)",
+    "r = negate(a)",
+    xla_gpu_experimental_enable_triton_heroless_priority_fusion=True,
+)
+case(
+    "power_with_exponent_over_63",
+    f"{{{(3**65 + 2**31) % 2**32 - 2**31}}}",
+    "A = s32[1] constant({3})",
+    "B = s32[1] constant({65})",
+    "r = power(A, B)",
+)
+case(
+    "scatter_with_empty_index_vector",
+    "{3, 0}",
+    "A = s32[2] constant({0, 0})",
+    "I = s32[2,0] constant({{}, {}})",
+    "U = s32[2] constant({1, 2})",
+    "r = scatter(A, I, U), update_window_dims={}, inserted_window_dims={0}, "
+    "scatter_dims_to_operand_dims={}, index_vector_dim=1, to_apply={add}",
+)
+case(
+    "scatter_into_a_fused_constant",
+    "{{7}}",
+    "a = s32[1,1] constant({{7}})",
+    "I = s32[2,1] constant({{0}, {0}})",
+    "U = s32[2,1] constant({{1}, {2}})",
+    f"r = scatter(a, I, U), {ROWS}, index_vector_dim=1, to_apply={{maximum}}",
+    xla_gpu_enable_while_loop_double_buffering=True,
+)
+case(
+    "scatter_loads_indices_before_its_guard",
+    "{{1, 2}, {0, 0}, {8, 10}}",
+    "A = s32[3,2] constant({{0, 0}, {0, 0}, {0, 0}})",
+    "I = s32[3,1] constant({{0}, {2}, {2}})",
+    "U = s32[3,2] constant({{1, 2}, {3, 4}, {5, 6}})",
+    f"r = scatter(A, I, U), {ROWS}, index_vector_dim=1, to_apply={{add}}",
+    discarded_reads="fail",
+)
+case(
+    "ragged_contraction_with_batch_dimensions",
+    literal(np.ones((2, 2, 1, 1, 1), int)),
+    f"A = f32[2,1,2,1] constant({literal(np.ones((2, 1, 2, 1), int))})",
+    f"B = f32[1,2,1,2] constant({literal(np.ones((1, 2, 1, 2), int))})",
+    f"G = s32[2,1,2] constant({literal(np.ones((2, 1, 2), int))})",
+    "r = f32[2,2,1,1,1] ragged-dot(A, B, G), lhs_ragged_dims={2}, lhs_batch_dims={0,1}, "
+    "lhs_contracting_dims={2}, rhs_batch_dims={3,2}, rhs_contracting_dims={1}",
+)
+case(
+    "ragged_dot_leaks_nan_from_an_empty_group",
+    "{{2}, {4}}",
+    "A = f32[2,1] constant({{1}, {2}})",
+    "B = f32[2,1,1] constant({{{2}}, {{nan}}})",
+    "G = s32[2] constant({2, 0})",
+    "r = f32[2,1] ragged-dot(A, B, G), lhs_ragged_dims={0}, lhs_contracting_dims={1}, "
+    "rhs_contracting_dims={1}, rhs_group_dims={0}",
+)
+case(
+    "convert_of_least_f4_to_s32",
+    "{-6, 6}",
+    "A = f4e2m1fn[2] constant({-6, 6})",
+    "r = s32[2] convert(A)",
+)
+case(
+    "convert_of_complex_to_pred",
+    "{true, true}",
+    "A = c64[2] constant({(-0.5, -0.5), (2, 0)})",
+    "r = pred[2] convert(A)",
+)
+case(
+    "complex_sine_near_the_real_axis",
+    f"{{(0, {np.sinh(-0.0015139685710892081)})}}",
+    "A = c64[1] constant({(0, -0.0015139685710892081)})",
+    "r = sine(A)",
+    check="scaled:1e-6",
+)
+case(
+    "convolution_of_s8_saturates",
+    "{{28}, {-56}}",
+    "A = s8[2,1] constant({{-40}, {54}})",
+    "B = s8[2,2] constant({{2, -5}, {2, 0}})",
+    "r = s8[2,1] convolution(A, B), dim_labels=fb_io->fb",
+)
+case(
+    "select_and_scatter_breaks_tie_by_column",
+    "{{1, 0}, {0, 3}, {0, 2}, {1, 1}}",
+    "A = s32[4,2] constant({{5, 3}, {1, 5}, {1, 5}, {5, 1}})",
+    "S = s32[4,2] constant({{1, 1}, {1, 1}, {1, 1}, {1, 1}})",
+    "z = s32[] constant(0)",
+    "r = select-and-scatter(A, S, z), window={size=2x2 pad=0_1x0_1}, scatter={add}, "
+    "select={ a = s32[] parameter(0)\nb = s32[] parameter(1)\nr = compare(a, b), direction=GE }",
+)
+case(
+    "pad_to_static_after_a_concatenate",
+    "({1, 2, 3, 4}, 4)",
+    "A = s32[2] constant({1, 2})",
+    "B = s32[2] constant({3, 4})",
+    "N = s32[] constant(2)",
+    "d = s32[<=2] set-dimension-size(A, N), dimensions={0}",
+    "c = s32[<=4] concatenate(d, B), dimensions={0}",
+    'r = (s32[4], s32[]) custom-call(c), custom_call_target="PadToStatic"',
+)
+case(
+    "one_shot_all_reduce_across_partitions",
+    "{{4, 6}, {4, 6}}",
+    "A = f32[2,2] constant({{1, 2}, {3, 4}})",
+    "r = f32[2] all-reduce(A), channel_id=1, replica_groups={{0}}, "
+    f"to_apply={reducer('add', 'f32')}",
+    devices=2,
+)
+
+# Crashes
+case(
+    "pad_of_u2_with_negative_padding",
+    "{1}",
+    "A = u2[3] constant({1, 2, 3})",
+    "z = u2[] constant(0)",
+    "r = u2[1] pad(A, z), padding=0_-2",
+)
+case(
+    "top_k_call_without_a_comparator",
+    "({{2}}, {{1}})",
+    "A = f32[1,2] constant({{1, 2}})",
+    'r = (f32[1,1], s32[1,1]) custom-call(A), custom_call_target="TopK"',
+)
+case("floor_of_f6", "{1}", "A = f6e2m3fn[1] constant({1.5})", "r = floor(A)")
+case("complex_atanh", "{(0, 0)}", "A = c64[1] constant({(0, 0)})", "r = atanh(A)", check="eq")
+case(
+    "reduce_of_u4_beside_c64",
+    "({3}, {(3, 0)})",
+    "A = u4[1,3] constant({{1, 2, 0}})",
+    "B = c64[1,3] constant({{(1, 0), (1, 0), (1, 0)}})",
+    "y = u4[] constant(0)",
+    "z = c64[] constant((0, 0))",
+    "r = (u4[1], c64[1]) reduce(A, B, y, z), dimensions={1}, to_apply={ a = u4[] parameter(0)\n"
+    "b = c64[] parameter(1)\nc = u4[] parameter(2)\nd = c64[] parameter(3)\ne = or(a, c)\n"
+    "f = add(b, d)\nr = tuple(e, f) }",
+)
+
+if __name__ == "__main__":
+    for row in CASES:
+        made = build(*row)
+        if "partitions" in row[0]:
+            made = replace(
+                made, module=ir.Module.of(made.module.entry, row[0], num_partitions=row[4])
+            )
+        if not sys.argv[1:]:
+            corpus.save_case(Path(__file__).parents[1] / f"corpus/cases/xla-gpu/{row[0]}.hlo", made)
+        for python in sys.argv[1:]:
+            options = {"python": python, **OPTIONS[row[0]]}
+            print(
+                row[0],
+                difftest.check_replicated(made.module, made.device_args, "xla-gpu", **options),
+            )
