@@ -196,12 +196,31 @@ def test_threads_may_store_equal_values_with_one_instruction():
     trips("race", "writes", "setp.eq.u32 %p0, %i, 0; @%p0 st.shared.b32 [%s], 1; @!%p0 st.shared.b32 [%s], 1;", 0)  # fmt: skip
 
 
+UPDATE = "ld.global.b32 %r0, [%out]; add.u32 %r1, %r0, 1; setp.eq.u32 %p0, %i, 3; @%p0 st.global.b32 [%out], %r1;"
+
+
 def test_a_lane_may_overwrite_what_it_loaded_with_its_warp():
-    body = "ld.global.b32 %r0, [%out]; add.u32 %r0, %r0, 1; setp.eq.u32 %p0, %i, 3; @%p0 st.global.b32 [%out], %r0;"
-    assert run(body, u32([4])).tolist() == [5]
-    trips("race", "reads", body, u32([4]), threads=64)
-    trips("race", "reads", f"setp.ne.u32 %p1, %i, 3; @%p1 {body}", u32([4]))
-    trips("race", "writes", f"{body} ld.global.b32 %r1, [%out];", u32([4]))
+    body = f"{UPDATE} st.global.b32 [%theirs], %r0;"
+    assert run(body, u32([4]), 64).tolist() == [5]
+    trips("race", "reads", body, u32([4]), 64, threads=64)
+    trips("race", "reads", f"setp.ne.u32 %p1, %i, 3; @%p1 {body}", u32([4]), 64)
+    trips("race", "writes", f"{UPDATE} ld.global.b32 %r1, [%out];", u32([4]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "st.global.b32 [%theirs], %r1;",
+        "st.shared.b32 [%own], %r1;",
+        "shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1;",
+        "setp.eq.u32 %p1, %r0, 99; @%p1 st.global.b32 [%theirs], 0;",
+        "mad.wide.u32 %rd0, %r0, 4, %a; ld.global.b32 %r2, [%rd0];",
+        "bar.sync 0; st.global.b32 [%theirs], %r1;",
+    ],
+)
+def test_other_warps_may_load_what_they_throw_away(use):
+    assert run(UPDATE, u32([4]), threads=64).tolist() == [5]
+    trips("race", "reads", f"{UPDATE} {use}", u32([4]), u32([0] * 64), threads=64)
 
 
 def test_a_plain_load_may_seed_an_atomic_update():

@@ -14,6 +14,7 @@ from .errors import SanitizerError
 from .floats import Array
 from .memory import Allocation, MemoryRegion
 from .ptx import Statement
+from .spare_loads import stores_fed_by
 from .warp_clocks import WARP, widened
 
 READ, WRITE, ATOMIC = range(3)
@@ -106,8 +107,8 @@ class _CellHistory:
     Order is transitive, so it is enough to hold each entry against the writes on either side.
     """
 
-    def __init__(self, accesses: list[Access], block_size: int) -> None:
-        self.accesses, self.block_size = accesses, block_size
+    def __init__(self, accesses: list[Access], block_size: int, log: list[Access]) -> None:
+        self.accesses, self.block_size, self.log = accesses, block_size, log
         self.cell = min(a.width for a in accesses)
         spans = [a.width // self.cell for a in accesses]
         cells = np.concatenate(
@@ -195,6 +196,21 @@ class _CellHistory:
         is_read = self._field("kind", reader) == READ
         return is_read & inserts[other] & np.isin(keys[reader], keys[inserts])
 
+    def _reader_stores_nothing(self, a: Array, b: Array) -> Array:
+        """A thread may load what it likes, if it makes none of the stores that the value feeds."""
+        reader = np.where(self._field("kind", a) == READ, a, b)
+        is_spare, fed = np.zeros(a.size, bool), {}
+        for number in np.unique(self.access[reader]):
+            load = self.accesses[number].statement
+            if load.position not in fed:
+                is_plain = load.opcode.startswith("ld.global")
+                fed[load.position] = stores_fed_by(load) if is_plain else None
+            if stores := fed[load.position]:
+                storing = [x.threads for x in self.log if x.statement.position in stores]
+                stores_it = np.isin(self.threads[reader], np.concatenate([[], *storing]))
+                is_spare |= (self.access[reader] == number) & ~stores_it
+        return is_spare
+
     def _row(self, entry: int) -> tuple[Access, int]:
         access = self.accesses[self.access[entry]]
         index = self.order[entry] - self.firsts[self.access[entry]]
@@ -203,7 +219,7 @@ class _CellHistory:
     def check(self, blocks: Array) -> None:
         for a, b in self._neighbours():
             excuses = self._stores_the_same, self._writer_read_it_too, self._reads_its_own_bits
-            for is_safe in (self._are_ordered, *excuses):
+            for is_safe in (self._are_ordered, *excuses, self._reader_stores_nothing):
                 if a.size:
                     unsafe = ~is_safe(a, b)
                     a, b = a[unsafe], b[unsafe]
@@ -262,7 +278,7 @@ class RaceDetector:
             groups.setdefault(self._span(access.region), []).append(access)
         for span, accesses in groups.items():
             if _may_clash(accesses):
-                _CellHistory(accesses, block_size).check(blocks)
+                _CellHistory(accesses, block_size, log).check(blocks)
             # Nothing orders two blocks, unless they signal through memory shared with peers.
             if accesses[0].region.space != "shared" and not span[0].history:
                 if span not in self._by_block:
