@@ -254,3 +254,12 @@ def test_the_script_is_for_a_real_gpu_and_needs_only_jax():
     assert compile(as_is, "script", "exec") and "calls=%body" in as_is
     ended = subprocess.run([sys.executable, "-"], input=script.replace("'cuda'", "'cpu'"), capture_output=True, text=True)  # fmt: skip
     assert ended.stdout == "right\n", ended.stderr
+
+
+@needs_plugin
+@pytest.mark.parametrize("name", ["dot_of_s8_counts_products_twice", "dot_of_s4_weights"])
+def test_the_faulty_dots_are_right_with_a_longer_tile(name):
+    """This is the evidence that the faults are not the simulator's."""
+    case = bundled(f"xla-gpu/{name}")
+    backend = get_backend("xla-gpu", triton_tile="16x8x32", triton_warps=2)
+    assert quick_check(case.module, case.device_args, backend)

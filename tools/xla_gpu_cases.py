@@ -48,6 +48,13 @@ case(
     check="eq",
 )
 case(
+    "dot_of_s8_counts_products_twice",
+    "{{5, 11}, {11, 25}}",
+    "A = s8[2,2] constant({{1, 2}, {3, 4}})",
+    "B = s8[2,2] constant({{1, 2}, {3, 4}})",
+    "r = s32[2,2] dot(A, B), lhs_contracting_dims={1}, rhs_contracting_dims={1}",
+)
+case(
     "s4_operand_of_a_row_fusion",
     "{{-3, -6, -9}, {-36, -45, -54}}",
     "X = f32[2,3] constant({{1, 2, 3}, {4, 5, 6}})",
@@ -61,7 +68,6 @@ case(
     "e = f32[2,3] broadcast(m), dimensions={0}",
     "c = f32[2,3] convert(W)",
     "r = multiply(c, e)",
-    target="L4",
 )
 case(
     "broadcast_of_s2_constant",
@@ -102,6 +108,16 @@ case(
     "U = s32[2,1] constant({{1}, {2}})",
     f"r = scatter(a, I, U), {ROWS}, index_vector_dim=1, to_apply={{maximum}}",
     xla_gpu_enable_while_loop_double_buffering=True,
+)
+case(
+    "deterministic_scatter_that_subtracts",
+    "{4, 0}",
+    "A = f32[2] constant({10, 0})",
+    "I = s32[3,1] constant({{0}, {0}, {0}})",
+    "U = f32[3] constant({1, 2, 3})",
+    "r = scatter(A, I, U), update_window_dims={}, inserted_window_dims={0}, index_vector_dim=1, "
+    f"scatter_dims_to_operand_dims={{0}}, to_apply={reducer('subtract', 'f32')}",
+    xla_gpu_deterministic_ops=True,
 )
 case(
     "scatter_loads_indices_before_its_guard",
@@ -148,6 +164,21 @@ case(
     "A = c64[1] constant({(0, -0.0015139685710892081)})",
     "r = sine(A)",
     check="scaled:1e-6",
+)
+z = np.arccos(np.complex128(-200 - 1e-3j))
+case(
+    "complex_acos_of_a_large_negative",
+    f"{{({z.real}, {z.imag})}}",
+    "A = c64[1] constant({(-200, -0.001)})",
+    "r = acos(A)",
+    check="scaled:1e-6",
+)
+case(
+    "negate_of_f8e8m0fnu_twice",
+    "{nan}",
+    "A = f8e8m0fnu[1] constant({1})",
+    "n = negate(A)",
+    "r = negate(n)",
 )
 case(
     "convolution_of_s8_saturates",
@@ -199,6 +230,22 @@ case(
     'r = (f32[1,1], s32[1,1]) custom-call(A), custom_call_target="TopK"',
 )
 case("floor_of_f6", "{1}", "A = f6e2m3fn[1] constant({1.5})", "r = floor(A)")
+case(
+    "convolution_of_f4",
+    "{{{3, 4}}}",
+    "A = f4e2m1fn[1,1,3] constant({{{1, 2, 2}}})",
+    "B = f4e2m1fn[1,1,2] constant({{{1, 1}}})",
+    "r = f4e2m1fn[1,1,2] convolution(A, B), window={size=2}, dim_labels=bf0_oi0->bf0",
+)
+case(
+    "stable_sort_of_s2",
+    "({-1, 1}, {1, 0})",
+    "A = s2[2] constant({1, -1})",
+    "B = s2[2] constant({0, 1})",
+    "r = sort(A, B), dimensions={0}, is_stable=true, to_apply={ a = s2[] parameter(0)\n"
+    "b = s2[] parameter(1)\nc = s2[] parameter(2)\nd = s2[] parameter(3)\n"
+    "r = compare(a, b), direction=LT }",
+)
 case("complex_atanh", "{(0, 0)}", "A = c64[1] constant({(0, 0)})", "r = atanh(A)", check="eq")
 case(
     "reduce_of_u4_beside_c64",

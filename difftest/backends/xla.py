@@ -41,6 +41,7 @@ _CUDA_FAILURE = re.compile(r"CUDA_ERROR|cudaError|CUDA error|CU(BLAS|DNN|FFT)_|N
 """After some of these, every later call of the process fails too."""
 CRASH_PATTERNS = [
     (r"^JaxRuntimeError: (INTERNAL: )?|<no source information>.*", ""),
+    (r"(?<=UNIMPLEMENTED:)\s+", " "),  # Some of these start with an empty line.
     # XLA's verifier says the same of every pass that breaks a module.
     (r"(?s)^(.*)Failed after ([\w-]+)", r"after \2: \1"),
     *MLIR_PATTERNS,
