@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass, replace
@@ -48,6 +48,8 @@ class Outcome:
     detail: str = ""
     opcodes: tuple[str, ...] = ()
     seconds: float = 0.0
+    typed_opcodes: tuple[tuple[str, str], ...] = ()
+    """Each opcode with each element type that it works on."""
 
 
 _Work = Callable[[tuple[str, Path]], Outcome | None]
@@ -87,15 +89,25 @@ def _worst_difference(case: Case, results: Sequence[Any]) -> tuple[str, str]:
     return worst
 
 
+def _typed_opcodes(module: Module) -> Iterator[tuple[str, str]]:
+    for op in module.entry.walk():
+        leaves = (leaf for x in (op, *op.operands[:1]) for leaf in x.shape.leaves())
+        names = {leaf.type.name for leaf in leaves if leaf.type.is_array}
+        is_predicated = op.opcode in ("compare", "select", "conditional", "is-finite")
+        names = (is_predicated and names - {"pred"}) or names or {"token"}
+        yield from ((op.opcode, name) for name in names)
+
+
 def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]) -> Outcome | None:
     """None if the case uses none of the opcodes that were asked for."""
-    (name, path), used, started = named, (), time.perf_counter()
+    (name, path), used, typed, started = named, (), (), time.perf_counter()
     try:
         case = load_case(path)
         verify(case.module)
         used = tuple(sorted({op.opcode for op in case.module.entry.walk()}))
         if opcodes and opcodes.isdisjoint(used):
             return None
+        typed = tuple(sorted(set(_typed_opcodes(case.module))))
         status, detail = _worst_difference(case, execute(case.module, case.device_args))
     except UnsupportedError as error:
         status, detail = "unsupported", str(error)
@@ -103,7 +115,7 @@ def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]
         status, detail = "invalid", str(error)
     except Exception as error:
         status, detail = "fail", str(error) if isinstance(error, HloError) else repr(error)
-    return Outcome(name, status, detail, used, time.perf_counter() - started)
+    return Outcome(name, status, detail, used, time.perf_counter() - started, typed)
 
 
 def _within(in_force: Limits, work: _Work, named: tuple[str, Path]) -> Outcome | None:
@@ -170,6 +182,16 @@ _JUNIT_TAGS = {
 
 
 def junit_xml(outcomes: Sequence[Outcome], suite: str) -> bytes:
+    return junit_suites({suite: outcomes})
+
+
+def junit_suites(suites: Mapping[str, Sequence[Outcome]]) -> bytes:
+    root = ElementTree.Element("testsuites")
+    root.extend(_suite(outcomes, name) for name, outcomes in suites.items())
+    return ElementTree.tostring(root if len(root) > 1 else root[0], "utf-8", xml_declaration=True)
+
+
+def _suite(outcomes: Sequence[Outcome], suite: str) -> ElementTree.Element:
     tags = Counter(_JUNIT_TAGS.get(outcome.status) for outcome in outcomes)
     counts = {
         "tests": len(outcomes),
@@ -194,4 +216,4 @@ def junit_xml(outcomes: Sequence[Outcome], suite: str) -> bytes:
             ElementTree.SubElement(
                 case, _JUNIT_TAGS[outcome.status], message=f"{outcome.status}: {printable}"
             )
-    return ElementTree.tostring(root, "utf-8", xml_declaration=True)
+    return root

@@ -61,10 +61,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 @cache
 def _muted_in(folder: Path) -> frozenset[str]:
     """The findings whose cause the folder's `muted.txt` covers."""
-    from .findings.catalogue import MUTED, REPEATS, Catalogue
+    from .findings.catalogue import REPEATS, Catalogue
+    from .findings.mutes import MUTED
 
     folder = folder.parent if folder.name == REPEATS else folder
-    causes = Catalogue(folder).causes({}) if (folder / MUTED).is_file() else []
+    causes = Catalogue(folder, repair=False).causes({}) if (folder / MUTED).is_file() else []
     return frozenset(e.finding.name for cause in causes if cause.muted for e in cause.examples)
 
 

@@ -40,8 +40,12 @@ def settings(tmp_path, monkeypatch):
     return Settings("ref", ops=OPS, types=TYPES, max_elements=64, folder=tmp_path / "out")
 
 
+def short(cause):
+    return cause.examples[0].signature.short_title
+
+
 def counts(report):
-    return {cause.title: cause.count for cause in report.causes}
+    return {short(cause): cause.count for cause in report.causes}
 
 
 def stop_at(modules):
@@ -58,7 +62,7 @@ def test_each_fault_is_one_entry_and_its_repeats_are_not_reduced(settings, monke
         triage, "investigate", lambda *args: reductions.append(1) or investigate(*args)
     )
     report = run_campaign(replace(settings, prepare=faults.two_wrong_ops), 160, None)
-    assert sorted(cause.title for cause in report.causes) == [
+    assert sorted(map(short, report.causes)) == [
         "wrong result: maximum",
         "wrong result: subtract",
     ]
@@ -74,7 +78,7 @@ def test_each_fault_is_one_entry_and_its_repeats_are_not_reduced(settings, monke
 def test_crashes_and_refusals_are_grouped_by_what_they_say(settings):
     settings = replace(settings, prepare=faults.complaints)
     report = run_campaign(settings, 48, None)
-    assert {cause.title: len(cause.examples) for cause in report.causes} == {
+    assert {short(cause): len(cause.examples) for cause in report.causes} == {
         "crash: no register for % of SHAPE": 1,
         "unsupported: %: cannot subtract N integers": 1,
     }
@@ -96,7 +100,7 @@ def test_muting(settings, tmp_path, how):
         other = replace(other, mute=("*: max*" if how == "title" else known.finding.file,))
     report = run_campaign(other, 32, None)
     assert list(counts(report)) == ["wrong result: subtract"]
-    assert [cause.title for cause in report.muted] == ["wrong result: maximum"]
+    assert list(map(short, report.muted)) == ["wrong result: maximum"]
 
 
 @pytest.mark.parametrize(("failure", "entries"), [("crash", 0), ("wrong result", 1)])
@@ -215,7 +219,7 @@ def test_the_same_command_goes_on_after_a_signal(settings, how):
     assert after["seed"] == before.state.settings["seed"]
     failures = after["modules"] - after["passed"] - after["inconclusive"]
     assert sum(finding["count"] for finding in after["findings"]) == failures
-    assert {c.title for c in before.known} <= {finding["cause"] for finding in after["findings"]}
+    assert set(map(short, before.known)) <= set(counts(open_campaign(settings.folder)))
 
 
 def test_resume_extends_a_finished_campaign_with_its_own_settings(settings):
@@ -234,20 +238,11 @@ def test_a_campaign_cannot_run_twice_at_once(settings):
         run_campaign(settings, 1, None)
 
 
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ('{"version": 99}', "format version 99"),
-        ('{"version": 1}', "damaged"),
-        ('{"vers', "cannot read"),
-        ("[]", "no version"),
-    ],
-)
-def test_a_bad_state_is_named_and_left_alone(settings, text, complaint):
-    state = Journal(settings).path / "state.json"
+def test_a_state_of_a_newer_format_is_named_and_left_alone(settings):
+    state, text = Journal(settings).path / "state.json", '{"version": 99}'
     state.parent.mkdir(parents=True)
     state.write_text(text)
-    with pytest.raises(ir.InputError, match=complaint) as caught:
+    with pytest.raises(ir.InputError, match="format version 99") as caught:
         run_campaign(settings, 1, None)
     assert (str(state) in str(caught.value), state.read_text()) == (True, text)
 

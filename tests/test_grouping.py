@@ -8,6 +8,7 @@ from hlocheck import ir
 from hlocheck.difftest.findings.causes import Instance, grouped
 from hlocheck.difftest.findings.legacy import symptoms_in
 from hlocheck.difftest.findings.records import Finding
+from hlocheck.difftest.process.supervisor import death
 
 SEGV, FPE = "the process died (SIGSEGV)", "the process died (SIGFPE)"
 BAD_SHAPE = "JaxRuntimeError: INTERNAL: Expected shape {}, actual shape is {}:\n\nFailed after {}"
@@ -69,6 +70,17 @@ ONE_FAULT = {
             "x = c64[2] parameter(0); y = reverse(x), dimensions={0}; z = cosh(y)", "crash", SEGV
         ),
     ],
+    "what a backend logs as it starts": [
+        crashed(str(death(-11, log)))
+        for log in (
+            "",
+            "No plugin:\nTraceback (most recent call last):\n  File x\nAssertionError\n",
+        )
+    ],
+    "a convert that serves another op": [
+        found(f"x = c64[2] parameter(0); y = s32[2] convert(x){rest}", "crash", SEGV)
+        for rest in ("", "; z = reverse(y), dimensions={0}")
+    ],
     "a spoilt heap": [
         crashed(SEGV),
         crashed("the process died (SIGABRT): malloc(): corrupted top size"),
@@ -120,6 +132,9 @@ ONE_FAULT = {
 }
 TWO_FAULTS = {
     "ops": [unary("sign"), unary("abs")],
+    "converts": [
+        found(f"x = s32[2] parameter(0); y = {element}[2] convert(x)") for element in ("bf16", "s4")
+    ],
     "kinds of number": [unary("sign"), unary("sign", "s32")],
     "passes": [unary("sign", passes=["algsimp"]), unary("sign", "f64", passes=["fusion"])],
     "an odd type, and a chain": [sliced("u8"), sliced("s32", 2, passes=["algsimp"])],

@@ -207,3 +207,50 @@ def test_with_no_failure_it_says_so(tmp_path, words, complaint):
     (tmp_path / "m.hlo").write_text("x = f32[2] parameter(0)\ny = f32[2] negate(x)")
     status, _, error = hlocheck("reduce", tmp_path / "m.hlo", *words, "--out", tmp_path)
     assert status == 2 and complaint in error
+
+
+VARIADIC = """x = f32[4] parameter(0)
+    y = s32[4] parameter(1)
+    z = f32[] constant(0)
+    i = s32[] constant(0)
+    """
+PAIRS = (
+    "a = f32[] parameter(0)\nb = {}[] parameter(1)\nc = {}[] parameter(2)\nd = s32[] parameter(3)\n"
+)
+ARM = "{ t = (f32[4], s32[4]) parameter(0)\nu = get-tuple-element(t), index=0\nv = get-tuple-element(t), index=1\nw = tuple(tanh(u), v) }"
+
+
+@pytest.mark.parametrize(
+    ("opcode", "text"),
+    [
+        ("sort", f"(x, y), dimensions={{0}}, to_apply={{ {PAIRS.format('f32', 's32')}e = compare(a, b), direction=LT }}"),
+        ("reduce", f"(x, y, z, i), dimensions={{0}}, to_apply={{ {PAIRS.format('s32', 'f32')}e = tuple(add(a, c), add(b, d)) }}"),
+        ("opt-barrier", "(tuple(x, y))"),
+        ("conditional", f"(i, tuple(x, y), tuple(x, y)), branch_computations={{{ARM}, {ARM}}}"),
+    ],
+)  # fmt: skip
+def test_dead_tuple_elements_go_and_names_are_plain(opcode, text):
+    def gives_floats(run):
+        ops = (op for op in run.module.entry.instructions if op.opcode == opcode)
+        return any("f32[" in str(op.shape) for op in ops)
+
+    module = ir.parse(f"{VARIADIC}odd.name = {opcode}{text}")
+    entry = shrink(Run(module, [[normal(4), np.int32([1, 2, 3, 4])]]), gives_floats).module.entry
+    assert not any("s32[" in str(op.shape) for op in entry.walk() if op.shape.is_tuple)
+    assert [p.name for p in entry.parameters] == [f"p{n}" for n in range(len(entry.parameters))]
+    assert entry.root.name == opcode
+
+
+def test_large_arrays_are_made_small_before_anything_is_tried_on_them(register, tmp_path):
+    sizes = []
+
+    def wrong_tanh(b, op):
+        sizes.append(op.shape.size)
+        return off_by_one(b, op) if op.opcode == "tanh" else None
+
+    register(wrong_tanh)
+    (tmp_path / "m.hlo").write_text("x = f32[1000,600] parameter(0)\nr = abs(tanh(negate(x)))")
+    words = "-b", "faulty", "--time", 10, "--out", tmp_path, "--json"
+    status, text, note = hlocheck("reduce", tmp_path / "m.hlo", *words)
+    assert (status, json.loads(text)["opcodes"], max(sizes)) == (0, ["tanh"], 16)
+    assert "was not run whole" in note

@@ -33,8 +33,12 @@ def test_every_public_name_is_still_there(name, offered):
 def test_a_finished_campaign_opens_whole(tmp_path):
     folder = shutil.copytree(RELEASE / "finished", tmp_path / "finished")
     report = open_campaign(folder)
-    groups = {c.finding.name: [c.title, c.count, len(c.examples)] for c in report.causes}
+    groups = {
+        c.finding.name: [c.examples[0].signature.short_title, c.count, len(c.examples)]
+        for c in report.causes
+    }
     assert groups == json.loads((RELEASE / "finished.json").read_text())
+    assert len({cause.title for cause in report.causes}) == len(groups)
     assert (report.modules, report.interrupted) == (400, False)
     assert all(corpus.load_case(path).expected for path in folder.rglob("*.hlo"))
     assert CliRunner().invoke(main, ["report", str(folder)]).exit_code == 1

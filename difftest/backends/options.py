@@ -1,5 +1,6 @@
 """Backend options as they are written on a command line."""
 
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,3 +20,12 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
             int(text) if text.isdecimal() else words.get(text.lower(), text)
         )
     return options
+
+
+def parse_backend(text: str) -> tuple[str, dict[str, Any]]:
+    """A backend's name with options of its own after it, as in `xla python=../old`."""
+    try:
+        name, *pairs = shlex.split(text.replace("\\", "\\\\"))  # Paths on Windows have these.
+    except ValueError:
+        raise InputError(f"write a backend as 'NAME [OPTION=VALUE …]', not {text!r}") from None
+    return name, parse_options(pairs)

@@ -116,7 +116,7 @@ class _Coordinator:
         self.journal.save(self.state)
 
     def publish(self) -> None:
-        write_report(self.report(), self.settings.folder / "report.html")
+        write_report(Report.of(self.state, self.catalogue), self.settings.folder / "report.html")
 
     def next_task(self) -> Task | None:
         """Failures wait for half of the workers: one that is reduced makes its repeats cheap."""
@@ -315,4 +315,5 @@ def run_campaign(
                 coordinator.run(progress, stopping)
             coordinator.checkpoint()
         coordinator.publish()
-    return replace(coordinator.report(), resumed=state is earlier, interrupted=not state.finished)
+    report = Report.of(state, coordinator.catalogue)
+    return replace(report, resumed=state is earlier, interrupted=not state.finished)

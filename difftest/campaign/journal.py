@@ -7,17 +7,20 @@ is saved before the state counts it, and is deleted only after the state has its
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
-from ...ir import InputError, parse
-from ..findings.catalogue import Catalogue
+from ...ir import HloError, InputError, parse
+from ..backends import backend_names
+from ..findings.catalogue import REPEATS, Catalogue
+from ..findings.damage import Repairs, salvaged
 from ..findings.legacy import symptoms_in
-from ..findings.records import read_json, write_json
+from ..findings.records import NewerFormatError, read_json, write_json
 from ..oracle.verdict import Verdict
 from ..report.state import Feedback, State
 from ..report.summary import Report
@@ -27,14 +30,50 @@ from .triage import Suspect
 
 FORMAT_VERSION = 2
 _STATES = "campaigns/*/state.json"
+_SETTINGS, _KEPT_APART = "settings.json", ("settings", "handling", "most_modules", "most_seconds")
+"""A second copy of what a campaign cannot go on without."""
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
-def load_state(path: Path) -> State:
-    stored = read_json(path, FORMAT_VERSION)
+def _remains(path: Path) -> State | None:
+    """What can be made of a state that is damaged or gone."""
+    stored = salvaged(path.with_name(_SETTINGS)) | salvaged(path)
+    guesses = (Settings(name, _seed_in(path.parent.name)) for name in backend_names())
+    usual = (s.identity() for s in guesses if Journal(s).path.name == path.parent.name)
+    if not (settings := stored.get("settings") or next(usual, None)):
+        return None
     try:
-        return State.from_json(stored)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from None
+        state = State.salvaged({**stored, "settings": settings})
+    except _MALFORMED:
+        return None
+    if not state.counts:
+        records = (*path.parents[2].glob("*.json"), *path.parents[2].glob(f"{REPEATS}/*.json"))
+        origins = {record.stem: salvaged(record).get("origin") or {} for record in records}
+        state.counts.update(
+            name for name, o in origins.items() if o.get("seed") == settings["seed"]
+        )
+    return state
+
+
+def load_state(path: Path) -> State | None:
+    """One that is damaged is set aside, and rebuilt if its settings are known."""
+    try:
+        return State.from_json(read_json(path, FORMAT_VERSION))
+    except NewerFormatError:
+        raise
+    except (InputError, *_MALFORMED):
+        state, times = _remains(path), path.stat()
+    outcome = "its settings are lost; give the campaign's command again, with its --seed"
+    if state:
+        outcome = f"the campaign was rebuilt, and goes on from module {state.learnt:,}"
+    if Repairs(path.parents[2]).set_aside(path, outcome) and state:
+        _write_state(path, state)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # It is no later for that.
+    return state
+
+
+def _write_state(path: Path, state: State) -> None:
+    write_json(path, {"version": FORMAT_VERSION, **state.to_json()}, None)
 
 
 def state_files(folder: Path) -> list[Path]:
@@ -42,28 +81,53 @@ def state_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(_STATES), key=lambda path: -path.stat().st_mtime_ns)
 
 
-def latest_state(folder: Path) -> State:
+def _with_pending(state: State, campaign: Path) -> State:
+    """Count the failures that were saved after the state was."""
+    saved = {
+        int(path.stem): path for path in campaign.glob("pending/*.json") if path.stem.isdecimal()
+    }
+    for number, path in sorted(saved.items()):
+        if not state.is_checked(number):
+            stored = salvaged(path)
+            features = frozenset(map(tuple, stored.get("features", ())))
+            state.add(number, Feedback(stored.get("verdict", {}).get("verdict", "fail"), features))
+            state.pending.append(number)
+    return state
+
+
+def _latest(folder: Path) -> State | None:
     for path in state_files(folder):
-        return load_state(path)
-    raise InputError(f"there is no campaign in {folder}")
+        if state := load_state(path):
+            return _with_pending(state, path.parent)
+    return None
+
+
+def latest_state(folder: Path) -> State:
+    if state := _latest(folder):
+        return state
+    raise InputError("; ".join([f"there is no campaign in {folder}", *Repairs(folder).notes()]))
 
 
 def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
-    """The folder's latest campaign, which may be running. It changes nothing."""
-    state = latest_state(folder) if state_files(folder) else State({}, finished=True)
+    """The folder's latest campaign, which may be running. It changes only what is damaged."""
+    state = _latest(folder) or State({}, finished=True)
     catalogue = Catalogue(folder, [*mutes, *state.handling.get("mute", ())])
     if not state.settings:
-        state.counts.update(catalogue.names)
-        if not state.counts:
-            raise InputError(f"there is no campaign and no finding in {folder}")
-    return Report(state, catalogue.causes(state.counts), interrupted=not state.finished)
+        state.counts.update(finding.name for finding in catalogue.findings)
+        state.pending = [0 for _ in folder.glob("campaigns/*/pending/*.json")]
+        if not (state.counts or state.pending):
+            notes = catalogue.repairs.notes()
+            raise InputError(
+                "; ".join([f"there is no campaign and no finding in {folder}", *notes])
+            )
+    return replace(Report.of(state, catalogue), interrupted=not state.finished)
 
 
 def unfinished_seed(settings: Settings) -> int | None:
     """The seed of a campaign that has all these settings but that one, and was cut short."""
     for path in state_files(settings.folder):
         journal = Journal(settings.updated({"seed": _seed_in(path.parent.name)}))
-        if journal.path == path.parent and not load_state(path).finished:
+        if journal.path == path.parent and not ((state := load_state(path)) and state.finished):
             with contextlib.suppress(InputError), journal.locked():
                 return _seed_in(path.parent.name)
     return None
@@ -78,7 +142,8 @@ class Journal:
     """The files of one campaign: those that are not findings."""
 
     def __init__(self, settings: Settings) -> None:
-        digest = hashlib.sha256(json.dumps(settings.identity(), sort_keys=True).encode())
+        self.identity, self._is_locked, self._has_saved = settings.identity(), False, False
+        digest = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode())
         self.path = settings.folder / "campaigns" / f"{settings.seed}-{digest.hexdigest()[:8]}"
 
     @contextlib.contextmanager
@@ -92,28 +157,49 @@ class Journal:
             raise InputError(f"another process is running the campaign in {self.path}") from None
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+        self._is_locked = True
         try:
             yield
         finally:
+            self._is_locked = False
             lock.release()
 
     def load(self, even_finished: bool) -> State | None:
         """The state to go on from, with the failures that were saved after it."""
-        if not (self.path / "state.json").exists():
+        path = self.path / "state.json"
+        state = load_state(path) if path.exists() else None
+        if not state and any(self.path.glob("pending/*.json")):
+            state = State(self.identity)
+        if not state or (state.finished and not even_finished):
             return None
-        state = load_state(self.path / "state.json")
-        if state.finished and not even_finished:
-            return None
-        for path in sorted(self.path.glob("pending/[0-9]*.json")):
-            stored = read_json(path, FORMAT_VERSION)
-            if not state.is_checked(number := int(path.stem)):
-                features = frozenset(map(tuple, stored["features"]))
-                state.add(number, Feedback(stored["verdict"]["verdict"], features))
-                state.pending.append(number)
+        _with_pending(state, self.path)
+        for number in list(state.pending) if self._is_locked else ():
+            self._require_whole(state, number)
         return state
 
+    def _require_whole(self, state: State, number: int) -> None:
+        path, repairs = self.path / "pending" / f"{number}.json", Repairs(self.path.parents[1])
+        try:
+            read_json(path, FORMAT_VERSION)
+            self.load_suspect(number)
+        except NewerFormatError:
+            raise
+        except (HloError, *_MALFORMED):
+            try:
+                suspect = self.load_suspect(number)
+                repairs.set_aside(path, "its failure was whole, and is kept")
+                self.save_suspect(suspect, Feedback(suspect.verdict.verdict))
+            except (HloError, *_MALFORMED):
+                outcome = f"module {number} is made and checked again"
+                repairs.set_aside(path, outcome, path.with_suffix(".npz"))
+                state.uncheck(number)
+
     def save(self, state: State) -> None:
-        write_json(self.path / "state.json", {"version": FORMAT_VERSION, **state.to_json()}, None)
+        if not self._has_saved:
+            kept = {name: getattr(state, name) for name in _KEPT_APART}
+            write_json(self.path / _SETTINGS, {"version": FORMAT_VERSION, **kept})
+            self._has_saved = True
+        _write_state(self.path / "state.json", state)
         waiting = set(map(str, state.pending))
         for path in self.path.glob("pending/*"):
             if path.stem not in waiting:
@@ -133,7 +219,7 @@ class Journal:
 
     def load_suspect(self, number: int) -> Suspect:
         path = self.path / "pending" / f"{number}.json"
-        stored = read_json(path, FORMAT_VERSION)
+        stored = salvaged(path)
         module = parse(stored["module"], str(path))
         run = Run(module, load_inputs(path.with_suffix(".npz"), module), stored["options"])
         verdict = stored["verdict"]

@@ -1,6 +1,6 @@
 """`hlocheck corpus`."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,16 @@ from ...corpus import runner
 from ...corpus.storage import write_atomically
 from ...ir import InputError
 from ..backends import get_backend
+from ..backends.options import parse_backend
+from ..report.conformance import Conformance, write_conformance
 from .common import (
     Status,
-    backend_options,
     comma_separated,
     jobs_option,
     json_option,
     print_json,
     print_table,
+    settings_option,
     worst,
 )
 from .limits import limit_options
@@ -32,9 +34,48 @@ _STATUSES = {
 }
 
 
+def _expected_of(backend: str, lines: Sequence[str]) -> list[str]:
+    """A line that starts with `NAME: ` is for that backend alone."""
+    entries = (line.partition("#")[0].strip().rpartition(": ") for line in lines)
+    owners = ("", backend, backend.split()[0])
+    return [glob.strip() for owner, _, glob in entries if glob and owner in owners]
+
+
+def _to_json(result: Conformance) -> dict[str, Any]:
+    return {
+        "backend": result.backend,
+        "device": result.device,
+        "counts": result.counts,
+        "cases": list(map(asdict, result.outcomes)),
+        "opcodes": runner.by_opcode(result.outcomes),
+    }
+
+
+def _print(result: Conformance, by_opcode: bool) -> None:
+    outcomes, counts = result.outcomes, result.counts
+    for outcome in (outcome for outcome in outcomes if outcome.status in _STATUSES):
+        click.echo(f"{outcome.name}: {outcome.status}: {outcome.detail}")
+    if by_opcode:
+        rows = runner.by_opcode(outcomes).items()
+        print_table(["opcode", *counts], ([op, *(row[s] for s in counts)] for op, row in rows))
+    click.echo(
+        f"{result.backend} ({result.device}): {len(outcomes):,} cases, "
+        + ", ".join(f"{n:,} {s}" for s, n in counts.most_common())
+    )
+
+
 @click.command()
 @click.argument("folders", nargs=-1)
-@backend_options
+@click.option(
+    "--backend",
+    "-b",
+    "backends",
+    multiple=True,
+    default=["gpu"],
+    metavar="'NAME [OPTION=VALUE …]'",
+    help="Give it again for each further backend or version.  [default: gpu]",
+)
+@settings_option
 @click.option(
     "--match",
     "-k",
@@ -53,18 +94,23 @@ _STATUSES = {
 )
 @click.option(
     "--expected-failures",
-    type=click.File(errors="replace"),
+    type=click.File(encoding="utf-8-sig", errors="replace"),
     help="A file of case names or globs, one a line.",
 )
 @click.option("--strict", is_flag=True, help="Fail a case that is only close.")
 @click.option("--by-opcode", is_flag=True, help="Also print a table by opcode.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a table of conformance by opcode and type.",
+)
 @jobs_option
 @json_option
 @limit_options
 def corpus(
     folders: tuple[str, ...],
-    backend: str,
+    backends: tuple[str, ...],
     options: dict[str, Any],
     patterns: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -72,13 +118,17 @@ def corpus(
     expected_failures: Any,
     by_opcode: bool,
     junit: Path | None,
+    html: Path | None,
     as_json: bool,
     **how: Any,
 ) -> Status:
-    """Run folders of cases, or the project's own, on a backend."""
+    """Run folders of cases, or the project's own, on one backend or several."""
 
-    executor, outcomes = get_backend(backend, **options), []
-    executor.require_available()
+    executors = {}
+    for text in backends:
+        name, own = parse_backend(text)
+        executors[text] = get_backend(name, **options | own)
+        executors[text].require_available()
     wanted, unwanted = (
         [f"*{pattern}*" for pattern in given] for given in (patterns or ["*"], exclude)
     )
@@ -87,38 +137,26 @@ def corpus(
         for name, path in runner.find_cases(folders).items()
         if runner.matches(name, wanted) and not runner.matches(name, unwanted)
     }
-    known = [name for line in expected_failures or () if (name := line.partition("#")[0].strip())]
-    with progress(len(cases)) as update:
-        for outcome in runner.run_cases(
-            cases, executor.run, opcodes=ops, expected_failures=known, **how
-        ):
-            outcomes.append(outcome)
-            update(len(outcomes), f"{len(outcomes):,} of {len(cases):,} cases")
-    if not outcomes:
-        raise InputError("no case was found that fits")
-    counts, table = Counter(outcome.status for outcome in outcomes), runner.by_opcode(outcomes)
+    lines, results = list(expected_failures or ()), []
+    for text, executor in executors.items():
+        known, outcomes = _expected_of(text, lines), []
+        with progress(len(cases)) as update:
+            for outcome in runner.run_cases(
+                cases, executor.run, opcodes=ops, expected_failures=known, **how
+            ):
+                outcomes.append(outcome)
+                update(len(outcomes), f"{text}: {len(outcomes):,} of {len(cases):,} cases")
+        if not outcomes:
+            raise InputError("no case was found that fits")
+        results.append(Conformance(text, executor.device, outcomes))
+        if not as_json:
+            _print(results[-1], by_opcode)
     if junit:
-        write_atomically(junit, runner.junit_xml(outcomes, f"hlocheck.{backend}"))
+        suites = {f"hlocheck.{result.backend}": result.outcomes for result in results}
+        write_atomically(junit, runner.junit_suites(suites))
+    if html:
+        write_conformance(results, html)
     if as_json:
-        print_json(
-            {
-                "backend": backend,
-                "device": executor.device,
-                "counts": counts,
-                "cases": list(map(asdict, outcomes)),
-                "opcodes": table,
-            }
-        )
-    else:
-        for outcome in (outcome for outcome in outcomes if outcome.status in _STATUSES):
-            click.echo(f"{outcome.name}: {outcome.status}: {outcome.detail}")
-        if by_opcode:
-            print_table(
-                ["opcode", *counts],
-                ([opcode, *(row[status] for status in counts)] for opcode, row in table.items()),
-            )
-        click.echo(
-            f"{backend} ({executor.device}): {len(outcomes):,} cases, "
-            + ", ".join(f"{n:,} {s}" for s, n in counts.most_common())
-        )
-    return worst(_STATUSES.get(status, Status.PASSED) for status in counts)
+        each = list(map(_to_json, results))
+        print_json({"backends": each} if each[1:] else each[0])
+    return worst(_STATUSES.get(status, Status.PASSED) for r in results for status in r.counts)

@@ -8,6 +8,7 @@ import click
 
 from ... import ir
 from ..backends import Backend, get_backend
+from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
 from ..oracle.checking import check_with
 from ..oracle.draws import check_made_up
@@ -99,6 +100,7 @@ def diff(
                     Run(module, device_args, options), backend, verdict, out, policy=policy
                 )
                 row["finding"] = asdict(finding)
+                write_lone_bug_report(finding)
                 text += (
                     f"\nshrunk to {finding.instructions} instructions; "
                     f"replay with\n  {finding.replay}"

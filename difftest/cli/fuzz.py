@@ -1,8 +1,8 @@
 """`hlocheck fuzz`."""
 
 import contextlib
-import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,15 @@ import click
 from click.core import ParameterSource
 
 from ... import ir
-from ..campaign import Report, Settings, run_campaign
+from ..campaign import Settings, run_campaign
 from ..campaign.cluster import ray_workers
 from ..campaign.journal import Journal, latest_state, unfinished_seed
 from ..campaign.tasks import device_name
+from ..findings.baseline import Baseline
+from ..findings.catalogue import Catalogue
 from ..generate.mutation import Original
 from ..generate.usage import RARE_SHARE
+from ..report import write_report
 from .common import (
     Status,
     backend_options,
@@ -26,24 +29,17 @@ from .common import (
 )
 from .limits import limit_options
 from .progress import progress
+from .report import (
+    baseline_option,
+    compare_with,
+    mute_option,
+    print_summary,
+    print_warnings,
+    status_of,
+    tally,
+)
 
 _DEFAULT_EXAMPLES = 200
-
-
-def _mutes(_: click.Context, __: click.Parameter, mutes: tuple[str, ...]) -> tuple[str, ...]:
-    for mute in mutes:
-        if not mute or (mute.endswith(("/", ".hlo", ".json")) and not os.path.exists(mute)):
-            raise click.BadParameter(f"there is no finding or folder {mute!r}")
-    return mutes
-
-
-mute_option = click.option(
-    "--mute",
-    multiple=True,
-    callback=_mutes,
-    metavar="GLOB|PATH",
-    help="Count but do not report a cause: by its title, by a finding, or by a folder of them.",
-)
 
 
 def _device_counts(
@@ -53,44 +49,6 @@ def _device_counts(
         click.IntRange(1, 64)(click.INT(word, parameter), parameter)
         for word in comma_separated(context, parameter, values)
     ) or (1,)
-
-
-def _tally(report: Report) -> str:
-    rate = report.modules / report.seconds if report.seconds else 0
-    counts = {
-        "passed": report.verdicts["pass"],
-        "inconclusive": report.verdicts["inconclusive"],
-        "findings": len(report.causes),
-    }
-    counts |= report.unusual_counts()
-    parts = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-    return f"{report.modules:,} modules ({rate:.1f}/s): {parts}"
-
-
-def print_summary(report: Report, html: Path) -> None:
-    for cause in report.causes:
-        finding = cause.finding
-        click.echo(f"\n{cause.title} (found {cause.count}×, {finding.instructions} instructions)")
-        click.echo(finding.message)
-        if finding.passes:
-            click.echo(f"hidden by turning off: {', '.join(finding.passes)}")
-        click.echo(f"replay: {finding.replay}\n")
-    for cause in report.muted:
-        click.echo(f"muted: {cause.title} (found {cause.count}×)")
-    for message, count in report.state.errors.items():
-        click.echo(f"hlocheck could not check {count:,} modules: {message}")
-    click.echo(f"{'interrupted after ' * report.interrupted}{_tally(report)}")
-    kinds = report.coverage_by_kind().items()
-    if covered := ", ".join(f"{len(names)} {kind.replace('_', ' ')}" for kind, names in kinds):
-        click.echo(f"covered {covered}")
-    click.echo(f"report: {html}")
-
-
-def status_of(report: Report) -> Status:
-    if report.causes:
-        return Status.FAILED
-    is_judged = report.verdicts["pass"] and not (report.state.errors or report.state.pending)
-    return Status.PASSED if is_judged else Status.UNJUDGED
 
 
 def _originals(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -202,6 +160,7 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     help="Go on with the folder's latest campaign, to its own limits or to new ones.",
 )
 @mute_option
+@baseline_option
 @click.option(
     "--refusals/--no-refusals",
     default=None,
@@ -234,6 +193,7 @@ def fuzz(
     jobs: int,
     ray: str | None,
     resume: bool,
+    baseline: Baseline | None,
     as_json: bool,
     **chosen: Any,
 ) -> Status:
@@ -245,6 +205,7 @@ def fuzz(
     settings = Settings(seed=seed or 0, mutate=_originals(mutate), **chosen)
     if resume:
         settings, limits = _resumed(settings)
+        baseline = baseline or Baseline.last_given(settings.folder)
         if not (examples or seconds):
             examples, seconds = limits
     elif seed is None:
@@ -263,18 +224,27 @@ def fuzz(
         click.echo(f"fuzzing {settings.backend} ({place}) with --seed {settings.seed}", err=True)
         if earlier := Journal(settings).load(even_finished=resume):
             click.echo(f"going on after {earlier.verdicts.total():,} modules", err=True)
+        if baseline:
+            baseline.save(settings.folder)
         update = stack.enter_context(progress(examples or seconds))
         report = run_campaign(
             settings,
             examples,
             seconds,
             workers,
-            lambda r: update(r.modules if examples else r.seconds, _tally(r)),
+            lambda r: update(r.modules if examples else r.seconds, tally(r)),
             resume,
         )
     html = settings.folder / "report.html"
+    if baseline and not report.interrupted:
+        compare_with(baseline, settings.folder)
+        report = replace(
+            report, known=Catalogue(settings.folder, settings.mute).causes(report.state.counts)
+        )
+        write_report(report, html)
     if as_json:
         print_json({**report.to_json(), "jobs": jobs, "report": str(html)})
     else:
         print_summary(report, html)
+    print_warnings(report.warnings)
     return status_of(report)

@@ -1,5 +1,7 @@
 """`hlocheck reduce`."""
 
+import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,22 +10,26 @@ import click
 
 from ...corpus import load_case
 from ...corpus.case import save_case
-from ...ir import InputError, UnsupportedError
-from ..backends import get_backend
+from ...ir import HloError, InputError, UnsupportedError
+from ..backends import Backend, get_backend
+from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
 from ..inputs.arguments import make_inputs
 from ..oracle.checking import briefly, prepared
 from ..oracle.draws import check_made_up
 from ..oracle.policy import Policy
 from ..oracle.verdict import Verdict
+from ..reducer.edits import much_smaller
 from ..reducer.predicates import CommandTest, as_case
-from ..reducer.search import shrink
+from ..reducer.search import LARGE, shrink
 from ..transform.runs import Run
 from .common import Status, backend_options, input_options, json_option, policy_options, print_json
 from .limits import limit_options
 from .loading import module_and_inputs
 
 _COMMAND_SECONDS = 60
+_ELEMENTS_PER_SECOND = 200_000
+"""Roughly, of a check that fails, with its search for the culprit."""
 
 
 def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
@@ -37,6 +43,29 @@ def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) 
     return {"file": str(path), "failure": f"exit status {status}", "run": run}
 
 
+def _failure(
+    run: Run, executor: Backend, policy: Policy, made_up: tuple[int, int | None], seconds: float
+) -> tuple[Run, Verdict]:
+    """The run and its verdict. If there is no time to check it whole, a smaller one that fails."""
+    if run.elements > max(LARGE, seconds * _ELEMENTS_PER_SECOND):
+        whole = replace(run, device_args=run.device_args or make_inputs(run.module, *made_up))
+        for attempt in much_smaller(whole):
+            with suppress(HloError):
+                if (small := attempt()).elements > LARGE:
+                    break
+                verdict = briefly(prepared(small.module, small.device_args, executor, policy))
+                if verdict.failure:
+                    click.echo("it fails with smaller arrays, and was not run whole", err=True)
+                    return small, verdict
+        click.echo("it has to be run whole, which may take longer than --time", err=True)
+    if run.device_args:
+        return run, briefly(prepared(run.module, run.device_args, executor, policy))
+    verdict, device_args = check_made_up(run.module, executor, policy, *made_up, conclude=briefly)
+    if not device_args:
+        raise UnsupportedError(verdict.message)
+    return replace(run, device_args=device_args), verdict
+
+
 def _by_backend(
     run: Run, verdict: Verdict, backend: str, policy: Policy, seconds: float, out: Path
 ) -> dict[str, Any]:
@@ -45,6 +74,7 @@ def _by_backend(
     finding = record(run, backend, verdict, out, seconds, policy)
     script = Path(finding.file).with_suffix(".py")
     found = {**asdict(finding), "script": str(script) if script.exists() else None}
+    found["bug_report"] = str(write_lone_bug_report(finding))
     case = load_case(finding.file)
     return {**found, "run": replace(run, module=case.module, device_args=case.device_args)}
 
@@ -91,6 +121,7 @@ def reduce(
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
 
+    deadline = time.monotonic() + seconds
     module, device_args = module_and_inputs(file, **given)
     made_up = given["seed"], given["devices"]
     out.mkdir(parents=True, exist_ok=True)
@@ -98,17 +129,10 @@ def reduce(
         run = Run(module, device_args or make_inputs(module, *made_up), options)
         found = _by_command(run, command, policy.repeat or 1, seconds, out)
     else:
-        executor = get_backend(backend, **options)
-        if device_args:
-            verdict = briefly(prepared(module, device_args, executor, policy))
-        else:
-            verdict, device_args = check_made_up(
-                module, executor, policy, *made_up, conclude=briefly
-            )
-        if not device_args:
-            raise UnsupportedError(verdict.message)
-        run = Run(module, device_args, options)
-        found = _by_backend(run, verdict, backend, policy, seconds, out)
+        run, executor = Run(module, device_args or [], options), get_backend(backend, **options)
+        failing, verdict = _failure(run, executor, policy, made_up, seconds)
+        left = max(deadline - time.monotonic(), seconds / 4)
+        found = _by_backend(failing, verdict, backend, policy, left, out)
     small = found.pop("run")
     if as_json:
         sizes = {"instructions": small.operations, "original_instructions": run.operations}
@@ -119,7 +143,7 @@ def reduce(
         f"reduced from {run.operations} instructions to {small.operations}, "
         "not counting parameters and constants"
     )
-    for name in ("file", "script", "replay"):
+    for name in ("file", "script", "bug_report", "replay"):
         if found.get(name):
-            click.echo(f"{name}: {found[name]}")
+            click.echo(f"{name.replace('_', ' ')}: {found[name]}")
     return Status.PASSED

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...corpus.case import Case, load_inputs, save_case, write_atomically
-from ...ir import InputError, load
+from ...ir import InputError, Module, load
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..bounds import Interval
@@ -22,6 +24,7 @@ from ..oracle.policy import QUICK, Policy
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
+from ..reducer.search import LARGE
 from ..transform.runs import Run
 from .legacy import upgraded_finding
 from .pictures import pictures_of
@@ -31,6 +34,11 @@ FORMAT_VERSION = 2
 _FLAKY_REPLAYS = 100
 SUFFIXES = (".npz", ".hlo", ".py", ".json")
 """A finding's files. The last is written last, and says that the others are whole."""
+FINDING_NAME = re.compile(r"(?!reduced-)([a-z-]+)-[0-9a-f]{10}")
+
+
+class NewerFormatError(InputError):
+    """The file is not damaged, and is left alone."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,8 @@ class Finding:
     diagnostic: str = ""
     signal: str = ""
     """These three are the verdict's."""
+    rebuilt: bool = False
+    """Its record was damaged, and may have lost any of these."""
 
     @property
     def name(self) -> str:
@@ -70,7 +80,8 @@ class Finding:
 
     def at(self, path: Path) -> "Finding":
         """The same finding, with its module in this `.hlo` file."""
-        words = ["hlocheck", "diff", str(path), "--inputs", str(path.with_suffix(".npz"))]
+        words, inputs = ["hlocheck", "diff", str(path)], path.with_suffix(".npz")
+        words += ["--inputs", str(inputs)] * (inputs.exists() or not path.exists())
         words += ["--backend", self.backend, *self.flags]
         for name, value in self.options.items():
             words += ["--option", f"{name}={value}"]
@@ -113,23 +124,35 @@ def _as_case(run: Run, bounds: list[Any]) -> Case:
     )
 
 
+def opcodes_of(module: Module) -> list[str]:
+    opcodes = {op.opcode for op in module.entry.instructions}
+    return sorted(opcodes - {"parameter", "constant", "tuple"})
+
+
 def investigate(
     original: Run, backend: str, verdict: Verdict, seconds: float, policy: Policy = QUICK
 ) -> Evidence:
-    """Reduce a run that got this verdict, and describe what is left."""
+    """Reduce a run that got this verdict, and describe what is left.
+
+    Once the time is up, a run that is still large is not run again.
+    """
+    deadline = time.monotonic() + seconds
     run = reduce_failure(original, backend, verdict, seconds, policy)
+    is_affordable = run.elements <= LARGE or time.monotonic() + seconds / 2 < deadline
     heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
-    final = briefly(prepared(run.module, run.device_args, executor, policy))
+    final = verdict
+    if is_affordable or run is not original:
+        final = briefly(prepared(run.module, run.device_args, executor, policy))
     flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
     final = final if failure_of(final) == failure else verdict
     options = {name: value for name, value in run.options.items() if name != "cache"}
     digest = hashlib.sha256(f"{backend}{run.module}{options}".encode()).hexdigest()[:10]
-    opcodes = {op.opcode for op in run.module.entry.instructions}
+    seeks_passes = is_affordable and verdict.failure and not flaky
     finding = Finding(
         failure,
-        sorted(opcodes - {"parameter", "constant", "tuple"}),
+        opcodes_of(run.module),
         run.instructions,
         final.culprit,
         str(final),
@@ -138,7 +161,7 @@ def investigate(
         backend=backend,
         device=verdict.device,
         options=options,
-        passes=[] if flaky or not verdict.failure else guilty_passes(run, backend, policy),
+        passes=guilty_passes(run, backend, policy) if seeks_passes else [],
         flaky=flaky,
         flags=policy.flags(),
         wrong_op=final.wrong_op,
@@ -147,12 +170,14 @@ def investigate(
     )
     bounds = Expectation(run.module, run.device_args, executor.profile, policy).bounds
     pictures = []
-    if failure == "wrong result":
+    if failure == "wrong result" and is_affordable:
         pictures = pictures_of(run, executor)
+    if failure == "wrong result" and original.elements <= LARGE:
         # Reduction often leaves one element, where the original showed a pattern.
         first = get_backend(backend, **original.options)
         pictures += pictures_of(original, first, "before reduction, ")[:1]
-    script = standalone_script(run, backend, max(100, repeats_for(final)) if flaky else 1, policy)
+    runs = max(100, repeats_for(final)) if flaky else 1
+    script = standalone_script(run, backend, runs, policy) if is_affordable else ""
     return Evidence(finding, _as_case(run, bounds), script, pictures=tuple(pictures))
 
 
@@ -169,7 +194,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
     if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
         raise InputError(f"{path} was not written by hlocheck: it has no version")
     if stored["version"] > newest:
-        raise InputError(
+        raise NewerFormatError(
             f"{path} has format version {stored['version']}; this hlocheck reads up to {newest}"
         )
     return stored
@@ -177,8 +202,8 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 def save_finding(evidence: Evidence, folder: Path) -> Finding:
     path = folder / Path(evidence.finding.file).name
-    finding = evidence.finding.at(path)
     save_case(path, evidence.case)
+    finding = evidence.finding.at(path)
     if evidence.script:
         write_atomically(path.with_suffix(".py"), evidence.script.encode())
     stored = {"version": FORMAT_VERSION, **asdict(finding), "pictures": evidence.pictures}
@@ -199,9 +224,10 @@ def record(
 
 
 def is_finding(path: Path) -> bool:
-    """Whether this `.hlo` file has a finding's `.json` beside it."""
+    """Whether this `.hlo` file has a finding's `.json` beside it, whole or not."""
     try:
-        return b'"replay"' in path.with_suffix(".json").read_bytes()
+        stored = path.with_suffix(".json").read_bytes()
+        return b'"replay"' in stored or bool(FINDING_NAME.fullmatch(path.stem))
     except OSError:
         return False
 
@@ -228,4 +254,5 @@ def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdic
 
 
 def load_pictures(finding: Finding) -> list[dict[str, Any]]:
-    return read_json(Path(finding.file).with_suffix(".json"), FORMAT_VERSION).get("pictures", [])
+    record = Path(finding.file).with_suffix(".json")
+    return [] if finding.rebuilt else read_json(record, FORMAT_VERSION).get("pictures", [])

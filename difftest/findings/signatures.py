@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
-from ...ir import Computation, InputError, Instruction, Module
+from ...ir import Computation, InputError, Instruction, Module, Shape
+from ...ir.devices import is_sharded
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
-from ...ir.types import PRED, TYPES, ElementType
+from ...ir.types import PRED, S32, TYPES, ElementType
 from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
 from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
@@ -26,6 +27,9 @@ _SLICING = ("dynamic-slice", "dynamic-update-slice")
 _EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
 _SELF_DESCRIBING = ("crash", "unsupported")
 _LARGE = 128
+_EDGE_WORDS = {"odd type": "", "unsigned index": "", "constant": "constant operand"}
+"""In a title, where the types are named already."""
+_MOST_NAMED = 5
 
 
 class Symptoms(Protocol):
@@ -92,9 +96,21 @@ def _indices(op: Instruction) -> Sequence[Instruction]:
     return [op.operands[len(op.operands) // 2]] if op.opcode in _EXPANDED else []
 
 
+def _arrays(op: Instruction) -> list[Shape]:
+    return [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
+
+
+def _rarity(element: ElementType) -> str:
+    if element.is_float:
+        return element.name * (element.bits < 16)
+    return (
+        "complex" if element.is_complex else "sub-byte" * (element.is_integer and element.bits < 8)
+    )
+
+
 def _edge_cases(op: Instruction) -> Iterator[str]:
     """The reducer tries to take these away, so one that is left is part of the fault."""
-    leaves = [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
+    leaves = _arrays(op)
     window, padding = op.attr("window"), op.attr("padding")
     edges = [(w.low, w.high) for w in window] + [dim[:2] for dim in padding]
     present = {
@@ -123,6 +139,36 @@ def _rare_arithmetic(ops: Sequence[Instruction]) -> tuple[str, bool] | None:
     if others or not is_rare or op.opcode not in UNARY_KINDS | BINARY_KINDS:
         return None
     return element.name, all(map(is_known_at_compile_time, op.operands))
+
+
+def _conversion(op: Instruction) -> tuple[str, str]:
+    """Rare types each have code of their own. Among the others, the kind of number decides."""
+    pair = op.operands[0].shape.type, op.shape.type
+    old, new = (t.name if t.bits < (32 if t.is_float else 8) else kind_of(t) for t in pair)
+    return old, new
+
+
+def _types_of(ops: Sequence[Instruction]) -> str:
+    names = []
+    for op in ops:
+        old, new = working_type(op), op.shape.type
+        is_changed = op.shape.is_array and new is not old and op.opcode != "compare"
+        old = op.operands[0].shape.type if op.opcode == "convert" else old
+        names.append(f"{old} to {new}" if is_changed or op.opcode == "convert" else old.name)
+    return ", ".join(dict.fromkeys(names))
+
+
+def _particulars(op: Instruction) -> Iterator[str]:
+    """What a person would say of it beyond its opcode."""
+    if op.opcode == "custom-call":
+        yield re.sub(r"\W", "", op.attr("custom_call_target"))
+    elif RULES[op.opcode].family != "control" and op.called and op.opcode != "sort":
+        root = op.called[-1].root
+        if root.opcode != "parameter":
+            yield "variadic" if root.shape.is_tuple else f"by {root.opcode}"
+    yield from (f"{x.shape.type} index" for x in _indices(op) if x.shape.type is not S32)
+    if op.operands and all(map(is_known_at_compile_time, op.operands)):
+        yield "of constants"
 
 
 def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
@@ -160,6 +206,12 @@ class Signature:
     passes: frozenset[str] | None
     """None if they have not been tried."""
     rare_arithmetic: tuple[str, bool] | None
+    rare_types: frozenset[str]
+    """Complex types count as one, and so do integers of less than a byte."""
+    conversions: frozenset[tuple[str, str]]
+    """Of all the module's converts, essential or not."""
+    details: tuple[str, ...]
+    """For a title: its types, and whatever else is particular to it."""
 
     @staticmethod
     def of(
@@ -167,7 +219,7 @@ class Signature:
         backend: str,
         failure: str,
         shown: Symptoms,
-        passes: Iterable[str] | None = None,
+        passes: Collection[str] | None = None,
         also_fails_as: Iterable[str] = (),
     ) -> "Signature":
         ops = essential_ops(module)
@@ -176,6 +228,11 @@ class Signature:
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
         types += [op.shape.type for op in ops if op.opcode == "bitcast-convert"]
         blamed = None if passes is None else frozenset(re.sub(TYPE_NAME, "TYPE", p) for p in passes)
+        edge_cases = frozenset(case for op in ops for case in _edge_cases(op))
+        edge_cases |= {"sharded"} if is_sharded(module) else set()
+        details = [_types_of(ops), *dict.fromkeys(x for op in ops for x in _particulars(op))]
+        unsaid = edge_cases - {"constant"} if "of constants" in details else edge_cases
+        details += [_EDGE_WORDS.get(case, case) for case in sorted(unsaid)]
         return Signature(
             backend,
             failure,
@@ -183,14 +240,31 @@ class Signature:
             manner_of_death(shown.signal, shown.diagnostic) if failure == "crash" else "",
             Counter(name for op in ops for name in _stands_for(op.opcode, blamed or ())),
             frozenset(map(kind_of, types)),
-            frozenset(case for op in ops for case in _edge_cases(op)),
+            edge_cases,
             blamed,
             _rare_arithmetic(ops),
+            frozenset(filter(None, (_rarity(x.type) for op in ops for x in _arrays(op)))),
+            frozenset(_conversion(op) for op in module.entry.walk() if op.opcode == "convert"),
+            tuple(filter(None, details)),
         )
 
     @property
-    def title(self) -> str:
+    def short_title(self) -> str:
         return f"{self.failure}: {self.complaint or ' '.join(sorted(self.opcodes))}"
+
+    @property
+    def title(self) -> str:
+        """The short one, and in brackets what tells it from others that have those ops."""
+        opcodes = sorted(self.opcodes)
+        if self.complaint:
+            parts = [" ".join(opcodes), self.details[0]] if len(opcodes) <= _MOST_NAMED else []
+        else:
+            repeated = [f"{n}× {opcode}" for opcode in opcodes if (n := self.opcodes[opcode]) > 1]
+            death = "bad memory access" if self.death == STRAY_ACCESS else self.death
+            parts = [*[*self.details, *repeated][:_MOST_NAMED], death]
+            parts.append(f"in {' and '.join(sorted(self.passes)[:2])}" if self.passes else "")
+        said = "; ".join(filter(None, parts))
+        return f"{self.short_title} ({said})" if said else self.short_title
 
     @property
     def generality(self) -> tuple[int, int]:
@@ -230,6 +304,9 @@ class Signature:
         # Two passes may each make the same mistake, so that neither is blamed.
         return self.edge_cases != other.edge_cases
 
+    def shares_a_pass(self, other: "Signature") -> bool:
+        return bool(self.passes and other.passes and self.passes & other.passes)
+
     def _shares_a_narrow_pass(self, other: "Signature") -> bool:
         """A simplifier may have many faults, but a pass with one job seldom has two."""
         passes = (self.passes or frozenset()) & (other.passes or frozenset())
@@ -248,6 +325,12 @@ class Signature:
             return (self.failure, self.complaint) == (other.failure, other.complaint)
         if self._symptom != other._symptom:
             return False
+        if set(self.opcodes) == {"convert"} and self.conversions:
+            # It is there as often to serve another op as for its own sake.
+            is_same = self.conversions <= other.conversions and not self._has_other_passes(other)
+            is_same &= bool(self.death) or "convert" in other.opcodes
+            if is_same or not (self.rare_types and other.rare_types):
+                return is_same
         # Such types have no arithmetic of their own, so the fault is in the way there or back.
         if self.rare_arithmetic and self.rare_arithmetic == other.rare_arithmetic:
             return not self._has_other_passes(other)

@@ -15,6 +15,11 @@ _SPOILT_HEAP = re.compile(
     r"\b(malloc\w*|free|realloc|munmap_chunk)\(\): |double free|corrupted (size|double)"
 )
 """The allocator notices a stray write long afterwards, so its words say nothing of the cause."""
+_CHATTER = (
+    r"(?m)^(?!F\d{4} )(.*\n)?Traceback \(most recent call last\):\n( .*\n)*.*\n?"
+    r"|^([IW]\d{4} |WARNING\b).*\n?"
+)
+"""A backend may log these as it starts, which would make its first crash look like no other."""
 _VARYING: Patterns = [
     (rf"\b({'|'.join(TYPES)})\[[^\]]*\](\{{[^}}]*\}})?|\w+<[^ ]*>", "SHAPE"),
     (TYPE_NAME, "TYPE"),
@@ -28,8 +33,9 @@ _VARYING: Patterns = [
 _LONGEST_COMPLAINT = 160
 
 
-def last_words(log: str) -> str:
+def last_words(log: str, by_signal: bool = False) -> str:
     """The line of a dead process's output that is likeliest to say why it died."""
+    log = re.sub(_CHATTER, "", log) if by_signal else log
     lines = [x for x in log.splitlines() if x.strip() and not re.match(r"\s+@|\*\*\*", x)]
     fatal = [x for x in lines if re.match(r"F\d{4} |LLVM ERROR| +what\(\): |.*Assertion", x)]
     # A log line starts with the time and the thread, which would make each crash look new.

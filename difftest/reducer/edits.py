@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ...ir import Builder, Instruction, Module, WindowDim
+from ...ir import Builder, HloError, Instruction, Module, WindowDim, verify
 from ...ir.builder import scalar_computation, without_dead_code
 from ...ir.devices import depends_on_devices
 from ...ir.module import ENTRY_ATTRIBUTES
@@ -27,8 +28,8 @@ from ..transform.retyping import retyped
 from ..transform.runs import Run
 from ..transform.shardings import parameter_for
 from ..transform.surgery import entry_values, live_after, with_entry, without_calls
-from .loop_edits import carried_untouched, without_carried
 from .sharding_edits import fewer_shardings, simpler_shardings
+from .tuple_edits import narrower_tuples
 
 Edit = Callable[[Builder, Instruction, list[Instruction]], Instruction | None]
 Attempt = Callable[[], Run]
@@ -39,6 +40,8 @@ RESPELT = {"gather": "dynamic-slice"}
 """What an edit may put in place of an op, to the same effect."""
 _LATEST_TRIP = 16
 _LARGEST_FOLDED = 64
+_CAPS = (4, 33, 130, 515, 4100, 66_000)
+"""Just past powers of two, so that the last tile of a kernel is partly full."""
 
 
 class Editor:
@@ -174,6 +177,8 @@ def _bypasses(editor: Editor) -> Iterator[Attempt]:
             yield partial(_first_step, editor, op)
         elif op.opcode == "conditional":
             yield lambda op=op: _taken_branch(editor, op)
+            # A compiler may crash on a branch that never runs.
+            yield from (_branch(editor, op, n) for n in range(len(op.branches)))
         elif op.opcode == "async-done" and op.operands[0].opcode == "async-start":
             yield editor.replacing(op, lambda b, xs: b.inline(xs[0].attr("calls"), xs[0].operands))
         elif op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple":
@@ -183,8 +188,16 @@ def _bypasses(editor: Editor) -> Iterator[Attempt]:
 
 
 def _taken_branch(editor: Editor, op: Instruction) -> Run:
-    n = chosen_branch(op, editor.values[0][op.operands[0]])
-    return editor.replacing(op, lambda b, xs: b.inline(op.branches[n], [xs[1 + n]]))()
+    return _branch(editor, op, chosen_branch(op, editor.values[0][op.operands[0]]))()
+
+
+def _branch(editor: Editor, op: Instruction, n: int) -> Attempt:
+    return editor.replacing(op, lambda b, xs: b.inline(op.branches[n], [xs[1 + n]]))
+
+
+def _narrower_tuples(editor: Editor) -> Iterator[Attempt]:
+    for edit in narrower_tuples(editor.module):
+        yield lambda edit=edit: replace(editor.run, module=edit())
 
 
 def _inside_loops(editor: Editor) -> Iterator[Attempt]:
@@ -193,11 +206,6 @@ def _inside_loops(editor: Editor) -> Iterator[Attempt]:
 
     def edited(edit: Callable[..., Any], *args: Any) -> Attempt:
         return lambda: replace(editor.run, module=edit(module, *args))
-
-    for loop in (op for op in module.entry.walk() if op.opcode == "while" and op.shape.is_tuple):
-        for n in range(len(loop.shape.elements)):
-            yield edited(without_carried, loop, n)
-            yield edited(carried_untouched, loop, n)
 
     def bypassed(ops: list[Instruction], choice: int) -> Attempt:
         def edit(b: Builder, new: Instruction) -> Instruction | None:
@@ -304,6 +312,21 @@ def _fitted(run: Run, module: Module) -> Run:
     return replace(run, module=module, device_args=args)
 
 
+def _capped(run: Run, most: int) -> Run:
+    module = run.module
+    for old in (size for size in sizes_in(module) if size > most):
+        with suppress(HloError):
+            verify(smaller := resized(module, old, most))
+            module = smaller
+    return _fitted(run, module)
+
+
+def much_smaller(run: Run) -> Iterator[Attempt]:
+    """Every size at once, so that a large run is not tried again at anything like its cost."""
+    sizes = sizes_in(run.module)
+    yield from (partial(_capped, run, most) for most in _CAPS if sizes and 2 * most <= sizes[0])
+
+
 def _smaller_shapes(editor: Editor) -> Iterator[Attempt]:
     for old in sizes_in(editor.module):
         for new in sorted({1, 2, old // 2, old // 2 + 1, *[old - 1] * (old < 8)} - {old}):
@@ -367,6 +390,7 @@ STRUCTURE = (
     _earlier_ends,
     _cuts,
     _bypasses,
+    _narrower_tuples,
     _inside_loops,
 )
 DETAILS = (

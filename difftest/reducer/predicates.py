@@ -19,7 +19,7 @@ from ..oracle.verdict import Verdict
 from ..process.crashes import complaint, manner_of_death
 from ..transform.runs import Run
 from .edits import RESPELT
-from .search import shrink
+from .search import LARGE, shrink
 
 _TRIES_FOR_FLAKINESS = 3
 _FIRST_TIERS = ("intervals", "tolerance")
@@ -50,7 +50,9 @@ class _SameFailure:
         )
         self.opcodes = {opcode, RESPELT.get(opcode)} if opcode and opcode not in _CONTAINERS else ()
         is_cheap = traits_of(executor).is_cheap_to_repeat
-        tries = 0 if verdict.failure == "hang" else 8 if is_cheap else _TRIES_FOR_FLAKINESS
+        is_slow = verdict.failure == "hang" or run.elements > LARGE
+        # After each death the backend has to start again.
+        tries = 0 if is_slow else 8 if is_cheap and not verdict.signal else _TRIES_FOR_FLAKINESS
         if verdict.runs > 1 or not all(self(run) for _ in range(tries)):
             repeat = policy.repeat or max(100 if is_cheap else 10, 3 * verdict.runs)
             self.policy = replace(self.policy, repeat=repeat)
@@ -74,6 +76,8 @@ def reduce_failure(
     run: Run, backend: str | Backend, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
 ) -> Run:
     """Shrink a run that got this verdict."""
+    if seconds <= 0:
+        return run
     started = time.monotonic()
     fails_alike = _SameFailure(run, backend, verdict, policy)
     return shrink(run, fails_alike, seconds - (time.monotonic() - started), verdict.culprit)

@@ -3,14 +3,19 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from ...ir import HloError, limits, verify
 from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
 from ..transform.runs import Run
 from ..transform.surgery import without_calls
-from .edits import DETAILS, STRUCTURE, Attempt, Editor, around
+from .edits import DETAILS, STRUCTURE, Attempt, Editor, around, much_smaller
+from .naming import plainly_named
 from .sharding_edits import has_whole_regions
+
+LARGE = 1 << 18
+"""Elements. Checking more costs more than compiling does."""
 
 
 def _loop_limits(run: Run) -> dict[str, float]:
@@ -26,36 +31,52 @@ def _loop_limits(run: Run) -> dict[str, float]:
 def shrink(
     run: Run, still_fails: Callable[[Run], bool], seconds: float = 120, culprit: str | None = None
 ) -> Run:
-    """No run is tried twice, and `seconds` cuts the search short.
+    """No run is tried twice, nor one that is not expected to end within `seconds`.
 
-    It starts from the surroundings of the `culprit`, if one is known.
+    It starts from smaller arrays if they are large, and from the surroundings of the `culprit`.
     """
     deadline, tried = time.monotonic() + seconds, {run.fingerprint()}
-    is_whole = has_whole_regions(run.module)
+    is_whole, seconds_per_element = has_whole_regions(run.module), 0.0
+
+    def fails(candidate: Run) -> bool:
+        nonlocal seconds_per_element
+        verify(candidate.module)
+        started, size = time.monotonic(), candidate.elements
+        if size > LARGE and started + size * seconds_per_element > deadline:
+            return False
+        if (fingerprint := candidate.fingerprint()) in tried:
+            return False
+        tried.add(fingerprint)
+        found = has_whole_regions(candidate.module) >= is_whole and still_fails(candidate)
+        if size > LARGE:
+            seconds_per_element = (time.monotonic() - started) / size
+        return found
 
     def first_success(attempts: Iterator[Attempt]) -> Run | None:
-        for attempt in attempts:
-            if time.monotonic() > deadline:
-                break
-            try:
-                candidate = attempt()
-                verify(candidate.module)
-                if (fingerprint := candidate.fingerprint()) not in tried:
-                    tried.add(fingerprint)
-                    if has_whole_regions(candidate.module) >= is_whole and still_fails(candidate):
-                        return candidate
-            except HloError:
-                continue
+        while time.monotonic() < deadline and (attempt := next(attempts, None)):
+            with suppress(HloError):
+                if fails(candidate := attempt()):
+                    return candidate
         return None
 
+    def not_large(run: Run) -> Run:
+        return (run.elements > LARGE and first_success(much_smaller(run))) or run
+
+    if seconds <= 0:
+        return run
     with limits(**_loop_limits(run)):
+        run = not_large(run)
         if culprit:
             flat = Run(without_calls(run.module), run.device_args, run.options)
             run = first_success(around(Editor(flat), culprit)) or run
-        editor, progress = Editor(run), True
+        editor, progress = Editor(not_large(run)), True
         while progress:
             progress = False
             for stage in (*STRUCTURE, *DETAILS):
                 while smaller := first_success(stage(editor)):
-                    editor, progress = Editor(smaller), True
+                    editor, progress = Editor(not_large(smaller)), True
+        named = replace(editor.run, module=plainly_named(editor.module))
+        with suppress(HloError):
+            if fails(named):  # A user's command may look for a name.
+                return named
     return editor.run

@@ -1,6 +1,7 @@
 """A campaign's report: one HTML file, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -8,7 +9,8 @@ from xml.etree.ElementTree import Element
 from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
 from ..findings.causes import Cause
-from ..findings.records import Finding, load_pictures
+from ..findings.markdown import write_bug_report
+from ..findings.records import load_pictures
 from .charts import coverage_table, duration, over_time, wrong_elements
 from .graph import MOST_NODES, graph
 from .markup import Content, document, listing, table, tag
@@ -29,17 +31,18 @@ def _graphs(module: Module, culprit: str | None) -> Content:
     ]
 
 
-def _evidence(finding: Finding) -> Content:
+def _evidence(cause: Cause) -> Content:
+    finding = cause.finding
     try:
         module, pictures = load(finding.file), list(map(wrong_elements, load_pictures(finding)))
     except (HloError, KeyError, TypeError, ValueError) as error:
         return tag("p.note", f"The files of {finding.name} cannot be read: {error}")
     facts = {
-        "Hidden by turning off": ", ".join(finding.passes),
-        "Also fails as": ", ".join(finding.also_fails_as),
-        "Options": ", ".join(f"{name}={value}" for name, value in finding.options.items()),
-        "Flaky": "it did not fail on every run" * finding.flaky,
+        **cause.facts(),
         "Replay": finding.replay,
+        "Bug report": str(report)
+        if (report := Path(finding.file).with_suffix(".md")).exists()
+        else "",
     }
     return [
         listing(finding.message),
@@ -50,43 +53,46 @@ def _evidence(finding: Finding) -> Content:
 
 
 def _standing(cause: Cause) -> str:
-    return "muted" if cause.muted else "" if cause.count else "not met in this campaign"
+    words = {
+        "regression": cause.is_regression,
+        "known": cause.known,
+        "muted": cause.muted,
+        "not met in this campaign": not (cause.count or cause.muted),
+    }
+    return ", ".join(word for word, holds in words.items() if holds)
 
 
 def _cause(number: int, cause: Cause) -> Element:
     others = [
-        tag("details", tag("summary", f"Also reduced to {e.finding.name}"), _evidence(e.finding))
+        tag("details", tag("summary", f"Also reduced to {e.finding.name}"), _evidence(Cause([e])))
         for e in cause.examples[1:]
     ]
     return tag(
         "article",
         tag("h3", f"{number}. {cause.title}"),
         tag("p.note", " · ".join(filter(None, [cause.finding.name, _standing(cause)]))),
-        _evidence(cause.finding),
+        _evidence(cause),
         others,
         id=f"finding-{number}",
     )
 
 
 def _findings(report: Report) -> Content:
-    causes = sorted(
-        report.known,
-        key=lambda c: (c.muted, not c.count, c.finding.failure != "wrong result", -c.count),
-    )
+    causes = sorted(report.known, key=lambda cause: (cause.muted, not cause.count))
     rows = [
         [
             str(n),
             tag("a", cause.title, href=f"#finding-{n}"),
+            str(cause.reach),
+            tag("b.bad" if cause.is_regression else "span", _standing(cause)),
             f"{cause.count:,}",
             str(cause.finding.instructions),
-            ", ".join(cause.finding.passes),
-            _standing(cause),
         ]
         for n, cause in enumerate(causes, start=1)
     ]
     if not rows:
         return tag("p", "There are none.")
-    headings = ["#", "Cause", "Modules", "Instructions", "Passes", ""]
+    headings = ["#", "Cause", "Types and ops", "", "Modules", "Instructions"]
     return [table(headings, rows), (_cause(n, c) for n, c in enumerate(causes, start=1))]
 
 
@@ -164,14 +170,19 @@ def _subtitle(report: Report) -> str:
 
 
 def write_report(report: Report, path: Path) -> None:
+    """Also brings each cause's bug report up to date, where its folder can be written."""
+    for cause in (cause for cause in report.known if not cause.muted):
+        with suppress(HloError, OSError):
+            write_bug_report(cause)
     text = document(
         f"hlocheck: {_subtitle(report)}",
         tag("h1", "hlocheck campaign"),
         tag("p.note", _subtitle(report)),
         _totals(report) if report.state.settings else None,
-        _progress(report),
+        (tag("p.alarm", warning) for warning in report.warnings),
         tag("h2", "Findings", id="findings"),
         _findings(report),
+        _progress(report),
         _coverage(report),
     )
     write_atomically(path, text.encode(errors="replace"))

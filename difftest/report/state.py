@@ -46,6 +46,8 @@ class State:
     """By message, the refusals that were not taken for findings."""
     pending: list[int] = field(default_factory=list)
     """The modules that failed, and await triage."""
+    again: list[int] = field(default_factory=list)
+    """The modules whose saved failure was damaged, and which are to be checked once more."""
     timeline: list[list[float]] = field(default_factory=list)
     """Rows of seconds, modules, failures and features seen."""
     learnt: int = 0
@@ -57,13 +59,20 @@ class State:
     """As it was one epoch before."""
 
     def is_checked(self, number: int) -> bool:
-        return number < self.learnt or number in self.feedback
+        return (number < self.learnt or number in self.feedback) and number not in self.again
+
+    def uncheck(self, number: int) -> None:
+        self.pending.remove(number)
+        self.verdicts -= Counter(["fail" if self.verdicts["fail"] else "unsupported"])
+        if not self.feedback.pop(number, None):
+            self.again.append(number)
 
     def guidance_for(self, number: int) -> Guidance:
         """Workers that run far ahead of a slow one take what there is, and do not wait."""
         return self.earlier_guidance if number < self.learnt + EPOCH else self.guidance
 
     def batches(self) -> Iterator[list[int]]:
+        yield from [[number] for number in self.again]
         for first in itertools.count(self.learnt, BATCH):
             last = min(first + BATCH, self.most_modules or first + BATCH)
             if first >= last:
@@ -73,6 +82,9 @@ class State:
 
     def add(self, number: int, feedback: Feedback) -> None:
         self.verdicts[feedback.verdict] += 1
+        if number in self.again:
+            self.again.remove(number)
+            return
         self.feedback[number] = feedback
         while all(n in self.feedback for n in range(self.learnt, self.learnt + EPOCH)):
             # Tasks in flight still refer to the old one.
@@ -104,6 +116,18 @@ class State:
             "guidance": self.guidance.to_json(),
             "earlier_guidance": self.earlier_guidance.to_json(),
         }
+
+    @staticmethod
+    def salvaged(stored: Mapping[str, Any]) -> "State":
+        """From the first members of its file. It keeps its tallies, and learns afresh."""
+        blank = {**State({}).to_json(), "settings": stored["settings"]}
+        has_tallies = "pending" in stored
+        wanted = itertools.takewhile(
+            lambda k: k != ("learnt" if has_tallies else "finished"), blank
+        )
+        state = State.from_json(blank | {name: stored[name] for name in wanted if name in stored})
+        state.learnt = state.verdicts.total()
+        return state
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "State":

@@ -1,9 +1,11 @@
 """What a campaign has come to."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..findings.catalogue import Catalogue
 from ..findings.causes import Cause
 from ..findings.records import Finding
 from ..generate.guidance import Feature
@@ -14,9 +16,20 @@ from .state import State
 class Report:
     state: State
     known: list[Cause]
-    """Every cause in the folder, whether or not this campaign met it."""
+    """Every cause in the folder, whether or not this campaign met it, the worst first."""
     resumed: bool = False
     interrupted: bool = False
+    warnings: Sequence[str] = ()
+    """Of damaged files, and of mutes that match nothing."""
+    lost: int = 0
+    """The modules that showed a finding whose own module is damaged."""
+
+    @staticmethod
+    def of(state: State, catalogue: Catalogue) -> "Report":
+        lost = sum(state.counts[name] for name in catalogue.lost(state.counts))
+        return Report(
+            state, catalogue.causes(state.counts), warnings=catalogue.warnings(), lost=lost
+        )
 
     @property
     def verdicts(self) -> Counter[str]:
@@ -56,9 +69,12 @@ class Report:
 
     def unusual_counts(self) -> dict[str, int]:
         counts = {
+            "regressions": sum(cause.is_regression for cause in self.causes),
+            "known": sum(bool(cause.known) for cause in self.causes),
             "refused": self.state.refusals.total(),
             "muted": len(self.muted),
-            "awaiting triage": len(self.state.pending),
+            "awaiting triage": len(self.state.pending) + len(self.state.again),
+            "lost": self.lost,
             "unconfirmed": self.state.unconfirmed.total(),
             "errors": self.state.errors.total(),
             "workers replaced": self.state.workers_lost,
@@ -79,7 +95,9 @@ class Report:
             "inconclusive": self.verdicts["inconclusive"],
             "findings": [cause.to_json() for cause in self.causes],
             "muted": [cause.to_json() for cause in self.muted],
-            "pending": len(state.pending),
+            "pending": len(state.pending) + len(state.again),
+            "lost": self.lost,
+            "warnings": list(self.warnings),
             "unconfirmed": state.unconfirmed,
             "errors": state.errors,
             "refusals": dict(state.refusals.most_common()),

@@ -1,0 +1,40 @@
+"""Whom a fault can hurt."""
+
+from collections.abc import Collection
+from enum import IntEnum
+
+from ...ir import Module
+from ..generate.usage import COMMON_TYPES, RARE_OPS
+from .signatures import essential_ops, working_type
+
+_OCCASIONAL_TYPES = frozenset("f64 s64 u64 s16 u16 c64 c128 f8e4m3fn f8e5m2 s4 u4".split())
+"""JAX and PyTorch offer these, but a program has to ask for them."""
+
+
+class Audience(IntEnum):
+    """How many programs have the types and ops that a fault needs."""
+
+    COMMON = 0
+    OCCASIONAL = 1
+    RARE = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+def reach_of(module: Module, also_fails_as: Collection[str] = ()) -> Audience:
+    ops = list(module.entry.walk())
+    leaves = [leaf for op in ops for leaf in op.shape.leaves() if leaf.is_array]
+    needed = {leaf.type.name for leaf in leaves} - COMMON_TYPES.keys()
+    if not COMMON_TYPES.keys().isdisjoint(also_fails_as):
+        needed.discard(working_type(essential_ops(module)[-1]).name)
+    if needed - _OCCASIONAL_TYPES:
+        return Audience.RARE
+    has_rare_op = any(op.opcode in RARE_OPS for op in ops)
+    is_occasional = needed or has_rare_op or any(leaf.is_dynamic for leaf in leaves)
+    return Audience.OCCASIONAL if is_occasional else Audience.COMMON
+
+
+def harm(failure: str, reach: Audience) -> tuple[bool, Audience, bool]:
+    """Less is worse. A crash is at least seen, and a refusal even says what is the matter."""
+    return failure == "unsupported", reach, failure in ("crash", "hang")

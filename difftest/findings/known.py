@@ -1,0 +1,104 @@
+"""The faults that the bundled corpus shows. `tools/known_faults.py` measures the table."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ...corpus.runner import BUNDLED
+from ...ir import load, parse
+from .signatures import Signature
+
+_VERSION = re.compile(r"\d+(?:\.\d+)+")
+
+
+def _version(device: str) -> tuple[int, ...]:
+    return tuple(map(int, found[0].split("."))) if (found := _VERSION.search(device)) else ()
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    case: str
+    """Its name in the corpus."""
+    fails_on: tuple[str, ...]
+    right_on: tuple[str, ...]
+    """Devices, which name their versions."""
+    signatures: tuple[Signature, ...]
+
+    def may_be_on(self, device: str) -> bool:
+        """Whether the nearest version on either side of this device's has it."""
+        place, version = _VERSION.sub("", device), _version(device)
+        tried = [d for d in (*self.fails_on, *self.right_on) if _VERSION.sub("", d) == place]
+        tried.sort(key=_version)
+        before = [d for d in tried if _version(d) <= version][-1:]
+        after = [d for d in tried if _version(d) >= version][:1]
+        return any(d in self.fails_on for d in before + after)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"case": self.case, "fails_on": self.fails_on, "right_on": self.right_on}
+
+    def __str__(self) -> str:
+        right = f"; right on {' and '.join(self.right_on)}" * bool(self.right_on)
+        return f"{self.case}, which fails on {' and '.join(self.fails_on)}{right}"
+
+
+def _signature(row: dict[str, Any]) -> Signature:
+    module = parse(row["module"]) if "module" in row else load(BUNDLED / f"{row['case']}.hlo")
+    shown: Any = SimpleNamespace(
+        wrong_op=row.get("wrong_op"), diagnostic="", signal=row.get("signal", "")
+    )
+    signature = Signature.of(module, row["backend"], row["failure"], shown, row.get("passes"))
+    return replace(signature, complaint=row.get("complaint", ""))
+
+
+@cache
+def known_faults(backend: str) -> list[KnownFault]:
+    by_case = defaultdict(list)
+    for row in json.loads(Path(__file__).with_suffix(".json").read_bytes()):
+        if row["backend"] == backend:
+            by_case[row["case"]].append(row)
+    return [
+        KnownFault(
+            case,
+            tuple(row["device"] for row in rows if "failure" in row),
+            tuple(row["device"] for row in rows if "failure" not in row),
+            tuple(_signature(row) for row in rows if "failure" in row),
+        )
+        for case, rows in by_case.items()
+    ]
+
+
+def _likeness(known: Signature, found: Signature) -> int:
+    """0 if it is another fault. To call a new fault known would bury it, so this asks for more
+    than grouping does.
+    """
+    if not known.explains(found) or (
+        set(known.opcodes) == {"convert"} and known.conversions - found.conversions
+    ):
+        return 0
+    is_of_rare_type = known.rare_types and known.rare_types.isdisjoint(found.rare_types)
+    has_other_ops = not known.death and found.opcodes.keys() - known.opcodes.keys()
+    if not known.complaint and (
+        is_of_rare_type or (has_other_ops and not known.shares_a_pass(found))
+    ):
+        return 0
+    if "sharded" in known.edge_cases ^ found.edge_cases:
+        return 0
+    if known.complaint and known.opcodes.keys().isdisjoint(found.opcodes):
+        return 0  # A verifier says the same of many faults.
+    shared = {*known.details, *known.opcodes} & {*found.details, *found.opcodes}
+    return 1 + len(shared) + (known.opcodes == found.opcodes) + (known.passes == found.passes)
+
+
+def recognised(signature: Signature, device: str) -> KnownFault | None:
+    likeness = {
+        n: max(_likeness(known, signature) for known in fault.signatures)
+        for n, fault in enumerate(known_faults(signature.backend))
+        if fault.may_be_on(device)
+    }
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return known_faults(signature.backend)[best] if best is not None and likeness[best] else None

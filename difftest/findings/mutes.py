@@ -1,0 +1,27 @@
+"""Reads `muted.txt` as people write it."""
+
+import re
+from pathlib import Path
+
+from ...ir import HloError, InputError
+from ...ir.contents import decode
+
+MUTED = "muted.txt"
+
+
+def listed_mutes(folder: Path) -> dict[int, str]:
+    """By the number of its line. A `#` after a space starts a comment."""
+    path = folder / MUTED
+    try:
+        text = decode(path.read_bytes(), str(path)) if path.is_file() else ""
+    except HloError:
+        raise InputError(f"{path} is not text") from None
+    text = text.removeprefix("\ufeff")
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'") for line in text.splitlines())
+    return {number: line for number, line in enumerate(lines, start=1) if line}
+
+
+def without_file_parts(mute: str) -> str:
+    """Any file of a finding stands for its name, wherever the finding is by now."""
+    found = re.fullmatch(r"(?:.*[/\\])?([^/\\]+)\.(?:hlo|json|npz|py|md)", mute)
+    return found[1] if found and ": " not in mute else mute
