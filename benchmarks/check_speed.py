@@ -35,17 +35,16 @@ def _check(settings: TrialSettings, numbers: list[int]) -> None:
         assert trial.verdict.verdict in ("pass", "inconclusive"), trial.verdict
 
 
-def _batch(settings: TrialSettings, first: int) -> tuple[list[Run], dict[str, float]]:
+def _batch(
+    settings: TrialSettings, first: int, count: int = BATCH
+) -> tuple[list[Run], dict[str, float]]:
     xla, seconds = XlaBackend(), {"XLA:CPU": 0.0}
-    with mock.patch.multiple(trials, SCOUTS=0, _other_inputs=lambda _: 0):
-        runs = {n: trials.numbered_run(settings, n) for n in range(first, first + BATCH)}
-        # In a worker, since XLA aborts on some.
-        runs = {n: r for n, r in runs.items() if quick_check(r.module, r.device_args, xla)}
-        check = partial(_check, settings, list(runs))
-        seconds["the check"] = _cpu_seconds(check)
-        with mock.patch.object(trials, "PACK", 1):
-            seconds["the check, without packs"] = _cpu_seconds(check)
-    seconds["the check, with scouts and further inputs"] = _cpu_seconds(check)
+    with mock.patch.object(trials, "SCOUTS", 0):
+        runs = {n: trials.numbered_run(settings, n) for n in range(first, first + count)}
+    # In a worker, since XLA aborts on some.
+    runs = {n: r for n, r in runs.items() if quick_check(r.module, r.device_args, xla)}
+    check = partial(_check, settings, list(runs))
+    seconds["the check, as a campaign does it"] = _cpu_seconds(check)
     for run in runs.values():
         request = xla.request(run.module, run.device_args)
         xla_runner.to_stablehlo(request["hlo"])  # The conversion is kept, and is not XLA's time.
@@ -60,7 +59,7 @@ def main(count: int = 160, seed: int = 0) -> None:
         [],
         Counter(),
     )
-    _batch(settings, count)  # Warms both up.
+    _batch(settings, count, 2)  # Warms both up.
     for first in range(0, count, BATCH):
         timed, seconds = _batch(settings, first)
         runs += timed

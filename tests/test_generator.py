@@ -286,6 +286,41 @@ def test_a_failing_member_is_reported_by_itself(backend):
         assert bool(trial.verdict) == ("xor" not in str(trial.run.module))
 
 
+def test_a_pack_that_is_refused_is_halved_and_its_other_members_stay_packed(backend, monkeypatch):
+    spoiler, packs = str(numbered_run(WHOLE_NUMBERS, 5).module), {}
+
+    def packed(modules):
+        packs[pack := side_by_side(modules)] = list(map(str, modules))
+        return pack
+
+    def refuse(module, args, result):
+        if spoiler in packs.get(module, [str(module)]):
+            raise ir.UnsupportedError("no")
+        return result
+
+    backend.spoil = refuse
+    monkeypatch.setattr(trials, "side_by_side", packed)
+    done = run_trials(WHOLE_NUMBERS, range(trials.PACK))
+    assert {t.number: t.verdict.verdict for t in done if not t.verdict} == {5: "unsupported"}
+    assert sorted(map(len, packs.values())) == [2, 2, 4, 4, 8]
+
+
+def test_xla_says_which_passes_changed_the_module_that_is_watched():
+    pytest.importorskip("jax")
+    xla, args = difftest.get_backend("xla"), [[np.ones(2, np.float32)]]
+    plain, simplified = (
+        ir.parse(f"x = f32[2] parameter(0)\ny = abs(x)\nz = {opcode}(y)")
+        for opcode in ("sine", "abs")
+    )
+    with xla.watching(plain):
+        xla.run(plain, args)
+        xla.run(simplified, args)
+    assert xla.strategies and "pass:algsimp" not in xla.strategies
+    with xla.watching(simplified):
+        xla.run(simplified, args)
+    assert "pass:algsimp" in xla.strategies
+
+
 def test_a_fault_of_the_pack_alone_is_not_lost(backend):
     backend.spoil = lambda module, args, x: inverted(x) if module.name == "pack" else x
     (failed,) = (t for t in run_trials(WHOLE_NUMBERS, range(trials.PACK)) if not t.verdict)

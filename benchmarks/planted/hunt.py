@@ -26,7 +26,14 @@ from typing import Any
 from faults import Fault, load_faults
 
 SOURCES = Path(__file__).resolve().parents[2]
-_SLOW_IMPORTS = ("numpy", "numpy.random", "ml_dtypes", "cuda.bindings.nvrtc")
+_SLOW_IMPORTS = (
+    "numpy",
+    "numpy.random",
+    "ml_dtypes",
+    "cuda.bindings.nvrtc",
+    "diskcache",
+    "hypothesis",
+)
 """Imported once, before any fork."""
 
 
@@ -117,6 +124,7 @@ def main() -> None:
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["HLOCHECK_CACHE"] = str(Path(folder, "cache"))
         settings = {
             "seed": args.seed,
             "ops": args.ops,

@@ -56,7 +56,8 @@ def search(
 
 def failure(stored: bytes) -> str | None:
     run = pickle.loads(stored)
-    backend = get_backend("gpu", **run.options)
+    # Most faults leave a module's kernels as they are.
+    backend = get_backend("gpu", **{**run.options, "cache": True})
     verdict, _ = judge(run.module, run.device_args, backend)
     if verdict:  # A campaign runs each program twice, and the first run may spoil the second.
         verdict, _ = judge(run.module, run.device_args, backend)

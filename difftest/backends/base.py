@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -78,6 +79,17 @@ class HasDumps(Protocol):
 
     def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
         """Write the module after each pass, in files named as XLA names its own."""
+        ...
+
+
+@runtime_checkable
+class WatchesPasses(Protocol):
+    """A campaign steers a backend that also has these towards the passes that seldom fire."""
+
+    strategies: set[str]
+
+    def watching(self, module: Module) -> AbstractContextManager[None]:
+        """If this module is run meanwhile, each pass that changes it is added as `pass:NAME`."""
         ...
 
 

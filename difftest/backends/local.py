@@ -39,7 +39,7 @@ class ReferenceBackend:
 
 
 def _stages(
-    module: Module, settings: Mapping[str, Any], *disabled: str
+    module: Module, settings: Mapping[str, Any], fuses: bool = True
 ) -> Iterator[tuple[str, Module, bool]]:
     """Each takes and gives what the module does."""
     if is_dynamic(module):
@@ -47,8 +47,8 @@ def _stages(
     known = {option.name for option in fields(Options)}
     options = Options.of(**{k: v for k, v in settings.items() if k in known})
     # Layouts would change the order in which arguments are stored.
-    options = replace(options, disable=(*options.disable, "layouts", *disabled))
-    return run_passes(module, options, Topology())
+    options = replace(options, disable=(*options.disable, "layouts"))
+    return run_passes(module, options, Topology(), fuses=fuses)
 
 
 @dataclass
@@ -60,9 +60,10 @@ class _AfterPasses(ReferenceBackend):
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        # Fusion only groups ops.
-        *_, (_, lowered, _) = _stages(module, self.options, "fusion")
-        return super().run(lowered, device_args)
+        stages = list(_stages(module, self.options, fuses=False))
+        if not any(changed for _, _, changed in stages):
+            raise UnsupportedError("no pass changes it, so there is nothing to preview")
+        return super().run(stages[-1][1], device_args)
 
 
 _SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version")

@@ -1,8 +1,10 @@
 """XLA itself, through jaxlib in a worker process."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,7 @@ CRASH_PATTERNS = [
     *MLIR_PATTERNS,
 ]
 EVERY_PASS = {"xla_dump_hlo_pass_re": ".*", "xla_dump_large_constants": True}
+_DUMPED_PASS = re.compile(r"\.after_([^.]+)\.before_")
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
 
@@ -102,6 +105,8 @@ class XlaBackend:
         self.python, self.platform, self.flags = interpreter(python), platform, str(flags)
         self.disable, self.timeout = split_names(disable), checked_timeout(timeout)
         self.xla_options, self._converted = xla_options, ""
+        self.strategies: set[str] = set()
+        self._dumping: dict[Module, dict[str, Any]] = {}
         self.traits = Traits(
             refusals_are_findings=False,
             uses_gpus=platform != "cpu",
@@ -197,6 +202,7 @@ class XlaBackend:
 
     def _results(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         request = self.request(module, device_args)
+        request["options"] |= self._dumping.get(module, {})
         if request["global_shapes"] is not None:
             settings = {name: request[name] for name in ("hlo", "grid", "options", "platform")}
             shapes = [list(x.shape) for x in request["device_args"][0]]
@@ -232,6 +238,19 @@ class XlaBackend:
         request = self.request(module, device_args)
         request["options"] |= {"xla_dump_to": str(folder), **EVERY_PASS}
         self._call("run", partial(_called_back, module), **request)
+
+    @contextlib.contextmanager
+    def watching(self, module: Module) -> Iterator[None]:
+        """XLA dumps a file after each pass that changes the module, so no compile is added."""
+        with tempfile.TemporaryDirectory() as folder:
+            if "xla_dump_to" not in f"{self.xla_options} {self.environment()}":
+                self._dumping[module] = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": ".*"}
+            try:
+                yield
+            finally:
+                self._dumping.pop(module, None)
+            names = _DUMPED_PASS.findall(" ".join(os.listdir(folder)))
+            self.strategies |= {f"pass:{name}" for name in names if name != "pipeline-start"}
 
     def without(self, passes: Sequence[str]) -> "XlaBackend":
         disable = (*self.disable, *passes)

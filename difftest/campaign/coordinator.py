@@ -30,6 +30,8 @@ _CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120
 _BACKLOG_PER_WORKER = 4
 _LATE_SHRINK_SECONDS = 15
 """The most that a reduction gets once the campaign's time is up."""
+_TRIAGE_SHARE = 0.3
+"""Of the workers' time. Beyond it, only what is not recognised gets reduced."""
 _MOST_SET_ASIDE = 20
 _MOST_NODES_LOST = 3
 """A task that has been on more may be what takes them down."""
@@ -217,12 +219,13 @@ class _Coordinator:
         self.in_triage.add(suspect.number)
         settings, started = self.settings, time.monotonic()
         seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
+        is_thrifty = self.state.triage_seconds > _TRIAGE_SHARE * self.state.seconds * self.pool.size
         known = [
             c for c in self.report().known if c.may_recognise(settings.backend, suspect.failure)
         ]
         return Task(
             triage,
-            (suspect, settings.backend, known, seconds if reduces else 0),
+            (suspect, settings.backend, known, seconds if reduces else 0, is_thrifty),
             seconds + self.long_patience,
             partial(self.triaged, suspect, started),
             partial(self.triage_failed, suspect, again),

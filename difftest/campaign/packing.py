@@ -1,27 +1,24 @@
 """Sets several modules side by side in one, so that they share a compiler's fixed cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...ir import Builder, Module, Shape
-from ..bounds import Profile
+from ..backends import Backend
 from ..transform.runs import DeviceArgs, Run
 
 _MOST_BYTES = 4 << 20
 
 
-@dataclass
 class Answered:
-    """Stands for a backend that has already run a module, as part of a pack."""
+    """Stands for a backend that has already run one module. Any other goes to that backend."""
 
-    name: str
-    profile: Profile
-    device: str
-    results: list[Any]
+    def __init__(self, backend: Backend, module: Module, results: list[Any]) -> None:
+        self.name, self.profile, self.device = backend.name, backend.profile, backend.device
+        self._backend, self._module, self._results = backend, module, results
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        return self.results
+        return self._results if module is self._module else self._backend.run(module, device_args)
 
     def require_available(self) -> None:
         return None

@@ -184,15 +184,20 @@ def _other_failing_types(suspect: Suspect, backend: str) -> list[str]:
     return found
 
 
-def repeated_cause(signature: Signature, known: Sequence[Cause]) -> Cause | None:
+def repeated_cause(
+    signature: Signature, known: Sequence[Cause], is_thrifty: bool = False
+) -> Cause | None:
     cause = next((c for c in known if c.explains(signature)), None)
-    return cause if cause and not cause.wants_reduced(signature) else None
+    return cause if cause and (is_thrifty or not cause.wants_reduced(signature)) else None
 
 
-def triage(suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float) -> Triaged:
+def triage(
+    suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float, is_thrifty: bool = False
+) -> Triaged:
+    """If it `is_thrifty`, nothing that is recognised gets reduced."""
     reruns = 0
     if excerpt := _failing_excerpt(suspect, backend, known):
-        if cause := repeated_cause(excerpt.signature(backend), known):
+        if cause := repeated_cause(excerpt.signature(backend), known, is_thrifty):
             return Triaged(repeats=cause.finding.name)
         suspect = excerpt
     else:

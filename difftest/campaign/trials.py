@@ -1,15 +1,17 @@
 """A worker's part of a campaign: makes numbered modules and checks them."""
 
+import contextlib
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ...ir import InputError, LimitError, limits, parse
-from ..backends import Backend, get_backend
-from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, traits_of
+from ...ir import HloError, InputError, LimitError, Module, limits, parse
+from ..backends import Backend, ReferenceBackend, get_backend
+from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, WatchesPasses, traits_of
 from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
@@ -19,6 +21,7 @@ from ..generate.sharded import SHARDED_ELEMENTS, draw_sharded
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from ..generate.usage import RARE_SHARE
 from ..oracle.checking import judge, prepared, quick_check
+from ..oracle.compare import same_bits
 from ..oracle.policy import QUICK
 from ..oracle.running import run_backend
 from ..oracle.verdict import Verdict
@@ -27,7 +30,7 @@ from .packing import Answered, can_be_packed, side_by_side
 
 PACK = 8
 """The most modules in one compile."""
-SCOUTS = 5
+SCOUTS = 2
 """Short modules that get a cheap look before each full check, where there is a preview."""
 _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
@@ -39,6 +42,8 @@ _MOST_TRIPS = 1024
 """No generated loop comes near this, so one that gets there has hung."""
 _AIMED_SHARE = 0.25
 """Of the packs, those that aim at a pass or an emitter that has seldom fired."""
+_WATCHED_SHARE = 0.5
+"""Of the compiles, those that say which passes fired, where that takes a dump."""
 _UNGUIDED_SHARE = 0.03
 """Of the modules, those that ignore what has been learnt, so that wrong guidance gets corrected."""
 
@@ -149,6 +154,18 @@ def _pack_number(settings: TrialSettings, number: int) -> int:
     return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
 
+def _looks_wrong(run: Run, preview: Backend) -> bool:
+    """Most results equal the reference's, which costs less to find out than the bounds do."""
+    module, args = run.module, run.device_args
+    results = run_backend(preview, module, args, Verdict("fail", "", ""))
+    if isinstance(results, Verdict):
+        return results.verdict == "fail"
+    with contextlib.suppress(HloError):
+        if same_bits(results, ReferenceBackend().run(module, args)):
+            return False
+    return judge(module, args, Answered(preview, module, results))[0].verdict == "fail"
+
+
 def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | None:
     """The first of a few short modules that a backend's preview gets wrong."""
     scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
@@ -156,7 +173,7 @@ def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | 
         seed, steering = source.getrandbits(64), {"step_counts": _SCOUT_STEPS}
         recipe = Recipe(scope, None, seed, steering, source.choice([None, seed]))
         run = recipe.run_of(recipe.draw(SeededChoices(seed)), {})
-        if judge(run.module, run.device_args, preview)[0].verdict == "fail":
+        if _looks_wrong(run, preview):
             return recipe
     return None
 
@@ -216,49 +233,70 @@ def numbered_run(settings: TrialSettings, number: int, guidance: Guidance | None
     return draw_candidate(settings, number, guidance or Guidance()).runs[0]
 
 
+def _watched(backend: Backend, module: Module, number: int) -> AbstractContextManager[None]:
+    if isinstance(backend, WatchesPasses) and random.Random(number).random() < _WATCHED_SHARE:
+        return backend.watching(module)
+    return contextlib.nullcontext()
+
+
 def _alone(name: str, candidate: Candidate) -> Trial:
     """The verdict is that on the first inputs, unless the module fails on others."""
     first, *others = candidate.runs
     backend = get_backend(name, **first.options)
-    verdict = quick_check(first.module, first.device_args, backend)
-    for run in others if verdict.verdict in _NO_FAULT else ():
-        if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
-            return candidate.trial(other, backend, run)
-    return candidate.trial(verdict, backend)
+    with _watched(backend, first.module, candidate.number):
+        verdict, failing = quick_check(first.module, first.device_args, backend), None
+        for run in others if verdict.verdict in _NO_FAULT else ():
+            if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
+                verdict, failing = other, run
+                break
+    return candidate.trial(verdict, backend, failing)
 
 
 def _member_verdicts(
-    pack: Run, members: Sequence[Run], backend: Backend, wants_evidence: bool
-) -> list[Verdict]:
+    name: str, pack: Run, members: Sequence[Run], backend: Backend, wants_evidence: bool
+) -> list[Verdict] | None:
+    """None if the pack gives no results."""
     outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
     if isinstance(outcome, Verdict):
-        return [outcome] * len(members)
-    answers = [Answered(backend.name, backend.profile, backend.device, [r]) for r in outcome[0]]
+        return None
+    # For the copies that are judged step by step. The pack's own keeps the pack compiled.
+    apart = get_backend(name, **pack.options)
     checks = (
-        prepared(run.module, run.device_args, answered, QUICK)
-        for run, answered in zip(members, answers, strict=True)
+        prepared(run.module, run.device_args, Answered(apart, run.module, [result]), QUICK)
+        for run, result in zip(members, outcome[0], strict=True)
     )
-    return [x.verdict(reruns=False) if wants_evidence else x.first_verdict() for x in checks]
+    return [x.verdict() if wants_evidence else x.first_verdict() for x in checks]
 
 
 def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
-    """One compile settles those that pass. Any other is checked again by itself."""
+    """One compile settles those that show no fault. Any other is checked again by itself.
+
+    A pack that crashes or is refused says nothing of its members, and is cut in two.
+    """
+    if len(candidates) == 1:
+        return [_alone(name, candidates[0])]
     first = candidates[0].runs[0]
     module = side_by_side([candidate.runs[0].module for candidate in candidates])
     backend, rounds, failing = get_backend(name, **first.options), [], None
-    for members in zip(*(candidate.runs for candidate in candidates), strict=True):
-        pack = Run(module, [[arg for run in members for arg in run.device_args[0]]], first.options)
-        rounds.append(_member_verdicts(pack, members, backend, wants_evidence=not rounds))
-        if any(verdict.verdict not in _NO_FAULT for verdict in rounds[-1]):
-            failing = failing or pack
-        if not any(rounds[0]):  # Each will be checked by itself anyway.
-            break
-    trials = [
-        candidate.trial(verdicts[0], backend)
-        if verdicts[0] and all(verdict.verdict in _NO_FAULT for verdict in verdicts)
-        else _alone(name, candidate)
-        for candidate, verdicts in zip(candidates, zip(*rounds, strict=True), strict=True)
-    ]
+    with _watched(backend, module, candidates[0].number):
+        for members in zip(*(candidate.runs for candidate in candidates), strict=True):
+            args = [arg for run in members for arg in run.device_args[0]]
+            pack = Run(module, [args], first.options)
+            rounds.append(found := _member_verdicts(name, pack, members, backend, not rounds))
+            if not found or any(verdict.verdict not in _NO_FAULT for verdict in found):
+                failing = failing or pack
+            if not found:
+                break
+    if all(rounds):
+        trials = [
+            candidate.trial(verdicts[0], backend)
+            if all(verdict.verdict in _NO_FAULT for verdict in verdicts)
+            else _alone(name, candidate)
+            for candidate, verdicts in zip(candidates, zip(*rounds, strict=True), strict=True)
+        ]
+    else:
+        middle = len(candidates) // 2
+        trials = _together(name, candidates[:middle]) + _together(name, candidates[middle:])
     if failing and all(trial.verdict.verdict in _NO_FAULT for trial in trials):
         verdict = quick_check(failing.module, failing.device_args, backend)
         if verdict.verdict == "fail":
@@ -271,7 +309,7 @@ def _checked(settings: TrialSettings, candidates: Sequence[Candidate]) -> list[T
     name = settings.backend
     try:
         with limits() if settings.mutate else limits(max_loop_trips=_MOST_TRIPS):
-            return _together(name, candidates) if candidates[1:] else [_alone(name, candidates[0])]
+            return _together(name, candidates)
     except LimitError as error:
         if candidates[1:]:
             return [trial for member in candidates for trial in _checked(settings, [member])]

@@ -17,7 +17,7 @@ from .choices import Choices, grouped
 from .features import features_of
 from .swarm import ANY, ARRAY_TYPES, COLLECTIVES, FAMILIES, MOST_ELEMENTS, Scope, Swarm
 from .trimming import WHOLE_STEP, copied, part_of
-from .usage import ALL_TYPES
+from .usage import ALL_TYPES, RARE_OPS
 
 StepFunction = Callable[["Draft", str], None]
 Redraw = Callable[[Choices], Array]
@@ -81,16 +81,22 @@ def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
 
 
 @cache
-def _every_step() -> list[str]:
+def _every_step(has_collectives: bool = True) -> list[str]:
     """The simplest first."""
     members = [name for family in FAMILIES for name in family.members.split()]
-    return list(dict.fromkeys(["parameter", *members, *MOTIFS, *GENERATORS]))
+    names = dict.fromkeys(["parameter", *members, *MOTIFS, *GENERATORS])
+    return [name for name in names if has_collectives or name not in COLLECTIVES]
 
 
 def step_names(scope: Scope) -> list[str]:
     if scope.ops:
         return [name for name in _every_step() if name in scope.ops]
-    return [name for name in _every_step() if scope.devices > 1 or name not in COLLECTIVES]
+    return _every_step(scope.devices > 1)
+
+
+@cache
+def _of_kinds(kinds: str, among: tuple[str, ...]) -> list[str]:
+    return [n for n in ARRAY_TYPES if n in (among or ALL_TYPES) and TYPES[n].kind in kinds.split()]
 
 
 def _any_type(_: ElementType) -> bool:
@@ -125,6 +131,10 @@ class Draft:
     def allows(self, opcode: str) -> bool:
         """Whether a habit may bring in this opcode beside those that the steps are about."""
         return not self.swarm.scope.ops or opcode in self.swarm.scope.ops
+
+    def opcode(self, names: Sequence[str]) -> str:
+        """One of these; a rare one only in a module that is for such."""
+        return self.weighted({name: self.swarm.is_rare or name not in RARE_OPS for name in names})
 
     def keep(self, *values: Instruction) -> None:
         self.pool += [
@@ -240,11 +250,11 @@ class Draft:
         allowed: Callable[[ElementType], bool] = _any_type,
         likely: ElementType | None = None,
     ) -> ElementType:
-        swarm, wanted = self.swarm, kinds.split()
-        names = [name for name in ARRAY_TYPES if name in (swarm.scope.types or ALL_TYPES)]
-        names = [name for name in names if TYPES[name].kind in wanted and allowed(TYPES[name])]
+        swarm = self.swarm
+        names = _of_kinds(kinds, tuple(swarm.scope.types or ()))
+        names = names if allowed is _any_type else [n for n in names if allowed(TYPES[n])]
         return self._one_of(
-            names or [name for name in _FALLBACKS if TYPES[name].kind in wanted],
+            names or [name for name in _FALLBACKS if TYPES[name].kind in kinds.split()],
             {likely.name: 1} if likely else {},
             Counter(element.name for element in swarm.types),
             swarm.type_weights,

@@ -173,7 +173,7 @@ class _SeededProvider(PrimitiveProvider):
     draw_string = draw_float
 
 
-def _seeded_data(seed: int) -> ConjectureData:
+def seeded_data(seed: int) -> ConjectureData:
     data = ConjectureData(random=None, provider=_SeededProvider(seed))
     data.max_length = sys.maxsize
     return data
@@ -181,7 +181,7 @@ def _seeded_data(seed: int) -> ConjectureData:
 
 def generate(make: Callable[[Choices], T], seed: int) -> T:
     """One example, which depends on nothing but the seed."""
-    return _seeded_data(seed).draw(ChoiceStrategy(make, choices_of=_DrawnChoices))
+    return seeded_data(seed).draw(ChoiceStrategy(make, choices_of=_DrawnChoices))
 
 
 class _OutOfCallsError(Exception):
@@ -199,7 +199,7 @@ def shrink(
     It begins with whole steps and their operands, which is all that a few calls are enough for.
     """
     strategy = ChoiceStrategy(make, choices_of=partial(_MarkedChoices, levels=_COARSE_LEVELS))
-    (start := _seeded_data(seed)).draw(strategy)
+    (start := seeded_data(seed)).draw(strategy)
     origin = InterestingOrigin.from_exception(AssertionError())
 
     def test(data: ConjectureData) -> None:

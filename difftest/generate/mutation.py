@@ -123,7 +123,7 @@ def _other_opcode(d: Draft, op: Instruction, operands: list[Instruction]) -> Ins
     if op.opcode == "compare":
         return d.b.copy(op, operands, direction=d.pick(DIRECTIONS))
     others = set(siblings(op.opcode, op.shape.type)) - {op.opcode}
-    return d.b.op(d.pick(sorted(others)), *operands) if others else None
+    return d.b.op(d.opcode(sorted(others)), *operands) if others else None
 
 
 def _swapped(d: Draft, op: Instruction, operands: list[Instruction]) -> Instruction | None:

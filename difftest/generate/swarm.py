@@ -117,6 +117,7 @@ class Swarm:
     empty_arrays: bool
 
     # These only set the odds of draws.
+    is_rare: bool
     families: Sequence[Sequence[str]]
     """Opcodes and motifs."""
     types: list[ElementType]
@@ -238,6 +239,7 @@ def draw_swarm(
         partitions,
         growth,
         empty_arrays,
+        is_rare,
         families,
         types,
         type_weights,

@@ -57,7 +57,7 @@ class MotifValue:
             if others and self.d.chance(0.5):
                 operands.reverse()
             else:
-                opcode = self.d.pick(siblings(opcode, self.shape.type))
+                opcode = self.d.opcode(siblings(opcode, self.shape.type))
         return self.of(self.d.b.op(opcode, *operands))
 
     def __add__(self, other: "MotifValue | float") -> "MotifValue":

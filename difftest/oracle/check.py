@@ -322,15 +322,15 @@ class Check:
         differing = [leaf for leaf in self.leaves if leaf.evidence != "equal"]
         return any(x.fit.resolution > _FINE or not self.expected.is_large for x in differing)
 
-    def verdict(self, reruns: bool = True) -> Verdict:
-        """With no blame and no explanation yet. Without `reruns`, the backend runs no copy."""
+    def verdict(self) -> Verdict:
+        """With no blame and no explanation yet."""
         verdict, expected = self.first_verdict(), self.expected
         if verdict.verdict != "inconclusive" or self.results is None:
             return verdict
         self.weigh()
         is_thorough = expected.policy.thorough and not expected.policy.has_tolerance
         self.notes.wants_evidence = any(leaf.is_open for leaf in self.leaves)
-        if reruns and (self.notes.wants_evidence or (is_thorough and self.is_worth_stepping)):
+        if self.notes.wants_evidence or (is_thorough and self.is_worth_stepping):
             if (steps := self.steps) and steps.culprit and self.shows(steps):
                 self._convict(steps)
                 return self._wrong(verdict, "stepwise")

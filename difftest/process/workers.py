@@ -1,6 +1,7 @@
 """Calls hlocheck's own functions in a supervised process."""
 
 import ctypes
+import gc
 import os
 import pickle
 import platform
@@ -20,6 +21,8 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 def keep_freed_memory() -> None:
     """NVRTC frees megabytes after each program; faulting them back in takes a third of its time."""
+    # The IR is many small objects in few cycles, and the default looks for those every 700.
+    gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)

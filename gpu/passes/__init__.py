@@ -94,7 +94,11 @@ def _outline(module: Module) -> list[tuple[Any, ...]]:
 
 
 def run_passes(
-    module: Module, options: Options, topology: Topology, log: FusionLog | None = None
+    module: Module,
+    options: Options,
+    topology: Topology,
+    log: FusionLog | None = None,
+    fuses: bool = True,
 ) -> Iterator[tuple[str, Module, bool]]:
     """Each pass that applies, the module after it, and whether it changed anything."""
     names = list({step.name: None for step in PASSES})
@@ -103,6 +107,8 @@ def run_passes(
     opcodes, outline = {op.opcode for op in module.entry.walk()}, _outline(module)
     context = PassContext(module, options, topology, log or FusionLog())
     for name, run, needed, _ in PASSES:
+        if name == "fusion" and not fuses:
+            return
         if name.endswith("fusion"):  # Even disabled, it makes each op a fusion, which is no change.
             module = run(module, context) if run else module
             changed = name in context.log.passes
