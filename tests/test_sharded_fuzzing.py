@@ -12,7 +12,7 @@ from support import bundled, hlo
 from hlocheck import difftest, ir, ref
 from hlocheck.difftest import campaign
 from hlocheck.difftest.backends import ReferenceBackend, get_backend
-from hlocheck.difftest.backends.partitioning import require_partitioned
+from hlocheck.difftest.backends.partitioning import own_invalid_ops_as_crashes, require_partitioned
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.sharded import draw_sharded
@@ -135,6 +135,25 @@ def test_a_compiler_that_ignores_the_shardings_gets_no_pass():
         with pytest.raises(ir.UnsupportedError, match="did not partition"):
             require_partitioned(module, taken)
     assert "not partitioned" in difftest.check(module, X, partition=False).message
+
+
+@pytest.mark.parametrize(
+    ("said", "is_refused_whole", "raised"),
+    [
+        ("INVALID_ARGUMENT: a slice is too large", False, ir.ExecutionError),
+        ("INVALID_ARGUMENT: a slice is too large", True, ir.UnsupportedError),
+        ("INVALID_ARGUMENT: bad device\n\nFailed after pipeline-start", False, ir.UnsupportedError),
+        ("UNIMPLEMENTED: such a reducer", False, ir.UnsupportedError),
+    ],
+)
+def test_an_invalid_op_that_the_partitioner_wrote_is_a_crash(said, is_refused_whole, raised):
+    def run(module):
+        if is_refused_whole or is_sharded(module):
+            raise ir.UnsupportedError(said)
+
+    module = hlo(NEGATED, "num_partitions=4")
+    with pytest.raises(raised), own_invalid_ops_as_crashes(module, run):
+        run(module)
 
 
 def _shardy(spec, is_argument=False):

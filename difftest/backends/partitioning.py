@@ -1,10 +1,35 @@
-"""Checks that a compiler has really partitioned a sharded module."""
+"""What the XLA backends check of a sharded module's compilation."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from ...ir import Module, UnsupportedError
-from ...ir.manual import stated_shardings
+from ...ir import ExecutionError, HloError, Module, UnsupportedError
+from ...ir.devices import is_sharded
+from ...ir.manual import has_manual_region, stated_shardings
 from ...ir.sharding import Sharding
+from ..transform.shardings import unsharded
+
+_REAL_REFUSAL = re.compile(r"Failed after pipeline-start|[Uu]nsupported|not supported")
+
+
+@contextmanager
+def own_invalid_ops_as_crashes(module: Module, run: Callable[[Module], object]) -> Iterator[None]:
+    """XLA calls an op invalid in the same words whether it was given it or its partitioner wrote
+    it. It is the partitioner's if the module runs without its shardings."""
+    try:
+        yield
+    except UnsupportedError as error:
+        said = error.message
+        is_invalid = "INVALID_ARGUMENT" in said.partition("\n")[0] and "StableHLO" not in said
+        is_plain = is_sharded(module) and not has_manual_region(module)
+        if not (is_invalid and is_plain) or _REAL_REFUSAL.search(said):
+            raise
+        try:
+            run(unsharded(module))
+        except HloError:
+            raise error from None
+        raise ExecutionError(said) from None
 
 
 def require_partitioned(module: Module, taken: Sequence[Sequence[int]] | None) -> None:

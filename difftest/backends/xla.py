@@ -29,7 +29,7 @@ from .foreign import (
     runner_source,
     shared_process,
 )
-from .partitioning import require_partitioned
+from .partitioning import own_invalid_ops_as_crashes, require_partitioned
 
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
@@ -206,7 +206,9 @@ class XlaBackend:
         if request["global_shapes"] is not None:
             settings = {name: request[name] for name in ("hlo", "grid", "options", "platform")}
             shapes = [list(x.shape) for x in request["device_args"][0]]
-            require_partitioned(module, self._call("parameter_tiles", **settings, shapes=shapes))
+            with own_invalid_ops_as_crashes(module, lambda plain: self.run(plain, device_args)):
+                tiles = self._call("parameter_tiles", **settings, shapes=shapes)
+            require_partitioned(module, tiles)
         results = self._call("run", partial(_called_back, module), **request)
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 

@@ -18,7 +18,7 @@ from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
-from ..partitioning import require_partitioned
+from ..partitioning import own_invalid_ops_as_crashes, require_partitioned
 from ..pjrt import pjrt_source
 from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, sorted_out
 from .choices import draw_options
@@ -208,7 +208,8 @@ class XlaGpuBackend:
     def _results(
         self, module: Module, device_args: DeviceArgs, observe: Observer | None
     ) -> list[Any]:
-        program, request = self.program(module, device_args), self._request(module, device_args)
+        with own_invalid_ops_as_crashes(module, lambda plain: self.program(plain, device_args)):
+            program, request = self.program(module, device_args), self._request(module, device_args)
         self._last_run = program
         if (dims := request["global_shapes"]) is None:
             results = program.run(request["device_args"], observe)
