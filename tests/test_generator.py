@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from hlocheck import difftest, ir, ref
 from hlocheck.corpus.case import Case, save_arrays
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.backends.base import Traits
-from hlocheck.difftest.campaign import trials
+from hlocheck.difftest.campaign import open_campaign, trials
 from hlocheck.difftest.campaign.packing import side_by_side
 from hlocheck.difftest.campaign.trials import TrialSettings, numbered_run, run_trials
+from hlocheck.difftest.cli import main
 from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.draft import GENERATORS, MOTIFS
 from hlocheck.difftest.generate.features import features_of
@@ -35,6 +37,12 @@ from hlocheck.ir.values import flatten
 @pytest.fixture(autouse=True)
 def without_scouts(monkeypatch):
     monkeypatch.setattr(trials, "SCOUTS", 0)
+
+
+@pytest.fixture(autouse=True)
+def without_hypothesis(monkeypatch):
+    """The modules are the same, as test_strategies.py shows, and come sooner."""
+    monkeypatch.setattr(trials.Recipe, "generate", lambda r: r.draw(SeededChoices(r.seed)))
 
 
 def examples(count, **scope):
@@ -404,6 +412,20 @@ def test_a_mutant_never_loops_for_long():
 
 def test_a_mutant_of_a_replicated_module_keeps_its_devices():
     assert all(len(run.device_args) == 2 for run in mutants(SUMMED, 10))
+
+
+def test_mutate_takes_a_folder_and_says_what_it_left_out(tmp_path):
+    (tmp_path / "in/deep").mkdir(parents=True)
+    (tmp_path / "in/deep/good.hlo").write_text(
+        "x = f32[4] parameter(0)\ny = popcnt(s32[4] convert(x))"
+    )
+    (tmp_path / "in/bad.hlo").write_text("x = f32[4] parameter(0)\ny = f32[5] abs(x)")
+    words = ["fuzz", "-b", "ref", "-n", "4", "-j", "1", "--out", str(tmp_path / "out"), "--mutate"]
+    result = CliRunner().invoke(main, [*words, str(tmp_path / "in")])
+    assert (result.exit_code, "left out 1 of 2 modules" in result.output) == (0, True)
+    assert open_campaign(tmp_path / "out").coverage["opcodes", "popcnt"] > 0
+    result = CliRunner().invoke(main, [*words, str(tmp_path / "in/bad.hlo")])
+    assert (result.exit_code, "bad.hlo:2" in result.output) == (2, True)
 
 
 def test_a_module_with_nothing_to_vary_is_refused():

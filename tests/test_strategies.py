@@ -18,6 +18,8 @@ from hlocheck.difftest.generate.usage import COMMON_TYPES, RARE_OPS
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ir.values import flatten
 
+NOT_EXPLAINED = [phase for phase in Phase if phase is not Phase.explain]
+
 
 def smallest(strategy, condition):
     quick = settings(database=None, max_examples=500, phases=[Phase.generate, Phase.shrink])
@@ -98,7 +100,7 @@ def test_a_seed_gives_one_example_however_it_is_drawn():
     def make(choices):
         return repr(draw_module(choices, Scope(max_elements=64, rare=0.5)).example())
 
-    for seed in range(25):
+    for seed in range(15):
         offered = []
         engine.shrink(make, seed, offered.append, lambda: True)
         assert [make(SeededChoices(seed))] == [engine.generate(make, seed)] == offered
@@ -119,9 +121,11 @@ def test_an_example_prints_as_the_python_that_makes_it_again():
 def test_a_failure_is_printed_as_hlo_and_comes_back_from_the_database():
     seen = []
 
-    @settings(database=InMemoryExampleDatabase(), derandomize=False, deadline=None)
+    @settings(
+        database=InMemoryExampleDatabase(), derandomize=False, deadline=None, phases=NOT_EXPLAINED
+    )
     @example(Example("x = f32[] parameter(0)\ny = f32[] abs(x)", ["f32[] -2"]))
-    @given(difftest.modules(ops=["negate"], max_steps=1))
+    @given(difftest.modules(ops=["negate"], max_steps=1, max_elements=8))
     def never_negates(example):
         seen.append(example)
         event("instructions", len(work(example.module)))

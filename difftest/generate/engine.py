@@ -173,8 +173,15 @@ class _SeededProvider(PrimitiveProvider):
     draw_string = draw_float
 
 
+class _UnpooledData(ConjectureData):
+    """Some versions pool two tables of odds for the same answers, and keep whichever came first."""
+
+    def _pooled_constraints(self, choice_type: Any, constraints: Any) -> Any:
+        return constraints
+
+
 def seeded_data(seed: int) -> ConjectureData:
-    data = ConjectureData(random=None, provider=_SeededProvider(seed))
+    data = _UnpooledData(random=None, provider=_SeededProvider(seed))
     data.max_length = sys.maxsize
     return data
 
