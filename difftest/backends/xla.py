@@ -52,6 +52,8 @@ EVERY_PASS = {"xla_dump_hlo_pass_re": ".*", "xla_dump_large_constants": True}
 _DUMPED_PASS = re.compile(r"\.after_([^.]+)\.before_")
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
+_INDISPENSABLE = "copy-insertion"
+"""Without it, a program whose result is a constant never answers."""
 
 _descriptions: dict[tuple[RunnerProcess, str | None], str] = {}
 
@@ -234,7 +236,8 @@ class XlaBackend:
     def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
         request = self.request(module, device_args)
         del request["device_args"], request["global_shapes"]
-        return [*self._call("changing_passes", **request), *_SWITCHES]
+        changing = self._call("changing_passes", **request)
+        return [*(name for name in changing if name != _INDISPENSABLE), *_SWITCHES]
 
     def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
         request = self.request(module, device_args)
