@@ -207,6 +207,7 @@ def test_a_campaign_finds_a_fault_of_the_partitioner_and_replays_it(monkeypatch,
     monkeypatch.setattr(Exchange, "offset", lambda self, *_: self.b.constant(0, "s64"))
     finding = next(f for n in range(60) for f in campaign.check_one(chosen, n).findings)
     assert "only the sharded form is wrong" in finding.message
+    assert "custom-call" not in finding.opcodes
     assert CliRunner().invoke(main, finding.replay.split()[1:]).exit_code == 1
 
 

@@ -22,12 +22,13 @@ from ..findings.signatures import (
 from ..generate.choices import Choices
 from ..generate.mutation import NoMutantError
 from ..oracle.checking import quick_check
+from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import symptom
 from ..transform.retyping import retyped
 from ..transform.runs import Run
-from ..transform.shardings import parameter_for
+from ..transform.shardings import parameter_for, unsharded
 from ..transform.surgery import entry_values, with_entry, without_calls
 from .trials import Recipe
 
@@ -191,11 +192,20 @@ def repeated_cause(
     return cause if cause and (is_thrifty or not cause.wants_reduced(signature)) else None
 
 
+def _without_needless_shardings(suspect: Suspect, backend: str) -> Suspect:
+    """So that a fault which has nothing to do with them is recognised as itself."""
+    run = suspect.run
+    if suspect.verdict.only_sharded or not is_run_sharded(run.module, run.device_args):
+        return suspect
+    plain = _again(suspect, replace(run, module=unsharded(run.module)), backend)
+    return plain or suspect
+
+
 def triage(
     suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float, is_thrifty: bool = False
 ) -> Triaged:
     """If it `is_thrifty`, nothing that is recognised gets reduced."""
-    reruns = 0
+    reruns, suspect = 0, _without_needless_shardings(suspect, backend)
     if excerpt := _failing_excerpt(suspect, backend, known):
         if cause := repeated_cause(excerpt.signature(backend), known, is_thrifty):
             return Triaged(repeats=cause.finding.name)

@@ -15,6 +15,7 @@ from ...ir.types import PRED, S32, TYPES, ElementType
 from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
 from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
+from ..transform.shardings import is_annotation
 
 _WIRING = frozenset(
     "parameter constant tuple get-tuple-element call fusion async-start async-done".split()
@@ -61,7 +62,7 @@ def complaint_in(backend: str, failure: str, diagnostic: str) -> str:
 def _working(computation: Computation) -> Iterator[Instruction]:
     """Its ops and those of its loops, branches and calls, but not of reducers and comparators."""
     for op in computation.instructions:
-        if op.opcode not in _WIRING:
+        if op.opcode not in _WIRING and not is_annotation(op):
             yield op
         if RULES[op.opcode].family == "control":
             for callee in op.called:
@@ -181,7 +182,7 @@ def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
 def _culprit(module: Module, wrong_op: str | None) -> Instruction | None:
     """The first op that is wrong on its actual inputs, unless it only holds others."""
     for op in module.entry.walk():
-        if repr(op) == wrong_op:
+        if repr(op) == wrong_op and not is_annotation(op):
             return op if op.opcode == "constant" or RULES[op.opcode].family != "control" else None
     return None
 
@@ -323,7 +324,7 @@ class Signature:
             return False
         if self.complaint or other.complaint:
             return (self.failure, self.complaint) == (other.failure, other.complaint)
-        if self._symptom != other._symptom:
+        if self._symptom != other._symptom or "sharded" in self.edge_cases ^ other.edge_cases:
             return False
         if set(self.opcodes) == {"convert"} and self.conversions:
             # It is there as often to serve another op as for its own sake.

@@ -197,7 +197,9 @@ def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
         whole = Check(Expectation(plain, given.device_args, given.profile, policy), check.backend)
         if whole.verdict().verdict in ("pass", "inconclusive") and whole.results:
             lines = [line for line in lines if line != _ONLY_TOGETHER]
-            lines.append("only the sharded form is wrong, so suspect the partitioner")
+            lines.append(
+                "only the sharded form is wrong: suspect the partitioner or its collectives"
+            )
             verdict = replace(verdict, only_sharded=True)
     return replace(verdict, message="\n".join(filter(None, lines)))
 

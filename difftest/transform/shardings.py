@@ -49,6 +49,11 @@ def shardy_sharding(op: Instruction) -> str:
     return read_fields(op.attr("frontend_attributes")).get(SHARDY_KEY, "")
 
 
+def is_annotation(op: Instruction) -> bool:
+    """Whether it only says where its operands lie."""
+    return op.attr("custom_call_target") in CONSTRAINTS or is_marker(op)
+
+
 def is_annotated(op: Instruction) -> bool:
     return "sharding" in op.attributes or bool(shardy_sharding(op))
 
