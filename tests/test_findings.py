@@ -17,6 +17,7 @@ from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import open_campaign
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.findings.causes import grouped
+from hlocheck.difftest.findings.known import known_faults, recognised
 from hlocheck.difftest.findings.markdown import write_lone_bug_report
 from hlocheck.difftest.findings.records import Evidence, Finding, save_finding
 
@@ -221,3 +222,34 @@ def test_the_corpus_on_several_backends_makes_one_table(tmp_path):
     cells = re.findall(r'<td class="(\w+)">', page)
     assert cells == ["passes", "fails", "passes", "passes", "passes", "fails"]
     assert "<code" in page and "a<b></code>" not in page and "a&lt;b&gt;</code>" in page
+
+
+OLD, NEW = "jaxlib 0.10.2, CPU", "jaxlib 0.12.2, CPU"
+POWER_OF = "x = {0}[3] parameter(0); n = {0}[3] parameter(1); y = power(x, n)"
+SQUARE = "x = s8[5] parameter(0); y = multiply(x, x); z = abs(y)"
+
+
+@pytest.mark.parametrize(
+    ("text", "facts", "case"),
+    [
+        (POWER_OF.format("u32"), {"device": NEW}, "power_with"),
+        (POWER_OF.format("s32"), {"device": "jaxlib 0.13.0, CPU"}, "power_with"),
+        (POWER_OF.format("f32"), {"device": NEW}, None),
+        (POWER_OF.format("s32"), {"device": "jaxlib 0.12.2, NVIDIA H100"}, None),
+        (SQUARE, {"device": OLD, "passes": ["algsimp"]}, "abs_of_square"),
+        (SQUARE, {"device": OLD, "passes": ["fusion"]}, None),
+        (SQUARE, {"device": NEW, "passes": ["algsimp"]}, None),
+        ("c = f32[2] constant({-0, 1}); y = sign(c)", {"device": NEW}, "folded_sign"),
+        ("x = f32[] parameter(0); y = sign(x)", {"device": NEW}, None),
+    ],
+)
+def test_a_fault_of_the_corpus_is_known_on_the_versions_that_have_it(text, facts, case):
+    known = found(text, **facts).known
+    assert (case in known.case and OLD in known.fails_on) if case else known is None
+
+
+def test_the_table_of_known_faults_keeps_up_with_the_corpus():
+    cases = corpus.find_cases()
+    for fault in (*known_faults("xla"), *known_faults("iree")):
+        assert fault.case in cases
+        assert all(map(recognised, fault.signatures, fault.fails_on)), fault.case

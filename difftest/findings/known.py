@@ -11,9 +11,11 @@ from typing import Any
 
 from ...corpus.runner import BUNDLED
 from ...ir import load, parse
-from .signatures import Signature
+from .signatures import FOLDED, Signature
 
 _VERSION = re.compile(r"\d+(?:\.\d+)+")
+_INCIDENTAL = {"large", "constant", "odd type", "dilated", "reversed"}
+"""The edge cases that a reduction often leaves though the fault does not need them."""
 
 
 def _version(device: str) -> tuple[int, ...]:
@@ -69,27 +71,31 @@ def known_faults(backend: str) -> list[KnownFault]:
             tuple(_signature(row) for row in rows if "failure" in row),
         )
         for case, rows in by_case.items()
+        if any("failure" in row for row in rows)
     ]
 
 
+def _could_be(known: Signature, found: Signature) -> bool:
+    """To call a new fault known would bury it, so this asks for more than grouping does."""
+    if not known.explains(found):
+        return False
+    if known.complaint:  # A verifier says the same of many faults.
+        return not known.opcodes.keys().isdisjoint(found.opcodes)
+    is_conversion = set(known.opcodes) == {"convert"}
+    has_no_other_op = found.opcodes.keys() <= known.opcodes.keys()
+    return (
+        (known.edge_cases ^ found.edge_cases) <= _INCIDENTAL
+        and (FOLDED in found.details or FOLDED not in known.details or bool(known.death))
+        and (not known.rare_types or not known.rare_types.isdisjoint(found.rare_types))
+        and (not is_conversion or known.conversions <= found.conversions)
+        and (has_no_other_op or bool(known.death) or known.shares_a_pass(found))
+    )
+
+
 def _likeness(known: Signature, found: Signature) -> int:
-    """0 if it is another fault. To call a new fault known would bury it, so this asks for more
-    than grouping does.
-    """
-    if not known.explains(found) or (
-        set(known.opcodes) == {"convert"} and known.conversions - found.conversions
-    ):
+    """0 if it is another fault."""
+    if not _could_be(known, found):
         return 0
-    is_of_rare_type = known.rare_types and known.rare_types.isdisjoint(found.rare_types)
-    has_other_ops = not known.death and found.opcodes.keys() - known.opcodes.keys()
-    if not known.complaint and (
-        is_of_rare_type or (has_other_ops and not known.shares_a_pass(found))
-    ):
-        return 0
-    if "sharded" in known.edge_cases ^ found.edge_cases:
-        return 0
-    if known.complaint and known.opcodes.keys().isdisjoint(found.opcodes):
-        return 0  # A verifier says the same of many faults.
     shared = {*known.details, *known.opcodes} & {*found.details, *found.opcodes}
     return 1 + len(shared) + (known.opcodes == found.opcodes) + (known.passes == found.passes)
 

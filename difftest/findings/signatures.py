@@ -26,7 +26,9 @@ _SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".spli
 """And these to give it a dynamic one, or to show its size."""
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 _EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
+_VARIADIC = ("reduce", "reduce-window", "scatter")
 _SELF_DESCRIBING = ("crash", "unsupported")
+FOLDED = "of constants"
 _LARGE = 128
 _EDGE_WORDS = {"odd type": "", "unsigned index": "", "constant": "constant operand"}
 """In a title, where the types are named already."""
@@ -128,6 +130,8 @@ def _edge_cases(op: Instruction) -> Iterator[str]:
         "dilated": any(w.base_dilation * w.window_dilation > 1 for w in window)
         or any(dim[2] for dim in padding),
         "reversed": any(w.reversed for w in window),
+        "variadic": op.opcode in _VARIADIC and len(op.shape.elements) > 1,
+        re.sub(r"\W", "", op.attr("custom_call_target") or ""): op.opcode == "custom-call",
         "grouped": op.attr("feature_group_count") * op.attr("batch_group_count") > 1,
     }
     return (name for name, is_present in present.items() if is_present)
@@ -161,15 +165,13 @@ def _types_of(ops: Sequence[Instruction]) -> str:
 
 def _particulars(op: Instruction) -> Iterator[str]:
     """What a person would say of it beyond its opcode."""
-    if op.opcode == "custom-call":
-        yield re.sub(r"\W", "", op.attr("custom_call_target"))
-    elif RULES[op.opcode].family != "control" and op.called and op.opcode != "sort":
+    if RULES[op.opcode].family != "control" and op.called and op.opcode != "sort":
         root = op.called[-1].root
-        if root.opcode != "parameter":
-            yield "variadic" if root.shape.is_tuple else f"by {root.opcode}"
+        if root.opcode not in ("parameter", "tuple"):
+            yield f"by {root.opcode}"
     yield from (f"{x.shape.type} index" for x in _indices(op) if x.shape.type is not S32)
     if op.operands and all(map(is_known_at_compile_time, op.operands)):
-        yield "of constants"
+        yield FOLDED
 
 
 def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
@@ -232,7 +234,7 @@ class Signature:
         edge_cases = frozenset(case for op in ops for case in _edge_cases(op))
         edge_cases |= {"sharded"} if is_sharded(module) else set()
         details = [_types_of(ops), *dict.fromkeys(x for op in ops for x in _particulars(op))]
-        unsaid = edge_cases - {"constant"} if "of constants" in details else edge_cases
+        unsaid = edge_cases - {"constant"} if FOLDED in details else edge_cases
         details += [_EDGE_WORDS.get(case, case) for case in sorted(unsaid)]
         return Signature(
             backend,
@@ -268,9 +270,10 @@ class Signature:
         return f"{self.short_title} ({said})" if said else self.short_title
 
     @property
-    def generality(self) -> tuple[int, int]:
+    def generality(self) -> tuple[float, int]:
         """Less is more general."""
-        return (0, 0) if self.complaint else (self.opcodes.total(), len(self.edge_cases))
+        ops = self.opcodes.total() - self.opcodes["convert"] / 2  # Any module may have one.
+        return (0, 0) if self.complaint else (ops, len(self.edge_cases))
 
     @property
     def _families(self) -> set[str]:
