@@ -14,6 +14,7 @@ from hlocheck.difftest import campaign
 from hlocheck.difftest.backends import ReferenceBackend, get_backend
 from hlocheck.difftest.backends.partitioning import own_invalid_ops_as_crashes, require_partitioned
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.findings.causes import Instance
 from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.sharded import draw_sharded
 from hlocheck.difftest.generate.swarm import Scope
@@ -207,7 +208,7 @@ def test_a_campaign_finds_a_fault_of_the_partitioner_and_replays_it(monkeypatch,
     monkeypatch.setattr(Exchange, "offset", lambda self, *_: self.b.constant(0, "s64"))
     finding = next(f for n in range(60) for f in campaign.check_one(chosen, n).findings)
     assert "only the sharded form is wrong" in finding.message
-    assert "custom-call" not in finding.opcodes
+    assert "custom-call" not in Instance.of(finding).signature.opcodes
     assert CliRunner().invoke(main, finding.replay.split()[1:]).exit_code == 1
 
 
