@@ -190,7 +190,8 @@ class Draft:
             outside = self._as_they_are(length, self.inputs[lengths[2] :])
             take_back()
             with self.group():
-                self.keep_some(copied(self.b, part, outside, self.fresh))
+                for end in copied(self.b, part, outside, self.fresh):
+                    self.keep_some(end)
         added, limit = _with_callees(self.b.instructions[length:]), self.swarm.scope.max_elements
         fits = bool(added) and all(leaf.size <= limit for op in added for leaf in op.shape.leaves())
         # As a draw, so that an example comes out the same without the steering that it had.

@@ -46,11 +46,17 @@ def copied(
     part: Sequence[Instruction],
     outside: Mapping[Instruction, Callable[[], Instruction]],
     fresh: Callable[[Shape], Instruction],
-) -> Instruction:
-    """Adds the last op of the part. An array from neither it nor `outside` becomes a new input.
+) -> list[Instruction]:
+    """Adds the part, and gives its ends. An array from neither it nor `outside` becomes an input.
 
     What was given outright keeps its value, since an op may need that to be as it is.
     """
+
+    def stand_in(shape: Shape) -> Instruction:
+        return b.pack(shape, map(fresh, shape.leaves()))
+
+    def is_cut_off(op: Instruction) -> bool:
+        return op not in part and op not in outside and all(map(_is_plain, op.shape.leaves()))
 
     @cache
     def copy(op: Instruction) -> Instruction:
@@ -58,7 +64,11 @@ def copied(
             return outside[op]()
         is_known = _is_given(op) and all(x in outside for x in op.operands)
         if op.opcode == "parameter" or (_is_plain(op.shape) and not is_known and op not in part):
-            return b.pack(op.shape, map(fresh, op.shape.leaves()))
+            return stand_in(op.shape)
+        if op.opcode == "get-tuple-element" and not is_known and is_cut_off(op.operands[0]):
+            return b.copy(op, [stand_in(op.operands[0].shape)])
         return b.copy(op, list(map(copy, op.operands)))
 
-    return copy(part[-1])
+    # All of them, so that whatever a shorter part has, a longer one has too.
+    used = {x for op in part for x in op.operands}
+    return [copy(op) for op in part if op not in used]
