@@ -121,6 +121,16 @@ ONE_FAULT = {
         found(f"x = f32[4] parameter(0); n = s32[] parameter(1); d = f32[<=4] {sizing}; y = abs(d)")
         for sizing in ("set-dimension-size(x, n), dimensions={0}", "dynamic-reshape(x, n)")
     ],
+    "two ops that show a wrong size": [
+        found(
+            "x = f32[4] parameter(0); n = s32[] parameter(1); "
+            f"d = f32[<=4] set-dimension-size(x, n), dimensions={{0}}; y = abs(d); z = {shown}"
+        )
+        for shown in (
+            '(f32[4], s32[]) custom-call(y), custom_call_target="PadToStatic"',
+            "f32[] dot(y, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}",
+        )
+    ],
     "shapes in a message": [
         crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),
         crashed(BAD_SHAPE.format("s2[]", "f32[1,1,4]", "simplification")),

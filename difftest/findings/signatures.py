@@ -196,6 +196,20 @@ def _leading_to(culprit: Instruction) -> list[Instruction]:
     return found
 
 
+def _without_witness(ops: list[Instruction]) -> list[Instruction]:
+    """A wrong dynamic size shows only in some later op that gives a static result."""
+
+    def is_dynamic(op: Instruction) -> bool:
+        return any(leaf.is_dynamic for leaf in op.shape.leaves())
+
+    witnesses = [op for op in ops if any(map(is_dynamic, op.operands)) and not is_dynamic(op)]
+    shown = (x for op in witnesses for x in op.operands if is_dynamic(x))
+    makers = [x for x in shown if x in ops or x.opcode in ("dynamic-reshape", *_REPAIRS)]
+    if not makers:
+        return ops
+    return list(dict.fromkeys([*(op for op in ops if op not in witnesses), *makers]))
+
+
 @dataclass(frozen=True)
 class Signature:
     backend: str
@@ -203,7 +217,9 @@ class Signature:
     complaint: str
     death: str
     """How the process ended, if it did."""
+    all_opcodes: Counter[str]
     opcodes: Counter[str]
+    """Those that may be at fault."""
     kinds: frozenset[str]
     edge_cases: frozenset[str]
     passes: frozenset[str] | None
@@ -228,6 +244,7 @@ class Signature:
         ops = essential_ops(module)
         if culprit := _culprit(module, shown.wrong_op):
             ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
+        all_ops, ops = ops, _without_witness(ops)
         types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
         types += [op.shape.type for op in ops if op.opcode == "bitcast-convert"]
         blamed = None if passes is None else frozenset(re.sub(TYPE_NAME, "TYPE", p) for p in passes)
@@ -241,6 +258,7 @@ class Signature:
             failure,
             complaint_in(backend, failure, shown.diagnostic),
             manner_of_death(shown.signal, shown.diagnostic) if failure == "crash" else "",
+            Counter(name for op in all_ops for name in _stands_for(op.opcode, blamed or ())),
             Counter(name for op in ops for name in _stands_for(op.opcode, blamed or ())),
             frozenset(map(kind_of, types)),
             edge_cases,
@@ -253,7 +271,7 @@ class Signature:
 
     @property
     def short_title(self) -> str:
-        return f"{self.failure}: {self.complaint or ' '.join(sorted(self.opcodes))}"
+        return f"{self.failure}: {self.complaint or ' '.join(sorted(self.all_opcodes))}"
 
     @property
     def title(self) -> str:
