@@ -147,6 +147,11 @@ def test_a_sharding_spreads_backwards_and_through_a_loop():
     assert loop.shape.elements[1].dims == (2,)
 
 
+def test_a_sharding_for_other_devices_is_refused():
+    with pytest.raises(ir.UnsupportedError, match=r"%x: .* is not over the module's 4 devices"):
+        gpu.partition(sharded("x = f32[4] parameter(0), sharding={devices=[2]0,1}"))
+
+
 def test_a_compiled_module_takes_and_gives_global_arrays():
     x, w = normal(8, 16), normal(16, 4)
     program = gpu.compile(sharded(PRODUCT % ROWS), "simulator")

@@ -143,7 +143,7 @@ def test_a_compiler_that_ignores_the_shardings_gets_no_pass():
     [
         ("INVALID_ARGUMENT: a slice is too large", False, ir.ExecutionError),
         ("INVALID_ARGUMENT: a slice is too large", True, ir.UnsupportedError),
-        ("INVALID_ARGUMENT: bad device\n\nFailed after pipeline-start", False, ir.UnsupportedError),
+        ("INVALID_ARGUMENT: Invalid sharding for an instruction", False, ir.UnsupportedError),
         ("UNIMPLEMENTED: such a reducer", False, ir.UnsupportedError),
     ],
 )

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 from ...ir import ExecutionError, HloError, Module, UnsupportedError
 from ...ir.devices import is_sharded
-from ...ir.manual import has_manual_region, stated_shardings
+from ...ir.manual import stated_shardings
 from ...ir.sharding import Sharding
 from ..transform.shardings import unsharded
 
-_REAL_REFUSAL = re.compile(r"Failed after pipeline-start|[Uu]nsupported|not supported")
+_INVALID = re.compile(r"INVALID_ARGUMENT|\[hlo verifier\]")
+_REAL_REFUSAL = re.compile(r"[Ss]harding|StableHLO|[Uu]nsupported|not supported")
+"""The first is what XLA's verifier says of a bad sharding that it was given."""
 
 
 @contextmanager
@@ -20,16 +22,14 @@ def own_invalid_ops_as_crashes(module: Module, run: Callable[[Module], object]) 
     try:
         yield
     except UnsupportedError as error:
-        said = error.message
-        is_invalid = "INVALID_ARGUMENT" in said.partition("\n")[0] and "StableHLO" not in said
-        is_plain = is_sharded(module) and not has_manual_region(module)
-        if not (is_invalid and is_plain) or _REAL_REFUSAL.search(said):
+        said = error.message.partition("\n")[0]
+        if not (_INVALID.search(said) and is_sharded(module)) or _REAL_REFUSAL.search(said):
             raise
         try:
             run(unsharded(module))
         except HloError:
             raise error from None
-        raise ExecutionError(said) from None
+        raise ExecutionError(error.message) from None
 
 
 def require_partitioned(module: Module, taken: Sequence[Sequence[int]] | None) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
-from ...ir import Builder, InputError, Instruction, Module, Shape
+from ...ir import Builder, InputError, Instruction, Module, Shape, UnsupportedError
 from ...ir.builder import has_effect, without_dead_code
 from ...ir.devices import is_global, is_sharded
-from ...ir.manual import is_marker
+from ...ir.manual import is_marker, stated_shardings
 from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.ops.external import PASS_THROUGH_TARGETS, is_python_callback
 from ...ir.rewrite import rewrite_module
@@ -131,11 +131,21 @@ def is_worth_partitioning(module: Module) -> bool:
     return is_small and is_sharded(module) and not any(map(_has_effect, module.entry.walk()))
 
 
+def _require_all_devices(module: Module) -> None:
+    devices = list(range(module.num_partitions))
+    for op in module.entry.walk():
+        for sharding in stated_shardings(module, op):
+            if sharding and sharding.tiles and sorted(sharding.devices) != devices:
+                message = f"%{op.name}: {sharding} is not over the module's {len(devices)} devices"
+                raise UnsupportedError(message, op.location)
+
+
 def partitioned(module: Module) -> Partition:
     require_executable(module)
     if not is_global(module):
         message = f"{module.name} has collectives outside a manual region: it is per device already"
         raise InputError(message, module.location)
+    _require_all_devices(module)
     flow = entry_flow(module)
     propagate(flow)
     channels = sorted(op.attr("channel_id") or 0 for op in module.entry.walk())

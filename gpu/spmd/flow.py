@@ -90,7 +90,7 @@ def flattened(module: Module) -> Module:
 
 class _Tracer:
     def __init__(self, module: Module) -> None:
-        self.module, self.devices = module, module.num_partitions
+        self.module = module
 
     def flow(self, computation: Computation, parameters: Sequence[Tensor]) -> Flow:
         flow, given = Flow(computation, parameters), iter(parameters)
@@ -152,14 +152,13 @@ class _Tracer:
         for x in results:
             x.is_weight = is_weight
             if op.shardings or not rule:
-                x.fix(tiling_of(next(iter(op.shardings), None), x.shape, self.devices))
+                x.fix(tiling_of(next(iter(op.shardings), None), x.shape))
         return FlowOp(op, operands, results, rule)
 
     def _crossing(self, op: Instruction, tensors: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(tensors, marker_shardings(self.module, op), strict=True)
         return [
-            replace(x, tiling=tiling_of(sharding, x.shape, self.devices), is_fixed=True)
-            for x, sharding in pairs
+            replace(x, tiling=tiling_of(sharding, x.shape), is_fixed=True) for x, sharding in pairs
         ]
 
     def _control(
@@ -195,7 +194,7 @@ def ties(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[FlowOp]:
 def entry_flow(module: Module) -> Flow:
     """An argument with no sharding is replicated."""
     parameters = [
-        Tensor(p.name, shape, tiling_of(sharding, shape, module.num_partitions), True, False, True)
+        Tensor(p.name, shape, tiling_of(sharding, shape), True, False, True)
         for p in module.entry.parameters
         for shape, sharding in zip(p.shape.leaves(), stated_shardings(module, p), strict=True)
     ]

@@ -111,11 +111,11 @@ def local_shape(shape: Shape, tiling: Tiling) -> Shape:
     return shape.with_dims(split.tile(size) for split, size in zip(tiling, shape.dims, strict=True))
 
 
-def tiling_of(sharding: Sharding | None, shape: Shape, devices: int) -> Tiling:
+def tiling_of(sharding: Sharding | None, shape: Shape) -> Tiling:
     """What is manual, on one device, or of dynamic size is held whole by all."""
     if not sharding or len(sharding.tiles) - len(sharding.trailing) != shape.rank:
         return whole(shape.rank)
-    if not shape.dims or shape.dynamic or sorted(sharding.devices) != list(range(devices)):
+    if not shape.dims or shape.dynamic:
         return whole(shape.rank)
     places = np.unravel_index(np.argsort(sharding.devices), sharding.tiles)
     return tuple(Split.of(row.tolist()) for row in places[: shape.rank])
