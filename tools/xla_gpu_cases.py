@@ -165,6 +165,23 @@ case(
     "r = sine(A)",
     check="scaled:1e-6",
 )
+case(
+    "convolution_sums_over_batch_groups",
+    "{{{3}, {8}}}",
+    "A = f32[2,1,1] constant({{{1}}, {{2}}})",
+    "B = f32[2,1,1] constant({{{3}}, {{4}}})",
+    "r = f32[1,2,1] convolution(A, B), window={size=1}, dim_labels=bf0_oi0->bf0, "
+    "batch_group_count=2",
+    xla_gpu_experimental_disable_binary_libraries=True,
+)
+case(
+    "folded_convert_of_zero_to_f8e8m0fnu",
+    "{nan}",
+    "A = u8[1] constant({5})",
+    "z = u8[1] constant({0})",
+    "m = minimum(A, z)",
+    "r = f8e8m0fnu[1] convert(m)",
+)
 z = np.arccos(np.complex128(-200 - 1e-3j))
 case(
     "complex_acos_of_a_large_negative",
@@ -245,6 +262,15 @@ case(
     "r = sort(A, B), dimensions={0}, is_stable=true, to_apply={ a = s2[] parameter(0)\n"
     "b = s2[] parameter(1)\nc = s2[] parameter(2)\nd = s2[] parameter(3)\n"
     "r = compare(a, b), direction=LT }",
+)
+case(
+    "pad_to_static_after_a_transpose",
+    "({{{1, 3}}, {{2, 4}}}, 2, 1, 2)",
+    "A = s32[2,2,1] constant({{{1}, {2}}, {{3}, {4}}})",
+    "N = s32[] constant(1)",
+    "d = s32[2,2,<=1] set-dimension-size(A, N), dimensions={2}",
+    "t = s32[2,<=1,2] transpose(d), dimensions={1,2,0}",
+    'r = (s32[2,1,2], s32[], s32[], s32[]) custom-call(t), custom_call_target="PadToStatic"',
 )
 case("complex_atanh", "{(0, 0)}", "A = c64[1] constant({(0, 0)})", "r = atanh(A)", check="eq")
 case(
