@@ -6,6 +6,7 @@ from typing import Any
 from .attributes import CALLEE_LISTS, CALLEES, CODECS
 from .literals import literal_text
 from .module import Computation, Instruction, Module
+from .types import PRED
 
 _IN_PARENTHESES = {"parameter": "number", "constant": "value"}
 
@@ -31,9 +32,12 @@ def instruction_text(op: Instruction, names: Mapping[Computation, str] | None = 
         arguments = literal_text(op.attr("value"), op.shape)
     else:
         arguments = op.attr(inside) if inside else ", ".join(f"%{o.name}" for o in op.operands)
-    rest = _attributes(
-        {k: v for k, v in op.attributes.items() if k not in (inside, "callback")}, names or {}
-    )
+    shown = {k: v for k, v in op.attributes.items() if k not in (inside, "callback")}
+    listed = shown.get("branch_computations", ())
+    if len(listed) == 2 and op.operands and op.operands[0].shape.type is PRED:
+        del shown["branch_computations"]  # XLA reads that spelling only after an index.
+        shown = {"true_computation": listed[0], "false_computation": listed[1], **shown}
+    rest = _attributes(shown, names or {})
     return f"%{op.name} = {op.shape.text()} {op.opcode}({arguments}){rest}"
 
 

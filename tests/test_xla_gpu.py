@@ -263,3 +263,14 @@ def test_the_faulty_dots_are_right_with_a_longer_tile(name):
     case = bundled(f"xla-gpu/{name}")
     backend = get_backend("xla-gpu", triton_tile="16x8x32", triton_warps=2)
     assert quick_check(case.module, case.device_args, backend)
+
+
+@needs_plugin
+def test_xla_reads_a_conditional_whose_branches_were_listed_after_a_pred():
+    arms = (f"{{ x = s32[] parameter(0)\ny = {name}(x) }}" for name in ("negate", "not"))
+    module = hlo(
+        "p = pred[] parameter(0)\nx = s32[] parameter(1)\n"
+        f"r = conditional(p, x, x), branch_computations={{{', '.join(arms)}}}"
+    )
+    backend = get_backend("xla-gpu")
+    assert [backend.run(module, [[np.bool_(p), np.int32(5)]])[0] for p in (1, 0)] == [-5, -6]
