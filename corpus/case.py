@@ -19,6 +19,8 @@ from .naming import keys_by_name
 from .storage import Array, read_arrays, write_atomically
 
 FORMAT_VERSION = 1
+_MOST_COMPRESSED_BYTES = 8 << 20
+"""Compressing takes a second for every few megabytes."""
 
 FilePath = str | os.PathLike[str]
 
@@ -199,7 +201,8 @@ def save_arrays(path: Path, case: Case) -> None:
                 leaf if leaf.dtype.type.__module__ == "numpy" else leaf.view(f"u{leaf.itemsize}")
             )
     packed = io.BytesIO()
-    np.savez_compressed(packed, **arrays)
+    is_small = sum(np.asarray(x).nbytes for x in arrays.values()) <= _MOST_COMPRESSED_BYTES
+    (np.savez_compressed if is_small else np.savez)(packed, **arrays)
     write_atomically(path, packed.getvalue())
 
 

@@ -32,12 +32,17 @@ _ELEMENTS_PER_SECOND = 200_000
 """Roughly, of a check that fails, with its search for the culprit."""
 
 
+def _left(seconds: float, started: float) -> float:
+    """However long the failure took to see, some time goes to reducing it."""
+    return max(seconds - (time.monotonic() - started), seconds / 4)
+
+
 def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
 
-    test = CommandTest(command, min(seconds, _COMMAND_SECONDS), repeat)
+    test, started = CommandTest(command, min(seconds, _COMMAND_SECONDS), repeat), time.monotonic()
     if (status := test.failure(run)) is None:
         raise InputError(f"there is nothing to reduce: `{command}` exits with 0, and must fail")
-    run = shrink(run, lambda candidate: test.failure(candidate) == status, seconds)
+    run = shrink(run, lambda candidate: test.failure(candidate) == status, _left(seconds, started))
     path = out / f"reduced-{run.fingerprint().hex()[:10]}.hlo"
     save_case(path, as_case(run))
     return {"file": str(path), "failure": f"exit status {status}", "run": run}
@@ -121,7 +126,7 @@ def reduce(
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
 
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     module, device_args = module_and_inputs(file, **given)
     made_up = given["seed"], given["devices"]
     out.mkdir(parents=True, exist_ok=True)
@@ -131,8 +136,7 @@ def reduce(
     else:
         run, executor = Run(module, device_args or [], options), get_backend(backend, **options)
         failing, verdict = _failure(run, executor, policy, made_up, seconds)
-        left = max(deadline - time.monotonic(), seconds / 4)
-        found = _by_backend(failing, verdict, backend, policy, left, out)
+        found = _by_backend(failing, verdict, backend, policy, _left(seconds, started), out)
     small = found.pop("run")
     if as_json:
         sizes = {"instructions": small.operations, "original_instructions": run.operations}

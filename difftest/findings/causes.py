@@ -54,7 +54,10 @@ class Cause:
 
     @property
     def known(self) -> KnownFault | None:
-        return self.examples[0].known
+        """A baseline that has the corpus's fault, and not this one, shows them to be two."""
+        known, seen = self.examples[0].known, self.comparison
+        is_right = seen and seen.verdicts.get(self.finding.name) == "pass"
+        return None if known and seen and is_right and seen.device in known.fails_on else known
 
     @property
     def is_regression(self) -> bool:

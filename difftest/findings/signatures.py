@@ -282,7 +282,8 @@ class Signature:
         else:
             repeated = [f"{n}× {opcode}" for opcode in opcodes if (n := self.opcodes[opcode]) > 1]
             death = "bad memory access" if self.death == STRAY_ACCESS else self.death
-            parts = [*[*self.details, *repeated][:_MOST_NAMED], death]
+            unnamed = [f"after {opcode}" for opcode in opcodes if opcode not in self.all_opcodes]
+            parts = [*[*self.details, *unnamed, *repeated][:_MOST_NAMED], death]
             parts.append(f"in {' and '.join(sorted(self.passes)[:2])}" if self.passes else "")
         said = "; ".join(filter(None, parts))
         return f"{self.short_title} ({said})" if said else self.short_title

@@ -16,6 +16,8 @@ from .sharding_edits import has_whole_regions
 
 LARGE = 1 << 18
 """Elements. Checking more costs more than compiling does."""
+_LEAST_SECONDS_PER_ELEMENT = 2e-7
+"""Until a large run has been timed."""
 
 
 def _loop_limits(run: Run) -> dict[str, float]:
@@ -36,7 +38,7 @@ def shrink(
     It starts from smaller arrays if they are large, and from the surroundings of the `culprit`.
     """
     deadline, tried = time.monotonic() + seconds, {run.fingerprint()}
-    is_whole, seconds_per_element = has_whole_regions(run.module), 0.0
+    is_whole, seconds_per_element = has_whole_regions(run.module), _LEAST_SECONDS_PER_ELEMENT
 
     def fails(candidate: Run) -> bool:
         nonlocal seconds_per_element
