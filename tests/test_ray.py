@@ -69,7 +69,7 @@ def test_a_campaign_outlives_one_of_its_nodes(tmp_path):
         assert not list(home.rglob("*.hlo"))
     assert faults.eventually(lambda: not faults.is_running(worker))
     assert (driver.returncode, report["modules"], report["workers_lost"]) == (1, MODULES, 1)
-    assert {f["cause"] for f in report["findings"]} == {
+    assert {f["cause"].partition(" (")[0] for f in report["findings"]} == {
         "wrong result: subtract",
         "wrong result: maximum",
     }

@@ -52,7 +52,7 @@ def _examples_in(repairs: Repairs) -> dict[str, Instance]:
     for record in (*folder.glob("*.json"), *folder.glob(f"{REPEATS}/*.json")):
         modules = (place / f"{record.stem}.hlo" for place in (folder, folder / REPEATS))
         if FINDING_NAME.fullmatch(record.stem) and not any(map(Path.exists, modules)):
-            repairs.finding(record.with_suffix(".hlo"), setup)
+            repairs.lose(record.with_suffix(".hlo"))
     return found
 
 

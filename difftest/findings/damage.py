@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...corpus.case import write_atomically
-from ...ir import HloError, InputError, Module, load
+from ...ir import HloError, InputError, LimitError, Module, load
 from .records import (
     FINDING_NAME,
     FORMAT_VERSION,
@@ -71,6 +71,11 @@ class Repairs:
         self._unwritten.append(note)
         return False
 
+    def lose(self, path: Path) -> None:
+        """Set aside all the files of the finding whose module this was."""
+        others = (path.with_suffix(suffix) for suffix in (*SUFFIXES, ".md") if suffix != ".hlo")
+        self.set_aside(path, "the finding is lost, but its script may still show it", *others)
+
     def has_lost(self, name: str) -> bool:
         """Whether the finding of this name has gone with its module."""
         return any(re.match(rf"(\w+/)?{re.escape(name)}\.hlo ", note) for note in self.notes())
@@ -80,9 +85,11 @@ class Repairs:
         record, arrays = path.with_suffix(".json"), path.with_suffix(".npz")
         try:
             module = load(path)
+        except LimitError:
+            raise
         except HloError:
-            others = (path.with_suffix(suffix) for suffix in (*SUFFIXES, ".md") if suffix != ".hlo")
-            self.set_aside(path, "the finding is lost, but its script may still show it", *others)
+            if path.exists():  # Otherwise a running campaign has just moved it.
+                self.lose(path)
             return None
         if arrays.exists() and not zipfile.is_zipfile(arrays):
             self.set_aside(arrays, "only the finding's script still has its inputs")
