@@ -227,6 +227,10 @@ def test_the_corpus_on_several_backends_makes_one_table(tmp_path):
 
 OLD, NEW = "jaxlib 0.10.2, CPU", "jaxlib 0.12.2, CPU"
 POWER_OF = "x = {0}[3] parameter(0); n = {0}[3] parameter(1); y = power(x, n)"
+REDUCED = (
+    "x = f32[999] parameter(0); i = f32[] parameter(1); y = reduce(x, i), dimensions={{0}}, "
+    "to_apply={{ a = f32[] parameter(0); b = f32[] parameter(1); c = {}(a, b) }}"
+)
 SQUARE = "x = s8[5] parameter(0); y = multiply(x, x); z = abs(y)"
 
 
@@ -240,6 +244,8 @@ SQUARE = "x = s8[5] parameter(0); y = multiply(x, x); z = abs(y)"
         (SQUARE, {"device": OLD, "passes": ["algsimp"]}, "abs_of_square"),
         (SQUARE, {"device": OLD, "passes": ["fusion"]}, None),
         (SQUARE, {"device": NEW, "passes": ["algsimp"]}, None),
+        (REDUCED.format("minimum"), {"device": OLD}, "large_maximum"),
+        (REDUCED.format("add"), {"device": OLD}, None),
         ("c = f32[2] constant({-0, 1}); y = sign(c)", {"device": NEW}, "folded_sign"),
         ("x = f32[] parameter(0); y = sign(x)", {"device": NEW}, None),
     ],

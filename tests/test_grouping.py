@@ -131,6 +131,17 @@ ONE_FAULT = {
             "f32[] dot(y, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}",
         )
     ],
+    "a library's maximum, as an op and as a reducer": [
+        found(
+            f"x = f32[999] parameter(0); i = f32[] parameter(1); y = {text}",
+            passes=["library"],
+        )
+        for text in (
+            "reduce(x, i), dimensions={0}, "
+            "to_apply={ a = f32[] parameter(0); b = f32[] parameter(1); c = minimum(a, b) }",
+            "abs(x); z = maximum(x, y)",
+        )
+    ],
     "shapes in a message": [
         crashed(BAD_SHAPE.format("u4[1,8]", "u4[2]{0}", "simplification")),
         crashed(BAD_SHAPE.format("s2[]", "f32[1,1,4]", "simplification")),

@@ -81,13 +81,13 @@ def _could_be(known: Signature, found: Signature) -> bool:
         return False
     if known.complaint:  # A verifier says the same of many faults.
         return not known.opcodes.keys().isdisjoint(found.opcodes)
-    is_conversion = set(known.opcodes) == {"convert"}
     has_no_other_op = found.opcodes.keys() <= known.opcodes.keys()
     return (
         (known.edge_cases ^ found.edge_cases) <= _INCIDENTAL
         and (FOLDED in found.details or FOLDED not in known.details or bool(known.death))
         and (not known.rare_types or not known.rare_types.isdisjoint(found.rare_types))
-        and (not is_conversion or known.conversions <= found.conversions)
+        and known.conversions <= found.conversions
+        and known.takes_extremes <= found.takes_extremes
         and (has_no_other_op or bool(known.death) or known.shares_a_pass(found))
     )
 

@@ -27,6 +27,7 @@ _SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".spli
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 _EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
 _VARIADIC = ("reduce", "reduce-window", "scatter")
+_EXTREMES = ("maximum", "minimum")
 _SELF_DESCRIBING = ("crash", "unsupported")
 FOLDED = "of constants"
 _LARGE = 128
@@ -229,6 +230,8 @@ class Signature:
     """Complex types count as one, and so do integers of less than a byte."""
     conversions: frozenset[tuple[str, str]]
     """Of all the module's converts, essential or not."""
+    takes_extremes: bool
+    """By an op of its own or by its reducer."""
     details: tuple[str, ...]
     """For a title: its types, and whatever else is particular to it."""
 
@@ -266,6 +269,7 @@ class Signature:
             _rare_arithmetic(ops),
             frozenset(filter(None, (_rarity(x.type) for op in ops for x in _arrays(op)))),
             frozenset(_conversion(op) for op in module.entry.walk() if op.opcode == "convert"),
+            any(x.opcode in _EXTREMES for op in ops for x in (op, *(c.root for c in op.called))),
             tuple(filter(None, details)),
         )
 
@@ -338,7 +342,9 @@ class Signature:
             return True
         is_alike = (self.edge_cases & other.edge_cases) - {"constant", "odd type"}
         families = self._families | other._families
-        return bool(passes and is_alike) and len(families) == 1 and "elementwise" not in families
+        is_one_job = len(families) == 1 and "elementwise" not in families
+        is_one_job |= self.takes_extremes and other.takes_extremes
+        return bool(passes and is_alike) and is_one_job
 
     def explains(self, other: "Signature") -> bool:
         """Whether the other, which may have more to it, is taken for the same fault."""
