@@ -20,9 +20,10 @@ from click.testing import CliRunner
 from hlocheck import ir
 from hlocheck.corpus import Case, save_case
 from hlocheck.difftest.backends import ReferenceBackend
-from hlocheck.difftest.campaign import Settings, open_campaign, run_campaign, triage
+from hlocheck.difftest.campaign import Settings, coordinator, open_campaign, run_campaign, triage
 from hlocheck.difftest.campaign.journal import Journal
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.findings.causes import Cause
 from hlocheck.difftest.process.supervisor import WorkerLostError
 from hlocheck.difftest.process.workers import Worker
 from hlocheck.difftest.report.state import EPOCH
@@ -73,6 +74,17 @@ def test_each_fault_is_one_entry_and_its_repeats_are_not_reduced(settings, monke
     for finding in report.findings:
         assert finding.instructions <= 4
         assert hlocheck(*shlex.split(finding.replay)[1:])[0] == 1
+
+
+def test_once_triage_has_had_its_share_no_repeat_is_reduced(settings, monkeypatch):
+    monkeypatch.setattr(Cause, "wants_reduced", lambda *_: True)
+    faults.two_wrong_ops()
+    settings, examples = replace(settings, ops=("subtract",), types=("s32",)), []
+    for share in (-1, float("inf")):
+        monkeypatch.setattr(coordinator, "_TRIAGE_SHARE", share)
+        report = run_campaign(replace(settings, folder=settings.folder / str(share)), 4, None)
+        examples.append(sum(len(cause.examples) for cause in report.causes))
+    assert examples[0] == 1 < examples[1]
 
 
 def test_crashes_and_refusals_are_grouped_by_what_they_say(settings):
