@@ -403,6 +403,12 @@ def test_mutants_of_a_large_module_are_small_varied_and_like_it():
     assert len(opcodes) > 15
 
 
+def test_a_size_that_cannot_be_cut_down_is_no_hang():
+    text = "x = f32[1] parameter(0)\ny = f32[900001] pad(x, f32[] constant(0)), padding=0_900000"
+    with pytest.raises(ir.InputError, match="cannot be cut down"):
+        TrialSettings(mutate=(text,)).validate()
+
+
 def test_a_mutant_never_loops_for_long():
     runs = [run for run in mutants(COUNTING, 80) if "while(" in str(run.module)]
     assert len(runs) > 10

@@ -111,11 +111,17 @@ def _largest_array(module: Module) -> int:
     return max(leaf.size for op in module.entry.walk() for leaf in op.shape.leaves())
 
 
+def _elements(module: Module) -> int:
+    return sum(leaf.size for op in module.entry.walk() for leaf in op.shape.leaves())
+
+
 def _within(module: Module, limit: int, choices: Choices) -> Module:
-    """With its largest sizes cut down. Raises VerifyError if they then do not fit together."""
+    """With its largest sizes cut down. Raises if they then do not fit together."""
     while _largest_array(module) > limit:
-        old = sizes_in(module)[0]
+        old, before = sizes_in(module)[0], _elements(module)
         module = resized(module, old, choices.pick([n for n in (1, 4, 8, 17, 33) if n < old][-3:]))
+        if _elements(module) >= before:
+            raise InputError(f"a size of {old:,} comes from an attribute, and cannot be cut down")
     return module
 
 
