@@ -16,11 +16,12 @@ def _region(x: Tensor, device: int) -> tuple[Any, ...]:
 
 
 def tile_of(x: Tensor, array: Any, device: int) -> Any:
+    """Padded with ones, since zeros would hide a sum that takes the padding in."""
     if x.tiling == whole(x.shape.rank):
         return array
     part, tile = (
         array[_region(x, device)],
-        np.zeros(local_shape(x.shape, x.tiling).dims, array.dtype),
+        np.ones(local_shape(x.shape, x.tiling).dims, array.dtype),
     )
     tile[tuple(map(slice, part.shape))] = part
     return tile

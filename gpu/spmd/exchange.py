@@ -61,7 +61,7 @@ class Exchange:
         low, high = -min(wanted), max(wanted) + length - size
         if (padding := (max(low, 0), max(high, 0), 0)) != (0, 0, 0):
             paddings = [padding if d == axis else (0, 0, 0) for d in range(x.shape.rank)]
-            x = b.op("pad", x, b.constant(0, x.shape.type), padding=paddings)
+            x = b.op("pad", x, b.constant(np.ones((), x.shape.type.dtype)), padding=paddings)
         if len(set(wanted)) > 1:
             own = [(start or 0) + padding[0] for start in starts]
             return window_at(b, x, axis, self.own(split, own), length)
