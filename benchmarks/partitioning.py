@@ -150,7 +150,7 @@ def main():
         ratios.append(ours / theirs[0])
         sizes = " | ".join(f"{count / 1e6:.1f} MB" for count in (ours, *theirs))
         print(f"| {name} | {sizes} | {ratios[-1]:.2f} | {most_weights_held(local)} |", flush=True)
-    sys.exit(max(ratios) > LIMIT)
+    sys.exit(max(ratios) > LIMIT if ratios else "no workload has such a name")
 
 
 if __name__ == "__main__":

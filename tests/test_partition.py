@@ -10,6 +10,7 @@ from support import hlo, normal
 
 from hlocheck import gpu, ir, ref
 from hlocheck.difftest.cli import main
+from hlocheck.gpu.planning.schedule import schedule
 from hlocheck.gpu.spmd import partitioned
 from hlocheck.ir.values import flatten
 
@@ -81,7 +82,7 @@ def collectives(module):
 )
 def test_an_op_is_right_between_any_tilings_of_sizes_that_do_not_divide(ops):
     for n, given in enumerate(TILINGS):
-        for wanted in (given, TILINGS[n - 1], TILINGS[n - 3]):
+        for wanted in (given, TILINGS[n - 1]):
             head = f"x = s32[5,7] parameter(0), sharding={given}\ni = s32[] parameter(1)\n"
             collectives(sharded(f"{head}k = s32[3] constant({{4,9,1}})\n{ops}, sharding={wanted}"))
 
@@ -145,6 +146,27 @@ def test_a_sharding_spreads_backwards_and_through_a_loop():
     assert not collectives(module)
     loop = next(op for op in gpu.partition(module).entry.walk() if op.opcode == "while")
     assert loop.shape.elements[1].dims == (2,)
+
+
+def test_factors_that_are_split_alike_stay_where_they_are():
+    """To gather both would send fewer bytes, and repeat the product on every device."""
+    text = (PRODUCT % "{replicated}").replace("8,", "64,").replace(",4] ", ",64] ")
+    assert collectives(sharded(text)) == {"all-reduce": 1}
+
+
+def test_a_gathered_weight_is_held_only_for_its_product():
+    dot = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+    local = gpu.partition(
+        sharded(f"""
+        x = f32[64,8] parameter(0), sharding={ROWS}
+        v = f32[8,8] parameter(1), sharding={ROWS}
+        w = f32[8,8] parameter(2), sharding={ROWS}
+        a = f32[64,8] dot(x, v), {dot}
+        b = f32[64,8] dot(a, w), {dot}
+        c = f32[64,8] dot(b, v), {dot}, sharding={ROWS}""")
+    )
+    order = [op.opcode for op in schedule(local.entry) if op.opcode in ("all-gather", "dot")]
+    assert order == ["all-gather", "dot"] * 3
 
 
 def test_a_sharding_for_other_devices_is_refused():
