@@ -304,3 +304,11 @@ def test_a_check_keeps_within_the_limit_that_it_was_admitted_under():
     finally:
         tracemalloc.stop()
     assert peak < 4.1 * x.nbytes + 100 * pieces.PIECE
+
+
+def test_a_flushed_result_is_nan_in_the_type_that_has_no_zero():
+    module = hlo("x = f8e8m0fnu[1] parameter(0)\ny = f8e8m0fnu[1] parameter(1)\nz = multiply(x, y)")
+    backend = Spoilt(argument=lambda x: np.full_like(x, np.nan), profile=XLA)
+    x, least, more = np.float32([[2**-3], [2**-124], [2**-123]]).astype("float8_e8m0fnu")
+    assert difftest.check(module, x, least, backend=backend).verdict == "inconclusive"
+    assert difftest.check(module, x, more, backend=backend).verdict == "fail"

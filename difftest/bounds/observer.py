@@ -94,7 +94,7 @@ class Observer(Interpreter):
             site, result = Site(self.flows, op, given, self.most_updates, self.profile), of(result)
             for widen in rules:
                 result = widen(site, result)
-        result = with_ties_to_zero(op, operands, flushed(result)) if flushes else result
+        result = with_ties_to_zero(op, operands, flushed(result, True)) if flushes else result
         if not self.profile.defines_dynamic_padding and any(x.shape.dynamic for x in op.operands):
             _require_declared_sizes(op, result)
         return simplest(result) if isinstance(result, Interval) else result

@@ -22,9 +22,9 @@ _SMALLEST_NORMAL = {
 }
 
 
-def flushed(value: Any) -> Any:
+def flushed(value: Any, is_result: bool = False) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(flushed, value))
+        return tuple(flushed(x, is_result) for x in value)
     if value is None:
         return None
     element = value.type if isinstance(value, Interval) else type_of(value)
@@ -39,7 +39,9 @@ def flushed(value: Any) -> Any:
         return join(flushed(x.parts[0]), flushed(x.parts[1]), element)
     low = np.where((x.low > 0) & (x.low < tiny), 0.0, x.low)
     high = np.where((x.high < 0) & (x.high > -tiny), -0.0, x.high)
-    return Interval(element, low, high, x.nan)
+    # That type has no zero, so a result that was flushed in f32 is stored as NaN.
+    is_lost = is_result and element.name == "f8e8m0fnu"
+    return Interval(element, low, high, x.nan | (low == 0) if is_lost else x.nan)
 
 
 def _has_subnormals(x: Interval, tiny: float) -> bool:
