@@ -35,6 +35,20 @@ def test_a_bad_module_gets_its_line_and_status_2(command, text, message):
     assert f"<stdin>:{message}" in output
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        'f32[<=4] custom-call(x, n), custom_call_target="SliceToDynamic"',
+        'f32[<=4] custom-call(x), custom_call_target="SliceToDynamic"',
+        'f32[4] custom-call(x), custom_call_target="PadToStatic"',
+    ],
+)
+def test_dynamic_sizes_are_one_s32_for_each_dimension(call):
+    text = f"x = f32[4] parameter(0)\nn = f32[] parameter(1)\nr = {call}"
+    status, output = hlocheck("verify", "-", stdin=text)
+    assert status == 2 and "an s32[] for each dimension" in output
+
+
 @pytest.mark.parametrize(("target", "count"), [("ref", 2500), ("gpu", 300), ("ptx", 200)])
 def test_mutants_raise_only_our_errors(target, count):
     outcomes, escapes = fuzz_parsers.fuzz(target, count)

@@ -1,10 +1,12 @@
 """Ops that reach outside the module: custom calls, infeed and outfeed."""
 
 import re
+from collections.abc import Sequence
 
 from ..fields import read_fields
 from ..module import Instruction
 from ..shapes import TOKEN_SHAPE, Shape
+from ..types import S32
 from .rule import declared, require, require_equal, rule
 
 PASS_THROUGH_TARGETS = frozenset(
@@ -48,7 +50,23 @@ def is_ignorable_effect(op: Instruction) -> bool:
     arrays_only=False,
 )
 def _custom_call(op: Instruction) -> Shape:
+    given, target = [x.shape for x in op.operands], op.attr("custom_call_target")
+    if target == "SliceToDynamic":
+        _require_an_array_with_its_sizes("the operands", given, [declared(op)])
+    elif target == "PadToStatic":
+        _require_an_array_with_its_sizes("the result", declared(op).elements, given)
     return declared(op)
+
+
+def _require_an_array_with_its_sizes(
+    what: str, parts: Sequence[Shape], dynamic: Sequence[Shape]
+) -> None:
+    require(len(dynamic) == 1 and dynamic[0].is_array, "it takes or gives one dynamic array")
+    element, rank = dynamic[0].type, dynamic[0].rank
+    require(
+        [(x.type, x.rank) for x in parts] == [(element, rank)] + [(S32, 0)] * rank,
+        f"{what} must be {element.name} of rank {rank}, and an s32[] for each dimension",
+    )
 
 
 @rule("infeed", 1, optional="infeed_config", arrays_only=False)
