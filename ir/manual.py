@@ -11,6 +11,8 @@ from .sharding import Kind, Sharding, read_shardy, read_shardy_mesh
 
 TO_LOCAL = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
 TO_GLOBAL = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
+SHARDY_BODY = "xla.sdy.manual_computation_body"
+"""Shardy knows a region's computation by this name."""
 TO_OUTPUT = "allow_spmd_sharding_propagation_to_output"
 
 

@@ -17,6 +17,7 @@ from support import bundled, hlo, normal
 from hlocheck import corpus, difftest, ir
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
+from hlocheck.difftest.backends.xla import sorted_out
 from hlocheck.difftest.process.supervisor import Supervisor, WorkerLostError
 
 JAXLIB = importlib.metadata.version("jaxlib")
@@ -279,3 +280,12 @@ def test_a_module_written_as_stablehlo_keeps_its_meaning_and_its_devices(tmp_pat
     module = ir.load(tmp_path / "m.mlir")
     assert module.num_partitions == case.module.num_partitions
     assert difftest.check_replicated(module, case.device_args, "ref", against=case.module)
+
+
+@pytest.mark.parametrize(
+    ("stage", "kind"),
+    [("pipeline-start", ir.UnsupportedError), ("operand_upcaster", ir.ExecutionError)],
+)
+def test_a_module_that_a_pass_made_invalid_is_no_refusal(stage, kind):
+    said = f"INVALID_ARGUMENT: during context [hlo verifier]: bad layout\n\nFailed after {stage}"
+    assert type(sorted_out(ir.ExecutionError(said))) is kind

@@ -44,7 +44,20 @@ def crashed(said):
     return unary("negate", "f32", "crash", said)
 
 
+def split(op, nature):
+    text = "x = f32[2] parameter(0), sharding={devices=[2]0,1}"
+    return found(f"HloModule m, num_partitions=2; ENTRY e {{; {text}; y = {op}; }}", nature=nature)
+
+
+MAXIMUM = "to_apply={ a = f32[] parameter(0); b = f32[] parameter(1); c = maximum(a, b) }"
 ONE_FAULT = {
+    "zeros that lose their sign between devices": [
+        split(op, "sign of zero") for op in ("negate(x)", "reverse(x), dimensions={0}")
+    ],
+    "a maximum over devices": [
+        split(f"f32[] parameter(1); z = reduce(x, y), dimensions={{0}}, {MAXIMUM}", "lost NaN"),
+        found(f"x = f32[2] parameter(0); y = f32[2] all-reduce(x), {MAXIMUM}", nature="lost NaN"),
+    ],
     "more ops": [unary("sign"), found("x = f32[2] parameter(0); y = abs(x); z = sign(y)")],
     "other types": [unary("abs", also_fails_as=["s32"]), unary("abs", "s8")],
     "one general finding joins two": [
@@ -152,6 +165,11 @@ ONE_FAULT = {
     ],
 }
 TWO_FAULTS = {
+    "a zero's sign, and a wrong value after more ops": [
+        split("negate(x)", "sign of zero"),
+        split("abs(x); z = negate(y)", ""),
+    ],
+    "zeros on one device": [unary(opcode, nature="sign of zero") for opcode in ("sign", "negate")],
     "ops": [unary("sign"), unary("abs")],
     "converts": [
         found(f"x = s32[2] parameter(0); y = {element}[2] convert(x)") for element in ("bf16", "s4")

@@ -22,10 +22,18 @@ from hlocheck.difftest.oracle.checking import judge
 from hlocheck.difftest.reducer.search import shrink
 from hlocheck.difftest.reducer.sharding_edits import has_whole_regions
 from hlocheck.difftest.transform.runs import Run
+from hlocheck.difftest.transform.shardings import unsharded
 from hlocheck.gpu.spmd import partitioned
 from hlocheck.gpu.spmd.exchange import Exchange
 from hlocheck.ir.devices import is_sharded
-from hlocheck.ir.manual import has_manual_region, shardy_meshes, stated_shardings
+from hlocheck.ir.manual import (
+    SHARDY_BODY,
+    TO_GLOBAL,
+    TO_LOCAL,
+    has_manual_region,
+    shardy_meshes,
+    stated_shardings,
+)
 
 HALVES = "{devices=[2,2]<=[4] last_tile_dim_replicate}"
 NEGATED = f"x = s32[4] parameter(0), sharding={HALVES}\ny = negate(x), sharding={HALVES}"
@@ -190,15 +198,33 @@ def test_the_reducer_leaves_two_devices_and_the_one_split_that_matters(
     assert small.module.num_partitions == 2
 
 
-def test_the_reducer_does_not_cut_into_a_manual_region():
-    case = bundled("sharded/shard_map_gspmd")
+def has_all_reduce(run):
+    return any(op.opcode == "all-reduce" for op in run.module.entry.walk())
 
-    def has_collective(run):
-        return any(op.opcode == "all-reduce" for op in run.module.entry.walk())
 
-    small = shrink(Run(case.module, case.device_args), has_collective).module
-    targets = [op.attr("custom_call_target") for op in small.entry.instructions]
-    assert {"SPMDFullToShardShape", "SPMDShardToFullShape"} <= set(targets)
+@pytest.mark.parametrize("spelling", ["gspmd", "shardy"])
+def test_the_reducer_does_not_cut_into_a_manual_region(spelling):
+    case = bundled(f"sharded/shard_map_{spelling}")
+    run = Run(case.module, case.device_args)
+    small = shrink(run, lambda r: has_all_reduce(r) and len(r.device_args) == 1).module
+    targets = {op.attr("custom_call_target") for op in small.entry.instructions}
+    assert targets & set(TO_LOCAL) and targets & set(TO_GLOBAL)
+    assert (f"to_apply=%{SHARDY_BODY}" in str(small)) == (spelling == "shardy")
+    assert small.entry.parameters[0].name == "p0"
+
+
+@pytest.mark.parametrize("spelling", ["gspmd", "shardy"])
+def test_a_fault_within_a_region_is_reduced_to_a_per_device_program(spelling):
+    case = bundled(f"sharded/shard_map_{spelling}")
+    small = shrink(Run(case.module, case.device_args), has_all_reduce)
+    assert [op.opcode for op in small.module.entry.instructions] == ["parameter", "all-reduce"]
+    assert len(ref.run_replicated(small.module, small.device_args)) == 2
+
+
+def test_a_refused_module_whose_only_shardings_are_a_region_is_not_run_again():
+    module = unsharded(bundled("sharded/shard_map_shardy").module)
+    with pytest.raises(ir.UnsupportedError), own_invalid_ops_as_crashes(module, pytest.fail):
+        raise ir.UnsupportedError("INVALID_ARGUMENT: a slice is too large")
 
 
 def test_a_campaign_finds_a_fault_of_the_partitioner_and_replays_it(monkeypatch, tmp_path):

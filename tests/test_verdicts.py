@@ -414,3 +414,16 @@ def test_every_liberty_of_a_profile_is_a_row_of_the_table_and_of_the_manual():
     assert replace(with_only(XLA_GPU, []), excluded_rewrites=frozenset()) == plain
     page = (Path(__file__).parents[1] / "docs/bounds.md").read_text(encoding="utf-8")
     assert [a.name for a in ALLOWANCES if f"| {a.name} | {a.effect} |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("got", "nature"),
+    [
+        ([0.0, np.nan, 1], "sign of zero"),
+        ([-0.0, -np.inf, 1], "lost NaN"),
+        ([0.0, -np.inf, 1], ""),
+        ([-0.0, np.nan, 0], ""),
+    ],
+)
+def test_a_mismatch_says_if_only_zeros_signs_or_nans_are_lost(got, nature):
+    assert compare("y", np.float32([-0.0, np.nan, 1]), np.float32(got)).nature == nature

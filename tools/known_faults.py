@@ -38,6 +38,7 @@ def facts(name, path, backend, options):
             str(run.module),
         )
     found |= {"failure": verdict.failure, "wrong_op": verdict.wrong_op, "signal": verdict.signal}
+    found["nature"] = verdict.nature
     if complaint := complaint_in(backend, verdict.failure, verdict.diagnostic):
         found["complaint"] = complaint
     if verdict.failure == "wrong result":

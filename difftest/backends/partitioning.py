@@ -25,8 +25,10 @@ def own_invalid_ops_as_crashes(module: Module, run: Callable[[Module], object]) 
         said = error.message.partition("\n")[0]
         if not (_INVALID.search(said) and is_sharded(module)) or _REAL_REFUSAL.search(said):
             raise
+        if str(plain := unsharded(module)) == str(module):  # Manual regions are all that it has.
+            raise
         try:
-            run(unsharded(module))
+            run(plain)
         except HloError:
             raise error from None
         raise ExecutionError(error.message) from None

@@ -39,6 +39,8 @@ _REFUSAL = re.compile(
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
+_BROKEN_BY_A_PASS = re.compile(r"(?s)\[hlo verifier\].*\nFailed after (?!pipeline-start)")
+"""The verifier took the module as it was given, so it now refuses XLA's own work."""
 _CUDA_FAILURE = re.compile(r"CUDA_ERROR|cudaError|CUDA error|CU(BLAS|DNN|FFT)_|NCCL")
 """After some of these, every later call of the process fails too."""
 CRASH_PATTERNS = [
@@ -71,6 +73,7 @@ def sorted_out(error: ExecutionError) -> HloError:
     first_line = error.message.splitlines()[0]
     # An exception that nothing caught is a crash, whatever it says.
     is_refusal = _REFUSAL.search(first_line) and "what(): " not in first_line
+    is_refusal = is_refusal and not _BROKEN_BY_A_PASS.search(error.message)
     return UnsupportedError(error.message[:2000]) if is_refusal else error
 
 

@@ -26,6 +26,7 @@ from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import symptom
+from ..reducer.sharding_edits import has_whole_regions
 from ..transform.retyping import retyped
 from ..transform.runs import Run
 from ..transform.shardings import parameter_for, unsharded
@@ -102,6 +103,8 @@ def _likely_excerpts(suspect: Suspect, backend: str, known: Sequence[Cause]) -> 
     ranked = []
     for cone in blamed or cones:
         excerpt = _excerpt(run, cone, values)
+        if not has_whole_regions(excerpt.module):
+            continue
         signature = replace(suspect, run=excerpt).signature(backend)
         if causes := [cause for cause in known if cause.explains(signature)]:
             rank = max((cause.has_sort(signature), cause.count) for cause in causes)
@@ -120,9 +123,12 @@ def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
 
 def _failing_excerpt(suspect: Suspect, backend: str, known: Sequence[Cause]) -> Suspect | None:
     """This takes a run or two, where a reduction takes hundreds."""
+    executor = get_backend(backend, **suspect.run.options)
+    wanted = symptom(suspect.verdict, executor)
     try:
         for run in _likely_excerpts(suspect, backend, known):
-            if excerpt := _again(suspect, run, backend):
+            excerpt = _again(suspect, run, backend)
+            if excerpt and symptom(excerpt.verdict, executor) == wanted:
                 return excerpt
     except HloError:
         pass  # Some values, such as those of an op in flight, cannot be passed in.

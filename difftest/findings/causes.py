@@ -66,7 +66,7 @@ class Cause:
     @property
     def rank(self) -> tuple[Any, ...]:
         """Less is more worth a maintainer's time."""
-        worst = min(harm(e.finding.failure, e.reach) for e in self.examples)
+        worst = min(harm(e.signature, e.reach) for e in self.examples)
         return *worst, not self.is_regression, bool(self.known), -self.count, self.title
 
     def facts(self) -> dict[str, str]:

@@ -5,7 +5,8 @@ from enum import IntEnum
 
 from ...ir import Module
 from ..generate.usage import COMMON_TYPES, RARE_OPS
-from .signatures import essential_ops, working_type
+from ..oracle.compare import SIGN_OF_ZERO
+from .signatures import Signature, essential_ops, working_type
 
 _OCCASIONAL_TYPES = frozenset("f64 s64 u64 s16 u16 c64 c128 f8e4m3fn f8e5m2 s4 u4".split())
 """JAX and PyTorch offer these, but a program has to ask for them."""
@@ -35,6 +36,7 @@ def reach_of(module: Module, also_fails_as: Collection[str] = ()) -> Audience:
     return Audience.OCCASIONAL if is_occasional else Audience.COMMON
 
 
-def harm(failure: str, reach: Audience) -> tuple[bool, Audience, bool]:
+def harm(signature: Signature, reach: Audience) -> tuple[bool, Audience, bool, bool]:
     """Less is worse. A crash is at least seen, and a refusal even says what is the matter."""
-    return failure == "unsupported", reach, failure in ("crash", "hang")
+    failure, is_slight = signature.failure, signature.nature == SIGN_OF_ZERO
+    return failure == "unsupported", reach, is_slight, failure in ("crash", "hang")

@@ -50,9 +50,8 @@ class KnownFault:
 
 def _signature(row: dict[str, Any]) -> Signature:
     module = parse(row["module"]) if "module" in row else load(BUNDLED / f"{row['case']}.hlo")
-    shown: Any = SimpleNamespace(
-        wrong_op=row.get("wrong_op"), diagnostic="", signal=row.get("signal", "")
-    )
+    said = {name: row.get(name, "") for name in ("wrong_op", "signal", "nature")}
+    shown: Any = SimpleNamespace(diagnostic="", **said)
     signature = Signature.of(module, row["backend"], row["failure"], shown, row.get("passes"))
     return replace(signature, complaint=row.get("complaint", ""))
 
@@ -77,8 +76,13 @@ def known_faults(backend: str) -> list[KnownFault]:
 
 def _could_be(known: Signature, found: Signature) -> bool:
     """To call a new fault known would bury it, so this asks for more than grouping does."""
+    is_pinned = bool(known.death) or known.shares_a_pass(found)
+    if is_pinned and known.opcodes == found.opcodes:
+        found = replace(found, edge_cases=found.edge_cases | (known.edge_cases & _INCIDENTAL))
     if not known.explains(found):
         return False
+    if known.lost_between_devices and known.lost_between_devices == found.lost_between_devices:
+        return True
     if known.complaint:  # A verifier says the same of many faults.
         return not known.opcodes.keys().isdisjoint(found.opcodes)
     has_no_other_op = found.opcodes.keys() <= known.opcodes.keys()

@@ -66,7 +66,8 @@ class Finding:
     wrong_op: str | None = None
     diagnostic: str = ""
     signal: str = ""
-    """These three are the verdict's."""
+    nature: str | None = None
+    """These four are the verdict's. An older record does not say its nature."""
     rebuilt: bool = False
     """Its record was damaged, and may have lost any of these."""
 
@@ -167,6 +168,7 @@ def investigate(
         wrong_op=final.wrong_op,
         diagnostic=final.diagnostic,
         signal=final.signal,
+        nature=final.nature,
     )
     bounds = Expectation(run.module, run.device_args, executor.profile, policy).bounds
     pictures = []

@@ -14,6 +14,7 @@ from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, S32, TYPES, ElementType
 from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
+from ..oracle.compare import LOST_NAN, SIGN_OF_ZERO
 from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
 from ..transform.shardings import is_annotation
 
@@ -47,6 +48,9 @@ class Symptoms(Protocol):
 
     @property
     def signal(self) -> str: ...
+
+    @property
+    def nature(self) -> str | None: ...
 
 
 @cache
@@ -232,6 +236,7 @@ class Signature:
     """Of all the module's converts, essential or not."""
     takes_extremes: bool
     """By an op of its own or by its reducer."""
+    nature: str | None
     details: tuple[str, ...]
     """For a title: its types, and whatever else is particular to it."""
 
@@ -253,7 +258,8 @@ class Signature:
         blamed = None if passes is None else frozenset(re.sub(TYPE_NAME, "TYPE", p) for p in passes)
         edge_cases = frozenset(case for op in ops for case in _edge_cases(op))
         edge_cases |= {"sharded"} if is_sharded(module) else set()
-        details = [_types_of(ops), *dict.fromkeys(x for op in ops for x in _particulars(op))]
+        details = [_types_of(ops), shown.nature or ""]
+        details += dict.fromkeys(x for op in ops for x in _particulars(op))
         unsaid = edge_cases - {"constant"} if FOLDED in details else edge_cases
         details += [_EDGE_WORDS.get(case, case) for case in sorted(unsaid)]
         return Signature(
@@ -270,6 +276,7 @@ class Signature:
             frozenset(filter(None, (_rarity(x.type) for op in ops for x in _arrays(op)))),
             frozenset(_conversion(op) for op in module.entry.walk() if op.opcode == "convert"),
             any(x.opcode in _EXTREMES for op in ops for x in (op, *(c.root for c in op.called))),
+            shown.nature,
             tuple(filter(None, details)),
         )
 
@@ -309,6 +316,14 @@ class Signature:
         if may_be_an_index and self._families == {"indexing"}:
             return "bad index"
         return self.death or self.failure
+
+    @property
+    def lost_between_devices(self) -> str | None:
+        """A sum with zeros moves data but for the sign of a zero, whatever op needed it moved.
+        And every maximum over devices comes to one kernel."""
+        if "sharded" not in self.edge_cases and "collective" not in self._families:
+            return ""
+        return "" if self.nature == LOST_NAN and not self.takes_extremes else self.nature
 
     def _has_ops_of(self, other: "Signature") -> bool:
         # No one elementwise op kills a process: that takes the code which they share.
@@ -352,6 +367,10 @@ class Signature:
             return False
         if self.complaint or other.complaint:
             return (self.failure, self.complaint) == (other.failure, other.complaint)
+        if self.nature == SIGN_OF_ZERO and other.nature not in (SIGN_OF_ZERO, None):
+            return False
+        if self.lost_between_devices and self.lost_between_devices == other.lost_between_devices:
+            return True
         if self._symptom != other._symptom or "sharded" in self.edge_cases ^ other.edge_cases:
             return False
         if set(self.opcodes) == {"convert"} and self.conversions:

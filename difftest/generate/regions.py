@@ -6,7 +6,7 @@ from typing import Any
 
 from ...ir import Builder, Computation, Instruction, Shape
 from ...ir.builder import scalar_computation
-from ...ir.manual import TO_GLOBAL, TO_LOCAL
+from ...ir.manual import SHARDY_BODY, TO_GLOBAL, TO_LOCAL
 from ...ir.meshes import Mesh
 from ...ir.sharding import Kind, Sharding
 from ..transform.shardings import Spec, frontend_attributes, per_value, shardy_text
@@ -129,7 +129,7 @@ def manual_region(d: Draft, meshes: Meshes) -> None:
     specs = [meshes.spec(axes, x.shape.dims, is_even=True) for x in arrays]
     length, local = len(b.instructions), _entered(b, meshes, arrays, specs, manual)
     varying = {axis for spec in specs for own in spec for axis in own}
-    name = "xla.sdy.manual_computation_body" if meshes.is_shardy else "shmap_body"
+    name = SHARDY_BODY if meshes.is_shardy else "shmap_body"
     body = _body(d, name, [x.shape for x in local], mesh, manual, varying)
     shape, spec = body.root.shape, [[] for _ in body.root.shape.dims]
     size = shape.size * math.prod(dict(axes)[axis] for axis in varying)

@@ -1,7 +1,7 @@
 """Holds actual values against their bounds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ _NARROW_ULPS = 64
 """A bound no wider than this, in f32 or f64, is itself evidence. For a narrow type it is 1."""
 
 _WORST_SHOWN = 3
+SIGN_OF_ZERO, LOST_NAN = "sign of zero", "lost NaN"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Mismatch:
     total: int
     worst: tuple[str, ...] = ()
     pattern: str = ""
+    nature: str = ""
+    """`sign of zero` or `lost NaN`, if that is all that is wrong with them."""
 
     def __str__(self) -> str:
         head = (
@@ -77,12 +80,25 @@ def pattern_of(wrong: Array) -> str:
     return f"all at {' and '.join(parts)}" if parts else "scattered"
 
 
+def _nature(x: Interval, actual: Array, wrong: Array) -> str:
+    if not x.type.is_float:
+        return ""
+    if ((widest(actual) == 0) & (x.low <= 0) & (x.high >= 0))[wrong].all():
+        return SIGN_OF_ZERO
+    return LOST_NAN if x.must_be_nan[wrong].all() else ""
+
+
+def shared_nature(natures: Iterable[str]) -> str:
+    distinct = set(natures)
+    return distinct.pop() if len(distinct) == 1 else ""
+
+
 def compare(where: str, bound: Value, actual: Array) -> Mismatch | None:
     element, size = bound.type if isinstance(bound, Interval) else type_of(bound), actual.size
     if actual.shape != bound.shape or actual.dtype != element.dtype:
         found = f"expected {element}{list(bound.shape)}, got {actual.dtype}{list(actual.shape)}"
         return Mismatch(where, math.prod(bound.shape), math.prod(bound.shape), (found,))
-    wrong, worst = np.zeros(actual.shape, bool), []
+    wrong, worst, natures = np.zeros(actual.shape, bool), [], []
     for block in blocks(actual.shape):
         with np.errstate(all="ignore"):
             x, part = of(bound[block]), actual[block]
@@ -90,8 +106,11 @@ def compare(where: str, bound: Value, actual: Array) -> Mismatch | None:
             if wrong[block].any():
                 corner = [axis.start for axis in block[:-1]] or [0] * actual.ndim
                 worst += _worst_elements(x, part, wrong[block], corner)
+                natures.append(_nature(x, part, wrong[block]))
+    if not worst:
+        return None
     lines = tuple(line for _, line in sorted(worst, key=lambda row: -row[0])[:_WORST_SHOWN])
-    return Mismatch(where, int(wrong.sum()), size, lines, pattern_of(wrong)) if worst else None
+    return Mismatch(where, int(wrong.sum()), size, lines, pattern_of(wrong), shared_nature(natures))
 
 
 def _worst_elements(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .compare import Mismatch
+from .compare import Mismatch, shared_nature
 
 _MOST_SHOWN = 8
 _WORST_FIRST = ("fail", "inconclusive", "pass")
@@ -82,6 +82,10 @@ class Verdict:
         mismatches = tuple(Mismatch(**m) for m in stored["mismatches"])
         outputs = tuple(Output(**output) for output in stored.get("outputs", ()))
         return Verdict(**{**stored, "mismatches": mismatches, "outputs": outputs})
+
+    @property
+    def nature(self) -> str:
+        return shared_nature(mismatch.nature for mismatch in self.mismatches)
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"

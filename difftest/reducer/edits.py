@@ -13,6 +13,7 @@ import numpy as np
 from ...ir import Builder, HloError, Instruction, Module, WindowDim, verify
 from ...ir.builder import scalar_computation, without_dead_code
 from ...ir.devices import depends_on_devices
+from ...ir.manual import TO_GLOBAL, TO_LOCAL
 from ...ir.module import ENTRY_ATTRIBUTES
 from ...ir.portable import without_layouts
 from ...ir.rewrite import rewrite_module
@@ -26,7 +27,7 @@ from ...ref.scalar import MONOIDS
 from ..transform.resize import cropped, on_fewer_devices, resized, sizes_in
 from ..transform.retyping import retyped
 from ..transform.runs import Run
-from ..transform.shardings import parameter_for
+from ..transform.shardings import parameter_for, per_device
 from ..transform.surgery import entry_values, live_after, with_entry, without_calls
 from .sharding_edits import fewer_shardings, simpler_shardings
 from .tuple_edits import narrower_tuples
@@ -347,6 +348,20 @@ def _simpler_setup(editor: Editor) -> Iterator[Attempt]:
         )
 
 
+def _regions_alone(editor: Editor) -> Iterator[Attempt]:
+    """A manual region as a per-device program, on what each device is given."""
+    run = editor.run
+
+    def alone(end: Instruction) -> Run:
+        spread = Editor(replace(run, device_args=[*run.device_args] * run.module.num_partitions))
+        starts = [op for op in editor.work if op.attr("custom_call_target") in TO_LOCAL]
+        cut = spread.rebuilt(end.operands, starts)
+        return replace(cut, module=per_device(without_calls(cut.module)))
+
+    ends = [op for op in editor.work if op.attr("custom_call_target") in TO_GLOBAL]
+    yield from (partial(alone, end) for end in ends if end.operands and len(run.device_args) == 1)
+
+
 def _fewer_options(editor: Editor) -> Iterator[Attempt]:
     options = editor.run.options
     for chunk in _halves([name for name in options if name not in _PINNED_OPTIONS]):
@@ -386,6 +401,7 @@ def _simpler_values(editor: Editor) -> Iterator[Attempt]:
 STRUCTURE = (
     _simpler_setup,
     lambda editor: fewer_shardings(editor.run, _halves),
+    _regions_alone,
     _fewer_results,
     _earlier_ends,
     _cuts,

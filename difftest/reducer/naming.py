@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ...ir import Builder, Computation, Instruction, Module
+from ...ir.manual import SHARDY_BODY
 from ...ir.rewrite import rewrite_module
 
 _STEMS = {"constant": "c", "get-tuple-element": "element"}
@@ -11,6 +12,8 @@ _ROLES = {"sort": "comparator", "conditional": "branch", "scatter": "combiner"}
 
 
 def _role(caller: Instruction, callee: Computation) -> str:
+    if callee.name.startswith(SHARDY_BODY):
+        return SHARDY_BODY
     if caller.opcode == "while":
         return "body" if callee is caller.attr("body") else "condition"
     if caller.opcode == "select-and-scatter":

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ir import Builder, Instruction, Module, VerifyError
 from ...ir.devices import is_sharded
-from ...ir.manual import TO_GLOBAL, TO_LOCAL, has_manual_region, shardy_meshes
+from ...ir.manual import SHARDY_BODY, TO_GLOBAL, TO_LOCAL, has_manual_region, shardy_meshes
 from ...ir.meshes import Mesh
 from ...ir.ops import RULES
 from ...ir.rewrite import rewrite_module
@@ -34,6 +34,11 @@ Change = Callable[[], Module]
 _AXIS = re.compile(r'"\w+"(?::\(\d+\)\d+)?|\?')
 
 
+def _is_of_body(op: Instruction) -> bool:
+    call = op.operands[0] if op.opcode == "get-tuple-element" else op
+    return call.opcode == "call" and call.called[0].name.startswith(SHARDY_BODY)
+
+
 def has_whole_regions(module: Module) -> bool:
     """Whether each device's own values stay between the markers, and all others stay outside.
     An edit that breaks this leaves a module with no meaning, on which any compiler may fail."""
@@ -52,7 +57,9 @@ def has_whole_regions(module: Module) -> bool:
                 return False
         elif target in TO_GLOBAL:
             passed.add(op)
-            if not operands <= local:
+            if not operands <= local or (
+                target == TO_GLOBAL[1] and not all(map(_is_of_body, operands))
+            ):
                 return False
         elif operands & local or (is_collective and not holds_region):
             local.add(op)

@@ -100,6 +100,12 @@ def unsharded(module: Module) -> Module:
     return with_header(plain, ("num_partitions", "frontend_attributes", TO_OUTPUT))
 
 
+def per_device(module: Module) -> Module:
+    """Of what lay inside a manual region."""
+    plain = without_shardings(module, set(filter(is_annotated, module.entry.walk())))
+    return with_header(plain, ("frontend_attributes", TO_OUTPUT))
+
+
 def parameter_for(b: Builder, op: Instruction) -> Instruction:
     """One that stands for a value, with the sharding that it has or is likely to be given."""
     source = op
