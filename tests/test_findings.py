@@ -271,6 +271,6 @@ def test_a_regression_is_no_fault_that_the_baseline_has_too():
 
 def test_the_table_of_known_faults_keeps_up_with_the_corpus():
     cases = corpus.find_cases()
-    for fault in (*known_faults("xla"), *known_faults("iree")):
+    for fault in (*known_faults("xla"), *known_faults("xla-gpu"), *known_faults("iree")):
         assert fault.case in cases
         assert all(map(recognised, fault.signatures, fault.fails_on)), fault.case

@@ -254,3 +254,18 @@ def test_large_arrays_are_made_small_before_anything_is_tried_on_them(register, 
     status, text, note = hlocheck("reduce", tmp_path / "m.hlo", *words)
     assert (status, json.loads(text)["opcodes"], max(sizes)) == (0, ["tanh"], 16)
     assert "was not run whole" in note
+
+
+def test_a_fault_that_needs_an_alias_is_reduced_with_it():
+    text = """a = f32[8] parameter(0)\nb = f32[8] parameter(1)\nc = tanh(a)\nd = add(c, b)
+        e = negate(d)\nt = tuple(c, d, e)"""
+    module = hlo(text, "input_output_alias={{0}: (0, {}, may-alias), {2}: (1, {}, may-alias)}")
+
+    def negates_in_place(run):
+        root = run.module.entry.root
+        aliases = run.module.attributes.get("input_output_alias", ())
+        results = [root.operands[x.output[0]] if x.output else root for x in aliases]
+        return any(op.opcode == "negate" for op in results)
+
+    small = shrink(Run(module, [[normal(8), normal(8)]]), negates_in_place)
+    assert opcodes(small.module) == ["negate"] and small.module.entry.root.shape.size == 1

@@ -274,3 +274,42 @@ def test_xla_reads_a_conditional_whose_branches_were_listed_after_a_pred():
     )
     backend = get_backend("xla-gpu")
     assert [backend.run(module, [[np.bool_(p), np.int32(5)]])[0] for p in (1, 0)] == [-5, -6]
+
+
+ADD = "to_apply={add f32}"
+PRODUCT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+RIGHT_THOUGH_UNUSUAL = {
+    "a reduction that is worked out twice": (
+        f"""x = f32[2,4,4] parameter(0)\ni = f32[] parameter(1)\nw = f32[4,1] parameter(2)
+        s = f32[2,4] reduce(x, i), dimensions={{2}}, {ADD}
+        b = f32[2,4,4] broadcast(s), dimensions={{0,1}}\nl = log(b)
+        d = f32[2,4,1] dot(l, w), lhs_contracting_dims={{2}}, rhs_contracting_dims={{0}}""",
+        [abs(normal(2, 4, 4)), np.float32(1), normal(4, 1)],
+    ),
+    "a bias that the sum starts from": (
+        f"""x = f32[2,16] parameter(0)\nw = f32[16,16] parameter(1)\nb = f32[2,16] parameter(2)
+        d = f32[2,16] dot(x, w), {PRODUCT}\ny = add(d, b)""",
+        [np.ones((2, 16), np.float32), np.sign(normal(16, 16)), normal(2, 16)],
+    ),
+    "a top k with scratch space": (
+        """x = f32[1025] parameter(0)\ns = sort(x), dimensions={0}, is_stable=true, to_apply={
+        a = f32[] parameter(0)\nb = f32[] parameter(1)
+        c = compare(a, b), direction=GT, type=TOTALORDER }\ny = f32[17] slice(s), slice={[0:17]}""",
+        [normal(1025)],
+    ),
+}
+
+
+@needs_plugin
+@pytest.mark.parametrize("name", RIGHT_THOUGH_UNUSUAL)
+def test_no_false_alarm(name):
+    text, args = RIGHT_THOUGH_UNUSUAL[name]
+    verdict = difftest.check(hlo(text), *args, backend="xla-gpu")
+    assert verdict.verdict != "fail", str(verdict)
+
+
+@needs_plugin
+def test_a_negative_trip_count_is_no_trips():
+    case = bundled("xla/loop_whose_counter_wraps")
+    verdict = quick_check(case.module, case.device_args, get_backend("xla-gpu"))
+    assert verdict.failure == "wrong result"

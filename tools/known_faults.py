@@ -2,6 +2,7 @@
 
     python tools/known_faults.py xla xla reports field
     python tools/known_faults.py "xla python=/path/to/other/venv" xla reports field
+    python tools/known_faults.py xla-gpu xla-gpu xla
 
 It adds to difftest/findings/known.json. Delete a row there to have it measured again.
 """
@@ -9,6 +10,8 @@ It adds to difftest/findings/known.json. Delete a row there to have it measured 
 import json
 import sys
 from pathlib import Path
+
+from xla_gpu_cases import OPTIONS
 
 from hlocheck import corpus
 from hlocheck.corpus.runner import BUNDLED
@@ -26,12 +29,13 @@ REDUCE_SECONDS = 60
 
 def facts(name, path, backend, options):
     """None if the backend neither passes nor fails the case."""
+    options = options | (OPTIONS.get(path.stem, {}) if backend == "xla-gpu" else {})
     case, executor = corpus.load_case(path), get_backend(backend, **options)
     run, found = Run(case.module, case.device_args, options), {}
     verdict = quick_check(run.module, run.device_args, executor)
     if not verdict.failure:
         return {} if verdict else None
-    if not name.startswith(f"{backend}/"):  # Those are reduced already.
+    if not name.startswith((f"{backend}/", "xla/")):  # Those are reduced already.
         run = reduce_failure(run, backend, verdict, REDUCE_SECONDS)
         verdict, found["module"] = (
             quick_check(run.module, run.device_args, executor),

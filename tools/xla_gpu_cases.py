@@ -12,8 +12,9 @@ import numpy as np
 from make_corpus import build
 
 from hlocheck import corpus, difftest, ir
+from hlocheck.ir.attributes import Alias
 
-CASES, OPTIONS = [], {}
+CASES, OPTIONS, HEADERS = [], {}, {}
 
 
 def case(name, expected, *lines, check="bits", devices=0, **options):
@@ -54,19 +55,20 @@ case(
     "B = s8[2,2] constant({{1, 2}, {3, 4}})",
     "r = s32[2,2] dot(A, B), lhs_contracting_dims={1}, rhs_contracting_dims={1}",
 )
+rows = literal([[1, 2, 3], [4, 5, 6]] * 32)
 case(
     "s4_operand_of_a_row_fusion",
-    "{{-3, -6, -9}, {-36, -45, -54}}",
-    "X = f32[2,3] constant({{1, 2, 3}, {4, 5, 6}})",
-    "W = s4[2,3] constant({{1, 2, 3}, {4, 5, 6}})",
+    literal([[-3, -6, -9], [-36, -45, -54]] * 32),
+    f"X = f32[64,3] constant({rows})",
+    f"W = s4[64,3] constant({rows})",
     "Z = f32[] constant(-inf)",
     "z = f32[] constant(0)",
-    f"s = f32[2] reduce(X, z), dimensions={{1}}, to_apply={reducer('add', 'f32')}",
-    "b = f32[2,3] broadcast(s), dimensions={0}",
+    f"s = f32[64] reduce(X, z), dimensions={{1}}, to_apply={reducer('add', 'f32')}",
+    "b = f32[64,3] broadcast(s), dimensions={0}",
     "d = subtract(X, b)",
-    f"m = f32[2] reduce(d, Z), dimensions={{1}}, to_apply={reducer('maximum', 'f32')}",
-    "e = f32[2,3] broadcast(m), dimensions={0}",
-    "c = f32[2,3] convert(W)",
+    f"m = f32[64] reduce(d, Z), dimensions={{1}}, to_apply={reducer('maximum', 'f32')}",
+    "e = f32[64,3] broadcast(m), dimensions={0}",
+    "c = f32[64,3] convert(W)",
     "r = multiply(c, e)",
 )
 case(
@@ -231,6 +233,7 @@ case(
     f"to_apply={reducer('add', 'f32')}",
     devices=2,
 )
+HEADERS["one_shot_all_reduce_across_partitions"] = {"num_partitions": 2}
 
 # Crashes
 case(
@@ -284,14 +287,52 @@ case(
     "b = c64[] parameter(1)\nc = u4[] parameter(2)\nd = c64[] parameter(3)\ne = or(a, c)\n"
     "f = add(b, d)\nr = tuple(e, f) }",
 )
+case(
+    "donated_arguments_share_a_buffer",
+    "({1}, {{1}}, {{2}})",
+    "A = s32[1] constant({1})",
+    "B = s32[1,1] constant({{2}})",
+    "a = s32[1,1] reshape(A)",
+    "r = tuple(A, a, B)",
+)
+HEADERS["donated_arguments_share_a_buffer"] = {
+    "input_output_alias": tuple(Alias((n,), n, (), "may-alias") for n in range(2))
+}
+case(
+    "dot_of_f16_multiplies_in_f16",
+    literal(np.full((9, 3), 9 * 300 * 300)),
+    f"A = f16[9,9] constant({literal(np.full((9, 9), 300))})",
+    f"B = f16[9,3] constant({literal(np.full((9, 3), 300))})",
+    f"r = f32[9,3] dot(A, B), {PRODUCT}",
+    xla_gpu_deterministic_ops=True,
+)
+case(
+    "convolution_leaks_infinity_into_padding",
+    "{{{{0, 0}, {0, inf}}}}",
+    "A = f32[1,1,1,1] constant({{{{inf}}}})",
+    "B = f32[1,1,1,2] constant({{{{1, 1}}}})",
+    "r = f32[1,1,2,2] convolution(A, B), window={size=1x2 pad=1_0x2_0}, dim_labels=bf01_oi01->bf01",
+    check="eq",
+)
+case(
+    "scatter_of_f32_beside_f64",
+    "({3}, {7})",
+    "A = f32[1] constant({1})",
+    "B = f64[1] constant({3})",
+    "I = s32[1,1] constant({{0}})",
+    "U = f32[1] constant({2})",
+    "V = f64[1] constant({4})",
+    "r = (f32[1], f64[1]) scatter(A, B, I, U, V), update_window_dims={}, inserted_window_dims={0}, "
+    "scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply={ a = f32[] parameter(0)\n"
+    "b = f64[] parameter(1)\nc = f32[] parameter(2)\nd = f64[] parameter(3)\ne = add(a, c)\n"
+    "f = add(b, d)\nr = tuple(e, f) }",
+)
 
 if __name__ == "__main__":
     for row in CASES:
         made = build(*row)
-        if "partitions" in row[0]:
-            made = replace(
-                made, module=ir.Module.of(made.module.entry, row[0], num_partitions=row[4])
-            )
+        if header := HEADERS.get(row[0]):
+            made = replace(made, module=ir.Module.of(made.module.entry, row[0], **header))
         if not sys.argv[1:]:
             corpus.save_case(Path(__file__).parents[1] / f"corpus/cases/xla-gpu/{row[0]}.hlo", made)
         for python in sys.argv[1:]:

@@ -70,6 +70,8 @@ class Profile:
     """The names of the rules that `rewrites_algebra` does not grant."""
     partial_sums: int = 0
     """A sum may be split into so many parts, each rounded to the result's type."""
+    recomputes_reductions: bool = False
+    """Each user of a reduction may work it out afresh, and so see another allowed value."""
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
         return self.ulps.get(f"{opcode} {element}", self.ulps.get(opcode, CUDA_ULPS[opcode]))
@@ -126,6 +128,8 @@ XLA_GPU = replace(
     tensor_cores=True,
     skips_conversions=True,
     rounds_products=True,
+    sums_into_addend=True,
+    recomputes_reductions=True,
 )
 
 IREE = Profile(

@@ -160,7 +160,7 @@ def investigate(
         file=f"{failure.replace(' ', '-')}-{digest}.hlo",
         replay="",
         backend=backend,
-        device=verdict.device,
+        device=executor.device,
         options=options,
         passes=guilty_passes(run, backend, policy) if seeks_passes else [],
         flaky=flaky,

@@ -70,6 +70,8 @@ class Steps:
 
 def _near(bound: Interval, actual: Any) -> Interval:
     """What `actual` may have been before it was rounded for our eyes."""
+    if bound.type.bits < 8:  # With no NaN and no infinity, it may stand for either.
+        return bound
     x = of(actual)
     near = widened(x, spacing(x.low, x.type))
     low = np.where(near.low > bound.low, near.low, bound.low)
@@ -111,11 +113,12 @@ class _Walk(StepJudge):
             return returned
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
         is_stored = is_stored or op.opcode == "custom-call"
+        is_copied = self.profile.recomputes_reductions and op.opcode in ("reduce", "reduce-window")
 
         def seen(bound: Any, actual: Any) -> Any:
             if not (isinstance(bound, Interval) and bound.is_inexact_type):
                 return actual
-            if self.profile.rewrites_algebra and may_be_bypassed(self.flows, op):
+            if is_copied or (self.profile.rewrites_algebra and may_be_bypassed(self.flows, op)):
                 return bound
             if bound.type.is_complex or op.opcode == "custom-call":
                 return computed(actual) if is_stored else bound

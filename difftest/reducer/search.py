@@ -10,6 +10,7 @@ from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
 from ..transform.runs import Run
 from ..transform.surgery import without_calls
+from .aliases import with_aliases_of
 from .edits import DETAILS, STRUCTURE, Attempt, Editor, around, much_smaller
 from .naming import plainly_named
 from .sharding_edits import has_whole_regions
@@ -54,15 +55,18 @@ def shrink(
             seconds_per_element = (time.monotonic() - started) / size
         return found
 
-    def first_success(attempts: Iterator[Attempt]) -> Run | None:
+    def first_success(attempts: Iterator[Attempt], old: Run) -> Run | None:
         while time.monotonic() < deadline and (attempt := next(attempts, None)):
             with suppress(HloError):
                 if fails(candidate := attempt()):
                     return candidate
+                aliased = with_aliases_of(old.module, candidate.module)
+                if aliased and fails(candidate := replace(candidate, module=aliased)):
+                    return candidate
         return None
 
     def not_large(run: Run) -> Run:
-        return (run.elements > LARGE and first_success(much_smaller(run))) or run
+        return (run.elements > LARGE and first_success(much_smaller(run), run)) or run
 
     if seconds <= 0:
         return run
@@ -70,12 +74,12 @@ def shrink(
         run = not_large(run)
         if culprit:
             flat = Run(without_calls(run.module), run.device_args, run.options)
-            run = first_success(around(Editor(flat), culprit)) or run
+            run = first_success(around(Editor(flat), culprit), run) or run
         editor, progress = Editor(not_large(run)), True
         while progress:
             progress = False
             for stage in (*STRUCTURE, *DETAILS):
-                while smaller := first_success(stage(editor)):
+                while smaller := first_success(stage(editor), editor.run):
                     editor, progress = Editor(not_large(smaller)), True
         named = replace(editor.run, module=plainly_named(editor.module))
         with suppress(HloError):

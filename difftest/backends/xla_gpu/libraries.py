@@ -79,10 +79,7 @@ def library_call(op: Instruction, reads: list[Buffer], writes: list[Buffer]) -> 
     sizes = [buffer.size for buffer in (*reads, *writes)]
     if [byte_size(shape) if shape.is_array else 0 for shape in (*inputs, *outputs)] != sizes:
         raise UnsupportedError(f"the buffers of {library_name(op)} do not fit %{op.name}")
-    meaning = _without_workspace(op, len(writes))
-    if op.attr("custom_call_target") == "__gpu$TopK":
-        meaning = replace(meaning, attributes={"custom_call_target": "TopK"})
-    module = alone(meaning)
+    module = alone(_without_workspace(op, len(writes)))
 
     def evaluate(*data: Any) -> Sequence[Any]:
         # The padding of a dynamic array holds nothing, and is passed along with the rest.

@@ -182,8 +182,8 @@ class Translation:
                 return [] if self._in_background else [kinds.Await(op, [], [])]
             case "while":
                 trips, loop = thunk.get("trip_count"), body(thunk["body_thunk_sequence"])
-                if trips is not None:
-                    return [kinds.Loop(op, [], [], [], loop, trips)]
+                if trips is not None:  # A counter that wraps can make XLA's count negative.
+                    return [kinds.Loop(op, [], [], [], loop, max(trips, 0))]
                 predicate = buffer(thunk["condition_result_buffer_index"])
                 condition = body(thunk["condition_thunk_sequence"])
                 return [kinds.Loop(op, [predicate], [], condition, loop, None)]
