@@ -72,6 +72,13 @@ def kinds_in(module):
             yield from (kind for kind in present or () if present[kind])
 
 
+def test_a_module_for_shardy_has_no_sharding_that_would_turn_it_off():
+    scope = Scope(4, ops=("custom-call", "call"), max_elements=16)
+    modules = [draw_sharded(SeededChoices(n), scope).module for n in range(240)]
+    regions = [module for module in modules if shardy_meshes(module) and has_manual_region(module)]
+    assert regions and not any(op.shardings for module in regions for op in module.entry.walk())
+
+
 def test_generated_modules_have_every_kind_of_sharding_and_are_partitioned_rightly():
     kinds = Counter()
     for n in range(48):

@@ -34,6 +34,8 @@ from .partitioning import own_invalid_ops_as_crashes, require_partitioned
 _REFUSAL = re.compile(
     r"UNIMPLEMENTED|INVALID_ARGUMENT|NOT_FOUND|RESOURCE_EXHAUSTED|[Uu]nsupported|not supported"
     r"|not implemented|can't be translated|types of different precisions|expects F32"
+    # A sharding in GSPMD's spelling turns Shardy off, and nothing else reads its regions.
+    r"|custom call named 'xla\.sdy"
     # These come from the way to XLA, which has then not seen the module.
     r"|^(Type|Attribute|Import|ModuleNotFound)Error"
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.

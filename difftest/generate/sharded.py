@@ -154,7 +154,8 @@ def draw_sharded(
     entry = d.finish(d.b.one_or_tuple(results))
     module = Module.of(entry, "generated", num_partitions=scope.devices, **header)
     # A step's own constraint is in GSPMD's spelling, which would turn Shardy off.
-    edges = {x for op in entry.instructions if is_marker(op) for x in (op, *op.operands)}
+    markers = [] if meshes.is_shardy else filter(is_marker, entry.instructions)
+    edges = {x for op in markers for x in (op, *op.operands)}
     module = without_shardings(module, set(filter(is_annotated, entry.walk())) - edges)
     module = rewrite_module(module, _Annotator(module, meshes))
     if not is_sharded(module):
