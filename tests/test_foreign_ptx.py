@@ -223,6 +223,14 @@ def test_other_warps_may_load_what_they_throw_away(use):
     trips("race", "reads", f"{UPDATE} {use}", u32([4]), u32([0] * 64), threads=64)
 
 
+def test_a_block_may_load_its_neighbours_element_if_it_throws_it_away():
+    body = """mov.u32 %r2, %ctaid.x; mad.wide.u32 %rd0, %r2, 4, %mine; ld.global.b32 %r0, [%rd0];
+    add.u32 %r1, %r0, 1; setp.eq.u32 %p0, %i, 0; @%p0 st.global.b32 [%rd0], %r1;"""
+    assert run(body, u32([4, 5, 6]), threads=2, blocks=2).tolist() == [5, 6, 6]
+    used = f"{body} mad.wide.u32 %rd1, %r2, 8, %theirs; st.global.b32 [%rd1], %r1;"
+    trips("race", "reads", used, u32([4, 5, 6]), 4, threads=2, blocks=2)
+
+
 def test_a_plain_load_may_seed_an_atomic_update():
     body = "ld.global.b32 %r0, [%out]; setp.ge.u32 %p0, %r0, %i; @!%p0 atom.global.max.u32 %r1, [%out], %i;"
     assert run(body, u32([4]), blocks=2).tolist() == [31]

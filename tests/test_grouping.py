@@ -171,6 +171,13 @@ TWO_FAULTS = {
     ],
     "zeros on one device": [unary(opcode, nature="sign of zero") for opcode in ("sign", "negate")],
     "ops": [unary("sign"), unary("abs")],
+    "a dot's algorithm, and its type": [
+        found(
+            f"x = {element}[2] parameter(0); y = f32[] dot(x, x), "
+            f"lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}{rest}"
+        )
+        for element, rest in [("f32", ", algorithm=dot_bf16_bf16_f32_x6"), ("f16", "")]
+    ],
     "converts": [
         found(f"x = s32[2] parameter(0); y = {element}[2] convert(x)") for element in ("bf16", "s4")
     ],

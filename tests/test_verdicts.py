@@ -427,3 +427,29 @@ def test_every_liberty_of_a_profile_is_a_row_of_the_table_and_of_the_manual():
 )
 def test_a_mismatch_says_if_only_zeros_signs_or_nans_are_lost(got, nature):
     assert compare("y", np.float32([-0.0, np.nan, 1]), np.float32(got)).nature == nature
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "bits", "verdict"),
+    [
+        ("bf16_bf16_f32", 7, "pass"),
+        ("bf16_bf16_f32", 4, "fail"),
+        ("bf16_bf16_f32_x3", 7, "fail"),
+        ("tf32_tf32_f32", 10, "pass"),
+        ("tf32_tf32_f32_x3", 10, "fail"),
+        ("f32_f32_f32", 10, "fail"),
+    ],
+)
+def test_a_dot_is_held_to_its_algorithm_and_not_to_the_backends_default(algorithm, bits, verdict):
+    @dataclass
+    class Cutting(ReferenceBackend):
+        def run(self, module, device_args):
+            cut = hlo(f"x = f32[8,4] parameter(0)\ny = reduce-precision(x), exponent_bits=8, mantissa_bits={bits}")  # fmt: skip
+            return super().run(module, [[ref.run(cut, x) for x in device_args[0]]])
+
+    text = f"""a = f32[8,4] parameter(0)\nb = f32[8,4] parameter(1)
+        d = f32[8,8] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}, algorithm=dot_{algorithm}"""
+    backend = Cutting()
+    backend.profile = XLA_GPU
+    a, b = normal(2, 8, 4)
+    assert difftest.check(hlo(text), a, b, backend=backend).verdict == verdict

@@ -307,6 +307,13 @@ case(
     xla_gpu_deterministic_ops=True,
 )
 case(
+    "dot_of_six_bf16_products_rounds_each",
+    literal([[255.0 * 255.0]]),
+    "A = f32[1,1] constant({{255}})",
+    "B = f32[1,1] constant({{255}})",
+    f"r = f32[1,1] dot(A, B), {PRODUCT}, algorithm=dot_bf16_bf16_f32_x6",
+)
+case(
     "convolution_leaks_infinity_into_padding",
     "{{{{0, 0}, {0, inf}}}}",
     "A = f32[1,1,1,1] constant({{{{inf}}}})",

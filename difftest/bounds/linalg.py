@@ -12,6 +12,7 @@ from ...ir.ops.linalg import side_config
 from ...ir.types import F16, F32, F64, ElementType, element_type
 from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
+from .algorithms import factor_cut, sum_type
 from .elementwise import compute, converted
 from .interval import (
     BrokenPromiseError,
@@ -30,8 +31,6 @@ from .interval import (
 )
 from .observer import Observer, are_exact, bounds
 from .sums import of_partial_sums, partial_type, roundings
-
-_TF32_OVERFLOW = (2 - 2.0**-11) * 2.0**127
 
 Contract = Callable[[Array, Array], Array]
 
@@ -54,12 +53,6 @@ class _Factor(NamedTuple):
     must_be_nan: Array
 
 
-def _may_use_tf32(run: Observer, op: Instruction) -> bool:
-    widths = {v.shape.type.component for v in op.operands[:2]}
-    is_f32 = F32 in widths and F64 not in widths
-    return is_f32 and run.profile.tf32 is not None and run.profile.tf32(op)
-
-
 def _may_round_products(run: Observer, op: Instruction) -> bool:
     """A product with a vector may become a multiply in its own type, and then a sum."""
     if not run.profile.rounds_products or op.opcode != "dot" or op.shape.type.bits >= 32:
@@ -73,17 +66,17 @@ def _may_round_products(run: Observer, op: Instruction) -> bool:
 
 
 def _factor(run: Observer, op: Instruction, value: Value, accumulator: ElementType) -> _Factor:
-    is_cut = _may_use_tf32(run, op)
+    cut = factor_cut(op, run.profile)
     if isinstance(value, np.ndarray) and type_of(value).is_float and accumulator.is_float:
         size, nowhere = np.abs(centre := widest(value)), np.array(False)
-        if not is_cut and np.isfinite(size.max(initial=0)):  # As weights are: it saves most work.
+        if not cut and np.isfinite(size.max(initial=0)):  # As weights are: it saves most work.
             return _Factor(centre, np.array(0.0), size, size != 0, nowhere, nowhere)
     x = converted(run, of(value), accumulator)
     (centre, radius), is_wild = x.ball(), ~x.is_finite
-    if is_cut:
-        cut = (centre != convert(centre, F16)) | (radius > 0)
-        radius = radius + cut * (2.0**-10 * (np.abs(centre) + radius) + 2.0**-136)
-        is_wild = is_wild | (x.magnitude >= _TF32_OVERFLOW)  # These round to infinity.
+    if cut:
+        loses = (centre != convert(centre, cut.kept)) | (radius > 0)
+        radius = radius + loses * (cut.share * (np.abs(centre) + radius) + cut.least)
+        is_wild = is_wild | (x.magnitude >= cut.overflow)
     size = np.abs(centre) + radius
     return _Factor(centre, radius, size, x.magnitude != 0, is_wild, x.must_be_nan)
 
@@ -99,7 +92,7 @@ def _bilinear(
     element = op.shape.type
     is_narrow = element.name in run.profile.narrow_dots and element.is_float
     summed = element if is_narrow and element.bits < accumulator.bits else accumulator
-    summed = F16 if run.profile.goes_through_f16(element) else summed
+    summed = F16 if run.profile.goes_through_f16(element) else sum_type(op, summed)
     info, unit = summed.finfo, unit_roundoff(summed)
     a, b = (_factor(run, op, value, accumulator) for value in (x, y))
     size = contract(a.size, b.size)

@@ -135,6 +135,7 @@ def _edge_cases(op: Instruction) -> Iterator[str]:
         "dilated": any(w.base_dilation * w.window_dilation > 1 for w in window)
         or any(dim[2] for dim in padding),
         "reversed": any(w.reversed for w in window),
+        "algorithm": op.opcode == "dot" and "algorithm" in op.attributes,
         "variadic": op.opcode in _VARIADIC and len(op.shape.elements) > 1,
         re.sub(r"\W", "", op.attr("custom_call_target") or ""): op.opcode == "custom-call",
         "grouped": op.attr("feature_group_count") * op.attr("batch_group_count") > 1,

@@ -17,6 +17,9 @@ from .reduction import window_dim
 from .relatives import partner
 from .swarm import ANY, INTEGER
 
+_ALGORITHMS = """f32_f32_f32 tf32_tf32_f32 tf32_tf32_f32_x3 bf16_bf16_f32 bf16_bf16_f32_x3
+    bf16_bf16_f32_x6 bf16_bf16_f32_x9""".split()
+
 
 @grouped
 def _result_type(d: Draft, element: ElementType) -> ElementType:
@@ -29,6 +32,12 @@ def _result_type(d: Draft, element: ElementType) -> ElementType:
 
 def _precision(d: Draft) -> dict[str, Any]:
     return {"operand_precision": Raw("{highest,highest}")} if d.chance(0.1) else {}
+
+
+def _dot_precision(d: Draft, *types: ElementType) -> dict[str, Any]:
+    if set(types) == {F32} and d.chance(0.15):
+        return {"algorithm": Raw(f"dot_{d.pick(_ALGORITHMS)}")}
+    return _precision(d)
 
 
 @grouped
@@ -95,7 +104,8 @@ def _dot(d: Draft, opcode: str) -> None:
     else:
         lhs, rhs, numbers = _dot_operands(d, d.element())
     element = _result_type(d, lhs.shape.type)
-    d.keep(d.b.op(opcode, lhs, rhs, result_type=element, **numbers, **_precision(d)))
+    precision = _dot_precision(d, lhs.shape.type, rhs.shape.type, element)
+    d.keep(d.b.op(opcode, lhs, rhs, result_type=element, **numbers, **precision))
 
 
 @generates("scaled-dot")

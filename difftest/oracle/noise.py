@@ -28,6 +28,7 @@ from ...ref.ops.collective import group_of
 from ...ref.ops.elementwise import TRANSCENDENTAL
 from ...ref.scalar import monoids
 from ..bounds import Profile
+from ..bounds.algorithms import factor_cut, sum_type
 from ..bounds.interval import is_inexact, unit_roundoff, working_type
 from ..bounds.kernels import FP8_UNIT, is_shifted_exponential
 from ..bounds.pieces import blocks, in_pieces
@@ -36,7 +37,6 @@ from ..bounds.rewrites import products_in
 from ..transform.flows import Flows, flows_of
 from .identities import aligned, has_free_signs, routine_of
 
-TF32_UNIT = 2.0**-11
 LOUD = 8
 """The gain of the runs that ask what rounding could possibly do, and not what it usually does."""
 
@@ -191,7 +191,7 @@ class Noisy(Interpreter):
         element = next(leaf.type for leaf in op.shape.leaves() if is_inexact(leaf.type))
         if op.opcode in _PRODUCTS:
             wide = accumulator_type(element, *(x.shape.type for x in op.operands[:2]))
-            return element if element.name in self.profile.narrow_dots else wide
+            return element if element.name in self.profile.narrow_dots else sum_type(op, wide)
         is_pooled = op.opcode in ("reduce", "reduce-window") and monoids(op.attr("to_apply"))
         is_wide = is_pooled and self.profile.sums_narrow_floats_in_f32
         return working_type(element) if is_wide else element
@@ -203,11 +203,11 @@ class Noisy(Interpreter):
         share = max(0.52 * math.sqrt(steps), _ONE_ROUNDING) * unit
         if op.opcode in _PRODUCTS:
             is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
-            is_cut = is_f32 and profile.tf32 is not None and profile.tf32(op)
-            share += 2 * TF32_UNIT * is_cut
+            cut = factor_cut(op, profile)
+            share += 2 * cut.unit if cut else 0
             share += 16 * FP8_UNIT * bool(profile.fp8_sums and profile.fp8_sums(op))
             # Truncation errs in one direction, once for each few products.
-            share += steps / 16 * unit * (profile.tensor_cores and (is_cut or not is_f32))
+            share += steps / 16 * unit * (profile.tensor_cores and (bool(cut) or not is_f32))
         if profile.partial_sums and op.shape.type.is_float:
             share += unit_roundoff(op.shape.type)
         # Equal terms all round the same way.

@@ -12,13 +12,14 @@ from ...ir.ops import RULES
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of
 from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..bounds.algorithms import factor_cut, sum_type
 from ..bounds.allowances import Allowance, needed
 from ..bounds.interval import BrokenPromiseError, is_inexact, unit_roundoff, unknown_value
 from ..bounds.pieces import pieces
 from ..bounds.reduction import can_round
 from .compare import Mismatch, by_bound, differs, mismatches_in, same_bits
 from .identities import worst_residual
-from .noise import TF32_UNIT, Noisy, careful
+from .noise import Noisy, careful
 from .spread import Fit, Spread, error_of, small
 
 CHOICES = frozenset(
@@ -89,9 +90,10 @@ def _is_choice(op: Instruction, element: Any) -> bool:
 def coarsest_unit(ops: Sequence[Instruction], profile: Profile) -> float:
     """Of the roundings that these instructions make."""
     types = {leaf.type for op in ops for leaf in op.shape.leaves() if is_inexact(leaf.type)}
-    products = (op for op in ops if op.opcode in ("dot", "convolution"))
-    is_cut = profile.tf32 is not None and any(map(profile.tf32, products))
-    return max([TF32_UNIT * is_cut, *map(unit_roundoff, types)])
+    products = [op for op in ops if op.opcode in ("dot", "convolution")]
+    types |= {sum_type(op, op.shape.type) for op in products if op.shape.type.is_float}
+    cuts = filter(None, (factor_cut(op, profile) for op in products))
+    return max([0.0, *(cut.unit for cut in cuts), *map(unit_roundoff, types)])
 
 
 def underflow(profile: Profile, x: Array) -> float:

@@ -101,6 +101,17 @@ def _may_clash(accesses: list[Access]) -> bool:
     return any(owners.claim(a, a.threads.astype(np.int32)) for a in accesses)
 
 
+def _throw_it_away(load: Statement, threads: Array, log: list[Access]) -> Array:
+    """A thread may load what it likes, if it makes none of the stores that the value feeds."""
+    fed = load.function.fed_stores
+    if load.position not in fed:
+        fed[load.position] = stores_fed_by(load) if load.opcode.startswith("ld.global") else None
+    if not (stores := fed[load.position]):
+        return np.zeros(threads.size, bool)
+    storing = [x.threads for x in log if x.statement.position in stores]
+    return ~np.isin(threads, np.concatenate([np.zeros(0, threads.dtype), *storing]))
+
+
 class _CellHistory:
     """An entry for each cell of each access, sorted by cell and then in the order that they ran.
 
@@ -197,18 +208,11 @@ class _CellHistory:
         return is_read & inserts[other] & np.isin(keys[reader], keys[inserts])
 
     def _reader_stores_nothing(self, a: Array, b: Array) -> Array:
-        """A thread may load what it likes, if it makes none of the stores that the value feeds."""
         reader = np.where(self._field("kind", a) == READ, a, b)
-        is_spare, fed = np.zeros(a.size, bool), {}
+        is_spare = np.zeros(a.size, bool)
         for number in np.unique(self.access[reader]):
-            load = self.accesses[number].statement
-            if load.position not in fed:
-                is_plain = load.opcode.startswith("ld.global")
-                fed[load.position] = stores_fed_by(load) if is_plain else None
-            if stores := fed[load.position]:
-                storing = [x.threads for x in self.log if x.statement.position in stores]
-                stores_it = np.isin(self.threads[reader], np.concatenate([[], *storing]))
-                is_spare |= (self.access[reader] == number) & ~stores_it
+            spare = _throw_it_away(self.accesses[number].statement, self.threads[reader], self.log)
+            is_spare |= (self.access[reader] == number) & spare
         return is_spare
 
     def _row(self, entry: int) -> tuple[Access, int]:
@@ -247,10 +251,12 @@ def _race(
     )
 
 
-def _between_blocks(access: Access) -> Access:
+def _between_blocks(access: Access, log: list[Access]) -> Access:
     """A swap of a few bits leaves the rest of its word alone, for other blocks to read."""
-    is_insertion = access.statement.position in access.statement.function.insertions
-    return access._replace(kind=READ) if is_insertion else access
+    if access.statement.position in access.statement.function.insertions:
+        return access._replace(kind=READ)
+    spare = _throw_it_away(access.statement, access.threads, log)
+    return access.part(~spare) if spare.any() else access
 
 
 class RaceDetector:
@@ -283,7 +289,7 @@ class RaceDetector:
             if accesses[0].region.space != "shared" and not span[0].history:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
-                for access in map(_between_blocks, accesses):
+                for access in (_between_blocks(x, log) for x in accesses):
                     if clash := self._by_block[span].claim(access, blocks[access.threads]):
                         row, other, kind = clash
                         agent = f"block {blocks[access.threads[row]]}"
