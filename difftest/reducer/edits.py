@@ -292,8 +292,8 @@ def _plainer(editor: Editor) -> Iterator[Attempt]:
         if new is not old:
             yield partial(retyped, run, old, new)
     for op in (op for op in editor.work if op.opcode == "dot" and "algorithm" in op.attributes):
-        plain = replace(op, attributes={k: v for k, v in op.attributes.items() if k != "algorithm"})
-        yield editor.replacing(op, lambda b, xs, plain=plain: b.copy(plain, xs))
+        dot = replace(op, attributes={k: v for k, v in op.attributes.items() if k != "algorithm"})
+        yield editor.replacing(op, lambda b, xs, dot=dot: b.copy(dot, xs))
     root = editor.entry.root
     for field, usual in WindowDim._field_defaults.items() if "window" in root.attributes else ():
         window = tuple(dim._replace(**{field: usual}) for dim in root.attr("window"))
