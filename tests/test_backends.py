@@ -289,3 +289,38 @@ def test_a_module_written_as_stablehlo_keeps_its_meaning_and_its_devices(tmp_pat
 def test_a_module_that_a_pass_made_invalid_is_no_refusal(stage, kind):
     said = f"INVALID_ARGUMENT: during context [hlo verifier]: bad layout\n\nFailed after {stage}"
     assert type(sorted_out(ir.ExecutionError(said))) is kind
+
+
+REGROUPED = {
+    "complex constants": (
+        "x = c64[1] parameter(0)\nc = c64[1] constant({(-0.42, 0.7)})\ns = add(c, x)\ny = subtract(s, c)",
+        [np.complex64([1e-20 - 1j])],
+    ),
+    "a power of merged exponents": (
+        """a = f32[1] parameter(0)\nb = f32[1] parameter(1)\nn = f32[1] parameter(2)
+        x = exponential(a)\ny = exponential(b)\np = multiply(x, y)\nz = power(p, n)""",
+        np.float32([[np.inf], [1], [0]]),
+    ),
+    "a reduction of one element": (
+        """x = f64[32,1] parameter(0)\nq = multiply(x, x)\nzero = f64[] constant(0)
+        s = f64[32] reduce(q, zero), dimensions={1}, to_apply={add f64}
+        b = f64[32,1] broadcast(s), dimensions={0}\ny = sqrt(b)""",
+        [np.float64([[2.0**-512], [1e200], [0.1], [1e-200]] * 8)],
+    ),
+    "a subnormal product that is fused": (
+        """x = bf16[4] parameter(0)\ny = f32[4] parameter(1)\nc = bf16[] constant(0.17675781)
+        b = bf16[4] broadcast(c), dimensions={}\np = multiply(x, b)\nw = f32[4] convert(p)
+        z = subtract(w, y)""",
+        [
+            np.uint16([33328, 652, 33288, 400]).view(ir.types.BF16.dtype),
+            np.float32([4.3713696e-38, 4.3713696e-38, 5.5101298e-38, 5.5101298e-38]),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REGROUPED)
+def test_xla_is_not_failed_for_what_it_may_regroup(name):
+    text, args = REGROUPED[name]
+    verdict = difftest.check(hlo(text), *args, backend="xla", repeat=1)
+    assert verdict.verdict != "fail", str(verdict)

@@ -17,10 +17,10 @@ from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
 from ..transform.flows import Flows, flows_of
 from .allowances import Allowance, granted
-from .interval import BrokenPromiseError, Interval, Value, of, simplest
+from .interval import BrokenPromiseError, Interval, Value, join, of, simplest
 from .pieces import in_pieces
 from .profile import Profile
-from .rewrites import Site
+from .rewrites import SUMS, Site
 from .subnormals import FLUSHING, flushed, with_ties_to_zero
 
 Rule = Callable[..., Any]
@@ -80,6 +80,16 @@ class Observer(Interpreter):
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         return in_pieces(op, operands, self._apply)
 
+    def _with_room(self, op: Instruction, rules: Any, result: Interval, *given: Interval) -> Any:
+        if result.type.is_complex:
+            parts = zip(result.parts, *(x.parts for x in given), strict=True)
+            real, imag = (self._with_room(op, rules, *part) for part in parts)
+            return join(real, imag, result.type)
+        site = Site(self.flows, op, given, self.most_updates, self.profile)
+        for widen in rules:
+            result = widen(site, result)
+        return result
+
     def _apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         if not self.profile.defines_dynamic_padding and op.opcode in _SAME_EXTENT:
             _require_equal_sizes(op, operands)
@@ -87,13 +97,9 @@ class Observer(Interpreter):
         operands = flushed(tuple(operands)) if flushes else operands
         result = BOUNDS[op.opcode](self, op, *operands)
         rules = [a.widen for a in self._widening if op.opcode in a.opcodes and a.widen]
-        if rules and op.shape.type.is_float:
-            given = [
-                *map(of, common_extent(op, operands) if op.opcode in ELEMENTWISE else operands)
-            ]
-            site, result = Site(self.flows, op, given, self.most_updates, self.profile), of(result)
-            for widen in rules:
-                result = widen(site, result)
+        if rules and (op.shape.type.is_float or (op.shape.type.is_complex and op.opcode in SUMS)):
+            given = common_extent(op, operands) if op.opcode in ELEMENTWISE else operands
+            result = self._with_room(op, rules, of(result), *map(of, given))
         result = with_ties_to_zero(op, operands, flushed(result, True)) if flushes else result
         if not self.profile.defines_dynamic_padding and any(x.shape.dynamic for x in op.operands):
             _require_declared_sizes(op, result)

@@ -102,9 +102,11 @@ def _with_other_factors(
 
 def _merges_exponents(flows: Flows, op: Instruction) -> bool:
     """exp(a) exp(b) as exp(a + b), where rounding the sum costs as many ULPs as it is large."""
-    sides = [any(x.opcode == "exponential" for x in flows.producers(op, n)) for n in range(2)]
-    return (op.opcode == "power" and sides[0]) or (
-        op.opcode in ("multiply", "divide") and all(sides)
+    if op.opcode == "power":
+        bases = [x for x in flows.producers(op, 0) if x.opcode != "power"]
+        return any(x.opcode == "exponential" or _merges_exponents(flows, x) for x in bases)
+    return op.opcode in ("multiply", "divide") and all(
+        any(x.opcode == "exponential" for x in flows.producers(op, n)) for n in range(2)
     )
 
 

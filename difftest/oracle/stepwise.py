@@ -76,7 +76,10 @@ def _near(bound: Interval, actual: Any) -> Interval:
     near = widened(x, spacing(x.low, x.type))
     low = np.where(near.low > bound.low, near.low, bound.low)
     high = np.where(near.high < bound.high, near.high, bound.high)
-    return where(x.is_finite & (low <= high), Interval(x.type, low, high, x.nan), bound)
+    # A subnormal may be flushed where it is stored and kept where it is used, or the reverse.
+    may_be_flushed = bound.magnitude <= 2 * float(x.type.finfo.smallest_normal)
+    is_near = x.is_finite & (low <= high) & ~(may_be_flushed & (x.type.finfo.nexp >= 8))
+    return where(is_near, Interval(x.type, low, high, x.nan), bound)
 
 
 @dataclass
@@ -114,6 +117,8 @@ class _Walk(StepJudge):
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
         is_stored = is_stored or op.opcode == "custom-call"
         is_copied = self.profile.recomputes_reductions and op.opcode in ("reduce", "reduce-window")
+        # A reduction of one element is simplified away.
+        is_copied |= op.opcode == "reduce" and op.shape.size == op.operands[0].shape.size
 
         def seen(bound: Any, actual: Any) -> Any:
             if not (isinstance(bound, Interval) and bound.is_inexact_type):
