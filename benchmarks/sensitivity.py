@@ -138,7 +138,8 @@ def tally(title, inner, planted_faults, only_when_fused):
         planted = Planted(inner, victim, kind, place, only_when_fused)
         verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
         counts[verdict.verdict] += 1
-        counts["blamed rightly"] += verdict.culprit == victim.name
+        counts["the culprit"] += verdict.culprit == victim.name
+        counts["its partner"] += verdict.partner == victim.name
         if verdict:
             worst = max(worst, *(output.error for output in verdict.outputs))
         if verdict.verdict != "fail" and kind != SLOPPY_SUM:

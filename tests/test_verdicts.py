@@ -252,6 +252,16 @@ def test_planted_faults_are_caught_and_blamed():
         assert (verdict.verdict, verdict.culprit) == ("fail", victim.name), str(verdict)
 
 
+@pytest.mark.parametrize("name", ["sub.7", "reduce_sum.7"])
+def test_a_fault_of_fusion_names_the_value_that_was_fused_away(name):
+    case = bundled("models/causal_attention")
+    victim = next(op for op in case.module.entry.walk() if op.name == name)
+    planted = sensitivity.Planted(ReferenceBackend(), victim, "dropped tail", only_when_fused=True)
+    verdict = difftest.check(case.module, *case.device_args[0], backend=planted)
+    assert verdict.partner == name != verdict.culprit, str(verdict)
+    assert f"but not if it also returns %{name}" in verdict.message
+
+
 def deep(layers=14):
     b = ir.Builder()
     x = weights = b.parameter("f32[24,24]")

@@ -1,15 +1,16 @@
 """Says which instruction, kernel and pass a wrong result is due to, or that it is only rounding."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ...ir import HloError, Instruction
+from ...ir import HloError, Instruction, Module
 from ..backends import get_backend
 from ..backends.base import DescribesKernels, HasPasses
 from ..transform.runs import Run
 from ..transform.shardings import unsharded
-from ..transform.surgery import prefix
+from ..transform.surgery import is_work, prefix, returning
 from .check import Check
 from .expectation import Expectation
 from .kernels import judge_kernels
@@ -43,28 +44,43 @@ def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Ve
     return replace(verdict, culprit=op.name, source=source, stack=stack, message="\n".join(lines))
 
 
+def _check_of(part: Module, check: Check, policy: Policy) -> Check:
+    given = check.expected
+    return Check(Expectation(part, given.device_args, given.profile, policy), check.backend)
+
+
 def _first_prefix(
     check: Check, policy: Policy, test: Callable[[Check], bool]
 ) -> Instruction | None:
     """Bisect for the instruction with which a leading part of the module first meets a test."""
-    expected = check.expected
-    flat = expected.inlined
+    flat = check.expected.inlined
     ops = [op for op in flat.entry.instructions if op.opcode != "parameter"]
 
-    def is_wrong(count: int) -> bool:
-        part = prefix(flat, ops[count - 1])
-        return test(
-            Check(Expectation(part, expected.device_args, expected.profile, policy), check.backend)
-        )
+    def is_wrong(last: Instruction) -> bool:
+        return test(_check_of(prefix(flat, last), check, policy))
 
-    right, wrong = 0, len(ops)
-    while wrong - right > 1:
-        middle = (right + wrong) // 2
-        try:
-            right, wrong = (right, middle) if is_wrong(middle) else (middle, wrong)
-        except HloError:
-            return None
-    return ops[wrong - 1] if ops and ops[wrong - 1].opcode != "tuple" else None
+    try:
+        first = bisect_left(ops[:-1], True, key=is_wrong)
+    except HloError:
+        return None
+    return ops[first] if ops and ops[first].opcode != "tuple" else None
+
+
+def _partner(check: Check, policy: Policy, last: Instruction) -> Instruction | None:
+    """Bisect for a value that cures the part which ends at `last`, by being returned too."""
+    part = prefix(check.expected.inlined, last)
+    shown = part.entry.root.operands
+    hidden = [op for op in part.entry.instructions[:-1] if is_work(op) and op not in shown]
+
+    def is_cured_by(values: list[Instruction]) -> bool:
+        found = _check_of(returning(part, [*shown, *values]), check, policy).verdict()
+        return found.verdict == "pass"
+
+    with suppress(HloError):
+        first = bisect_left(range(len(hidden)), True, key=lambda n: is_cured_by(hidden[: n + 1]))
+        if hidden[first:] and is_cured_by([hidden[first]]) and not is_cured_by([]):
+            return hidden[first]
+    return None
 
 
 def _has_new_non_finite(part: Check) -> bool:
@@ -138,9 +154,14 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
     again = _again(verdict, check.expected.policy)
     may_bisect = search and check.subject is module and verdict.failure != "hang"
     if may_bisect and (op := _first_prefix(check, again, fails_alike)):
-        op = original(module, op)
-        text = f"the module goes wrong as soon as it includes {check.describe(op)}"
-        return _naming(verdict, check, op, "\n".join(filter(None, [verdict.message, text])))
+        lines = [
+            verdict.message,
+            f"the module goes wrong as soon as it includes {check.describe(op)}",
+        ]
+        if verdict.failure == "wrong result" and (other := _partner(check, again, op)):
+            verdict = replace(verdict, partner=original(module, other).name)
+            lines.append(f"but not if it also returns {check.describe(other)}")
+        return _naming(verdict, check, original(module, op), "\n".join(filter(None, lines)))
     return verdict
 
 
@@ -192,9 +213,8 @@ def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
     lines = [verdict.message]
     if len(check.results or ()) > 1:
         lines.append("devices that should hold copies of one part of the result disagree")
-    plain, policy = unsharded(given.module), _again(verdict, given.policy)
     with suppress(HloError):
-        whole = Check(Expectation(plain, given.device_args, given.profile, policy), check.backend)
+        whole = _check_of(unsharded(given.module), check, _again(verdict, given.policy))
         if whole.verdict().verdict in ("pass", "inconclusive") and whole.results:
             lines = [line for line in lines if line != _ONLY_TOGETHER]
             lines.append(

@@ -76,6 +76,8 @@ class Verdict:
     """The frames of libraries between `source` and the culprit, outermost first."""
     only_sharded: bool = False
     """Of a fail: without its shardings, the module does not fail on this backend."""
+    partner: str | None = None
+    """An earlier instruction that goes wrong only with the culprit: returning it too is a cure."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":

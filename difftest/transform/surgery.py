@@ -44,6 +44,12 @@ def returning(module: Module, values: Sequence[Instruction]) -> Module:
     return with_entry(module, Computation(entry.name, (*entry.instructions, root), root))
 
 
+def is_work(op: Instruction) -> bool:
+    """Whether it computes a value that is worth returning, and that can be returned."""
+    is_given = op.opcode in ("parameter", "constant", "broadcast", "iota")
+    return not (is_given or op.opcode.endswith(("-start", "-update")))
+
+
 def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
     """What the instructions up to this one compute for the rest."""
     done = entry.instructions[: entry.instructions.index(last) + 1]
@@ -51,9 +57,7 @@ def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
     return [
         op
         for op in done
-        if (op is entry.root or not rest.isdisjoint(entry.users[op]))
-        and op.opcode not in ("parameter", "constant", "broadcast", "iota")
-        and not op.opcode.endswith(("-start", "-update"))
+        if (op is entry.root or not rest.isdisjoint(entry.users[op])) and is_work(op)
     ] or [last]
 
 
