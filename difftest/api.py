@@ -8,6 +8,7 @@ from ..ir import InputError, Module, UnsupportedError
 from ..ir.values import checked_arguments
 from .accuracy.analysis import Numerics, analysed
 from .backends import Backend, get_backend
+from .backends.base import traits_of
 from .functions import Traced, is_function, trace
 from .generate.example import Example
 from .inputs.arguments import default_devices
@@ -23,9 +24,14 @@ Checkable = Module | str | os.PathLike[str] | Callable[..., Any] | Any
 """A module, its text or its path; or a JAX function, jitted or not, or exported."""
 
 
-def loaded(program: Checkable, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Traced:
+def loaded(
+    program: Checkable,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    backend: Backend | None,
+) -> Traced:
     if is_function(program):
-        return trace(program, args, kwargs or {})
+        return trace(program, args, kwargs or {}, traits_of(backend).jax_platform)
     if kwargs:
         raise InputError("kwargs are for a JAX function; a module takes its arguments in order")
     return Traced(as_module(program, args), list(args) or None, [])
@@ -52,8 +58,10 @@ def check(
     """
     policy = Policy(strict, rtol, atol, repeat)
     executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
-    original = None if against is None else loaded(against, args, kwargs)
-    subject = loaded(module, args, kwargs if is_function(module) or not original else None)
+    original = None if against is None else loaded(against, args, kwargs, executor)
+    subject = loaded(
+        module, args, kwargs if is_function(module) or not original else None, executor
+    )
     _, arrays, names = subject if is_function(module) or not original else original
     given = {"against": original and original.module, "names": names}
     if arrays is None:
@@ -89,7 +97,7 @@ def reduce(
     """
     policy = Policy(strict, rtol, atol, repeat)
     executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
-    subject, arrays, _ = loaded(module, args, kwargs)
+    subject, arrays, _ = loaded(module, args, kwargs, executor)
     if arrays is None:
         verdict, device_args = check_made_up(subject, executor, policy, seed, conclude=briefly)
     else:
@@ -141,7 +149,7 @@ def numerics(
     if options and not backend:
         raise InputError(f"{', '.join(options)} would be an option of a backend, but none is named")
     executor = get_backend(backend, **options) if backend else None
-    subject, arrays, names = loaded(module, args, kwargs)
+    subject, arrays, names = loaded(module, args, kwargs, executor)
     return analysed(
         subject, None if arrays is None else [arrays], executor, target, seed, names=names
     )

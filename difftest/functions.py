@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ def is_function(program: object) -> bool:
     return callable(program) or hasattr(program, "mlir_module_serialized")
 
 
-def _lowered(jax: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+def _traced(jax: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     """Also gives the leaves that are its parameters."""
     if static := static_arguments(function):
         numbers, names = (
@@ -33,10 +34,10 @@ def _lowered(jax: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, list
             [x for n, x in enumerate(args) if n not in numbers],
             {name: x for name, x in kwargs.items() if name not in names},
         )
-        return function.lower(*args, **kwargs), jax.tree.leaves(traced)
+        return function.trace(*args, **kwargs), jax.tree.leaves(traced)
     leaves, tree = jax.tree.flatten((args, kwargs))
 
-    def lower(is_traced: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
+    def trace_with(is_traced: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
         @functools.wraps(function, updated=())
         def with_the_rest(*args: Any, **kwargs: Any) -> Any:
             given = iter(jax.tree.leaves((args, kwargs)))
@@ -44,17 +45,25 @@ def _lowered(jax: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, list
             return function(*args, **kwargs)
 
         args, kwargs = tree.unflatten([x if is_traced(x) else None for x in leaves])
-        return jax.jit(with_the_rest).lower(*args, **kwargs), list(filter(is_traced, leaves))
+        return jax.jit(with_the_rest).trace(*args, **kwargs), list(filter(is_traced, leaves))
 
     def is_array(x: Any) -> bool:
         return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
 
     try:
-        return lower(lambda x: is_array(x) or isinstance(x, int | float | complex))
+        return trace_with(lambda x: is_array(x) or isinstance(x, int | float | complex))
     except TypeError:  # A number is an axis or a size, or steers Python, so it must be static.
         if not any(isinstance(x, int | float | complex) for x in leaves):
             raise
-        return lower(is_array)
+        return trace_with(is_array)
+
+
+def _lowered(traced: Any, platform: str | None) -> Any:
+    if platform:
+        # A callback needs that platform's device, and a few ops have no lowering for it.
+        with suppress(ValueError, NotImplementedError):
+            return traced.lower(lowering_platforms=(platform,))
+    return traced.lower()
 
 
 def _array(jax: Any, value: Any, shape: Shape) -> Any:
@@ -67,14 +76,17 @@ def _array(jax: Any, value: Any, shape: Shape) -> Any:
     return np.asarray(value).astype(shape.type.dtype, copy=False)
 
 
-def trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+def trace(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
+) -> Traced:
     """It may be jitted or not, or be what `jax.export` gives."""
     jax = imported("jax", "checking a function")
     name = getattr(function, "__name__", None) or getattr(function, "fun_name", "<jax>")
     with showing_jax_frames():
-        lowered, leaves = _lowered(
+        traced, leaves = _traced(
             jax, function if callable(function) else function.call, tuple(args), dict(kwargs)
         )
+        lowered = _lowered(traced, platform)
     module = from_lowered(lowered, name)
     paths = [path for path, _ in jax.tree.flatten_with_path(lowered.out_info)[0]]
     names = [f"result{jax.tree_util.keystr(path)}" for path in paths]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -179,18 +179,25 @@ def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module
     return _as_called(_converted(program), shapes, kept, [platform])
 
 
+def callbacks_of(module: Module) -> dict[int, Any]:
+    """Its Python functions, which its text leaves out."""
+    ops = filter(is_python_callback, module.entry.walk())
+    return {callback_index(op): op.attr("callback") for op in ops if op.attr("callback")}
+
+
+def with_callbacks(module: Module, functions: Mapping[int, Any]) -> Module:
+    def attach(b: Builder, op: Instruction) -> Instruction | None:
+        function = is_python_callback(op) and functions.get(callback_index(op))
+        return b.copy(op, op.operands, callback=function) if function else None
+
+    return rewrite_module(module, attach) if functions else module
+
+
 def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
     """What `jax.jit(f).lower(…)` gives. The parameters are all the leaves of f's arguments."""
     facts = lowered._lowering.compile_args
     module = from_stablehlo(bytecode_of(lowered.compiler_ir()), name)
-
-    def with_callback(b: Builder, op: Instruction) -> Instruction | None:
-        if not is_python_callback(op):
-            return None
-        return b.copy(op, op.operands, callback=facts["host_callbacks"][callback_index(op)])
-
-    if facts["host_callbacks"]:
-        module = rewrite_module(module, with_callback)
+    module = with_callbacks(module, dict(enumerate(facts["host_callbacks"])))
     leaves = imported("jax", "from_lowered").tree.leaves(lowered.in_avals)
     constants = getattr(lowered._lowering, "const_args", ())
     kept = {n - len(constants) for n in facts["kept_var_idx"] if n >= len(constants)}

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import sparse
+from jax.lax.linalg import SvdAlgorithm
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import normal
 
 from hlocheck import difftest, ir, ref
 from hlocheck.difftest.backends import ReferenceBackend
+from hlocheck.difftest.backends.base import Traits
 from hlocheck.difftest.oracle.identities import routine_of
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ir.values import flatten
@@ -178,6 +180,40 @@ def scaled(leaves):
 def test_wrong_factors_fail(name):
     verdict = check(*FACTORISATIONS[name], backend=OtherFactors(change=scaled))
     assert verdict.failure and verdict.wrong_op.endswith("custom-call"), str(verdict)
+
+
+ON_A_GPU = {
+    **{k: v for k, v in FACTORISATIONS.items() if k not in ("schur", "hessenberg")},
+    "svd by qr": (functools.partial(jax.lax.linalg.svd, algorithm=SvdAlgorithm.QR), TALL[0].T),
+    "tridiagonal solve": (jax.lax.linalg.tridiagonal_solve, A[0], SPD.diagonal(), A[1], A),
+}
+
+
+class OtherFactorsOnAGpu(OtherFactors):
+    traits = Traits(jax_platform="cuda")
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_cusolvers_factors_are_judged_by_the_same_identities(name):
+    def nudged(leaves):
+        return [x * x.dtype.type(1 + 2**-23) if x.dtype.kind in "fc" else x for x in leaves]
+
+    verdict = check(*ON_A_GPU[name], backend=OtherFactorsOnAGpu(change=nudged))
+    assert verdict and any(x.error for x in verdict.outputs), str(verdict)
+    verdict = check(*ON_A_GPU[name], backend=OtherFactorsOnAGpu(change=scaled))
+    if name == "eig":  # No residual is too large for it, since it is not stable.
+        assert {x.reason for x in verdict.outputs} == {"beyond rounding"}
+    else:
+        assert verdict.failure and verdict.wrong_op.endswith("custom-call"), str(verdict)
+
+
+@pytest.mark.parametrize("algorithm", [SvdAlgorithm.JACOBI, SvdAlgorithm.QR])
+def test_cusolvers_singular_vectors_may_turn_only_in_pairs(algorithm):
+    svd = functools.partial(jax.lax.linalg.svd, algorithm=algorithm)
+    both = OtherFactorsOnAGpu(change=lambda x: [*x[:2], -x[2], -x[3], x[4]])
+    assert check(svd, A, backend=both)
+    one = OtherFactorsOnAGpu(change=lambda x: [*x[:2], -x[2], *x[3:]])
+    assert "U Σ Vᴴ = A" in str(check(svd, A, backend=one))
 
 
 def test_other_signs_pass_and_what_follows_is_judged_from_them():

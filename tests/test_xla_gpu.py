@@ -130,6 +130,21 @@ ENTRY e { x = f32[4,3]{1,0} parameter(0)
 
 
 @needs_plugin
+def test_a_function_is_lowered_for_cuda_unless_it_calls_back():
+    import jax
+
+    a = normal(5, 5)
+    verdict = difftest.check(jax.numpy.linalg.solve, a, a[0], backend="xla-gpu")
+    assert verdict and "cusolver_getrf_ffi" in verdict.message, str(verdict)
+
+    def calling_back(x):
+        return jax.numpy.linalg.det(jax.pure_callback(np.cos, x, x + 1))
+
+    verdict = difftest.check(calling_back, a, backend="xla-gpu")
+    assert verdict and "lapack_sgetrf_ffi" in verdict.message, str(verdict)
+
+
+@needs_plugin
 def test_as_is_keeps_fusions_and_layouts():
     module, x = ir.parse(FUSED), normal(4, 3)
     kept, afresh = get_backend("xla-gpu", as_is=True), get_backend("xla-gpu")

@@ -56,6 +56,8 @@ class Traits:
     """A check runs it many times, to catch faults that come and go."""
     crash_patterns: Patterns = ()
     """Regular expressions and replacements that make the messages of one fault alike."""
+    jax_platform: str | None = None
+    """What a JAX function is lowered for, such as `cuda`. By default, JAX's own default."""
 
 
 def traits_of(backend: object) -> Traits:

@@ -62,7 +62,9 @@ def _as_index(op: Instruction, position: int) -> Role | None:
 
 
 def _is_solved(op: Instruction, position: int) -> bool:
-    is_lapack = str(op.attr("custom_call_target")).startswith("lapack_")
+    is_lapack = str(op.attr("custom_call_target")).startswith(
+        ("lapack_", "cusolver_", "hipsolver_")
+    )
     return position == 0 and (is_lapack or op.opcode in ("cholesky", "triangular-solve"))
 
 

@@ -29,15 +29,42 @@ _FREE_LEAVES = {
     **dict.fromkeys(["gesdd", "gesvd"], (0, 2, 3)),
 }
 """The results for which there is more than one right value."""
+_TWINS = {
+    **{f"solver_{x}_ffi": x for x in "potrf getrf geqrf orgqr ormqr sytrd syevd".split()},
+    **{f"solver_{x}_ffi": "gesvd" for x in "gesvd gesdd gesvdj gesvdp".split()},
+    **dict.fromkeys(["hybrid_eig_real", "hybrid_eig_comp"], "geev"),
+    "hybrid_geqp3": "geqp3",
+    "sparse_gtsv2_ffi": "gtsv",
+}
+"""LAPACK's name for each of JAX's targets on a GPU, which start with `cu` or `hip`."""
 
 
 def _defines(routines: str) -> Callable[[Callable[..., Residuals]], Callable[..., Residuals]]:
     return lambda rule: _RULES.update(dict.fromkeys(routines.split(), rule)) or rule
 
 
+def _gpu_name(op: Instruction) -> str:
+    return re.sub("^(cu|hip)", "", op.attr("custom_call_target") or "")
+
+
 def routine_of(op: Instruction) -> str | None:
     found = re.fullmatch(r"lapack_[sdcz](\w+)_ffi", str(op.attr("custom_call_target")))
-    return found and found[1]
+    return found[1] if found else _TWINS.get(_gpu_name(op))
+
+
+def _is_set(op: Instruction, option: str) -> bool:
+    return re.search(rf"\b{option} = true", str(op.attr("backend_config"))) is not None
+
+
+def _as_in_lapack(op: Instruction, result: Any) -> list[Array]:
+    """The leaves. A GPU's SVD may give V for Vᴴ, or swap U and Vᴴ. It is its own inverse."""
+    leaves = flatten(result)
+    if routine_of(op) == "gesvd" and leaves[3].ndim > 1:
+        if _gpu_name(op) in ("solver_gesvdj_ffi", "solver_gesvdp_ffi"):
+            leaves[3] = adjoint(leaves[3])
+        elif _is_set(op, "transposed"):
+            leaves[2:4] = leaves[3], leaves[2]
+    return leaves
 
 
 def free_leaves(op: Instruction) -> Sequence[int]:
@@ -50,12 +77,12 @@ def has_free_signs(op: Instruction) -> bool:
 
 def aligned(op: Instruction, result: Any, like: Any) -> Any:
     """An eigenvalue or singular value decomposition, with its vectors turned as another's are."""
-    leaves = flatten(result)
+    leaves, others = _as_in_lapack(op, result), _as_in_lapack(op, like)
     for n in (n for n in free_leaves(op) if n or len(leaves) == 3):
         x, axis = leaves[n], -1 if n == 3 else -2
-        overlap = (x.conj() * flatten(like)[n]).sum(axis, keepdims=True)
+        overlap = (x.conj() * others[n]).sum(axis, keepdims=True)
         leaves[n] = convert(x * np.where(overlap == 0, 1, overlap / np.abs(overlap)), type_of(x))
-    return op.shape.nest(leaves)
+    return op.shape.nest(_as_in_lapack(op, tuple(leaves)))
 
 
 def _apart(x: Array, y: Array, size: Array | None = None) -> float:
@@ -215,7 +242,8 @@ def _schur(options: Options, given: Any, got: Any, _: Any) -> Residuals:
 def _tridiagonal_solve(_: Options, given: Any, got: Any, __: Any) -> Residuals:
     below, diagonal, above, b = given
     a = np.diag(below[1:], -1) + np.diag(diagonal) + np.diag(above[:-1], 1)
-    yield "A X = B", _apart(a @ got[3], b, np.abs(a) @ np.abs(got[3]))
+    x = got[3] if got[1:] else got[0]
+    yield "A X = B", _apart(a @ x, b, np.abs(a) @ np.abs(x))
 
 
 def _rule_and_options(op: Instruction) -> tuple[str | None, Options]:
@@ -227,6 +255,12 @@ def _rule_and_options(op: Instruction) -> tuple[str | None, Options]:
             "side": "L" if op.attr("left_side") else "R",
             "diag": "U" if op.attr("unit_diagonal") else "N",
             "trans_x": op.attr("transpose_a")[0].replace("A", "C"),
+        }
+    if _gpu_name(op) in _TWINS:
+        return routine_of(op), {
+            "uplo": "UL"[_is_set(op, "lower")],
+            "mode": "NV"[routine_of(op) == "syevd" or _is_set(op, "compute_uv")],
+            **{f"compute_{side}": "NV"[_is_set(op, side)] for side in ("left", "right")},
         }
     config = re.findall(r"(\w+) = (\d+)", str(op.attr("backend_config")))
     return routine_of(op), {key: chr(int(code) % 128) for key, code in config}
@@ -249,10 +283,10 @@ def worst_residual(op: Instruction, operands: Any, actual: Any, expected: Any) -
     rank, element = 1 if routine == "gtsv" else 2, op.shape.leaves()[0].type
     batch, order = operands[0].shape[:-rank], max(operands[0].shape[-rank:])
     limit, unit, worst = 2.0 ** (element.finfo.maxexp // 2), unit_roundoff(element), ("", 0.0)
+    groups = flatten(tuple(operands)), _as_in_lapack(op, actual), _as_in_lapack(op, expected)
     for at in np.ndindex(batch):
         given, got, wanted = (
-            [widest(x[at] if x.ndim >= len(batch) else x).copy() for x in flatten(values)]
-            for values in (tuple(operands), actual, expected)
+            [widest(x[at] if x.ndim >= len(batch) else x).copy() for x in group] for group in groups
         )
         has_status = op.shape.leaves()[-1].type.is_integer
         sizes = [np.abs(x).max(initial=0) for x in (*given, wanted[0])]

@@ -123,6 +123,7 @@ class Plugin:
         major, minor = ctypes.cast(self._table, POINTER(c_int))[8:10]
         if major != 0:
             raise OSError(f"{path} has PJRT {major}.{minor}, and hlocheck knows only 0.x")
+        self.extensions = self._table[1]
         self._topologies: dict[Any, int] = {}
         self.version = f"{major}.{minor}"
         self.call("Plugin_Initialize")
@@ -138,8 +139,12 @@ class Plugin:
     def call(self, function: str, **values: Any) -> Any:
         """Gives the argument back, with its outputs filled in."""
         made, error = self._invoke(function, values)
+        self.raise_any(error)
+        return made
+
+    def raise_any(self, error: int | None) -> None:
         if not error:
-            return made
+            return
         message = text(self._invoke("Error_Message", {"error": error})[0], "message")
         code = self._invoke("Error_GetCode", {"error": error})[0].code
         self._invoke("Error_Destroy", {"error": error})

@@ -10,6 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
+import ffi_stand_ins  # pyright: ignore[reportMissingImports]
 import pjrt_api  # pyright: ignore[reportMissingImports]
 import xla_protos  # pyright: ignore[reportMissingImports]
 from google.protobuf import text_format
@@ -122,6 +123,7 @@ def _compiled(
         proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
         topology = {"target_config": _target(spec), "topology": f"1x1x{grid[0] * grid[1]}"}
         settings = _options(grid, flags, hlo)
+        ffi_stand_ins.register(_plugin(), hlo)
         yield (
             _plugin().compile_for(topology, pjrt_api.program(proto, "hlo"), settings),
             Path(folder),

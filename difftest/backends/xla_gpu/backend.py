@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
 from ....ir.devices import device_grid
+from ....ir.jax_bridge import callbacks_of
 from ....ir.parser import suggestion
 from ....ir.portable import flat_arguments, nested_result
 from ....ir.values import checked_arguments
@@ -73,6 +74,7 @@ class XlaGpuBackend:
         is_native=False,
         has_own_process=True,
         crash_patterns=CRASH_PATTERNS,
+        jax_platform="cuda",
     )
 
     def __init__(self, **options: Any) -> None:
@@ -182,7 +184,9 @@ class XlaGpuBackend:
         if not known or known.argument_lists != len(device_args):
             request, dump = self._request(module, device_args), self._dump_folder()
             compiled = self._compile("compile_module", request, dump) | {"is_kept": bool(dump)}
-            self._programs[module] = XlaProgram(compiled, tuple(request["grid"]), len(device_args))
+            self._programs[module] = XlaProgram(
+                compiled, tuple(request["grid"]), len(device_args), callbacks_of(module)
+            )
         return self._programs[module]
 
     def _dump_folder(self) -> str | None:

@@ -10,6 +10,7 @@ from ....gpu.devices.simulator import KernelFault, Simulator
 from ....gpu.runtime.host import Host
 from ....gpu.runtime.loaded import LoadedExecutable
 from ....ir import HloError, Shape, UnsupportedError, parse
+from ....ir.jax_bridge import with_callbacks
 from ....ir.sharding import Kind, Sharding, read_sharding
 from ....ir.values import array_leaves
 from .kernels import Observer, describe_kernel
@@ -46,9 +47,11 @@ def _assembled(
 
 
 class XlaProgram:
-    def __init__(self, compiled: Proto, grid: tuple[int, int], argument_lists: int) -> None:
+    def __init__(
+        self, compiled: Proto, grid: tuple[int, int], argument_lists: int, callbacks: dict[int, Any]
+    ) -> None:
         try:
-            self.module = parse(compiled["hlo"])
+            self.module = with_callbacks(parse(compiled["hlo"]), callbacks)
         except HloError as error:
             raise UnsupportedError(f"hlocheck cannot read what XLA compiled: {error}") from None
         self._compiled, self._grid, self.argument_lists = compiled, grid, argument_lists
