@@ -94,6 +94,7 @@ def hunt(faults: list[Fault], settings: dict[str, Any], limit: float, folder: Pa
             break
         if failure := copy.call([], "failure", run):
             print(f"module {number} fails with no fault planted: {failure}", file=sys.stderr)
+            print(copy.call([], "account", run), file=sys.stderr)
         if failure or not (found := copy.culprit(hidden, run)):
             print(f"module {number} is left out: no one fault explains it", file=sys.stderr)
             excused.add(number)

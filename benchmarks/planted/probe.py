@@ -64,3 +64,10 @@ def failure(stored: bytes) -> str | None:
     if verdict.verdict == "inconclusive":
         verdict = quick_check(run.module, run.device_args, backend)
     return verdict.failure or verdict.verdict if verdict.verdict in _FAULTY else None
+
+
+def account(stored: bytes) -> str:
+    """Steering depends on the faults, so the seed alone would not give this module again."""
+    run = pickle.loads(stored)
+    verdict = quick_check(run.module, run.device_args, get_backend("gpu", **run.options))
+    return f"{verdict}\noptions: {run.options}\n{run.module}"
