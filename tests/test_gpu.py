@@ -189,6 +189,12 @@ def test_normal_random_numbers_differ_between_runs(device):
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
 
 
+def test_devices_that_never_communicate_draw_their_own_random_numbers():
+    module = hlo("r = f32[9] rng(f32[] constant(0), f32[] constant(1)), distribution=rng_uniform")
+    results = gpu.compile(module, "simulator").run_replicated([[]] * 3)
+    assert len(np.unique(results)) == 27
+
+
 def test_a_users_kernel(device):
     module = hlo('x = s32[4] parameter(0)\nr = s32[4] custom-call(x), custom_call_target="cube"')
     with pytest.raises(ir.UnsupportedError, match=r"%r .*'cube'"):

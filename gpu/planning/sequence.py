@@ -179,7 +179,7 @@ class Sequencer:
         elif op.opcode == "outfeed":
             self._add(thunks.Outfeed(op, reads, [], op.operands[0].shape))
         elif op.opcode == "replica-id":
-            self._add(thunks.DeviceId(op, [], writes, range(self.topology.devices)))
+            self._add(thunks.DeviceId(op, [], writes))
         elif op.opcode == "rng-get-and-update-state":
             self._add(thunks.RngUpdate(op, [], writes, op.attr("delta")))
         elif op.opcode == "custom-call":

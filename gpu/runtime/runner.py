@@ -121,7 +121,8 @@ class Runner:
             case kinds.PeerLaunch() if self.peers:
                 self.peers.launch(thunk, lambda buffer: self._bound(buffer, writes))
             case kinds.DeviceId():
-                self._write(writes, [np.array(thunk.ids[self.host.number], np.uint32)])
+                number = thunk.ids[self.host.number] if thunk.ids else self.host.number
+                self._write(writes, [np.array(number, np.uint32)])
             case kinds.RngUpdate():
                 self._write(writes, [self.host.rng_state.advance(thunk.delta)])
             case kinds.Await():

@@ -154,9 +154,9 @@ class Background(Thunk):
 
 @dataclass(eq=False)
 class DeviceId(Thunk):
-    """Writes a u32: this device's entry of `ids`."""
+    """Writes a u32: this device's entry of `ids`, or else its number."""
 
-    ids: Sequence[int]
+    ids: Sequence[int] | None = None
 
 
 @dataclass(eq=False)
