@@ -252,7 +252,7 @@ def test_planted_faults_are_caught_and_blamed():
         assert (verdict.verdict, verdict.culprit) == ("fail", victim.name), str(verdict)
 
 
-@pytest.mark.parametrize("name", ["sub.7", "reduce_sum.7"])
+@pytest.mark.parametrize("name", ["sub.7", "reduce_sum.7", "mul.2"])
 def test_a_fault_of_fusion_names_the_value_that_was_fused_away(name):
     case = bundled("models/causal_attention")
     victim = next(op for op in case.module.entry.walk() if op.name == name)

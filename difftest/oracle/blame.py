@@ -10,7 +10,7 @@ from ..backends import get_backend
 from ..backends.base import DescribesKernels, HasPasses
 from ..transform.runs import Run
 from ..transform.shardings import unsharded
-from ..transform.surgery import is_work, prefix, returning
+from ..transform.surgery import is_computed, prefix, returning
 from .check import Check
 from .expectation import Expectation
 from .kernels import judge_kernels
@@ -70,7 +70,7 @@ def _partner(check: Check, policy: Policy, last: Instruction) -> Instruction | N
     """Bisect for a value that cures the part which ends at `last`, by being returned too."""
     part = prefix(check.expected.inlined, last)
     shown = part.entry.root.operands
-    hidden = [op for op in part.entry.instructions[:-1] if is_work(op) and op not in shown]
+    hidden = [op for op in part.entry.instructions[:-1] if is_computed(op) and op not in shown]
 
     def is_cured_by(values: list[Instruction]) -> bool:
         found = _check_of(returning(part, [*shown, *values]), check, policy).verdict()

@@ -44,9 +44,9 @@ def returning(module: Module, values: Sequence[Instruction]) -> Module:
     return with_entry(module, Computation(entry.name, (*entry.instructions, root), root))
 
 
-def is_work(op: Instruction) -> bool:
-    """Whether it computes a value that is worth returning, and that can be returned."""
-    is_given = op.opcode in ("parameter", "constant", "broadcast", "iota")
+def is_computed(op: Instruction) -> bool:
+    """Whether it makes a value, and one that a module can return."""
+    is_given = op.opcode in ("parameter", "constant")
     return not (is_given or op.opcode.endswith(("-start", "-update")))
 
 
@@ -57,7 +57,9 @@ def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
     return [
         op
         for op in done
-        if (op is entry.root or not rest.isdisjoint(entry.users[op])) and is_work(op)
+        if (op is entry.root or not rest.isdisjoint(entry.users[op]))
+        and is_computed(op)
+        and op.opcode not in ("broadcast", "iota")
     ] or [last]
 
 
