@@ -2,8 +2,9 @@
 
 import importlib
 import json
-import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,10 @@ from hlocheck.difftest.cli import main
 RELEASE = Path(__file__).with_name("released") / "65ec157"
 
 
-def test_the_client_runs_unchanged(capsys):
-    runpy.run_path(str(RELEASE / "client.py"))
-    assert "runs unchanged" in capsys.readouterr().out
+def test_the_client_runs_unchanged_and_ends_quietly():
+    done = subprocess.run([sys.executable, RELEASE / "client.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "the program runs unchanged\n"), done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

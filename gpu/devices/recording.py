@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...ir import ExecutionError
@@ -25,7 +26,9 @@ class _Addresses:
         with self._lock:
             if allocation not in self._numbers:
                 number = heapq.heappop(self._free) if self._free else len(self._owners)
-                owner = weakref.ref(allocation, lambda _: heapq.heappush(self._free, number))
+                # Bound now, since this module's names may be gone when Python frees the memory.
+                release = partial(heapq.heappush, self._free, number)
+                owner = weakref.ref(allocation, lambda _: release())
                 self._owners[number : number + 1] = [owner]
                 self._numbers[allocation] = number
             return self._numbers[allocation]
