@@ -202,3 +202,15 @@ def test_a_gap_in_the_simulator_is_unsupported():
     program = with_kernel("counts_events", 'asm volatile("pmevent 1;"); y[0] = 0;')
     with pytest.raises(ir.UnsupportedError, match=r"pmevent.*\(%b\)"):
         program.run(0)
+
+
+def test_captured_memory_can_be_freed_while_python_exits(monkeypatch):
+    class Memory:
+        pass
+
+    addresses, memory = recording._Addresses(), Memory()
+    number = addresses.of(memory)
+    with monkeypatch.context() as exiting:
+        exiting.setattr(recording, "heapq", None)
+        del memory
+    assert addresses.of(Memory()) == number

@@ -30,6 +30,25 @@ def admits(text, args, value, profile=XLA):
     return compare("r", bound, np.asarray(value)) is None
 
 
+PICKS_THE_LESS = """{ a = f32[] parameter(0)\ni = s32[] parameter(1)\nb = f32[] parameter(2)
+    j = s32[] parameter(3)\nl = pred[] compare(a, b), direction=LT
+    t = tuple(select(l, a, b), select(l, i, j)) }"""
+
+
+def test_any_term_may_win_a_tie():
+    text = f"""x = f32[7] parameter(0)\nn = s32[7] parameter(1)
+        r = reduce(x, n, f32[] constant(inf), s32[] constant(0)), dimensions={{0}}, to_apply={PICKS_THE_LESS}"""
+    for odd, *others in itertools.permutations(range(7), 3):
+        x, n = np.ones(7, F32), np.zeros(7, np.int32)
+        x[others], x[odd], n[odd] = 0, -0.0, 1
+        ((value, index),) = result_bounds(hlo(text), [[x, n]], XLA)
+        assert not any(compare("r", value, np.array(zero, F32)) for zero in (0.0, -0.0))
+        assert not any(compare("r", index, np.array(k, np.int32)) for k in (0, 1))
+        x[odd] = -1
+        ((value, index),) = result_bounds(hlo(text), [[x, n]], XLA)
+        assert compare("r", index, np.array(0, np.int32))
+
+
 @pytest.mark.parametrize("profile", [XLA, IREE], ids=["xla", "iree"])
 def test_looser_profiles_admit_the_reference(profile):
     def check(example):

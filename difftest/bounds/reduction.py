@@ -40,6 +40,29 @@ def can_round(reducer: Computation) -> bool:
     )
 
 
+def _with_a_rival(
+    run: Observer,
+    reducer: Computation,
+    result: Sequence[Interval],
+    rows: Sequence[Interval],
+    valid: Array,
+) -> list[list[Interval]]:
+    """The result, combined either way with a term that ties with it, which few orders may miss."""
+    own = [x[..., None] for x in result]
+    ways = [run.lanes(reducer, [*map(simplest, (*a, *b))]) for a, b in ((own, rows), (rows, own))]
+    ties = valid & ~np.all([hull(*pair).is_point for pair in zip(*ways, strict=True)], 0)
+    first = ties.argmax(-1)[..., None]
+    return [
+        [
+            where(
+                ties.any(-1), x.map(lambda plane: np.take_along_axis(plane, first, -1))[..., 0], y
+            )
+            for x, y in zip(way, result, strict=True)
+        ]
+        for way in ways
+    ]
+
+
 def any_order(
     run: Observer,
     reducer: Computation,
@@ -50,7 +73,8 @@ def any_order(
     """Fold the last axis with a reducer of which nothing is known.
 
     HLO promises a result only if the order does not matter. That is taken to hold for an element
-    where a fold from the left and two trees over other orders agree, and no step rounds.
+    where a fold from the left and two trees over other orders agree, the result commutes with
+    every term, and no step rounds.
     """
     count, length = len(rows), valid.shape[-1]
 
@@ -83,6 +107,8 @@ def any_order(
         fold(samples, forwards[::-1], False),
         fold(samples, np.random.default_rng(0).permutation(length), False),
     ]
+    if not rounds:
+        trials += _with_a_rival(run, reducer, trials[0], samples, valid)
     for n, (first, *others) in enumerate(zip(*trials, strict=True)):
         for other in others:
             doubtful = doubtful | ~(
