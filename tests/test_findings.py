@@ -273,4 +273,13 @@ def test_the_table_of_known_faults_keeps_up_with_the_corpus():
     cases = corpus.find_cases()
     for fault in (*known_faults("xla"), *known_faults("xla-gpu"), *known_faults("iree")):
         assert fault.case in cases
-        assert all(map(recognised, fault.signatures, fault.fails_on)), fault.case
+        for signature, device in zip(fault.signatures, fault.fails_on, strict=True):
+            assert recognised(signature, device, fault.flags), fault.case
+
+
+def test_a_fault_that_needs_a_flag_buries_no_finding_without_it():
+    fault = next(x for x in known_faults("xla-gpu") if x.case.endswith("multiplies_in_f16"))
+    assert (
+        recognised(fault.signatures[0], fault.fails_on[0], ["xla_gpu_deterministic_ops"]) is fault
+    )
+    assert recognised(fault.signatures[0], fault.fails_on[0]) is None

@@ -43,6 +43,7 @@ def facts(name, path, backend, options):
         )
     found |= {"failure": verdict.failure, "wrong_op": verdict.wrong_op, "signal": verdict.signal}
     found["nature"] = verdict.nature
+    found["flags"] = sorted(name for name in options if name.startswith("xla_")) or None
     if complaint := complaint_in(backend, verdict.failure, verdict.diagnostic):
         found["complaint"] = complaint
     if verdict.failure == "wrong result":

@@ -29,7 +29,9 @@ class Instance:
             module, finding.backend, finding.failure, finding, passes, finding.also_fails_as
         )
         reach = reach_of(module, finding.also_fails_as)
-        return Instance(finding, signature, reach, recognised(signature, finding.device))
+        return Instance(
+            finding, signature, reach, recognised(signature, finding.device, finding.options)
+        )
 
 
 @dataclass

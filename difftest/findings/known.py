@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,8 @@ class KnownFault:
     right_on: tuple[str, ...]
     """Devices, which name their versions."""
     signatures: tuple[Signature, ...]
+    flags: frozenset[str]
+    """Those of XLA's without which the case is right."""
 
     def may_be_on(self, device: str) -> bool:
         """Whether the nearest version on either side of this device's has it."""
@@ -68,6 +71,7 @@ def known_faults(backend: str) -> list[KnownFault]:
             tuple(row["device"] for row in rows if "failure" in row),
             tuple(row["device"] for row in rows if "failure" not in row),
             tuple(_signature(row) for row in rows if "failure" in row),
+            frozenset(flag for row in rows for flag in row.get("flags", ())),
         )
         for case, rows in by_case.items()
         if any("failure" in row for row in rows)
@@ -104,11 +108,14 @@ def _likeness(known: Signature, found: Signature) -> int:
     return 1 + len(shared) + (known.opcodes == found.opcodes) + (known.passes == found.passes)
 
 
-def recognised(signature: Signature, device: str) -> KnownFault | None:
+def recognised(
+    signature: Signature, device: str, options: Collection[str] = ()
+) -> KnownFault | None:
     likeness = {
         n: max(_likeness(known, signature) for known in fault.signatures)
         for n, fault in enumerate(known_faults(signature.backend))
-        if fault.may_be_on(device)
+        # A crash says which it is, however it was reached.
+        if fault.may_be_on(device) and (signature.complaint or fault.flags.issubset(options))
     }
     best = max(likeness, key=likeness.__getitem__, default=None)
     return known_faults(signature.backend)[best] if best is not None and likeness[best] else None
