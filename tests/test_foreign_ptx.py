@@ -212,7 +212,8 @@ def test_a_lane_may_overwrite_what_it_loaded_with_its_warp():
     [
         "st.global.b32 [%theirs], %r1;",
         "st.shared.b32 [%own], %r1;",
-        "shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1;",
+        "shfl.sync.bfly.b32 %r2, %i, %r1, 31, -1;",
+        "shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1; st.shared.b32 [%own], %r2;",
         "setp.eq.u32 %p1, %r0, 99; @%p1 st.global.b32 [%theirs], 0;",
         "mad.wide.u32 %rd0, %r0, 4, %a; ld.global.b32 %r2, [%rd0];",
         "bar.sync 0; st.global.b32 [%theirs], %r1;",
@@ -221,6 +222,14 @@ def test_a_lane_may_overwrite_what_it_loaded_with_its_warp():
 def test_other_warps_may_load_what_they_throw_away(use):
     assert run(UPDATE, u32([4]), threads=64).tolist() == [5]
     trips("race", "reads", f"{UPDATE} {use}", u32([4]), u32([0] * 64), threads=64)
+
+
+def test_a_shuffled_load_is_spare_only_if_its_whole_warp_stores_nothing():
+    body = f"""setp.eq.u32 %p2, %i, 3; setp.eq.or.u32 %p2, %i, 32, %p2; @%p2 {UPDATE}
+    shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1; setp.eq.u32 %p1, %i, LANE; @%p1 st.global.b32 [%theirs], %r2;"""
+    body = f"mov.b32 %r0, 0; {body}"
+    assert run(body.replace("LANE", "2"), u32([4]), u32([0] * 64), threads=64).tolist() == [5]
+    trips("race", "reads", body.replace("LANE", "33"), u32([4]), u32([0] * 64), threads=64)
 
 
 def test_a_block_may_load_its_neighbours_element_if_it_throws_it_away():

@@ -114,7 +114,7 @@ class Function:
     decoded: dict[int, Any] = field(default_factory=dict)
     insertions: set[int] = field(default_factory=set)
     """The positions of the loads and swaps that only put bits into a word, once decoded."""
-    fed_stores: dict[int, set[int] | None] = field(default_factory=dict)
+    fed_stores: dict[int, tuple[set[int], bool] | None] = field(default_factory=dict)
     """By the position of a load, what `stores_fed_by` has said of it."""
 
     def reached(self) -> list["Function"]:

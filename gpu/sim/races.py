@@ -101,15 +101,19 @@ def _may_clash(accesses: list[Access]) -> bool:
     return any(owners.claim(a, a.threads.astype(np.int32)) for a in accesses)
 
 
-def _throw_it_away(load: Statement, threads: Array, log: list[Access]) -> Array:
+def _throw_it_away(load: Statement, threads: Array, log: list[Access], block_size: int) -> Array:
     """A thread may load what it likes, if it makes none of the stores that the value feeds."""
     fed = load.function.fed_stores
     if load.position not in fed:
         fed[load.position] = stores_fed_by(load) if load.opcode.startswith("ld.global") else None
-    if not (stores := fed[load.position]):
+    stores, is_shuffled = fed[load.position] or ((), False)
+    if not stores:
         return np.zeros(threads.size, bool)
     storing = [x.threads for x in log if x.statement.position in stores]
-    return ~np.isin(threads, np.concatenate([np.zeros(0, threads.dtype), *storing]))
+    writers = np.concatenate([np.zeros(0, threads.dtype), *storing])
+    if is_shuffled:  # Any lane of the warp may have the value.
+        threads, writers = (x - x % block_size % WARP for x in (threads, writers))
+    return ~np.isin(threads, writers)
 
 
 class _CellHistory:
@@ -211,7 +215,9 @@ class _CellHistory:
         reader = np.where(self._field("kind", a) == READ, a, b)
         is_spare = np.zeros(a.size, bool)
         for number in np.unique(self.access[reader]):
-            spare = _throw_it_away(self.accesses[number].statement, self.threads[reader], self.log)
+            spare = _throw_it_away(
+                self.accesses[number].statement, self.threads[reader], self.log, self.block_size
+            )
             is_spare |= (self.access[reader] == number) & spare
         return is_spare
 
@@ -251,11 +257,11 @@ def _race(
     )
 
 
-def _between_blocks(access: Access, log: list[Access]) -> Access:
+def _between_blocks(access: Access, log: list[Access], block_size: int) -> Access:
     """A swap of a few bits leaves the rest of its word alone, for other blocks to read."""
     if access.statement.position in access.statement.function.insertions:
         return access._replace(kind=READ)
-    spare = _throw_it_away(access.statement, access.threads, log)
+    spare = _throw_it_away(access.statement, access.threads, log, block_size)
     return access.part(~spare) if spare.any() else access
 
 
@@ -289,7 +295,7 @@ class RaceDetector:
             if accesses[0].region.space != "shared" and not span[0].history:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
-                for access in (_between_blocks(x, log) for x in accesses):
+                for access in (_between_blocks(x, log, block_size) for x in accesses):
                     if clash := self._by_block[span].claim(access, blocks[access.threads]):
                         row, other, kind = clash
                         agent = f"block {blocks[access.threads[row]]}"

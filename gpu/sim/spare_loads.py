@@ -24,8 +24,9 @@ def _straight_run(load: Statement) -> set[int]:
     return {s.position for _, s in run}
 
 
-def stores_fed_by(load: Statement) -> set[int] | None:
-    """The positions of the stores of what it loads. None if that may go anywhere else."""
+def stores_fed_by(load: Statement) -> tuple[set[int], bool] | None:
+    """The positions of the stores of what it loads, and whether a shuffle may hand that to another
+    lane first. None if it may go anywhere else."""
     derived, run, stores = load.scope.registers_in(load.operands[0]), _straight_run(load), set()
 
     def sources(s: Statement) -> tuple[set[str], set[str]]:
@@ -34,12 +35,15 @@ def stores_fed_by(load: Statement) -> set[int] | None:
         first, rest, guard = " ".join(s.operands[:1]), " ".join(s.operands[1:]), s.guard or ""
         if name == "st":
             return find(rest), find(f"{first} {guard}")
+        if name == "shfl":
+            return find(s.operands[1]), find(" ".join([*s.operands[2:], guard]))
         if name in _WITHIN_A_THREAD and ".cc" not in s.opcode:
             return find(f"{rest} {guard}"), set()
         return set(), find(f"{rest if name == 'ld' else s.arguments} {guard}")
 
     uses = [(s, *sources(s)) for s in load.function.statements]
     untouched: set[str] = set()
+    is_shuffled = False
     for statement, data, _ in (use for use in uses if use[0].position in run):
         untouched |= data - derived
         if derived.isdisjoint(data):
@@ -49,7 +53,8 @@ def stores_fed_by(load: Statement) -> set[int] | None:
         elif statement.opcode.startswith("st."):
             return None
         else:
+            is_shuffled |= statement.opcode.startswith("shfl")
             derived |= statement.scope.registers_in(statement.operands[0])
     elsewhere = (other if s.position in run else other | data for s, data, other in uses)
     # A register that is read before it is written would carry the value round a loop.
-    return stores if derived.isdisjoint(untouched.union(*elsewhere)) else None
+    return (stores, is_shuffled) if derived.isdisjoint(untouched.union(*elsewhere)) else None
