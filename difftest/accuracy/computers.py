@@ -19,7 +19,7 @@ from ..backends.base import Backend
 from ..bounds.interval import is_inexact
 from ..oracle.following import Computer, crosses_region, happens_once, only_moves
 from ..transform.runs import DeviceArgs
-from ..transform.surgery import returning, with_entry
+from ..transform.surgery import is_in_flight, returning, with_entry
 
 
 def widened(value: Any) -> Any:
@@ -129,9 +129,10 @@ class Copies:
 
 def _is_returned(op: Instruction) -> bool:
     is_plain = all(leaf.is_array for leaf in op.shape.leaves()) and not op.shape.is_dynamic
-    in_flight = op.opcode.endswith(("-start", "-update"))
     return (
-        is_plain and not in_flight and op.opcode not in ("parameter", "tuple", "get-tuple-element")
+        is_plain
+        and not is_in_flight(op)
+        and op.opcode not in ("parameter", "tuple", "get-tuple-element")
     )
 
 

@@ -11,7 +11,7 @@ from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE
 from ...ir.values import flatten
 from ..inputs.arguments import default_devices, make_inputs, with_filled_constants
 from ..transform.resize import resized, sizes_in
-from ..transform.surgery import without_calls
+from ..transform.surgery import is_in_flight, without_calls
 from .choices import Choices, SeededChoices, grouped
 from .draft import MOTIFS, Draft
 from .elementwise import DIRECTIONS
@@ -93,8 +93,9 @@ class Original:
 def _is_result(op: Instruction) -> bool:
     """Whether it computes arrays, and is not plumbing or an op in flight."""
     is_plumbing = op.opcode in ("tuple", "get-tuple-element")
-    in_flight = op.opcode.endswith(("-start", "-update"))
-    return not (is_plumbing or in_flight) and all(leaf.is_array for leaf in op.shape.leaves())
+    return not (is_plumbing or is_in_flight(op)) and all(
+        leaf.is_array for leaf in op.shape.leaves()
+    )
 
 
 def _programs(computation: Computation) -> list[Computation]:

@@ -5,6 +5,7 @@ from functools import cache
 
 from ...ir import Builder, Instruction, Shape
 from ...ir.ops import RULES
+from ..transform.surgery import is_in_flight
 
 WHOLE_STEP = 256
 """More ops than any step has."""
@@ -25,8 +26,7 @@ def _in_order(ops: Sequence[Instruction]) -> Iterator[tuple[Instruction, Sequenc
         for callee in op.called:
             yield from _in_order(callee.instructions)
         leaves = op.shape.leaves()
-        in_flight = op.opcode.endswith(("-start", "-update"))
-        if leaves and all(map(_is_plain, leaves)) and not (in_flight or _is_given(op)):
+        if leaves and all(map(_is_plain, leaves)) and not (is_in_flight(op) or _is_given(op)):
             yield op, ops
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import Instruction
+from ...ir.fields import read_fields
 from ...ir.values import flatten
 from ...ref.numerics import Array, convert, type_of, widest
 from ...ref.ops.linalg import adjoint
@@ -53,7 +54,7 @@ def routine_of(op: Instruction) -> str | None:
 
 
 def _is_set(op: Instruction, option: str) -> bool:
-    return re.search(rf"\b{option} = true", str(op.attr("backend_config"))) is not None
+    return read_fields(op.attr("backend_config")).get(option) == "true"
 
 
 def _as_in_lapack(op: Instruction, result: Any) -> list[Array]:

@@ -27,7 +27,7 @@ from ..bounds.pieces import assembled, blocks
 from ..bounds.rewrites import may_be_bypassed
 from ..transform.runs import DeviceArgs
 from ..transform.segments import segments
-from ..transform.surgery import leafwise, returning, with_entry, without_calls
+from ..transform.surgery import is_in_flight, leafwise, returning, with_entry, without_calls
 from .compare import Mismatch, same_bits
 from .progress import doing
 from .running import run_backend
@@ -143,7 +143,7 @@ def _has_shape(op: Instruction, value: Any) -> bool:
 
 def _is_judged(op: Instruction) -> bool:
     """The state of an op in flight is the backend's own business."""
-    in_flight = op.opcode.endswith(("-start", "-update")) or op.opcode in ("send", "recv")
+    in_flight = is_in_flight(op) or op.opcode in ("send", "recv")
     return not in_flight and op.opcode not in ("parameter", "tuple", "get-tuple-element")
 
 

@@ -28,7 +28,7 @@ from ..transform.resize import cropped, on_fewer_devices, resized, sizes_in
 from ..transform.retyping import retyped
 from ..transform.runs import Run
 from ..transform.shardings import parameter_for, per_device
-from ..transform.surgery import entry_values, live_after, with_entry, without_calls
+from ..transform.surgery import entry_values, is_in_flight, live_after, with_entry, without_calls
 from .sharding_edits import fewer_shardings, simpler_shardings
 from .tuple_edits import narrower_tuples
 
@@ -104,7 +104,7 @@ def _halves(items: list[Any]) -> Iterator[list[Any]]:
 
 
 def _can_stand_alone(op: Instruction) -> bool:
-    return bool(op.shape.leaves()) and not op.opcode.endswith(("-start", "-update"))
+    return bool(op.shape.leaves()) and not is_in_flight(op)
 
 
 def around(editor: Editor, name: str) -> Iterator[Attempt]:

@@ -44,10 +44,14 @@ def returning(module: Module, values: Sequence[Instruction]) -> Module:
     return with_entry(module, Computation(entry.name, (*entry.instructions, root), root))
 
 
+def is_in_flight(op: Instruction) -> bool:
+    """Its value stands for work that is still going on, and only the op that waits may take it."""
+    return op.opcode.endswith(("-start", "-update"))
+
+
 def is_computed(op: Instruction) -> bool:
     """Whether it makes a value, and one that a module can return."""
-    is_given = op.opcode in ("parameter", "constant")
-    return not (is_given or op.opcode.endswith(("-start", "-update")))
+    return op.opcode not in ("parameter", "constant") and not is_in_flight(op)
 
 
 def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
