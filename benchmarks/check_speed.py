@@ -18,7 +18,7 @@ from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.trials import TrialSettings
-from hlocheck.difftest.oracle.checking import quick_check
+from hlocheck.difftest.judging.checking import quick_check
 from hlocheck.difftest.process.workers import keep_freed_memory
 from hlocheck.difftest.report.state import BATCH
 from hlocheck.difftest.transform.runs import Run

@@ -9,13 +9,13 @@ from ..ir.values import checked_arguments
 from .accuracy.analysis import Numerics, analysed
 from .backends import Backend, get_backend
 from .backends.base import traits_of
-from .functions import Traced, is_function, trace
+from .evidence.policy import Policy
+from .frontends.jax_functions import Traced, is_function, trace
 from .generate.example import Example
 from .inputs.arguments import default_devices
 from .inputs.modules import as_module
-from .oracle.checking import briefly, check_with, prepared
-from .oracle.draws import check_made_up
-from .oracle.policy import Policy
+from .judging.checking import briefly, check_with, prepared
+from .judging.draws import check_made_up
 from .oracle.verdict import Verdict
 from .reducer.predicates import reduce_failure
 from .transform.runs import DeviceArgs, Run

@@ -11,12 +11,12 @@ from .errors import (
     UnsupportedError,
     VerifyError,
 )
-from .files import Source, find_modules, load
-from .jax_bridge import from_jax, to_stablehlo
 from .limiting import limits
 from .module import Computation, Instruction, Module
-from .parser import parse
+from .readers.files import Source, find_modules, load
+from .readers.jax_bridge import from_jax, to_stablehlo
 from .shapes import Shape
+from .text.parser import parse
 from .types import ElementType, element_type
 from .verifier import verify
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .meshes import listed, number, read_axes, read_device_ids, read_mesh
-from .scanner import Scanner
+from .text.scanner import Scanner
 
 
 class Raw(str):

@@ -146,7 +146,7 @@ class Module:
         return declared or (tuple(p.shape for p in self.entry.parameters), self.entry.root.shape)
 
     def __str__(self) -> str:
-        from .printer import module_text
+        from .text.printer import module_text
 
         return module_text(self)
 
@@ -155,7 +155,7 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling the graph itself would recurse once per instruction.
-        from .parser import parse
+        from .text.parser import parse
 
         return parse, (str(self),)
 

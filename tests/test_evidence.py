@@ -13,8 +13,8 @@ from hlocheck import difftest, ir, ref
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.bounds import pieces, result_bounds
 from hlocheck.difftest.bounds.profile import XLA
-from hlocheck.difftest.oracle import expectation, stepwise
-from hlocheck.difftest.oracle.progress import listening
+from hlocheck.difftest.evidence import expectation, stepwise
+from hlocheck.difftest.process.progress import listening
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ir.values import flatten
 

@@ -14,10 +14,10 @@ from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
 from hlocheck.difftest.bounds.interval import Interval, of
 from hlocheck.difftest.bounds.real import real_op
+from hlocheck.difftest.evidence.compare import compare
 from hlocheck.difftest.generate.draft import GENERATORS
 from hlocheck.difftest.generate.recipe import Scope, numbered_example
 from hlocheck.difftest.inputs.arguments import make_inputs
-from hlocheck.difftest.oracle.compare import compare
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ref.ops.elementwise import TRANSCENDENTAL, arithmetic
 

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.cli import main
-from hlocheck.ir.jax_bridge import from_lowered, from_stablehlo
-from hlocheck.ir.mlir import bytecode_of
+from hlocheck.ir.readers.jax_bridge import from_lowered, from_stablehlo
+from hlocheck.ir.readers.mlir import bytecode_of
 from hlocheck.ir.rewrite import rewrite_module
 
 jax = pytest.importorskip("jax")

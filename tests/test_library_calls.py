@@ -322,7 +322,7 @@ def test_cubs_sort_and_scan():
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
 def test_what_jax_lowers_for_other_hardware_gives_the_cpus_values(platform):
     jax = pytest.importorskip("jax")
-    from hlocheck.ir.jax_bridge import from_lowered
+    from hlocheck.ir.readers.jax_bridge import from_lowered
 
     def f(a, x, key):
         linalg = jax.numpy.linalg

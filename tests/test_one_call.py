@@ -18,7 +18,7 @@ from support import normal
 from hlocheck import difftest, ir, ref
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.backends.base import Traits
-from hlocheck.difftest.oracle.identities import routine_of
+from hlocheck.difftest.evidence.identities import routine_of
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ir.values import flatten
 from hlocheck.ref.ops.external import CUSTOM_CALLS

@@ -18,7 +18,7 @@ from hlocheck.difftest.findings.causes import Instance
 from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.sharded import draw_sharded
 from hlocheck.difftest.generate.swarm import Scope
-from hlocheck.difftest.oracle.checking import judge
+from hlocheck.difftest.judging.checking import judge
 from hlocheck.difftest.reducer.search import shrink
 from hlocheck.difftest.reducer.sharding_edits import has_whole_regions
 from hlocheck.difftest.transform.runs import Run

@@ -17,8 +17,8 @@ from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
 from hlocheck.difftest.bounds.allowances import ALLOWANCES, with_only
 from hlocheck.difftest.bounds.profile import IREE, XLA, XLA_GPU
+from hlocheck.difftest.evidence.compare import compare
 from hlocheck.difftest.inputs.arguments import make_inputs
-from hlocheck.difftest.oracle.compare import compare
 from hlocheck.ir.rewrite import rewrite_module
 from hlocheck.ref.numerics import convert
 

@@ -16,7 +16,7 @@ from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.xla_gpu import memory
 from hlocheck.difftest.backends.xla_gpu.targets import target_spec
 from hlocheck.difftest.findings.reproducer import standalone_script
-from hlocheck.difftest.oracle.checking import quick_check
+from hlocheck.difftest.judging.checking import quick_check
 from hlocheck.difftest.transform.runs import Run
 
 needs_plugin = pytest.mark.skipif(

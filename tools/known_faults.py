@@ -17,9 +17,9 @@ from hlocheck import corpus
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.options import parse_backend
+from hlocheck.difftest.blame.culprit import guilty_passes
 from hlocheck.difftest.findings.signatures import complaint_in
-from hlocheck.difftest.oracle.blame import guilty_passes
-from hlocheck.difftest.oracle.checking import quick_check
+from hlocheck.difftest.judging.checking import quick_check
 from hlocheck.difftest.reducer.predicates import reduce_failure
 from hlocheck.difftest.transform.runs import Run
 

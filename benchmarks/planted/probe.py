@@ -9,7 +9,7 @@ from typing import Any
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.campaign.trials import PACK, TrialSettings, run_trials
 from hlocheck.difftest.generate.guidance import Guidance
-from hlocheck.difftest.oracle.checking import judge, quick_check
+from hlocheck.difftest.judging.checking import judge, quick_check
 from hlocheck.difftest.process.workers import keep_freed_memory
 
 DEVICES = (1, 1, 1, 4)

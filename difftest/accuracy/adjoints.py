@@ -15,8 +15,8 @@ from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.linalg import dot_axes
 from ...ref.numerics import Array, type_of, widest
 from ...ref.scalar import monoids
-from ..oracle.following import only_moves
-from ..oracle.spread import error_of
+from ..evidence.following import only_moves
+from ..evidence.spread import error_of
 from .steps import HUGE, Evaluation, gap, inner, products
 
 Adjoints = Sequence[Array | None]

@@ -9,8 +9,8 @@ from ...ir import Instruction, Module
 from ...ir.values import flatten
 from ...ref.running import on_devices
 from ..bounds.interval import is_inexact, unit_roundoff
-from ..oracle.following import Following, happens_once, values_of
-from ..oracle.progress import doing
+from ..evidence.following import Following, happens_once, values_of
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from .computers import AsWritten, wider
 from .study import Study, studied

@@ -16,11 +16,11 @@ from ...ir.manual import has_manual_region
 from ...ir.values import checked_arguments, flatten
 from ...ref.running import check_runnable
 from ..backends.base import Backend
+from ..evidence.following import Computer
+from ..evidence.nonfinite import NonFinite, Sighting, first_made
 from ..inputs.arguments import make_inputs
-from ..oracle.following import Computer
-from ..oracle.nonfinite import NonFinite, Sighting, first_made
-from ..oracle.sources import original, source_of
 from ..transform.runs import DeviceArgs
+from ..transform.sources import original, source_of
 from ..transform.surgery import without_calls
 from . import page, text
 from .advice import default_target, widening

@@ -17,7 +17,7 @@ from ...ref.precision import in_f64
 from ...ref.scalar import monoids
 from ..backends.base import Backend
 from ..bounds.interval import is_inexact
-from ..oracle.following import Computer, crosses_region, happens_once, only_moves
+from ..evidence.following import Computer, crosses_region, happens_once, only_moves
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import is_in_flight, returning, with_entry
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
 from ...ir import Computation, Instruction, Module
-from ..oracle.sources import source_of, user_frame
 from ..report.graph import graph
 from ..report.markup import Content, document, drawing, listing, table, tag
+from ..transform.sources import source_of, user_frame
 from .kinds import MEANINGS
 from .shadow import Reading
 from .text import Findings, output_remark

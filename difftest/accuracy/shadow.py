@@ -12,9 +12,9 @@ from ...ir import Instruction, LimitError
 from ...ir.values import flatten
 from ...ref.numerics import convert, widest
 from ..bounds.interval import is_inexact
-from ..oracle.following import Following, happens_once, is_shared, only_moves, values_of
-from ..oracle.progress import doing
-from ..oracle.spread import norm
+from ..evidence.following import Following, happens_once, is_shared, only_moves, values_of
+from ..evidence.spread import norm
+from ..process.progress import doing
 from .computers import AsWritten, OnBackend, as_operands
 from .steps import Evaluation, Shadowed, error_from, gap
 from .tape import Tape

@@ -12,8 +12,8 @@ from ...ir.limiting import current_limits
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of, widest
 from ...ref.running import on_devices
-from ..oracle.following import Computer
-from ..oracle.spread import norm
+from ..evidence.following import Computer
+from ..evidence.spread import norm
 from ..transform.runs import DeviceArgs
 from .computers import AsWritten
 from .kinds import Kind

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir import Instruction
 from ...ref.numerics import Array
-from ..oracle.nonfinite import Sighting, sighting
+from ..evidence.nonfinite import Sighting, sighting
 from .adjoints import Adjoints, along, carried_back
 from .kinds import Kind, magnifying_kind, own_kind
 from .steps import Evaluation, Shadowed, gap, inner, products

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..oracle.nonfinite import NonFinite
+from ..evidence.nonfinite import NonFinite
 from .kinds import MEANINGS
 from .results import Advice, Loss, NonFiniteOrigin, OutputError
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from ...corpus.case import Case, load_results, save_arrays
 from ...ir import ExecutionError, InputError, Module, UnsupportedError
-from ...ir.jax_bridge import with_device_counts
-from ...ir.portable import flat_arguments, nested_result, portable
+from ...ir.readers.jax_bridge import with_device_counts
+from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import checked_arguments
 from ..bounds.profile import IREE, XLA, XLA_GPU, Profile
 from ..process.supervisor import WorkerLostError, death

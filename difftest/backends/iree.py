@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
-from ...ir.portable import flat_arguments, nested_result, portable
+from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.running import check_runnable
 from ..bounds.profile import IREE

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, InputError, Module, UnsupportedError
-from ...ir.portable import nested_result
+from ...ir.readers.portable import nested_result
 from ..bounds.profile import XLA_GPU
 from .base import DeviceArgs, Script, Traits
 from .foreign import DEFAULT_TIMEOUT, runner_source, shared_process

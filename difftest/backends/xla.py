@@ -14,7 +14,7 @@ import numpy as np
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
 from ...ir.devices import device_grid, is_global
 from ...ir.ops.external import callback_index, is_python_callback
-from ...ir.portable import flat_arguments, nested_result, portable
+from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import array_leaves, checked_arguments, flatten
 from ...ref.interpreter import Interpreter
 from ...ref.running import check_runnable

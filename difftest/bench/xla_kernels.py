@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import ir
 from ...gpu.targets import Target
-from ...ir.portable import flat_arguments
+from ...ir.readers.portable import flat_arguments
 from ..backends.xla_gpu import XlaGpuBackend
 from ..backends.xla_gpu.program import XlaProgram
 from ..inputs.arguments import make_inputs

@@ -21,7 +21,7 @@ from ..findings.signatures import (
 )
 from ..generate.choices import Choices
 from ..generate.mutation import NoMutantError
-from ..oracle.checking import quick_check
+from ..judging.checking import quick_check
 from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat

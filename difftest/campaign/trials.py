@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from ...ir import HloError, InputError, LimitError, Module, limits, parse
 from ..backends import Backend, ReferenceBackend, get_backend
 from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, WatchesPasses, traits_of
+from ..evidence.compare import same_bits
+from ..evidence.policy import QUICK
+from ..evidence.running import run_backend
 from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
@@ -20,10 +23,7 @@ from ..generate.recipe import Generated, draw_module, validate
 from ..generate.sharded import SHARDED_ELEMENTS, draw_sharded
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from ..generate.usage import RARE_SHARE
-from ..oracle.checking import judge, prepared, quick_check
-from ..oracle.compare import same_bits
-from ..oracle.policy import QUICK
-from ..oracle.running import run_backend
+from ..judging.checking import judge, prepared, quick_check
 from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from .packing import Answered, can_be_packed, side_by_side

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from ...ir import HloError, UnsupportedError
 from ..backends.options import parse_options
-from ..oracle.policy import Policy
+from ..evidence.policy import Policy
 from ..process.workers import keep_freed_memory
 
 

@@ -8,12 +8,12 @@ import click
 
 from ... import ir
 from ..backends import Backend, get_backend
+from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
-from ..oracle.checking import check_with
-from ..oracle.draws import check_made_up
-from ..oracle.policy import Policy
-from ..oracle.progress import listening
+from ..judging.checking import check_with
+from ..judging.draws import check_made_up
+from ..process.progress import listening
 from ..transform.runs import DeviceArgs, Run
 from .common import (
     STATUSES,

@@ -9,7 +9,7 @@ from ...ir import Module, Source
 from ...ir.demands import require_small_arrays
 from ...ir.devices import device_grid
 from ...ir.errors import SymbolicShapeError
-from ...ir.files import only_module
+from ...ir.readers.files import only_module
 from ..inputs.arguments import with_filled_constants
 from ..transform.runs import DeviceArgs
 

@@ -8,7 +8,7 @@ import click
 from ...ir import InputError
 from ..accuracy.analysis import analysed
 from ..backends import get_backend
-from ..oracle.progress import listening
+from ..process.progress import listening
 from .common import Status, html_option, input_options, json_option, print_json, settings_option
 from .limits import limit_options
 from .loading import module_and_inputs

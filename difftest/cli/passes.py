@@ -11,9 +11,9 @@ import click
 
 from ...ir import InputError, Module
 from ..backends import get_backend
-from ..oracle.progress import listening
 from ..passes.dumps import dumped_modules
 from ..passes.search import PassVerdict, first_wrong_pass, through_backend
+from ..process.progress import listening
 from .common import (
     STATUSES,
     Status,

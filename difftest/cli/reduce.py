@@ -12,12 +12,12 @@ from ...corpus import load_case
 from ...corpus.case import save_case
 from ...ir import HloError, InputError, UnsupportedError
 from ..backends import Backend, get_backend
+from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
 from ..inputs.arguments import make_inputs
-from ..oracle.checking import briefly, prepared
-from ..oracle.draws import check_made_up
-from ..oracle.policy import Policy
+from ..judging.checking import briefly, prepared
+from ..judging.draws import check_made_up
 from ..oracle.verdict import Verdict
 from ..reducer.edits import much_smaller
 from ..reducer.predicates import CommandTest, as_case

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from enum import IntEnum
 
 from ...ir import Module
+from ..evidence.compare import SIGN_OF_ZERO
 from ..generate.usage import COMMON_TYPES, RARE_OPS
-from ..oracle.compare import SIGN_OF_ZERO
 from .signatures import Signature, essential_ops, working_type
 
 _OCCASIONAL_TYPES = frozenset("f64 s64 u64 s16 u16 c64 c128 f8e4m3fn f8e5m2 s4 u4".split())

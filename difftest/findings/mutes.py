@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ...ir import HloError, InputError
-from ...ir.contents import decode
+from ...ir.readers.contents import decode
 
 MUTED = "muted.txt"
 

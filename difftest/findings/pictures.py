@@ -11,8 +11,8 @@ from ...ref.numerics import Array
 from ..backends import Backend
 from ..bounds import result_bounds
 from ..bounds.interval import of
-from ..oracle.checking import judge
-from ..oracle.compare import wrong_elements
+from ..evidence.compare import wrong_elements
+from ..judging.checking import judge
 from ..transform.runs import Run
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 64

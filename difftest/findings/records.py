@@ -16,11 +16,11 @@ from ...corpus.case import Case, load_inputs, save_case, write_atomically
 from ...ir import InputError, Module, load
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
+from ..blame.culprit import guilty_passes, repeats_for
 from ..bounds import Interval
-from ..oracle.blame import guilty_passes, repeats_for
-from ..oracle.checking import briefly, check_with, judge, prepared
-from ..oracle.expectation import Expectation
-from ..oracle.policy import QUICK, Policy
+from ..evidence.expectation import Expectation
+from ..evidence.policy import QUICK, Policy
+from ..judging.checking import briefly, check_with, judge, prepared
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from ...ir import HloError
-from ...ir.portable import flat_arguments
+from ...ir.readers.portable import flat_arguments
 from ...ir.values import flatten
 from ...ref.numerics import native
 from ..backends import get_backend
 from ..backends.base import HasScript
 from ..bounds import UndecidableError
 from ..bounds.interval import Interval, of
-from ..oracle.expectation import Expectation
-from ..oracle.policy import QUICK, Policy
+from ..evidence.expectation import Expectation
+from ..evidence.policy import QUICK, Policy
 from ..transform.runs import Run
 
 _MOST_SHOWN = 64

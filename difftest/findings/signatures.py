@@ -14,7 +14,7 @@ from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
 from ...ir.types import PRED, S32, TYPES, ElementType
 from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
-from ..oracle.compare import LOST_NAN, SIGN_OF_ZERO
+from ..evidence.compare import LOST_NAN, SIGN_OF_ZERO
 from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
 from ..transform.shardings import is_annotation
 

@@ -14,7 +14,7 @@ from ...ref.numerics import Array, type_of
 from ..backends.base import Backend, traits_of
 from ..bounds import Profile, UndecidableError
 from ..bounds.interval import BrokenPromiseError, is_inexact
-from .compare import (
+from ..evidence.compare import (
     Mismatch,
     by_bound,
     compare,
@@ -24,19 +24,19 @@ from .compare import (
     narrow_share,
     same_bits,
 )
-from .expectation import Expectation
-from .freedoms import freedoms
-from .kernels import judge_kernels
-from .noise import LOUD, careful
-from .nonfinite import NonFinite
-from .partitioned import Partitioned
-from .progress import doing
-from .running import run_backend
+from ..evidence.expectation import Expectation
+from ..evidence.freedoms import freedoms
+from ..evidence.kernels import judge_kernels
+from ..evidence.noise import LOUD, careful
+from ..evidence.nonfinite import NonFinite
+from ..evidence.partitioned import Partitioned
+from ..evidence.running import run_backend
+from ..evidence.spread import Fit, small
+from ..evidence.step import StepNotes, Support
+from ..evidence.stepwise import Steps, judge_steps
+from ..process.progress import doing
+from ..transform.sources import describe, original
 from .sharded import is_run_sharded, require_one_meaning, with_copies
-from .sources import describe, original
-from .spread import Fit, small
-from .step import StepNotes, Support
-from .stepwise import Steps, judge_steps
 from .verdict import Verdict
 
 _CHEAP_RUNS = 300

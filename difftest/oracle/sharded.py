@@ -10,8 +10,8 @@ from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
 from ..backends.base import Backend, HasCopies
 from ..bounds import UndecidableError
+from ..evidence.compare import same_bits
 from ..transform.runs import DeviceArgs
-from .compare import same_bits
 
 
 @dataclass

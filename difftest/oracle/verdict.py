@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .compare import Mismatch, shared_nature
+from ..evidence.compare import Mismatch, shared_nature
 
 _MOST_SHOWN = 8
 _WORST_FIRST = ("fail", "inconclusive", "pass")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...ir import HloError, InputError, Module, load, verify
-from ...ir.contents import read_bytes
+from ...ir.readers.contents import read_bytes
 from ...ir.values import elided_constant_error
 
 _NAME = re.compile(

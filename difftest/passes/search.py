@@ -11,18 +11,18 @@ from ...ir import ExecutionError, HloError, InputError, Instruction, Module, Uns
 from ...ir.values import elided_constant_error
 from ..backends.base import Backend, HasDumps
 from ..bounds.profile import optimizing
+from ..evidence.compare import same_bits
+from ..evidence.expectation import Expectation
+from ..evidence.partitioned import Partitioned
+from ..evidence.policy import Policy
 from ..inputs.arguments import with_filled_constants
+from ..judging.checking import briefly, check_with, is_partition_of, prepared, same_signature
+from ..judging.draws import check_made_up, telling_inputs
 from ..oracle.check import Check
-from ..oracle.checking import briefly, check_with, is_partition_of, prepared, same_signature
-from ..oracle.compare import same_bits
-from ..oracle.draws import check_made_up, telling_inputs
-from ..oracle.expectation import Expectation
-from ..oracle.partitioned import Partitioned
-from ..oracle.policy import Policy
-from ..oracle.progress import doing
-from ..oracle.sources import original, source_of
 from ..oracle.verdict import Verdict
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
+from ..transform.sources import original, source_of
 from ..transform.surgery import without_calls
 from .dumps import Stage, changing, dumped_modules
 from .running import StageBackend, with_signature_of

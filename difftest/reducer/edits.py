@@ -15,7 +15,7 @@ from ...ir.builder import scalar_computation, without_dead_code
 from ...ir.devices import depends_on_devices
 from ...ir.manual import TO_GLOBAL, TO_LOCAL
 from ...ir.module import ENTRY_ATTRIBUTES
-from ...ir.portable import without_layouts
+from ...ir.readers.portable import without_layouts
 from ...ir.rewrite import rewrite_module
 from ...ir.types import F32, S32
 from ...ir.values import flatten

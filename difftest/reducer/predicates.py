@@ -12,9 +12,9 @@ from ...ir import InputError
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..backends.base import Backend, traits_of
+from ..evidence.expectation import Expectation
+from ..evidence.policy import QUICK, Policy
 from ..oracle.check import Check
-from ..oracle.expectation import Expectation
-from ..oracle.policy import QUICK, Policy
 from ..oracle.verdict import Verdict
 from ..process.crashes import complaint, manner_of_death
 from ..transform.runs import Run

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
 from ...ir import Computation, Instruction
-from ...ir.printer import instruction_text
+from ...ir.text.printer import instruction_text
 from .markup import drawing, tag
 
 MOST_NODES = 80

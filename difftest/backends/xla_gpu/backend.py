@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 
 from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
 from ....ir.devices import device_grid
-from ....ir.jax_bridge import callbacks_of
-from ....ir.parser import suggestion
-from ....ir.portable import flat_arguments, nested_result
+from ....ir.readers.jax_bridge import callbacks_of
+from ....ir.readers.portable import flat_arguments, nested_result
+from ....ir.text.parser import suggestion
 from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names

@@ -10,7 +10,7 @@ from ....gpu.devices.simulator import KernelFault, Simulator
 from ....gpu.runtime.host import Host
 from ....gpu.runtime.loaded import LoadedExecutable
 from ....ir import HloError, Shape, UnsupportedError, parse
-from ....ir.jax_bridge import with_callbacks
+from ....ir.readers.jax_bridge import with_callbacks
 from ....ir.sharding import Kind, Sharding, read_sharding
 from ....ir.values import array_leaves
 from .kernels import Observer, describe_kernel

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....ir import InputError
-from ....ir.contents import decode, read_bytes
+from ....ir.readers.contents import decode, read_bytes
 
 
 class Card(NamedTuple):

@@ -9,13 +9,13 @@ from ...ref.numerics import type_of
 from ..bounds import Profile, UndecidableError
 from ..bounds.allowances import needed
 from ..bounds.interval import is_inexact
-from .blame import first_non_finite
-from .check import Check, Leaf
-from .compare import mismatches_in
-from .freedoms import freedoms
-from .nonfinite import NonFinite, non_finite_origins
-from .spread import error_of
-from .verdict import Output, Verdict
+from ..evidence.compare import mismatches_in
+from ..evidence.freedoms import freedoms
+from ..evidence.nonfinite import NonFinite, non_finite_origins
+from ..evidence.spread import error_of
+from ..oracle.check import Check, Leaf
+from ..oracle.verdict import Output, Verdict
+from .culprit import first_non_finite
 
 _MOST_NAMED = 3
 

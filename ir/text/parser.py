@@ -5,17 +5,17 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 
-from .attributes import CALLEE_LISTS, CALLEES, CODECS, Raw
-from .devices import with_implied_partitions
-from .errors import LimitError, Location, ParseError, VerifyError
+from ..attributes import CALLEE_LISTS, CALLEES, CODECS, Raw
+from ..devices import with_implied_partitions
+from ..errors import LimitError, Location, ParseError, VerifyError
+from ..module import Computation, Instruction, Module
+from ..ops import RULES, UNDECLARED, infer_shape
+from ..readers.pasted import Piece, pieces
+from ..shapes import Shape
 from .literals import read_literal
-from .module import Computation, Instruction, Module
-from .ops import RULES, UNDECLARED, infer_shape
-from .pasted import Piece, pieces
 from .precisions import with_widest_operands
 from .respelling import Respeller, binds_late
 from .scanner import Scanner, suggestion
-from .shapes import Shape
 
 _SECOND_MODULE = "a second module starts here; give each its own text"
 _HEADER = re.compile(r"HloModule\b")

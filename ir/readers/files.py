@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from ..errors import HloError, InputError, Location, ParseError
+from ..module import Module
+from ..text.parser import parse_piece
 from . import jax_bridge
 from .contents import (
     MLIR_BYTECODE,
@@ -17,10 +20,7 @@ from .contents import (
     read_bytes,
     shown_name,
 )
-from .errors import HloError, InputError, Location, ParseError
 from .jax_bridge import Arguments
-from .module import Module
-from .parser import parse_piece
 from .pasted import Piece, pieces
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .builder import Builder
-from .errors import ParseError, VerifyError
-from .module import Computation, Instruction
-from .ops import infer_shape
+from ..builder import Builder
+from ..errors import ParseError, VerifyError
+from ..module import Computation, Instruction
+from ..ops import infer_shape
+from ..rewrite import Rewrite
+from ..shapes import Shape
 from .precisions import may_mix_precisions, with_one_precision
-from .rewrite import Rewrite
-from .shapes import Shape
 from .tiles import tiles_of, untiled_bitcast
 
 _SHAPE_IS_IGNORED = frozenset("send send-done recv recv-done outfeed".split())

@@ -7,15 +7,15 @@ from typing import Any
 from ...ir import InputError, Module, Shape, UnsupportedError, verify
 from ...ir.devices import is_global
 from ..backends.base import Backend, HasNotes
+from ..blame.culprit import blamed, with_culprit, with_partitioner
+from ..blame.explaining import explained
 from ..bounds.profile import optimizing
+from ..evidence.expectation import Expectation
+from ..evidence.partitioned import Partitioned
+from ..evidence.policy import QUICK, Policy
+from ..oracle.check import Check
+from ..oracle.verdict import Verdict
 from ..transform.runs import DeviceArgs
-from .blame import blamed, with_culprit, with_partitioner
-from .check import Check
-from .expectation import Expectation
-from .explaining import explained
-from .partitioned import Partitioned
-from .policy import QUICK, Policy
-from .verdict import Verdict
 
 
 def _signature(module: Module) -> tuple[Shape, Shape]:

@@ -10,8 +10,8 @@ import sys
 import zlib
 from typing import IO, Any
 
-from .errors import InputError, Location, ParseError
-from .limiting import current_limits
+from ..errors import InputError, Location, ParseError
+from ..limiting import current_limits
 
 STANDARD_INPUT = "-"
 MLIR_BYTECODE = b"ML\xefR"

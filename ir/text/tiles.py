@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .builder import Builder
-from .module import Instruction
-from .shapes import Shape
+from ..builder import Builder
+from ..module import Instruction
+from ..shapes import Shape
 
 _TILES = re.compile(r"T((?:\(\d{1,9}(?:,\d{1,9})*\))+)")
 

@@ -14,17 +14,17 @@ from ...ir.values import flatten
 from ...ref.numerics import Array, native, type_of
 from ..backends.base import Backend
 from ..backends.local import ReferenceBackend
+from ..blame.explaining import listed
 from ..bounds.interval import is_inexact
+from ..evidence.policy import Policy
+from ..evidence.room import require_room
 from ..inputs.arguments import DENSE_STYLES, default_devices, exact_draws, make_inputs
+from ..oracle.check import Check
+from ..oracle.verdict import Verdict
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import takes_arguments
-from .check import Check
 from .checking import concluded, prepared
-from .explaining import listed
-from .policy import Policy
-from .progress import doing
-from .room import require_room
-from .verdict import Verdict
 
 _LIVELY_ENOUGH = 0.25
 _SAMPLE = 4096

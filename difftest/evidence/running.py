@@ -7,8 +7,8 @@ from typing import Any
 from ...gpu.devices.base import OutOfMemoryError
 from ...ir import ExecutionError, HloError, InputError, LimitError, Module, UnsupportedError
 from ..backends.base import Backend
+from ..oracle.verdict import Verdict
 from ..transform.runs import DeviceArgs
-from .verdict import Verdict
 
 
 def run_backend(

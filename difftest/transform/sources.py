@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ...ir import Instruction, Module
-from ..transform.frames import Frame, Frames, op_name
+from .frames import Frame, Frames, op_name
 
 _LIBRARY = re.compile(r"^.*[/\\](site|dist)-packages[/\\]")
 _OWN_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("ir", "difftest"))

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from ..text.scanner import without_comments
 from .logs import modules_in
-from .scanner import without_comments
 
 _ODD_SPACE_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\u200b\u2060\ufeff])|([^\S\n ])')
 _FENCE = re.compile(r"^ *+(`{3,}+|~{3,}+)([^`\n]*+)$", re.M)

@@ -19,11 +19,11 @@ from ...ref.running import on_devices
 from ..bounds import Interval, Observer, Profile, UndecidableError
 from ..bounds.interval import BrokenPromiseError, Value, is_inexact, join, of, unknown_value
 from ..bounds.pieces import assembled, blocks
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import without_calls
 from .noise import LOUD, Noisy
 from .policy import THOROUGH, Policy
-from .progress import doing
 from .room import bytes_for_intervals, require_room
 from .spread import Spread
 from .step import FEW_RUNS, LARGE, RUNS, coarsest_unit, underflow

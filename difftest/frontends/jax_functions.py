@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import InputError, Module, Shape
-from ..ir.jax_bridge import from_lowered, showing_jax_frames, static_arguments
-from ..ir.mlir import imported
+from ...ir import InputError, Module, Shape
+from ...ir.readers.jax_bridge import from_lowered, showing_jax_frames, static_arguments
+from ...ir.readers.mlir import imported
 
 
 class Traced(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 from ...ir import HloError, Instruction, Module
 from ..backends.base import Backend, HasKernels
 from ..bounds import Profile, UndecidableError, result_bounds
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from .compare import mismatches_in
-from .progress import doing
 from .stepwise import Steps
 
 _MOST_LAUNCHES = 5000

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .builder import Builder, scalar_computation
-from .module import Computation, Instruction
-from .ops.elementwise import ELEMENTWISE
-from .shapes import Shape
-from .types import F32, ElementType
+from ..builder import Builder, scalar_computation
+from ..module import Computation, Instruction
+from ..ops.elementwise import ELEMENTWISE
+from ..shapes import Shape
+from ..types import F32, ElementType
 
 _ONE_TYPE = (ELEMENTWISE - {"convert", "stochastic-convert", "complex"}) | frozenset(
     """copy broadcast reshape transpose reverse slice pad concatenate dynamic-slice

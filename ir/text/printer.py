@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .attributes import CALLEE_LISTS, CALLEES, CODECS
+from ..attributes import CALLEE_LISTS, CALLEES, CODECS
+from ..module import Computation, Instruction, Module
+from ..types import PRED
 from .literals import literal_text
-from .module import Computation, Instruction, Module
-from .types import PRED
 
 _IN_PARENTHESES = {"parameter": "number", "constant": "value"}
 

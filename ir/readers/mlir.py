@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import InputError, Location, ParseError, UnsupportedError
-from .shapes import TOKEN_SHAPE, UNBOUNDED, Shape
-from .types import S64, TYPES
+from ..errors import InputError, Location, ParseError, UnsupportedError
+from ..shapes import TOKEN_SHAPE, UNBOUNDED, Shape
+from ..types import S64, TYPES
 
 _SYMBOLIC = re.compile(r"tensor<[\dx]*\?[\d?x]*(?:complex<f\d+>|\w+)>")
 _NOW_ARRAYS = re.compile(

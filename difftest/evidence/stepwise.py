@@ -25,14 +25,14 @@ from ..bounds import Interval, Profile, UndecidableError
 from ..bounds.interval import BrokenPromiseError, computed, of, spacing, where, widened
 from ..bounds.pieces import assembled, blocks
 from ..bounds.rewrites import may_be_bypassed
+from ..oracle.verdict import Verdict
+from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.segments import segments
 from ..transform.surgery import is_in_flight, leafwise, returning, with_entry, without_calls
 from .compare import Mismatch, same_bits
-from .progress import doing
 from .running import run_backend
 from .step import Gap, StepJudge, StepNotes, StepOutcome, Support
-from .verdict import Verdict
 
 SEGMENT_BYTES = 256 << 20
 """Of the values that one copy returns. A larger module is run as several, one after another."""

@@ -8,17 +8,17 @@ from dataclasses import replace
 from ...ir import HloError, Instruction, Module
 from ..backends import get_backend
 from ..backends.base import DescribesKernels, HasPasses
+from ..evidence.expectation import Expectation
+from ..evidence.kernels import judge_kernels
+from ..evidence.partitioned import first_departure
+from ..evidence.policy import QUICK, Policy
+from ..oracle.check import Check
+from ..oracle.sharded import is_run_sharded
+from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from ..transform.shardings import unsharded
+from ..transform.sources import original, source_of, stack_of
 from ..transform.surgery import is_computed, prefix, returning
-from .check import Check
-from .expectation import Expectation
-from .kernels import judge_kernels
-from .partitioned import first_departure
-from .policy import QUICK, Policy
-from .sharded import is_run_sharded
-from .sources import original, source_of, stack_of
-from .verdict import Verdict
 
 _ONLY_TOGETHER = (
     "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from .attributes import Alias
-from .builder import Builder, without_dead_code
-from .devices import is_sharded
-from .errors import UnsupportedError
-from .manual import TO_OUTPUT
-from .module import ENTRY_ATTRIBUTES, Computation, Instruction, Module
-from .ops.external import is_ignorable_effect
-from .rewrite import rewrite_module
-from .shapes import Shape
-from .types import element_type
-from .values import array_leaves, flatten
+from ..attributes import Alias
+from ..builder import Builder, without_dead_code
+from ..devices import is_sharded
+from ..errors import UnsupportedError
+from ..manual import TO_OUTPUT
+from ..module import ENTRY_ATTRIBUTES, Computation, Instruction, Module
+from ..ops.external import is_ignorable_effect
+from ..rewrite import rewrite_module
+from ..shapes import Shape
+from ..types import element_type
+from ..values import array_leaves, flatten
 
 _HOST_TRANSFERS = frozenset(["infeed", "outfeed", "send", "recv"])
 _SCHEDULING = frozenset(["backend_config", "control-predecessors", "metadata", "constrain_layout"])

@@ -1,0 +1,1 @@
+"""The ways to prove or refute an array of a result."""

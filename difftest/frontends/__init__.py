@@ -1,0 +1,1 @@
+"""Turns the functions of frameworks into modules."""

@@ -1,0 +1,1 @@
+"""The one way from a module to a verdict."""

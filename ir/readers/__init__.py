@@ -1,0 +1,1 @@
+"""Finds modules in files, logs, MLIR, protos and JAX functions."""

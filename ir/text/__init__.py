@@ -1,0 +1,1 @@
+"""HLO text: its scanner, parser and printer."""
