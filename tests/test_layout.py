@@ -14,8 +14,9 @@ MOST_LOOSE_FILES = 8
 LAYOUT = {
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
         lower emit fusion passes spmd planning program.py __init__.py""".split(),
-    "difftest": """transform inputs bounds process backends oracle generate reducer findings report
-        accuracy passes campaign bench functions.py api.py cli pytest_plugin.py __init__.py""".split(),
+    "difftest": """transform inputs frontends bounds process backends evidence oracle blame judging
+        generate reducer findings report
+        accuracy passes campaign bench api.py cli pytest_plugin.py __init__.py""".split(),
 }
 
 

@@ -23,7 +23,7 @@ GRACE_SECONDS = 20
 
 def stages(out):
     def tests(name, files):
-        paths = (f"tests/test_{file}.py" for file in files.split())
+        paths = (f"tests/gpu/{file}" for file in files.split())
         return name, ["-m", "pytest", "-q", f"--junitxml={out / name}.xml", *paths]
 
     def hlocheck(name, words, *paths):
@@ -34,8 +34,8 @@ def stages(out):
     return dict(
         [
             hlocheck("doctor", "doctor"),
-            tests("runtime", "runtime collectives gpu_callbacks"),
-            tests("kernels", "gpu gpu_linalg gpu_schemes fusion"),
+            tests("runtime", "runtime"),
+            tests("kernels", "test_gpu.py emit/test_gpu_linalg.py schemes fusion"),
             hlocheck("corpus", "corpus --backend gpu --jobs 4"),
             hlocheck("campaign", "fuzz --seed 1 --time 300 --jobs 4 --out", out / "findings"),
             hlocheck("bench-memory", f"bench {memory_bound}"),

@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from test_simulator import f32, i32, launch, u32
 
 from hlocheck import gpu
 from hlocheck.gpu import sim
 from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices.simulator import KernelFault
+from tests.gpu.sim.test_simulator import f32, i32, launch, u32
 
 # The manual's formulas: (row, column) of element `i`, for `g = lane >> 2` and `t = lane % 4`.
 HALVES = (

@@ -17,7 +17,7 @@ from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.findings.records import record, verdict_of
 from hlocheck.difftest.transform.runs import Run
 
-PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 PLUGIN = PROJECT["entry-points"]["pytest11"]["hlocheck"]
 X, Y = np.int32([5, 7]), np.int32([1, 2])
 

@@ -6,7 +6,6 @@ import models
 import numpy as np
 import pytest
 from support import hlo, normal, require_arch
-from test_cuda_device import machine  # noqa: F401 - a fixture
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.backends import GpuBackend
@@ -15,6 +14,7 @@ from hlocheck.gpu.analysis.masks import MaskAnalysis
 from hlocheck.gpu.analysis.tiling import FusionRegion, axis
 from hlocheck.gpu.sim.tensor_cores import Arithmetic
 from hlocheck.ir.values import flatten
+from tests.gpu.devices.test_cuda_device import machine  # noqa: F401 - a fixture
 
 
 def arguments(module, draw=normal):

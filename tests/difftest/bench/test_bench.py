@@ -6,13 +6,13 @@ import models
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from test_cuda_device import machine  # noqa: F401 - a fixture
 
 from hlocheck import difftest, gpu
 from hlocheck.difftest.bench import sass, timing
 from hlocheck.difftest.bench.workloads import bundled_names, load_workload
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.inputs.arguments import make_inputs
+from tests.gpu.devices.test_cuda_device import machine  # noqa: F401 - a fixture
 
 
 def bench(*words):

@@ -11,7 +11,6 @@ import pytest
 import reduction
 from click.testing import CliRunner
 from support import bundled, hlo, normal
-from test_backends import wrong_here
 
 from hlocheck import corpus, difftest, ir, ref
 from hlocheck.difftest import backends
@@ -22,6 +21,7 @@ from hlocheck.difftest.reducer.search import shrink
 from hlocheck.difftest.transform.resize import resized
 from hlocheck.difftest.transform.runs import Run
 from hlocheck.ir.rewrite import rewrite_module
+from tests.difftest.backends.test_backends import wrong_here
 
 
 def opcodes(module):

@@ -6,9 +6,9 @@ import fuzz_parsers
 import numpy as np
 import pytest
 from support import hlo
-from test_files import hlocheck
 
 from hlocheck import gpu, ir, ref
+from tests.ir.readers.test_files import hlocheck
 
 START = "HloModule m\nENTRY e {\n  x = f32[2] parameter(0)\n"
 

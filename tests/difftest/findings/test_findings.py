@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
-from test_grouping import found, unary
 
 from hlocheck import corpus, ir
 from hlocheck.difftest.backends import ReferenceBackend
@@ -21,8 +20,9 @@ from hlocheck.difftest.findings.causes import grouped
 from hlocheck.difftest.findings.known import known_faults, recognised
 from hlocheck.difftest.findings.markdown import write_lone_bug_report
 from hlocheck.difftest.findings.records import Evidence, Finding, save_finding
+from tests.difftest.findings.test_grouping import found, unary
 
-RELEASE = Path(__file__).with_name("released") / "65ec157"
+RELEASE = Path(__file__).parents[2] / "released" / "65ec157"
 POWER = "wrong-result-96cb855be0"
 
 

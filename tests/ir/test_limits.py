@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import scaling
 from support import hlo
-from test_files import hlocheck
 
 from hlocheck import corpus, gpu, ir, ref
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.cli import main
 from hlocheck.ir.limiting import NAMES, Limits, current_limits
+from tests.ir.readers.test_files import hlocheck
 
 
 def loop(test="NE", bound=7, step=2):

@@ -6,14 +6,14 @@ from importlib.resources import files
 import numpy as np
 import pytest
 from support import bundled, hlo, normal
-from test_runtime import THREE_LAUNCHES
-from test_simulator import launch
-from test_tensor_cores import DYNAMIC
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices import cuda, nccl, tensor_maps
 from hlocheck.gpu.devices.base import OutOfMemoryError, Span
+from tests.gpu.runtime.test_runtime import THREE_LAUNCHES
+from tests.gpu.sim.test_simulator import launch
+from tests.gpu.sim.test_tensor_cores import DYNAMIC
 
 fake_cupy = pytest.importorskip("fake_cupy", reason="needs CuPy installed", exc_type=ImportError)
 

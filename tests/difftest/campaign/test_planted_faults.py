@@ -94,7 +94,7 @@ def test_a_planted_fault_is_found_shrunk_and_replayed(
 
 
 def test_every_fault_of_the_benchmark_can_still_be_planted():
-    script = Path(__file__).parents[1] / "benchmarks/planted/faults.py"
+    script = Path(__file__).parents[3] / "benchmarks/planted/faults.py"
     faults = runpy.run_path(str(script))["load_faults"]()
     assert len({fault.name for fault in faults}) == len(faults) >= 40
     for fault in faults:

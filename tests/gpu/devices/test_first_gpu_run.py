@@ -16,8 +16,6 @@ import numpy as np
 import on_a_gpu
 import pytest
 from support import bundled, hlo, normal
-from test_cuda_device import fake_cupy, machine  # noqa: F401 - a fixture
-from test_runtime import THREE_LAUNCHES
 
 from hlocheck import gpu, ir, ref
 from hlocheck.difftest.backends.xla import XlaBackend
@@ -26,9 +24,11 @@ from hlocheck.difftest.bench.layouts import in_memory_order
 from hlocheck.gpu.codegen import cubin, nvrtc
 from hlocheck.gpu.devices import cluster, cuda, nccl
 from hlocheck.gpu.runtime import arrays
+from tests.gpu.devices.test_cuda_device import fake_cupy, machine  # noqa: F401 - a fixture
+from tests.gpu.runtime.test_runtime import THREE_LAUNCHES
 
 # ruff: noqa: F811
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 STEP = hlo(
     "w = f32[3,5] parameter(0)\nx = f32[3,5] parameter(1)\nr = tuple(add(w, x), multiply(w, x))",
     "input_output_alias={ {0}: (0, {}) }",
@@ -83,8 +83,8 @@ def test_tests_collect_without_ray_or_playwright(monkeypatch):
     for name in ("ray", "playwright"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(pytest.skip.Exception, match="ray"):
-        runpy.run_path(str(ROOT / "tests/test_ray.py"))
-    runpy.run_path(str(ROOT / "tests/test_report.py"))
+        runpy.run_path(str(ROOT / "tests/difftest/campaign/test_ray.py"))
+    runpy.run_path(str(ROOT / "tests/difftest/report/test_report.py"))
 
 
 @pytest.mark.parametrize(("kind", "platforms"), [("cuda", None), ("simulator", "cpu")])
