@@ -18,7 +18,8 @@ from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
 from hlocheck.difftest.campaign import trials
 from hlocheck.difftest.campaign.trials import TrialSettings
-from hlocheck.difftest.judging.checking import quick_check
+from hlocheck.difftest.evidence.policy import QUICK
+from hlocheck.difftest.judging import judge
 from hlocheck.difftest.process.workers import keep_freed_memory
 from hlocheck.difftest.report.state import BATCH
 from hlocheck.difftest.transform.runs import Run
@@ -42,7 +43,7 @@ def _batch(
     with mock.patch.object(trials, "SCOUTS", 0):
         runs = {n: trials.numbered_run(settings, n) for n in range(first, first + count)}
     # In a worker, since XLA aborts on some.
-    runs = {n: r for n, r in runs.items() if quick_check(r.module, r.device_args, xla)}
+    runs = {n: r for n, r in runs.items() if judge(r.module, r.device_args, xla, QUICK).verdict}
     check = partial(_check, settings, list(runs))
     seconds["the check, as a campaign does it"] = _cpu_seconds(check)
     for run in runs.values():

@@ -14,8 +14,7 @@ from .frontends.jax_functions import Traced, is_function, trace
 from .generate.example import Example
 from .inputs.arguments import default_devices
 from .inputs.modules import as_module
-from .judging.checking import briefly, check_with, prepared
-from .judging.draws import check_made_up
+from .judging import judge
 from .oracle.verdict import Verdict
 from .reducer.predicates import reduce_failure
 from .transform.runs import DeviceArgs, Run
@@ -64,9 +63,8 @@ def check(
     )
     _, arrays, names = subject if is_function(module) or not original else original
     given = {"against": original and original.module, "names": names}
-    if arrays is None:
-        return check_made_up(subject.module, executor, policy, seed, **given)[0]
-    return check_with(subject.module, [arrays], executor, policy, **given)
+    device_args = None if arrays is None else [arrays]
+    return judge(subject.module, device_args, executor, policy, seed=seed, **given).verdict
 
 
 def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:
@@ -98,14 +96,13 @@ def reduce(
     policy = Policy(strict, rtol, atol, repeat)
     executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
     subject, arrays, _ = loaded(module, args, kwargs, executor)
-    if arrays is None:
-        verdict, device_args = check_made_up(subject, executor, policy, seed, conclude=briefly)
-    else:
+    device_args = None
+    if arrays is not None:
         is_replicated = default_devices(subject) > 1 and all(isinstance(x, tuple) for x in arrays)
         device_args = [
             checked_arguments(subject, x) for x in (arrays if is_replicated else [arrays])
         ]
-        verdict = briefly(prepared(subject, device_args, executor, policy))
+    verdict, device_args, _ = judge(subject, device_args, executor, policy.brief, seed=seed)
     if not device_args:
         raise UnsupportedError(verdict.message)
     if verdict.verdict not in ("fail", "unsupported"):
@@ -130,7 +127,9 @@ def check_replicated(
 ) -> Verdict:
     """As `check`, for a per-device program with one list of arguments for each device."""
     policy = Policy(strict, rtol, atol, repeat)
-    return check_with(module, device_args, get_backend(backend, **options), policy, against)
+    return judge(
+        module, device_args, get_backend(backend, **options), policy, against=against
+    ).verdict
 
 
 def numerics(

@@ -18,8 +18,9 @@ from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.options import parse_backend
 from hlocheck.difftest.blame.culprit import guilty_passes
+from hlocheck.difftest.evidence.policy import QUICK
 from hlocheck.difftest.findings.signatures import complaint_in
-from hlocheck.difftest.judging.checking import quick_check
+from hlocheck.difftest.judging import judge
 from hlocheck.difftest.reducer.predicates import reduce_failure
 from hlocheck.difftest.transform.runs import Run
 
@@ -32,13 +33,13 @@ def facts(name, path, backend, options):
     options = options | (OPTIONS.get(path.stem, {}) if backend == "xla-gpu" else {})
     case, executor = corpus.load_case(path), get_backend(backend, **options)
     run, found = Run(case.module, case.device_args, options), {}
-    verdict = quick_check(run.module, run.device_args, executor)
+    verdict = judge(run.module, run.device_args, executor, QUICK).verdict
     if not verdict.failure:
         return {} if verdict else None
     if not name.startswith((f"{backend}/", "xla/")):  # Those are reduced already.
         run = reduce_failure(run, backend, verdict, REDUCE_SECONDS)
         verdict, found["module"] = (
-            quick_check(run.module, run.device_args, executor),
+            judge(run.module, run.device_args, executor, QUICK).verdict,
             str(run.module),
         )
     found |= {"failure": verdict.failure, "wrong_op": verdict.wrong_op, "signal": verdict.signal}

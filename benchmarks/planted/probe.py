@@ -8,8 +8,9 @@ from typing import Any
 
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.campaign.trials import PACK, TrialSettings, run_trials
+from hlocheck.difftest.evidence.policy import BOUNDS, QUICK
 from hlocheck.difftest.generate.guidance import Guidance
-from hlocheck.difftest.judging.checking import judge, quick_check
+from hlocheck.difftest.judging import judge
 from hlocheck.difftest.process.workers import keep_freed_memory
 
 DEVICES = (1, 1, 1, 4)
@@ -58,16 +59,16 @@ def failure(stored: bytes) -> str | None:
     run = pickle.loads(stored)
     # Most faults leave a module's kernels as they are.
     backend = get_backend("gpu", **{**run.options, "cache": True})
-    verdict, _ = judge(run.module, run.device_args, backend)
+    verdict = judge(run.module, run.device_args, backend, BOUNDS).verdict
     if verdict:  # A campaign runs each program twice, and the first run may spoil the second.
-        verdict, _ = judge(run.module, run.device_args, backend)
+        verdict = judge(run.module, run.device_args, backend, BOUNDS).verdict
     if verdict.verdict == "inconclusive":
-        verdict = quick_check(run.module, run.device_args, backend)
+        verdict = judge(run.module, run.device_args, backend, QUICK).verdict
     return verdict.failure or verdict.verdict if verdict.verdict in _FAULTY else None
 
 
 def account(stored: bytes) -> str:
     """Steering depends on the faults, so the seed alone would not give this module again."""
     run = pickle.loads(stored)
-    verdict = quick_check(run.module, run.device_args, get_backend("gpu", **run.options))
+    verdict = judge(run.module, run.device_args, get_backend("gpu", **run.options), QUICK).verdict
     return f"{verdict}\noptions: {run.options}\n{run.module}"

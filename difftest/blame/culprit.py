@@ -11,7 +11,7 @@ from ..backends.base import DescribesKernels, HasPasses
 from ..evidence.expectation import Expectation
 from ..evidence.kernels import judge_kernels
 from ..evidence.partitioned import first_departure
-from ..evidence.policy import QUICK, Policy
+from ..evidence.policy import QUICK, Blame, Effort, Policy
 from ..oracle.check import Check
 from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
@@ -33,8 +33,10 @@ def repeats_for(verdict: Verdict) -> int:
 
 def _again(verdict: Verdict, policy: Policy) -> Policy:
     """The least effort that shows this failure."""
-    thorough = policy.thorough and verdict.tier not in ("intervals", "tolerance")
-    return replace(policy, thorough=thorough, repeat=repeats_for(verdict))
+    is_plain = verdict.tier in ("intervals", "tolerance")
+    return replace(
+        policy, effort=Effort.QUICK if is_plain else policy.effort, repeat=repeats_for(verdict)
+    )
 
 
 def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Verdict:
@@ -225,7 +227,7 @@ def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
 
 
 def blamed(check: Check, verdict: Verdict) -> Verdict:
-    thorough = check.expected.policy.thorough
+    thorough = check.expected.policy.blame is Blame.FULL
     if verdict.verdict == "fail":
         verdict = with_culprit(check, verdict, search=thorough)
         verdict = _with_kernel(check, verdict) if thorough else verdict

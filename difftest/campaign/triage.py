@@ -10,6 +10,7 @@ from typing import Any
 from ...ir import Builder, HloError, Instruction
 from ...ir.types import F32, S32
 from ..backends import get_backend
+from ..evidence.policy import QUICK
 from ..findings.causes import Cause
 from ..findings.records import Evidence, failure_of, investigate, verdict_of
 from ..findings.signatures import (
@@ -21,7 +22,7 @@ from ..findings.signatures import (
 )
 from ..generate.choices import Choices
 from ..generate.mutation import NoMutantError
-from ..judging.checking import quick_check
+from ..judging import judge
 from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
@@ -117,7 +118,9 @@ def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
     if suspect.verdict.tier == "intervals":
         verdict = verdict_of(run, backend)
     else:
-        verdict = quick_check(run.module, run.device_args, get_backend(backend, **run.options))
+        verdict = judge(
+            run.module, run.device_args, get_backend(backend, **run.options), QUICK
+        ).verdict
     return Suspect(suspect.number, run, verdict) if failure_of(verdict) == suspect.failure else None
 
 
@@ -169,7 +172,9 @@ def _shrunk(suspect: Suspect, recipe: Recipe, backend: str, seconds: float) -> S
     shrink(draw, recipe.seed, still_fails, may_go_on)
     if best is suspect:
         return suspect
-    verdict = quick_check(best.run.module, best.run.device_args, executor)  # For its blame.
+    verdict = judge(
+        best.run.module, best.run.device_args, executor, QUICK
+    ).verdict  # For its blame.
     return replace(best, verdict=verdict) if symptom(verdict, executor) == wanted else suspect
 
 

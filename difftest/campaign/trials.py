@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ...ir import HloError, InputError, LimitError, Module, limits, parse
 from ..backends import Backend, ReferenceBackend, get_backend
 from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, WatchesPasses, traits_of
 from ..evidence.compare import same_bits
-from ..evidence.policy import QUICK
+from ..evidence.policy import BOUNDS, QUICK, Blame
 from ..evidence.running import run_backend
 from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
@@ -23,7 +23,7 @@ from ..generate.recipe import Generated, draw_module, validate
 from ..generate.sharded import SHARDED_ELEMENTS, draw_sharded
 from ..generate.swarm import NATIVE_ELEMENTS, SIMULATED_ELEMENTS, Scope
 from ..generate.usage import RARE_SHARE
-from ..judging.checking import judge, prepared, quick_check
+from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from .packing import Answered, can_be_packed, side_by_side
@@ -163,7 +163,7 @@ def _looks_wrong(run: Run, preview: Backend) -> bool:
     with contextlib.suppress(HloError):
         if same_bits(results, ReferenceBackend().run(module, args)):
             return False
-    return judge(module, args, Answered(preview, module, results))[0].verdict == "fail"
+    return judge(module, args, Answered(preview, module, results), BOUNDS).verdict.verdict == "fail"
 
 
 def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | None:
@@ -244,9 +244,11 @@ def _alone(name: str, candidate: Candidate) -> Trial:
     first, *others = candidate.runs
     backend = get_backend(name, **first.options)
     with _watched(backend, first.module, candidate.number):
-        verdict, failing = quick_check(first.module, first.device_args, backend), None
+        verdict, failing = judge(first.module, first.device_args, backend, QUICK).verdict, None
         for run in others if verdict.verdict in _NO_FAULT else ():
-            if (other := judge(run.module, run.device_args, backend)[0]).verdict == "fail":
+            if (
+                other := judge(run.module, run.device_args, backend, BOUNDS).verdict
+            ).verdict == "fail":
                 verdict, failing = other, run
                 break
     return candidate.trial(verdict, backend, failing)
@@ -261,11 +263,11 @@ def _member_verdicts(
         return None
     # For the copies that are judged step by step. The pack's own keeps the pack compiled.
     apart = get_backend(name, **pack.options)
-    checks = (
-        prepared(run.module, run.device_args, Answered(apart, run.module, [result]), QUICK)
+    policy = replace(QUICK, blame=Blame.NONE) if wants_evidence else BOUNDS
+    return [
+        judge(run.module, run.device_args, Answered(apart, run.module, [result]), policy).verdict
         for run, result in zip(members, outcome[0], strict=True)
-    )
-    return [x.verdict() if wants_evidence else x.first_verdict() for x in checks]
+    ]
 
 
 def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
@@ -298,7 +300,7 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
         middle = len(candidates) // 2
         trials = _together(name, candidates[:middle]) + _together(name, candidates[middle:])
     if failing and all(trial.verdict.verdict in _NO_FAULT for trial in trials):
-        verdict = quick_check(failing.module, failing.device_args, backend)
+        verdict = judge(failing.module, failing.device_args, backend, QUICK).verdict
         if verdict.verdict == "fail":
             trials[0] = candidates[0].trial(verdict, backend, failing)
     return trials

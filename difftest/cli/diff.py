@@ -11,8 +11,7 @@ from ..backends import Backend, get_backend
 from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
-from ..judging.checking import check_with
-from ..judging.draws import check_made_up
+from ..judging import judge
 from ..process.progress import listening
 from ..transform.runs import DeviceArgs, Run
 from .common import (
@@ -88,12 +87,10 @@ def diff(
                 else (module, None)
             )
             with activity(file) as say, listening(say):
-                if device_args:
-                    verdict = check_with(subject, device_args, executor, policy, against)
-                else:
-                    verdict, device_args = check_made_up(
-                        subject, executor, policy, given["seed"], given["devices"], against
-                    )
+                made_up = {"seed": given["seed"], "devices": given["devices"]}
+                verdict, device_args, _ = judge(
+                    subject, device_args, executor, policy, against=against, **made_up
+                )
             row, text = {"file": file, **asdict(verdict)}, str(verdict)
             if out and verdict.verdict == "fail" and not original:
                 finding = record(

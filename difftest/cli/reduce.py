@@ -16,8 +16,7 @@ from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
 from ..findings.records import record
 from ..inputs.arguments import make_inputs
-from ..judging.checking import briefly, prepared
-from ..judging.draws import check_made_up
+from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..reducer.edits import much_smaller
 from ..reducer.predicates import CommandTest, as_case
@@ -58,14 +57,15 @@ def _failure(
             with suppress(HloError):
                 if (small := attempt()).elements > LARGE:
                     break
-                verdict = briefly(prepared(small.module, small.device_args, executor, policy))
+                verdict = judge(small.module, small.device_args, executor, policy.brief).verdict
                 if verdict.failure:
                     click.echo("it fails with smaller arrays, and was not run whole", err=True)
                     return small, verdict
         click.echo("it has to be run whole, which may take longer than --time", err=True)
-    if run.device_args:
-        return run, briefly(prepared(run.module, run.device_args, executor, policy))
-    verdict, device_args = check_made_up(run.module, executor, policy, *made_up, conclude=briefly)
+    seed, devices = made_up
+    verdict, device_args, _ = judge(
+        run.module, run.device_args, executor, policy.brief, seed=seed, devices=devices
+    )
     if not device_args:
         raise UnsupportedError(verdict.message)
     return replace(run, device_args=device_args), verdict

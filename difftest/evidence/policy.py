@@ -1,9 +1,31 @@
 """How hard, and against what, a result is judged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from ...ir import InputError
+
+
+class Effort(IntEnum):
+    """Which sources of evidence are consulted. It never changes what counts as proof."""
+
+    BOUNDS = 0
+    """Only the sound bounds are checked, and no proof is sought, so nothing passes."""
+    QUICK = 1
+    """The work ends as soon as every array is proved, and only sound bounds can fail it."""
+    THOROUGH = 2
+    """Every source that might refute the result is consulted."""
+
+
+class Blame(IntEnum):
+    """How much work goes into explaining a verdict."""
+
+    NONE = 0
+    """The verdict has no culprit, no rows for its arrays, and no explanation."""
+    BRIEF = 1
+    """The first wrong instruction is named, but no kernel, rewrite or pass is searched for."""
+    FULL = 2
 
 
 @dataclass(frozen=True)
@@ -15,8 +37,8 @@ class Policy:
     """With either, floats are held to atol + rtol × |reference| in place of the tiers."""
     repeat: int | None = None
     """Runs of the backend. By default one, or many if it says that they are cheap."""
-    thorough: bool = True
-    """Otherwise only sound bounds fail it, and any evidence ends the work, as in a campaign."""
+    effort: Effort = Effort.THOROUGH
+    blame: Blame = Blame.FULL
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):
@@ -25,6 +47,15 @@ class Policy:
                 raise InputError(f"{name} must be a finite number, 0 or more, not {value!r}")
         if self.repeat is not None and not (isinstance(self.repeat, int) and self.repeat > 0):
             raise InputError(f"repeat must be a positive integer, not {self.repeat!r}")
+
+    @property
+    def thorough(self) -> bool:
+        return self.effort is Effort.THOROUGH
+
+    @property
+    def brief(self) -> "Policy":
+        """The same policy without the searches for blame, which cost less on a reduced module."""
+        return replace(self, blame=min(self.blame, Blame.BRIEF))
 
     @property
     def has_tolerance(self) -> bool:
@@ -38,4 +69,5 @@ class Policy:
 
 
 THOROUGH = Policy()
-QUICK = Policy(thorough=False)
+QUICK = Policy(effort=Effort.QUICK, blame=Blame.BRIEF)
+BOUNDS = Policy(effort=Effort.BOUNDS, blame=Blame.NONE)

@@ -12,7 +12,8 @@ from ..backends import Backend
 from ..bounds import result_bounds
 from ..bounds.interval import of
 from ..evidence.compare import wrong_elements
-from ..judging.checking import judge
+from ..evidence.policy import BOUNDS
+from ..judging import judge
 from ..transform.runs import Run
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 64
@@ -62,7 +63,7 @@ def _masks(bounds: Sequence[Any], results: Sequence[Any]) -> Iterator[tuple[str,
 
 def pictures_of(run: Run, backend: Backend, prefix: str = "") -> list[dict[str, Any]]:
     """Run it again, and map the arrays that come out wrong."""
-    _, results = judge(run.module, run.device_args, backend)
+    results = judge(run.module, run.device_args, backend, BOUNDS).results
     if results is None:
         return []
     bounds = result_bounds(run.module, run.device_args, backend.profile)

@@ -19,8 +19,8 @@ from ..backends import ReferenceBackend, get_backend
 from ..blame.culprit import guilty_passes, repeats_for
 from ..bounds import Interval
 from ..evidence.expectation import Expectation
-from ..evidence.policy import QUICK, Policy
-from ..judging.checking import briefly, check_with, judge, prepared
+from ..evidence.policy import BOUNDS, QUICK, Policy
+from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
@@ -105,7 +105,7 @@ def failure_of(verdict: Verdict) -> str | None:
 
 
 def verdict_of(run: Run, backend: str) -> Verdict:
-    return judge(run.module, run.device_args, get_backend(backend, **run.options))[0]
+    return judge(run.module, run.device_args, get_backend(backend, **run.options), BOUNDS).verdict
 
 
 def _as_case(run: Run, bounds: list[Any]) -> Case:
@@ -145,7 +145,7 @@ def investigate(
     failure = verdict.failure or verdict.verdict
     final = verdict
     if is_affordable or run is not original:
-        final = briefly(prepared(run.module, run.device_args, executor, policy))
+        final = judge(run.module, run.device_args, executor, policy.brief).verdict
     flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
     final = final if failure_of(final) == failure else verdict
     options = {name: value for name, value in run.options.items() if name != "cache"}
@@ -252,7 +252,7 @@ def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdic
     policy: dict[str, Any] = {"repeat": _FLAKY_REPLAYS} if finding.flaky else {}
     for name, _, value in (flag.removeprefix("--").partition("=") for flag in finding.flags):
         policy[name] = json.loads(value or "true")
-    return check_with(module, device_args, get_backend(backend, **options), Policy(**policy))
+    return judge(module, device_args, get_backend(backend, **options), Policy(**policy)).verdict
 
 
 def load_pictures(finding: Finding) -> list[dict[str, Any]]:

@@ -1,1 +1,46 @@
 """The one way from a module to a verdict."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...ir import Module, UnsupportedError
+from ..backends.base import Backend
+from ..evidence.policy import THOROUGH, Policy
+from ..oracle.verdict import Verdict
+from ..transform.runs import DeviceArgs
+from .checking import concluded, prepared
+from .draws import check_made_up
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    device_args: DeviceArgs
+    """The arguments that gave the verdict. It is empty if none could be made up."""
+    results: list[Any] | None = None
+    """What the backend returned for arguments that the caller gave."""
+
+
+def judge(
+    module: Module,
+    device_args: DeviceArgs | None,
+    backend: Backend,
+    policy: Policy = THOROUGH,
+    *,
+    against: Module | None = None,
+    names: Sequence[str] = (),
+    seed: int = 0,
+    devices: int | None = None,
+) -> Judgement:
+    """Run a module on a backend, and judge the result with the policy's level of effort.
+
+    Without `device_args`, arguments are made up from `seed`, for this many `devices`. With
+    `against`, the result is held to what that module may give. `names` are the result arrays'.
+    """
+    try:
+        if not device_args:
+            return Judgement(*check_made_up(module, backend, policy, seed, devices, against, names))
+        check = prepared(module, device_args, backend, policy, against, names)
+        return Judgement(concluded(check), device_args, check.results)
+    except UnsupportedError as error:
+        refusal = Verdict("unsupported", backend.name, backend.device, message=str(error))
+        return Judgement(refusal, device_args or [])

@@ -1,18 +1,17 @@
-"""The one way from a module and its arguments to a verdict."""
+"""Judges a module on one set of arguments."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from ...ir import InputError, Module, Shape, UnsupportedError, verify
+from ...ir import InputError, Module, Shape, verify
 from ...ir.devices import is_global
 from ..backends.base import Backend, HasNotes
-from ..blame.culprit import blamed, with_culprit, with_partitioner
+from ..blame.culprit import blamed
 from ..blame.explaining import explained
 from ..bounds.profile import optimizing
 from ..evidence.expectation import Expectation
 from ..evidence.partitioned import Partitioned
-from ..evidence.policy import QUICK, Policy
+from ..evidence.policy import Blame, Policy
 from ..oracle.check import Check
 from ..oracle.verdict import Verdict
 from ..transform.runs import DeviceArgs
@@ -58,46 +57,15 @@ def prepared(
 def concluded(check: Check) -> Verdict:
     """The whole verdict, with its blame and its figures."""
     expected, backend, verdict = check.expected, check.backend, check.verdict()
+    if expected.policy.blame is Blame.NONE:
+        return verdict
     ran = backend.inner if isinstance(backend, Partitioned) else backend
     notes = ran.notes(check.subject) if isinstance(ran, HasNotes) and check.results else []
     verdict = explained(check, blamed(check, verdict))
-    if expected.policy.strict and expected.policy.thorough and verdict.failure == "wrong result":
+    is_searching = expected.policy.blame is Blame.FULL
+    if expected.policy.strict and is_searching and verdict.failure == "wrong result":
         against = None if check.subject is expected.module else expected.module
         policy = replace(expected.policy, strict=False)
         if prepared(check.subject, expected.device_args, ran, policy, against).verdict():
             notes.append("this is only rounding: without --strict, it passes")
     return replace(verdict, message="\n".join(filter(None, [verdict.message, *notes])))
-
-
-def check_with(
-    module: Module,
-    device_args: DeviceArgs,
-    backend: Backend,
-    policy: Policy,
-    against: Module | None = None,
-    names: Sequence[str] = (),
-) -> Verdict:
-    try:
-        return concluded(prepared(module, device_args, backend, policy, against, names))
-    except UnsupportedError as error:
-        return Verdict("unsupported", backend.name, backend.device, message=str(error))
-
-
-def quick_check(module: Module, device_args: DeviceArgs, backend: Backend) -> Verdict:
-    """For campaigns: one run, failures by sound bounds alone, and no search for a pass."""
-    return check_with(module, device_args, backend, QUICK)
-
-
-def briefly(check: Check) -> Verdict:
-    """Without the searches for blame, which cost less once the module is small."""
-    verdict = with_culprit(check, check.verdict(), search=False)
-    return explained(check, with_partitioner(check, verdict))
-
-
-def judge(module: Module, device_args: DeviceArgs, backend: Backend) -> tuple[Verdict, Any]:
-    """Only whether the results are allowed, so never a pass. Also gives them, if there are any."""
-    try:
-        check = prepared(module, device_args, backend, QUICK)
-    except UnsupportedError as error:
-        return Verdict("unsupported", backend.name, backend.device, message=str(error)), None
-    return check.first_verdict(), check.results

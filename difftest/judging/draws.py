@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ir import ExecutionError, LimitError, Module, UnsupportedError, limits
+from ...ir import ExecutionError, LimitError, Module, limits
 from ...ir.values import flatten
 from ...ref.numerics import Array, native, type_of
 from ..backends.base import Backend
 from ..backends.local import ReferenceBackend
 from ..blame.explaining import listed
 from ..bounds.interval import is_inexact
-from ..evidence.policy import Policy
+from ..evidence.policy import Effort, Policy
 from ..evidence.room import require_room
 from ..inputs.arguments import DENSE_STYLES, default_devices, exact_draws, make_inputs
 from ..oracle.check import Check
@@ -127,7 +127,6 @@ def check_made_up(
     devices: int | None = None,
     against: Module | None = None,
     names: Sequence[str] = (),
-    conclude: Callable[[Check], Verdict] = concluded,
 ) -> tuple[Verdict, DeviceArgs]:
     """The verdict, and the arguments that gave it."""
     meant = against or module
@@ -137,20 +136,17 @@ def check_made_up(
         args = make_inputs(meant, seed, devices, style)
         return prepared(module, args, backend, policy, against, names)
 
-    try:
-        require_room(meant, devices or default_devices(meant))
-        check, unexercised = _liveliest(draw, takes_arguments(meant))
-        verdict = conclude(check)
-    except UnsupportedError as error:
-        return Verdict("unsupported", backend.name, backend.device, message=str(error)), []
+    require_room(meant, devices or default_devices(meant))
+    check, unexercised = _liveliest(draw, takes_arguments(meant))
+    verdict = concluded(check)
     expected = check.expected
     if verdict.verdict in ("fail", "unsupported"):
         return verdict, expected.device_args
     for kind in [] if expected.is_large or policy.has_tolerance else exact_draws(meant, seed):
         with suppress(ExecutionError), limits(max_loop_trips=64 + 8 * expected.longest_loop):
-            other = draw(*kind, replace(policy, thorough=False, repeat=1))
+            other = draw(*kind, replace(policy, effort=Effort.QUICK, repeat=1))
             if (found := other.verdict()).failure:
-                found = min(conclude(draw(*kind)), found, key=lambda x: not x.failure)
+                found = min(concluded(draw(*kind)), found, key=lambda x: not x.failure)
                 note = "this is on made-up inputs of small whole numbers; others gave no failure"
                 found = replace(found, message="\n".join(filter(None, [found.message, note])))
                 return found, other.expected.device_args

@@ -30,6 +30,7 @@ from ..evidence.kernels import judge_kernels
 from ..evidence.noise import LOUD, careful
 from ..evidence.nonfinite import NonFinite
 from ..evidence.partitioned import Partitioned
+from ..evidence.policy import Effort
 from ..evidence.running import run_backend
 from ..evidence.spread import Fit, small
 from ..evidence.step import StepNotes, Support
@@ -326,6 +327,8 @@ class Check:
         """With no blame and no explanation yet."""
         verdict, expected = self.first_verdict(), self.expected
         if verdict.verdict != "inconclusive" or self.results is None:
+            return verdict
+        if expected.policy.effort is Effort.BOUNDS:
             return verdict
         self.weigh()
         is_thorough = expected.policy.thorough and not expected.policy.has_tolerance

@@ -14,10 +14,11 @@ from ..bounds.profile import optimizing
 from ..evidence.compare import same_bits
 from ..evidence.expectation import Expectation
 from ..evidence.partitioned import Partitioned
-from ..evidence.policy import Policy
+from ..evidence.policy import Blame, Policy
 from ..inputs.arguments import with_filled_constants
-from ..judging.checking import briefly, check_with, is_partition_of, prepared, same_signature
-from ..judging.draws import check_made_up, telling_inputs
+from ..judging import judge
+from ..judging.checking import concluded, is_partition_of, same_signature
+from ..judging.draws import telling_inputs
 from ..oracle.check import Check
 from ..oracle.verdict import Verdict
 from ..process.progress import doing
@@ -27,7 +28,7 @@ from ..transform.surgery import without_calls
 from .dumps import Stage, changing, dumped_modules
 from .running import StageBackend, with_signature_of
 
-_POLICY = Policy(repeat=1)
+_POLICY = Policy(repeat=1, blame=Blame.BRIEF)
 _BACKEND = StageBackend()
 
 
@@ -104,8 +105,10 @@ class _Walk:
             and same_signature(module, before)
             and before is not self.whole
         ):
-            return briefly(prepared(module, self._arguments(backend), _BACKEND, _POLICY, before))
-        return briefly(prepared(module, self.expected.device_args, _BACKEND, _POLICY, before))
+            return judge(
+                module, self._arguments(backend), _BACKEND, _POLICY, against=before
+            ).verdict
+        return judge(module, self.expected.device_args, _BACKEND, _POLICY, against=before).verdict
 
     def judge(self, stage: _Known, is_midway: bool) -> Verdict:
         """Raises HloError if it cannot be run."""
@@ -115,7 +118,7 @@ class _Walk:
         with suppress(ExecutionError):  # The check tells a hang from a limit.
             results = backend.run(module, self.expected.device_args)
         if results is None or not same_bits(results, self.before.results):
-            verdict = briefly(check)
+            verdict = concluded(check)
         if (
             verdict.failure not in (None, "wrong result", "hang")
             or verdict.verdict == "unsupported"
@@ -252,7 +255,7 @@ def through_backend(
     if not isinstance(backend, HasDumps):
         raise InputError(f"the {backend.name} backend cannot dump its passes")
     if not device_args:
-        tried, device_args = check_made_up(module, backend, _POLICY, **given, conclude=briefly)
+        tried, device_args, _ = judge(module, None, backend, _POLICY, **given)
         if not device_args:
             raise UnsupportedError(tried.message)
     with tempfile.TemporaryDirectory() as folder:
@@ -266,7 +269,7 @@ def through_backend(
     found = replace(found, file=found.file and Path(found.file).name)
     if found.verdict == "fail":
         return found
-    if whole := check_with(module, device_args, backend, _POLICY):
+    if whole := judge(module, device_args, backend, Policy(repeat=1)).verdict:
         return found
     if whole.failure == "wrong result" and found.verdict == "pass":
         message = "no pass changes the meaning, but the result is wrong: suspect the generated code"

@@ -12,9 +12,8 @@ from ...ir import InputError
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..backends.base import Backend, traits_of
-from ..evidence.expectation import Expectation
-from ..evidence.policy import QUICK, Policy
-from ..oracle.check import Check
+from ..evidence.policy import QUICK, Blame, Effort, Policy
+from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..process.crashes import complaint, manner_of_death
 from ..transform.runs import Run
@@ -43,7 +42,8 @@ class _SameFailure:
     def __init__(self, run: Run, backend: str | Backend, verdict: Verdict, policy: Policy) -> None:
         executor = get_backend(backend, **run.options)
         self.backend, self.symptom = backend, symptom(verdict, executor)
-        self.policy = replace(policy, thorough=verdict.tier not in _FIRST_TIERS, repeat=1)
+        effort = Effort.BOUNDS if verdict.tier in _FIRST_TIERS else Effort.THOROUGH
+        self.policy = replace(policy, effort=effort, blame=Blame.NONE, repeat=1)
         # Without this, a module that has two faults may end up showing the other.
         opcode = next(
             (x.opcode for x in run.module.entry.walk() if repr(x) == verdict.wrong_op), None
@@ -61,14 +61,11 @@ class _SameFailure:
         if self.opcodes and all(op.opcode not in self.opcodes for op in run.module.entry.walk()):
             return False
         executor = get_backend(self.backend, **run.options)
-        check = Check(
-            Expectation(run.module, run.device_args, executor.profile, self.policy), executor
-        )
-        verdict = check.verdict() if self.policy.thorough else check.first_verdict()
+        verdict = judge(run.module, run.device_args, executor, self.policy).verdict
         if symptom(verdict, executor) != self.symptom:
             return False
         if verdict.tier in _FIRST_TIERS:  # From here on, keep to what needs no later tier.
-            self.policy = replace(self.policy, thorough=False)
+            self.policy = replace(self.policy, effort=Effort.BOUNDS)
         return True
 
 

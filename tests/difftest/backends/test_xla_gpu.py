@@ -15,8 +15,9 @@ from hlocheck import difftest, ir
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.xla_gpu import memory
 from hlocheck.difftest.backends.xla_gpu.targets import target_spec
+from hlocheck.difftest.evidence.policy import QUICK
 from hlocheck.difftest.findings.reproducer import standalone_script
-from hlocheck.difftest.judging.checking import quick_check
+from hlocheck.difftest.judging import judge
 from hlocheck.difftest.transform.runs import Run
 
 needs_plugin = pytest.mark.skipif(
@@ -99,7 +100,7 @@ def test_tritons_hopper_kernels(element, tma, marks):
 )
 def test_loops_and_collectives(name, options):
     case = bundled(name)
-    assert quick_check(case.module, case.device_args, get_backend("xla-gpu", **options))
+    assert judge(case.module, case.device_args, get_backend("xla-gpu", **options), QUICK).verdict
 
 
 @needs_plugin
@@ -229,12 +230,15 @@ def test_a_stray_read_is_a_fault_a_note_or_a_finding(monkeypatch):
     module, args = hlo(SQUARE), [[normal(40, 3)]]
     load = r"(ld\.global\.nc\.b32\s+%r\d+, \[(%rd\d+))\];"
     with monkeypatch.context() as patch:
-        verdict = quick_check(module, args, with_edited_ptx(patch, load, r"\1+4];"))
+        verdict = judge(module, args, with_edited_ptx(patch, load, r"\1+4];"), QUICK).verdict
     assert verdict.failure == "bounds" and re.search(r"at line \d+, `ld\.global", verdict.message)
     backend = with_edited_ptx(monkeypatch, load, r"\1]; { .reg .b32 v; ld.global.b32 v, [\2+4]; }")
-    assert quick_check(module, args, backend) and "discards the value" in backend.notes(module)[0]
+    assert (
+        judge(module, args, backend, QUICK).verdict
+        and "discards the value" in backend.notes(module)[0]
+    )
     strict = get_backend("xla-gpu", discarded_reads="fail")
-    assert quick_check(module, args, strict).failure == "discarded-read"
+    assert judge(module, args, strict, QUICK).verdict.failure == "discarded-read"
 
 
 @needs_plugin
@@ -257,7 +261,7 @@ def test_drawn_choices_compile():
         "triton_warps",
         "xla_gpu_enable_triton_gemm",
     } <= everything.keys()
-    assert quick_check(module, [[normal(40, 3)]], get_backend("xla-gpu", **everything))
+    assert judge(module, [[normal(40, 3)]], get_backend("xla-gpu", **everything), QUICK).verdict
 
 
 @needs_plugin
@@ -277,7 +281,7 @@ def test_the_faulty_dots_are_right_with_a_longer_tile(name):
     """This is the evidence that the faults are not the simulator's."""
     case = bundled(f"xla-gpu/{name}")
     backend = get_backend("xla-gpu", triton_tile="16x8x32", triton_warps=2)
-    assert quick_check(case.module, case.device_args, backend)
+    assert judge(case.module, case.device_args, backend, QUICK).verdict
 
 
 @needs_plugin
@@ -326,5 +330,5 @@ def test_no_false_alarm(name):
 @needs_plugin
 def test_a_negative_trip_count_is_no_trips():
     case = bundled("xla/loop_whose_counter_wraps")
-    verdict = quick_check(case.module, case.device_args, get_backend("xla-gpu"))
+    verdict = judge(case.module, case.device_args, get_backend("xla-gpu"), QUICK).verdict
     assert verdict.failure == "wrong result"

@@ -14,11 +14,12 @@ from hlocheck.difftest import campaign
 from hlocheck.difftest.backends import ReferenceBackend, get_backend
 from hlocheck.difftest.backends.partitioning import own_invalid_ops_as_crashes, require_partitioned
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.evidence.policy import BOUNDS
 from hlocheck.difftest.findings.causes import Instance
 from hlocheck.difftest.generate.choices import SeededChoices
 from hlocheck.difftest.generate.sharded import draw_sharded
 from hlocheck.difftest.generate.swarm import Scope
-from hlocheck.difftest.judging.checking import judge
+from hlocheck.difftest.judging import judge
 from hlocheck.difftest.reducer.search import shrink
 from hlocheck.difftest.reducer.sharding_edits import has_whole_regions
 from hlocheck.difftest.transform.runs import Run
@@ -87,7 +88,7 @@ def test_generated_modules_have_every_kind_of_sharding_and_are_partitioned_right
         ir.verify(module)
         assert is_sharded(module)
         assert has_whole_regions(module)
-        verdict, _ = judge(module, made.device_args, Partitioner())
+        verdict = judge(module, made.device_args, Partitioner(), BOUNDS).verdict
         assert verdict.verdict == "inconclusive", f"{verdict}\n{module}"
         kinds.update(kinds_in(module))
     assert len(kinds) == 10, kinds
@@ -132,7 +133,9 @@ def test_a_part_of_a_narrow_product_may_be_rounded():
     text = """x = f16[3] parameter(0), sharding={devices=[2]0,1}\none = f16[] constant(1)
         y = reduce(x, one), dimensions={0}, to_apply={multiply f16}"""
     x = np.full(3, -0.3083, np.float16)
-    assert judge(hlo(text, "num_partitions=2"), [[x]], Partitioner())[0].verdict != "fail"
+    assert (
+        judge(hlo(text, "num_partitions=2"), [[x]], Partitioner(), BOUNDS).verdict.verdict != "fail"
+    )
 
 
 @pytest.mark.parametrize("name", ["xla", "gpu"])
@@ -199,7 +202,9 @@ def test_the_reducer_leaves_two_devices_and_the_one_split_that_matters(
         b = s32[6,2] broadcast(r), dimensions={{0}}
         y = s32[6,2] custom-call(b), custom_call_target="Sharding", {second}"""
     run = Run(hlo(text, f"num_partitions=8{header}"), [[np.ones((6, 7), np.int32)]])
-    small = shrink(run, lambda r: bool(judge(r.module, r.device_args, Partitioner())[0].failure))
+    small = shrink(
+        run, lambda r: bool(judge(r.module, r.device_args, Partitioner(), BOUNDS).verdict.failure)
+    )
     stated = [s for op in small.module.entry.walk() for s in stated_shardings(small.module, op)]
     assert [(s.tiles, s.devices) for s in stated if s] == [((1, 2), (0, 1))]
     assert small.module.num_partitions == 2
