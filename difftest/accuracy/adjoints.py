@@ -16,7 +16,7 @@ from ...ir.ops.linalg import dot_axes
 from ...ref.numerics import Array, type_of, widest
 from ...ref.scalar import monoids
 from ..evidence.following import only_moves
-from ..evidence.spread import error_of
+from ..evidence.measures import error_of
 from .steps import HUGE, Evaluation, gap, inner, products
 
 Adjoints = Sequence[Array | None]

@@ -9,7 +9,7 @@ from ...ir.ops import RULES
 from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.reduction import can_round
-from ..evidence.spread import norm
+from ..evidence.measures import norm
 from .steps import HUGE, Evaluation, error_from, gap
 
 Kind = Literal[

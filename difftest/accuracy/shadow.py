@@ -13,7 +13,7 @@ from ...ir.values import flatten
 from ...ref.numerics import convert, widest
 from ..bounds.interval import is_inexact
 from ..evidence.following import Following, happens_once, is_shared, only_moves, values_of
-from ..evidence.spread import norm
+from ..evidence.measures import norm
 from ..process.progress import doing
 from .computers import AsWritten, OnBackend, as_operands
 from .steps import Evaluation, Shadowed, error_from, gap

@@ -11,7 +11,7 @@ from ...ir import Instruction
 from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact
 from ..evidence.following import Trips
-from ..evidence.spread import norm, relative
+from ..evidence.measures import norm, relative
 
 HUGE = 1e100
 """The distance of a NaN or an infinity from anything else. Its square is still finite."""

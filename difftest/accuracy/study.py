@@ -13,7 +13,7 @@ from ...ir.values import flatten
 from ...ref.numerics import Array, type_of, widest
 from ...ref.running import on_devices
 from ..evidence.following import Computer
-from ..evidence.spread import norm
+from ..evidence.measures import norm
 from ..transform.runs import DeviceArgs
 from .computers import AsWritten
 from .kinds import Kind

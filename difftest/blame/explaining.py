@@ -11,8 +11,8 @@ from ..bounds.allowances import needed
 from ..bounds.interval import is_inexact
 from ..evidence.compare import mismatches_in
 from ..evidence.freedoms import freedoms
+from ..evidence.measures import error_of
 from ..evidence.nonfinite import NonFinite, non_finite_origins
-from ..evidence.spread import error_of
 from ..oracle.check import Check, Leaf
 from ..oracle.verdict import Output, Verdict
 from .culprit import first_non_finite

@@ -12,7 +12,8 @@ from ...ir.values import flatten
 from ...ref.numerics import Array, native, type_of, widest
 from ..bounds.interval import Interval, Value, is_inexact, of, unit_roundoff
 from ..bounds.pieces import blocks
-from .spread import Fit, error_of, norm, relative
+from .measures import error_of, norm, relative
+from .spread import Fit
 
 _NARROW_ULPS = 64
 """A bound no wider than this, in f32 or f64, is itself evidence. For a narrow type it is 1."""

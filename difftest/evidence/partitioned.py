@@ -19,7 +19,7 @@ from ..transform.runs import DeviceArgs
 from ..transform.surgery import entry_values, returning, without_calls
 from .compare import same_bits
 from .expectation import Expectation
-from .spread import error_of
+from .measures import error_of
 from .step import StepNotes
 from .stepwise import Steps, judge_steps
 

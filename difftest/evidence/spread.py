@@ -13,6 +13,7 @@ from ...ir.types import BF16, ElementType
 from ...ref.numerics import Array, native, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.pieces import blocks
+from .measures import deviations, error_of, relative, sizes_of
 
 _FEWEST_IN_A_POOL = 32
 _WIDEST_GAP = 8
@@ -38,58 +39,6 @@ def small(unit: float, element: ElementType) -> float:
     """
     own = unit_roundoff(element)
     return max(0.8 * math.sqrt(max(min(unit, unit_roundoff(BF16)), own)), 2.5 * own)
-
-
-def _deviations(values: Array, centre: Array) -> Array:
-    """Infinite where only one is finite, or where they are different kinds of non-finite."""
-    x, y = widest(native(values)).ravel(), widest(native(centre)).ravel()
-    apart = np.abs(x - y)
-    if not np.isfinite(apart).all():
-        apart[np.isnan(apart)] = np.inf
-        apart[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
-    return apart
-
-
-def _sizes(x: Array) -> Array:
-    sizes = np.abs(widest(native(x))).ravel()
-    sizes[~np.isfinite(sizes)] = 0
-    return sizes
-
-
-@np.errstate(all="ignore")
-def norm(x: Array) -> float:
-    """Of the finite elements, with no overflow on the way."""
-    parts = []
-    for at in blocks(x.shape):
-        largest = float((sizes := _sizes(x[at])).max(initial=0))
-        parts.append(largest and largest * float(np.linalg.norm(sizes / largest)))
-    return math.hypot(*parts)
-
-
-def relative(amount: float, size: float) -> float:
-    """1 where there is nothing to measure it against."""
-    ratio = amount / size if size else float(amount > 0)
-    return ratio if math.isfinite(ratio) else 1.0
-
-
-@np.errstate(all="ignore")
-def error_of(actual: Array, reference: Array) -> float:
-    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
-    if actual.shape != reference.shape or actual.dtype != reference.dtype:
-        return 1.0
-    parts = blocks(actual.shape)
-    if not is_inexact(type_of(reference)):
-        differing = sum(int((actual[at] != reference[at]).sum()) for at in parts)
-        return relative(differing, actual.size)
-    apart, is_finite = [], True
-    for at in parts:
-        if actual[at].tobytes() == reference[at].tobytes():
-            continue
-        deviations = _deviations(actual[at], reference[at])
-        apart.append(norm(deviations))
-        is_finite &= bool(np.isfinite(deviations).all())
-    error = relative(math.hypot(*apart), norm(reference)) if any(apart) else 0.0
-    return error if is_finite else max(error, 1.0)
 
 
 def _binades(x: Array) -> Array:
@@ -155,7 +104,7 @@ class Spread:
         squares, largest = np.zeros((2, len(self._counts)))
         for at in blocks(values.shape):
             pools = self._pools(at)
-            apart = _sizes(values[at]) if centre is None else _deviations(values[at], centre[at])
+            apart = sizes_of(values[at]) if centre is None else deviations(values[at], centre[at])
             apart = apart if keeps_infinite else np.where(np.isinf(apart), 0, apart)
             apart = apart * np.ldexp(1.0, -self._exponents)[pools]
             squares += np.bincount(pools, apart * apart, len(squares))
@@ -211,7 +160,7 @@ class Spread:
         reaches = self._reaches()
         reaches = np.where(reaches < 1e100, np.ldexp(reaches, self._exponents), np.inf)
         for at in blocks(actual.shape):
-            is_far = _deviations(actual[at], self.reference[at]) > reaches[self._pools(at)]
+            is_far = deviations(actual[at], self.reference[at]) > reaches[self._pools(at)]
             wrong[at] = is_far.reshape(wrong[at].shape)
         return wrong
 

@@ -19,8 +19,9 @@ from ..bounds.pieces import pieces
 from ..bounds.reduction import can_round
 from .compare import Mismatch, by_bound, differs, mismatches_in, same_bits
 from .identities import worst_residual
+from .measures import error_of
 from .noise import Noisy, careful
-from .spread import Fit, Spread, error_of, small
+from .spread import Fit, Spread, small
 
 CHOICES = frozenset(
     "sort topk floor ceil round-nearest-even round-nearest-afz sign reduce-precision".split()
