@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hlocheck.difftest.bounds.observer import BOUNDS
+from hlocheck.difftest.bounds.interpreter import BOUNDS
 from hlocheck.difftest.generate.draft import GENERATORS
 from hlocheck.difftest.generate.recipe import NOT_GENERATED
 from hlocheck.gpu.passes import lowerings

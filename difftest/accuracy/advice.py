@@ -9,10 +9,10 @@ from ...ir import Instruction, Module
 from ...ir.values import flatten
 from ...ref.running import on_devices
 from ..bounds.interval import is_inexact, unit_roundoff
-from ..evidence.following import Following, happens_once, values_of
+from ..evidence.following import TrackingInterpreter, happens_once, values_of
 from ..process.progress import doing
 from ..transform.runs import DeviceArgs
-from .computers import AsWritten, wider
+from .computers import WrittenEvaluator, wider
 from .study import Study, studied
 
 _MOST_KEPT, _MOST_ROUNDS = 24, 12
@@ -33,12 +33,12 @@ class _Held:
     value: Any
 
 
-class _Trial(Following):
+class _Trial(TrackingInterpreter):
     def given(self, parameter: Instruction, array: Any) -> _Held:
         return _Held(array)
 
     def step(self, op: Instruction, operands: Sequence[Any]) -> list[Any]:
-        return list(map(_Held, flatten(self.computer.apply(op, values_of(list(operands))))))
+        return list(map(_Held, flatten(self.evaluator.apply(op, values_of(list(operands))))))
 
 
 def _can_widen(op: Instruction) -> bool:
@@ -53,8 +53,8 @@ def widening(
 
     def error_with(ops: Sequence[Instruction]) -> float:
         doing(f"trying {len(ops)} instructions in a wider type")
-        computer = partial(AsWritten, kept=frozenset(ops))
-        results = on_devices(module, device_args, _Trial, computer_type=computer)
+        evaluator = partial(WrittenEvaluator, kept=frozenset(ops))
+        results = on_devices(module, device_args, _Trial, evaluator_type=evaluator)
         return study.worst_error([flatten(values_of(x)) for x in results])
 
     kept: list[Instruction] = []
@@ -73,7 +73,7 @@ def widening(
         best = min(best, (list(kept), error), key=lambda tried: tried[1])
         if error <= target or len(kept) == _MOST_KEPT:
             break
-        latest = studied(module, device_args, partial(AsWritten, kept=frozenset(kept)))
+        latest = studied(module, device_args, partial(WrittenEvaluator, kept=frozenset(kept)))
     kept, error = best
     for op in reversed(kept) if error <= target else ():
         rest = [x for x in kept if x is not op]

@@ -16,7 +16,7 @@ from ...ir.manual import has_manual_region
 from ...ir.values import checked_arguments, flatten
 from ...ref.running import check_runnable
 from ..backends.base import Backend
-from ..evidence.following import Computer
+from ..evidence.following import InstructionEvaluator
 from ..evidence.nonfinite import NonFinite, Sighting, first_made
 from ..inputs.arguments import make_inputs
 from ..transform.runs import DeviceArgs
@@ -24,7 +24,7 @@ from ..transform.sources import original, source_of
 from ..transform.surgery import without_calls
 from . import page, text
 from .advice import default_target, widening
-from .computers import AsWritten, Copies, OnBackend, wider
+from .computers import BackendEvaluator, Copies, WrittenEvaluator, wider
 from .results import Advice, Kept, Loss, NonFiniteOrigin, OutputError
 from .study import Study, studied
 
@@ -62,13 +62,13 @@ class Numerics:
         self._names = list(names) or [f"result{f' {n}' * (count > 1)}" for n in range(count)]
         self.target, self.notes = target or default_target(module), list(notes)
         self.computed_by = f"{backend.name} ({backend.device})" if backend else "the reference"
-        computer: Callable[..., Computer] = AsWritten
+        evaluator: Callable[..., InstructionEvaluator] = WrittenEvaluator
         if backend:
             if has_manual_region(module):
                 raise UnsupportedError("a backend cannot return the values inside a shard_map")
-            computer = partial(OnBackend, copies=Copies(self._module, self._args, backend))
+            evaluator = partial(BackendEvaluator, copies=Copies(self._module, self._args, backend))
         keeps_excess = bool(backend and not backend.profile.rounds_each_op)
-        self._study = studied(self._module, self._args, computer, keeps_excess, bool(backend))
+        self._study = studied(self._module, self._args, evaluator, keeps_excess, bool(backend))
         self._has_backend, self._causes = bool(backend), self._study.causes()
         results = self._study.results
         if backend:
@@ -85,7 +85,7 @@ class Numerics:
             for op, share, kind, magnified in self._causes
             if share >= _LEAST_SHARE
         )
-        self._sighting, reached = self._first_made(computer)
+        self._sighting, reached = self._first_made(evaluator)
         self.first_nonfinite = self._sighting and self._origin(self._sighting, reached)
 
     def _site(self, op: Instruction) -> tuple[str, str | None, str, str]:
@@ -119,10 +119,12 @@ class Numerics:
             found[truth.number] = max(rivals, key=lambda x: (x.nans, x.infinities, x.error))
         return tuple(found.values())
 
-    def _first_made(self, computer: Callable[..., Computer]) -> tuple[Sighting | None, list[int]]:
+    def _first_made(
+        self, evaluator: Callable[..., InstructionEvaluator]
+    ) -> tuple[Sighting | None, list[int]]:
         study = self._study
         is_spoilt = any(NonFinite.of(x) for leaves in study.results for x in leaves)
-        if is_spoilt and (found := first_made(self._module, self._args, computer)):
+        if is_spoilt and (found := first_made(self._module, self._args, evaluator)):
             return found
         # x / inf is a finite 0, and as wrong as any NaN.
         spoiling = {x.op for x in self._causes if x.share >= _SPOILING_SHARE}

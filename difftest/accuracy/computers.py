@@ -17,7 +17,7 @@ from ...ref.precision import in_f64
 from ...ref.scalar import monoids
 from ..backends.base import Backend
 from ..bounds.interval import is_inexact
-from ..evidence.following import Computer, crosses_region, happens_once, only_moves
+from ..evidence.following import InstructionEvaluator, crosses_region, happens_once, only_moves
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import is_in_flight, returning, with_entry
 
@@ -40,7 +40,7 @@ def wider(element: ElementType) -> ElementType:
 
 
 @dataclass
-class InF64(Computer):
+class F64Evaluator(InstructionEvaluator):
     _twins: dict[Instruction, Computation] = field(default_factory=dict)
 
     @cached_property
@@ -77,7 +77,7 @@ def _summed_in_order(op: Instruction, operands: Sequence[Any]) -> Array | None:
 
 
 @dataclass
-class AsWritten(InF64):
+class WrittenEvaluator(F64Evaluator):
     """Every op rounds to its own type, but for those `kept` in a wider one.
 
     Such a value stays wide as it is moved about, and whatever uses it reads all its bits.
@@ -137,7 +137,7 @@ def _is_returned(op: Instruction) -> bool:
 
 
 @dataclass
-class OnBackend(AsWritten):
+class BackendEvaluator(WrittenEvaluator):
     """On several devices, what goes on inside loops and branches is the reference's."""
 
     copies: Copies | None = None

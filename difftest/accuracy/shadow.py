@@ -12,10 +12,10 @@ from ...ir import Instruction, LimitError
 from ...ir.values import flatten
 from ...ref.numerics import convert, widest
 from ..bounds.interval import is_inexact
-from ..evidence.following import Following, happens_once, is_shared, only_moves, values_of
+from ..evidence.following import TrackingInterpreter, happens_once, is_shared, only_moves, values_of
 from ..evidence.measures import norm
 from ..process.progress import doing
-from .computers import AsWritten, OnBackend, as_operands
+from .computers import BackendEvaluator, WrittenEvaluator, as_operands
 from .steps import Evaluation, Shadowed, error_from, gap
 from .tape import Tape
 
@@ -33,15 +33,15 @@ def _distance(xs: Sequence[Any], ys: Sequence[Any]) -> float:
 
 
 @dataclass
-class Shadowing(Following):
+class ShadowInterpreter(TrackingInterpreter):
     tapes: Sequence[Tape] = ()
     readings: dict[Instruction, Reading] = field(default_factory=dict)
     """Shared by the devices."""
     keeps_excess: bool = False
 
     def _exactly(self, op: Instruction, leaves: Sequence[Any]) -> list[Any]:
-        assert isinstance(self.computer, AsWritten)
-        return self.computer.exactly(op, as_operands(op, leaves))
+        assert isinstance(self.evaluator, WrittenEvaluator)
+        return self.evaluator.exactly(op, as_operands(op, leaves))
 
     def given(self, parameter: Instruction, array: Any) -> Shadowed:
         return Shadowed(array)
@@ -72,7 +72,7 @@ class Shadowing(Following):
     def step(self, op: Instruction, operands: Sequence[Any]) -> list[Shadowed]:
         doing(f"running %{op.name} beside its shadow")
         leaves = flatten(tuple(operands))
-        values = flatten(self.computer.apply(op, values_of(list(operands))))
+        values = flatten(self.evaluator.apply(op, values_of(list(operands))))
         # What is done once cannot be done again in f64, so its error starts afresh.
         if op.opcode == "constant" or (happens_once(op) and "-done" not in op.opcode):
             return list(map(Shadowed, values))
@@ -80,7 +80,7 @@ class Shadowing(Following):
             return [next((x for x in leaves if x.value is v), Shadowed(v)) for v in values]
         has_error = is_shared(op) or any(x.shadow is not None for x in leaves)
         may_round = not only_moves(op) and any(is_inexact(x.type) for x in op.shape.leaves())
-        if not (has_error or may_round or isinstance(self.computer, OnBackend)):
+        if not (has_error or may_round or isinstance(self.evaluator, BackendEvaluator)):
             return [Shadowed(x, depth=max((x.depth for x in leaves), default=0)) for x in values]
         exact = self._exactly(op, [x.value for x in leaves])
         truths = self._exactly(op, [x.truth for x in leaves]) if has_error else exact
@@ -120,8 +120,8 @@ class Shadowing(Following):
     def rejoin(self, op: Instruction, result: Any, departure: Any) -> Any:
         leaves = flatten(result)
         values = exact = [x.value for x in leaves]
-        if isinstance(self.computer, OnBackend) and op in self.computer.returned:
-            values = flatten(self.computer.returned[op])
+        if isinstance(self.evaluator, BackendEvaluator) and op in self.evaluator.returned:
+            values = flatten(self.evaluator.returned[op])
         if not departure and not _distance(values, exact):
             return result
         selector, truths = departure or (Shadowed(None), [x.truth for x in leaves])

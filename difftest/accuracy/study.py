@@ -12,12 +12,12 @@ from ...ir.limiting import current_limits
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of, widest
 from ...ref.running import on_devices
-from ..evidence.following import Computer
+from ..evidence.following import InstructionEvaluator
 from ..evidence.measures import norm
 from ..transform.runs import DeviceArgs
-from .computers import AsWritten
+from .computers import WrittenEvaluator
 from .kinds import Kind
-from .shadow import Reading, Shadowing
+from .shadow import Reading, ShadowInterpreter
 from .steps import HUGE, Shadowed, error_from, gap, inner, size_of, unmasked
 from .tape import Credit, Tape
 
@@ -121,14 +121,14 @@ class Study(NamedTuple):
 def studied(
     module: Module,
     device_args: DeviceArgs,
-    computer_type: Callable[..., Computer] = AsWritten,
+    evaluator_type: Callable[..., InstructionEvaluator] = WrittenEvaluator,
     keeps_excess: bool = False,
     may_be_wrong: bool = False,
 ) -> Study:
     count = max(len(device_args), module.num_partitions)
     most_bytes = current_limits().max_array_bytes / 4 / count
     tapes, readings = [Tape(n, most_bytes, may_be_wrong) for n in range(count)], {}
-    walk = partial(Shadowing, computer_type=computer_type, keeps_excess=keeps_excess)
+    walk = partial(ShadowInterpreter, evaluator_type=evaluator_type, keeps_excess=keeps_excess)
     results = list(
         map(flatten, on_devices(module, device_args, walk, tapes=tapes, readings=readings))
     )

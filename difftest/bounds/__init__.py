@@ -19,11 +19,11 @@ from . import (  # noqa: F401 - importing a family registers its rules
     reduction,
     sorting,
 )
+from .interpreter import IntervalInterpreter
 from .interval import Interval, UndecidableError
-from .observer import Observer
 from .profile import Profile
 
-__all__ = ["Interval", "Observer", "Profile", "UndecidableError", "result_bounds"]
+__all__ = ["Interval", "IntervalInterpreter", "Profile", "UndecidableError", "result_bounds"]
 
 
 def result_bounds(
@@ -32,4 +32,4 @@ def result_bounds(
     """For each device, what a right implementation may return. The arguments must be checked
     ones.
     """
-    return on_devices(module, device_args, Observer, profile=profile)
+    return on_devices(module, device_args, IntervalInterpreter, profile=profile)

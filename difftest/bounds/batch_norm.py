@@ -9,8 +9,8 @@ from ...ir import Builder, Computation, Instruction, Module, Shape
 from ...ir.builder import scalar_computation
 from ...ir.types import F32, ElementType
 from ...ir.values import flatten
+from .interpreter import IntervalInterpreter, bounds
 from .interval import Value, hull, of, simplest, working_type
-from .observer import Observer, bounds
 
 
 class _Formulas:
@@ -94,12 +94,14 @@ def _as_compilers_regroup_it(op: Instruction) -> Computation:
 
 
 @bounds("batch-norm-inference batch-norm-training batch-norm-grad")
-def _batch_norm(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _batch_norm(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     """Rounding outward admits the exact result as well as the one rounded at every step."""
     profile, outcomes = replace(run.profile, rounds_each_op=False), []
     for formulas in [_as_documented, *[_as_compilers_regroup_it] * profile.rewrites_algebra]:
         module = Module.of(formulas(op))
-        outcomes.append(flatten(Observer(module, profile=profile).call(module.entry, operands)))
+        outcomes.append(
+            flatten(IntervalInterpreter(module, profile=profile).call(module.entry, operands))
+        )
     return op.shape.nest(
         simplest(reduce(hull, map(of, leaves))) for leaves in zip(*outcomes, strict=True)
     )

@@ -10,8 +10,8 @@ from ...ref.interpreter import EVALUATORS
 from ...ref.numerics import Array
 from ...ref.ops.collective import as_declared, group_of, meet, meet_at_roots, share
 from ...ref.ops.reduction import UFUNCS
+from .interpreter import BOUNDS, IntervalInterpreter, are_exact, bounds
 from .interval import Interval, UndecidableError, Value, of, simplest
-from .observer import BOUNDS, Observer, are_exact, bounds
 from .reduction import any_order
 from .sums import combined, monoids_of
 
@@ -22,12 +22,12 @@ BOUNDS.update(
 
 
 @bounds("all-gather all-gather-start all-to-all collective-permute collective-permute-start")
-def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _move(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands, always=True)
 
 
 @bounds("ragged-all-to-all")
-def _ragged(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _ragged(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     if not are_exact(*operands[2:]):
         raise UndecidableError(f"the offsets of %{op.name} depend on rounding")
     return run.moved(op, operands, 2, always=True)
@@ -37,7 +37,9 @@ def _fold(opcode: str, terms: Sequence[Array]) -> Array:
     return np.asarray(UFUNCS[opcode].reduce(terms[0], -1, terms[0].dtype, initial=None))
 
 
-def _reduced(run: Observer, op: Instruction, rank: int, column: Sequence[Value]) -> Value:
+def _reduced(
+    run: IntervalInterpreter, op: Instruction, rank: int, column: Sequence[Value]
+) -> Value:
     """Each step may round to the element type, as NCCL's do."""
     planes, reducer = zip(*(of(x).planes for x in column), strict=True), op.attr("to_apply")
     rows = Interval(of(column[0]).type, *(np.stack(plane, -1) for plane in planes))
@@ -49,13 +51,13 @@ def _reduced(run: Observer, op: Instruction, rank: int, column: Sequence[Value])
 
 
 @bounds("all-reduce all-reduce-start reduce-scatter")
-def _all_reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _all_reduce(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     rank, columns = meet(run, op, operands)
     return as_declared(op, [_reduced(run, op, rank, column) for column in columns])
 
 
 @bounds("collective-broadcast collective-reduce")
-def _rooted(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _rooted(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     if op.attr("has_dynamic_root") and not are_exact(operands[-1]):
         raise UndecidableError(f"the roots of %{op.name} depend on rounding")
     if op.opcode == "collective-broadcast" or not group_of(run, op):

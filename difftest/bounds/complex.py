@@ -11,8 +11,8 @@ import numpy as np
 from ...ir.types import C128, ElementType
 from ...ref.numerics import Array
 from ...ref.ops.elementwise import arithmetic
+from .interpreter import IntervalInterpreter
 from .interval import Interval, around, unit_roundoff, unless
-from .observer import Observer
 
 _ULPS = 32
 """A handful of real functions, each within a few units."""
@@ -143,7 +143,7 @@ def _is_tame(modulus: Array, element: ElementType) -> Array:
     return (modulus < limit) & ((modulus > 1 / limit) | (modulus == 0))
 
 
-def complex_op(run: Observer, opcode: str, *operands: Interval) -> Interval:
+def complex_op(run: IntervalInterpreter, opcode: str, *operands: Interval) -> Interval:
     element, unit = operands[0].type, unit_roundoff(operands[0].type)
     discs = [x.ball() for x in operands]
     if opcode == "abs":

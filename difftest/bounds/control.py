@@ -13,8 +13,8 @@ from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.control import chosen_branch, count_trip
 from .elementwise import intervals
+from .interpreter import BOUNDS, IntervalInterpreter, bounds
 from .interval import Interval, UndecidableError, Value, hull, of, simplest, unknown_value
-from .observer import BOUNDS, Observer, bounds
 
 BOUNDS.update(
     (opcode, EVALUATORS[opcode])
@@ -34,12 +34,12 @@ def _require_private(op: Instruction) -> None:
 
 
 @bounds("map")
-def _map(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _map(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     return run.lanes(op.attr("to_apply"), list(map(simplest, intervals(op, operands))))[0]
 
 
 @bounds("while")
-def _while(run: Observer, op: Instruction, state: Any) -> Any:
+def _while(run: IntervalInterpreter, op: Instruction, state: Any) -> Any:
     trips = 0
     while not isinstance(going := run.call(op.attr("condition"), [state]), Interval):
         if not going:
@@ -50,7 +50,9 @@ def _while(run: Observer, op: Instruction, state: Any) -> Any:
 
 
 @bounds("conditional")
-def _conditional(run: Observer, op: Instruction, selector: Value, *arguments: Any) -> Any:
+def _conditional(
+    run: IntervalInterpreter, op: Instruction, selector: Value, *arguments: Any
+) -> Any:
     if not isinstance(selector, Interval):
         branch = chosen_branch(op, selector)
         return run.call(op.branches[branch], [arguments[branch]])
@@ -67,7 +69,7 @@ def _conditional(run: Observer, op: Instruction, selector: Value, *arguments: An
 
 
 @bounds("scan")
-def _scan(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _scan(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     (axis,), count = op.attr("dimensions"), len(operands) - op.attr("num_carries")
     inputs, carries, length = (
         list(map(of, operands[:count])),

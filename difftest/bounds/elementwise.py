@@ -15,6 +15,7 @@ from ...ref.numerics import Array, convert, native, total_order_key, widest
 from ...ref.ops.dynamic import common_extent
 from ...ref.ops.elementwise import TRANSCENDENTAL, arithmetic, is_total_order
 from .complex import complex_op
+from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import (
     Interval,
     Value,
@@ -30,7 +31,6 @@ from .interval import (
     where,
     widened,
 )
-from .observer import Observer, are_exact, bounds
 from .real import fused_multiply_add, real_op
 
 _ROUNDS = frozenset("add subtract multiply divide sqrt".split())
@@ -63,13 +63,13 @@ def _integer_op(opcode: str, operands: Sequence[Interval]) -> Interval:
     return unless(~_all_points(operands), result)
 
 
-def _is_open_division(run: Observer, x: Interval, y: Interval) -> Array:
+def _is_open_division(run: IntervalInterpreter, x: Interval, y: Interval) -> Array:
     if run.profile.defines_integer_overflow:  # But x / x may have become 1.
         return (x.low == 0) & (y.low == 0) & run.profile.rewrites_algebra
     return (y.low == 0) | ((x.low == x.type.limits[0]) & (y.low == -1))
 
 
-def _complex_op(run: Observer, opcode: str, operands: Sequence[Interval]) -> Interval:
+def _complex_op(run: IntervalInterpreter, opcode: str, operands: Sequence[Interval]) -> Interval:
     element = operands[0].type
     if opcode in ("real", "imag"):
         return operands[0].parts[opcode == "imag"]
@@ -86,7 +86,7 @@ def _complex_op(run: Observer, opcode: str, operands: Sequence[Interval]) -> Int
     return complex_op(run, opcode, *operands)
 
 
-def _is_exact(run: Observer, opcode: str, element: ElementType) -> bool:
+def _is_exact(run: IntervalInterpreter, opcode: str, element: ElementType) -> bool:
     """Whether the operands' values determine the result's."""
     if element.is_complex:
         return opcode in ("real", "imag", "negate") or (
@@ -103,7 +103,7 @@ def _is_exact(run: Observer, opcode: str, element: ElementType) -> bool:
     )
 
 
-def compute(run: Observer, opcode: str, *operands: Interval) -> Interval:
+def compute(run: IntervalInterpreter, opcode: str, *operands: Interval) -> Interval:
     """A unary or binary op whose result has its operands' type, or a complex one's component's."""
     element = operands[0].type
     if element.is_complex:
@@ -131,7 +131,7 @@ def compute(run: Observer, opcode: str, *operands: Interval) -> Interval:
 
 
 @bounds(" ".join(UNARY_KINDS | BINARY_KINDS))
-def _arithmetic(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _arithmetic(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     if are_exact(*operands) and _is_exact(run, op.opcode, op.operands[0].shape.type):
         value = run.exact(op, *operands)
         return value if op.opcode in ("real", "imag", "complex") else computed(value)
@@ -144,7 +144,7 @@ def _arithmetic(run: Observer, op: Instruction, *operands: Value) -> Value:
 
 
 @bounds("fma")
-def _fma(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _fma(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     element = op.shape.type
     is_determined = not run.outward and element.bits >= 8
     if is_determined and are_exact(*operands):
@@ -165,7 +165,7 @@ def _truth(certain: Array, possible: Array) -> Interval:
 
 
 @bounds("compare")
-def _compare(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _compare(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     if are_exact(*operands):
         return run.exact(op, *operands)
     (x, y), direction = intervals(op, operands), op.attr("direction")
@@ -190,7 +190,7 @@ def _compare(run: Observer, op: Instruction, *operands: Value) -> Value:
 
 
 @bounds("select")
-def _select(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _select(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     if are_exact(*operands):
         return run.exact(op, *operands)
     condition, x, y = intervals(op, operands)
@@ -198,12 +198,12 @@ def _select(run: Observer, op: Instruction, *operands: Value) -> Value:
 
 
 @bounds("clamp")
-def _clamp(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _clamp(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     low, x, high = intervals(op, operands)
     return compute(run, "minimum", compute(run, "maximum", x, low), high)
 
 
-def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
+def converted(run: IntervalInterpreter, x: Interval, target: ElementType) -> Interval:
     source = x.type
     if source is target:
         return x
@@ -259,7 +259,7 @@ def converted(run: Observer, x: Interval, target: ElementType) -> Interval:
 
 
 @bounds("convert")
-def _convert(run: Observer, op: Instruction, x: Value) -> Value:
+def _convert(run: IntervalInterpreter, op: Instruction, x: Value) -> Value:
     target = op.shape.type
     is_determined = run.profile.defines_integer_overflow and not run.outward
     if are_exact(x) and is_determined and not (target.is_float and target.bits < 8):
@@ -268,7 +268,7 @@ def _convert(run: Observer, op: Instruction, x: Value) -> Value:
 
 
 @bounds("reduce-precision")
-def _reduce_precision(run: Observer, op: Instruction, value: Value) -> Value:
+def _reduce_precision(run: IntervalInterpreter, op: Instruction, value: Value) -> Value:
     x = of(value)
     low, high = (of(run.exact(op, convert(end, x.type))) for end in (x.low, x.high))
     result = Interval(x.type, low.low, high.high, x.nan | low.nan | high.nan)
@@ -277,12 +277,12 @@ def _reduce_precision(run: Observer, op: Instruction, value: Value) -> Value:
 
 
 @bounds("stochastic-convert")
-def _stochastic_convert(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _stochastic_convert(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     x, random = intervals(op, operands)
     return unless(~_all_points([x, random]), of(run.exact(op, x.sample, random.sample)))
 
 
-def reinterpreted(run: Observer, op: Instruction, value: Value) -> Value:
+def reinterpreted(run: IntervalInterpreter, op: Instruction, value: Value) -> Value:
     """A result is known where all the bits that it is made of are."""
     if are_exact(value):
         return run.exact(op, value)

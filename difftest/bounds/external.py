@@ -11,15 +11,15 @@ from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
 from ...ref.ops.dynamic import resized
 from .dynamic import with_open_padding
+from .interpreter import BOUNDS, IntervalInterpreter, are_exact, bounds
 from .interval import UndecidableError, of, simplest, unknown_value
-from .observer import BOUNDS, Observer, are_exact, bounds
 from .sorting import top_k
 
 BOUNDS.update((opcode, EVALUATORS[opcode]) for opcode in ("infeed", "outfeed"))
 
 
 @bounds("custom-call")
-def _custom_call(run: Observer, op: Instruction, *operands: Any) -> Any:
+def _custom_call(run: IntervalInterpreter, op: Instruction, *operands: Any) -> Any:
     target = op.attr("custom_call_target")
     if target in PASS_THROUGH_TARGETS:
         return op.shape.nest(flatten(operands))

@@ -11,6 +11,7 @@ from ...ir.types import F32
 from ...ref.numerics import Array
 from ...ref.ops.indexing import rounds, scatter_places
 from ...ref.ops.reduction import UFUNCS
+from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import (
     BrokenPromiseError,
     Interval,
@@ -23,13 +24,12 @@ from .interval import (
     unless,
     where,
 )
-from .observer import Observer, are_exact, bounds
 from .rewrites import regrouped_sum, takes_in_an_addend
 from .sums import combined, monoids_of
 
 
 @bounds("dynamic-slice gather")
-def _read(run: Observer, op: Instruction, x: Value, *indices: Value) -> Value:
+def _read(run: IntervalInterpreter, op: Instruction, x: Value, *indices: Value) -> Value:
     if are_exact(*indices):
         return run.moved(op, [x, *indices], 1)
     lows, highs = ([of(i).planes[n] for i in indices] for n in range(2))
@@ -40,7 +40,9 @@ def _read(run: Observer, op: Instruction, x: Value, *indices: Value) -> Value:
 
 
 @bounds("dynamic-update-slice")
-def _update(run: Observer, op: Instruction, x: Value, update: Value, *starts: Value) -> Value:
+def _update(
+    run: IntervalInterpreter, op: Instruction, x: Value, update: Value, *starts: Value
+) -> Value:
     return (
         run.moved(op, [x, update, *starts], 2)
         if are_exact(*starts)
@@ -49,7 +51,7 @@ def _update(run: Observer, op: Instruction, x: Value, update: Value, *starts: Va
 
 
 def _in_order(
-    run: Observer,
+    run: IntervalInterpreter,
     combiner: Computation,
     arrays: Sequence[Interval],
     places: Array,
@@ -71,7 +73,7 @@ def _in_order(
 
 
 def scattered(
-    run: Observer,
+    run: IntervalInterpreter,
     combiner: Computation,
     arrays: Sequence[Interval],
     places: Array,
@@ -114,7 +116,7 @@ def scattered(
 
 
 @bounds("scatter")
-def _scatter(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _scatter(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     count, dims = len(operands) // 2, operands[0].shape
     indices, updates = operands[count], list(map(of, operands[count + 1 :]))
     if isinstance(indices, Interval):

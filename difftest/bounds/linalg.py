@@ -14,6 +14,7 @@ from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
 from .algorithms import factor_cut, sum_type
 from .elementwise import compute, converted
+from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import (
     BrokenPromiseError,
     Interval,
@@ -29,7 +30,6 @@ from .interval import (
     where,
     working_type,
 )
-from .observer import Observer, are_exact, bounds
 from .sums import of_partial_sums, partial_type, roundings
 
 Contract = Callable[[Array, Array], Array]
@@ -53,7 +53,7 @@ class _Factor(NamedTuple):
     must_be_nan: Array
 
 
-def _may_round_products(run: Observer, op: Instruction) -> bool:
+def _may_round_products(run: IntervalInterpreter, op: Instruction) -> bool:
     """A product with a vector may become a multiply in its own type, and then a sum."""
     if not run.profile.rounds_products or op.opcode != "dot" or op.shape.type.bits >= 32:
         return False
@@ -65,7 +65,9 @@ def _may_round_products(run: Observer, op: Instruction) -> bool:
     return is_vector(op.operands[0], "lhs") or is_vector(op.operands[1], "rhs")
 
 
-def _factor(run: Observer, op: Instruction, value: Value, accumulator: ElementType) -> _Factor:
+def _factor(
+    run: IntervalInterpreter, op: Instruction, value: Value, accumulator: ElementType
+) -> _Factor:
     cut = factor_cut(op, run.profile)
     if isinstance(value, np.ndarray) and type_of(value).is_float and accumulator.is_float:
         size, nowhere = np.abs(centre := widest(value)), np.array(False)
@@ -82,7 +84,7 @@ def _factor(run: Observer, op: Instruction, value: Value, accumulator: ElementTy
 
 
 def _bilinear(
-    run: Observer,
+    run: IntervalInterpreter,
     op: Instruction,
     contract: Contract,
     x: Value,
@@ -140,7 +142,7 @@ def _bilinear(
 
 
 def _product(
-    run: Observer, op: Instruction, contract: Contract, x: Value, y: Value, *rest: Array
+    run: IntervalInterpreter, op: Instruction, contract: Contract, x: Value, y: Value, *rest: Array
 ) -> Value:
     accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands[:2])))
     if not accumulator.is_integer and op.shape.type.kind != "pred":
@@ -153,14 +155,16 @@ def _product(
 
 
 @bounds("dot convolution")
-def _dot(run: Observer, op: Instruction, x: Value, y: Value) -> Value:
+def _dot(run: IntervalInterpreter, op: Instruction, x: Value, y: Value) -> Value:
     return _product(
         run, op, partial(linalg.contract if op.opcode == "dot" else linalg.convolve, op), x, y
     )
 
 
 @bounds("ragged-dot")
-def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value) -> Value:
+def _ragged_dot(
+    run: IntervalInterpreter, op: Instruction, x: Value, y: Value, sizes: Value
+) -> Value:
     if isinstance(sizes, Interval):
         raise UndecidableError(f"the group sizes of %{op.name} depend on rounding")
     if (of(sizes).low < 0).any():
@@ -168,7 +172,7 @@ def _ragged_dot(run: Observer, op: Instruction, x: Value, y: Value, sizes: Value
     return _product(run, op, lambda a, b: linalg.ragged_contract(op, a, b, sizes), x, y, sizes)
 
 
-def _dequantised(run: Observer, scaled: Value, *factors: Instruction) -> Value:
+def _dequantised(run: IntervalInterpreter, scaled: Value, *factors: Instruction) -> Value:
     """It may be rounded to the wider type of its two factors, or to bf16 if both are narrower."""
     widest_type = max((x.shape.type for x in factors), key=lambda element: element.bits)
     narrow = widest_type if widest_type.bits >= 16 else element_type("bf16")
@@ -179,7 +183,7 @@ def _dequantised(run: Observer, scaled: Value, *factors: Instruction) -> Value:
 
 
 @bounds("scaled-dot")
-def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _scaled_dot(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     accumulator = accumulator_type(*(i.shape.type for i in (op, *op.operands)))
     if accumulator.is_integer:
         return run.exact(op, *operands) if are_exact(*operands) else unknown_value(op.shape)
@@ -194,7 +198,7 @@ def _scaled_dot(run: Observer, op: Instruction, *operands: Value) -> Value:
 
 
 @bounds("dot-general")
-def _dot_general(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _dot_general(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     numbers, slots = linalg.value_operands(op), [s.idx for s in op.attr("sparsity_config")]
     accumulator = accumulator_type(op.shape.type, *(op.operands[n].shape.type for n in numbers))
     if not are_exact(*(operands[n] for n in slots)):
@@ -217,7 +221,7 @@ def _dot_general(run: Observer, op: Instruction, *operands: Value) -> Value:
 
 
 def _within(
-    run: Observer, op: Instruction, centre: Array, radius: Array, doubtful: Array
+    run: IntervalInterpreter, op: Instruction, centre: Array, radius: Array, doubtful: Array
 ) -> Interval:
     """Unknown also where squares would overflow or underflow."""
     wide = working_type(op.shape.type)
@@ -234,7 +238,7 @@ def _is_wild(x: Interval, used: Array | bool, axes: tuple[int, ...]) -> Array:
     return (~tame & used).any(axes, keepdims=True)
 
 
-def _step_error(run: Observer, op: Instruction, order: int) -> float:
+def _step_error(run: IntervalInterpreter, op: Instruction, order: int) -> float:
     element = (
         working_type(op.shape.type) if run.profile.sums_narrow_floats_in_f32 else op.shape.type
     )
@@ -243,7 +247,9 @@ def _step_error(run: Observer, op: Instruction, order: int) -> float:
 
 
 @bounds("triangular-solve")
-def _triangular_solve(run: Observer, op: Instruction, matrix: Value, sides: Value) -> Value:
+def _triangular_solve(
+    run: IntervalInterpreter, op: Instruction, matrix: Value, sides: Value
+) -> Value:
     """Higham, chapter 8: the computed x solves a nearby system, which the comparison matrix
     bounds.
     """
@@ -275,7 +281,7 @@ def _triangular_solve(run: Observer, op: Instruction, matrix: Value, sides: Valu
 
 
 @bounds("cholesky")
-def _cholesky(run: Observer, op: Instruction, matrix: Value) -> Value:
+def _cholesky(run: IntervalInterpreter, op: Instruction, matrix: Value) -> Value:
     """Higham, theorems 10.3 and 10.8."""
     (a, a_radius), order = of(matrix).ball(), matrix.shape[-1]
     if a.size == 0:
@@ -301,7 +307,7 @@ def _cholesky(run: Observer, op: Instruction, matrix: Value) -> Value:
 
 
 @bounds("fft")
-def _fft(run: Observer, op: Instruction, value: Value) -> Any:
+def _fft(run: IntervalInterpreter, op: Instruction, value: Value) -> Any:
     """Each output is a sum of the inputs times unit factors, in about log n stages."""
     x, lengths = of(value), op.attr("fft_length")
     if 0 in lengths or x.low.size == 0:

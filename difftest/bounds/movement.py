@@ -4,27 +4,27 @@ from typing import Any
 
 from ...ir import Instruction
 from .elementwise import reinterpreted
+from .interpreter import IntervalInterpreter, bounds
 from .interval import Value, computed
-from .observer import Observer, bounds
 
 
 @bounds("constant broadcast reshape transpose reverse shuffle slice pad concatenate")
-def _move(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _move(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     return run.moved(op, operands)
 
 
 @bounds("iota")
-def _iota(run: Observer, op: Instruction) -> Value:
+def _iota(run: IntervalInterpreter, op: Instruction) -> Value:
     return computed(run.exact(op))
 
 
 @bounds("copy")
-def _copy(_: Observer, __: Instruction, value: Any) -> Any:
+def _copy(_: IntervalInterpreter, __: Instruction, value: Any) -> Any:
     return value
 
 
 @bounds("bitcast")
-def _bitcast(run: Observer, op: Instruction, x: Value) -> Value:
+def _bitcast(run: IntervalInterpreter, op: Instruction, x: Value) -> Value:
     return (
         run.moved(op, [x])
         if op.shape.type is op.operands[0].shape.type

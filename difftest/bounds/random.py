@@ -5,23 +5,23 @@ from typing import Any
 import numpy as np
 
 from ...ir import Instruction
+from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import Interval, Value, of, unknown_value, unless
-from .observer import Observer, are_exact, bounds
 
 
 @bounds("rng-bit-generator")
-def _rng_bit_generator(run: Observer, op: Instruction, state: Value) -> Any:
+def _rng_bit_generator(run: IntervalInterpreter, op: Instruction, state: Value) -> Any:
     is_known = are_exact(state) and run.profile.draws_xla_bits
     return run.exact(op, state) if is_known else unknown_value(op.shape)
 
 
 @bounds("rng-get-and-update-state")
-def _state(_: Observer, op: Instruction) -> Any:
+def _state(_: IntervalInterpreter, op: Instruction) -> Any:
     return unknown_value(op.shape)
 
 
 @bounds("rng")
-def _rng(_: Observer, op: Instruction, first: Value, second: Value) -> Any:
+def _rng(_: IntervalInterpreter, op: Instruction, first: Value, second: Value) -> Any:
     a, b = of(first), of(second)
     if op.attr("distribution") == "rng_normal":
         return unknown_value(op.shape)

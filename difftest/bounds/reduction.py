@@ -14,6 +14,7 @@ from ...ref.scalar import vectorize
 from ...ref.windows import output_size, taps
 from .elementwise import intervals
 from .indexing import scattered
+from .interpreter import IntervalInterpreter, bounds
 from .interval import (
     Interval,
     Value,
@@ -24,7 +25,6 @@ from .interval import (
     where,
     working_type,
 )
-from .observer import Observer, bounds
 from .sums import Fold, combined, monoids_of
 
 _NEVER_ROUNDS = frozenset(
@@ -41,7 +41,7 @@ def can_round(reducer: Computation) -> bool:
 
 
 def _with_a_rival(
-    run: Observer,
+    run: IntervalInterpreter,
     reducer: Computation,
     result: Sequence[Interval],
     rows: Sequence[Interval],
@@ -64,7 +64,7 @@ def _with_a_rival(
 
 
 def any_order(
-    run: Observer,
+    run: IntervalInterpreter,
     reducer: Computation,
     inits: Sequence[Interval],
     rows: Sequence[Interval],
@@ -123,7 +123,7 @@ def any_order(
 
 
 def _by_monoids(
-    run: Observer,
+    run: IntervalInterpreter,
     op: Instruction,
     fold: Fold,
     arrays: Sequence[Interval],
@@ -157,7 +157,7 @@ def _extremes(values: Sequence[Interval]) -> list[list[Array]]:
 
 
 def _unless_init_matters(
-    run: Observer,
+    run: IntervalInterpreter,
     op: Instruction,
     operands: Sequence[Interval],
     results: Sequence[Value],
@@ -179,7 +179,7 @@ def _unless_init_matters(
 
 
 @bounds("reduce")
-def _reduce(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _reduce(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     count, axes = len(operands) // 2, op.attr("dimensions")
     arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
 
@@ -210,7 +210,7 @@ def _window_members(dims: tuple[int, ...], window: Sequence[WindowDim]) -> Array
 
 
 @bounds("reduce-window")
-def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
+def _reduce_window(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Any:
     count, window = len(operands) // 2, op.attr("window")
     arrays, inits = intervals(op, operands[:count]), list(map(of, operands[count:]))
 
@@ -232,7 +232,7 @@ def _reduce_window(run: Observer, op: Instruction, *operands: Value) -> Any:
 
 
 @bounds("select-and-scatter")
-def _select_and_scatter(run: Observer, op: Instruction, *operands: Value) -> Value:
+def _select_and_scatter(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     (x, source, init), window, select = map(of, operands), op.attr("window"), op.attr("select")
     places = selected_places(vectorize(run.plain, select), x.sample, window)
     flat, lands = x.map(np.ravel), places >= 0

@@ -10,8 +10,8 @@ from ...ir.types import S32
 from ...ref.numerics import Array
 from ...ref.ops.dynamic import common_extent
 from ...ref.ops.sorting import sorting_order
+from .interpreter import IntervalInterpreter, bounds
 from .interval import Interval, Value, join, of, simplest, unless
-from .observer import Observer, bounds
 
 _ALL_PAIRS_UP_TO = 64
 
@@ -20,7 +20,9 @@ def _picked(x: Value, index: Any) -> Value:
     return simplest(x[index]) if isinstance(x, Interval) else x[index]
 
 
-def _ranks(run: Observer, comparator: Computation, rows: Sequence[Value]) -> tuple[Array, Array]:
+def _ranks(
+    run: IntervalInterpreter, comparator: Computation, rows: Sequence[Value]
+) -> tuple[Array, Array]:
     """Each element's rank, which its ties share; and for each row, whether the comparator is
     certainly a strict weak order on it, and has it sorted.
     """
@@ -74,7 +76,7 @@ def _with_ties_shuffled(value: Value, rank: Array) -> Value:
 
 
 def _sorted_rows(
-    run: Observer, comparator: Computation, rows: Sequence[Value], stable: bool = True
+    run: IntervalInterpreter, comparator: Computation, rows: Sequence[Value], stable: bool = True
 ) -> list[Value]:
     order = sorting_order(
         run.plain, comparator, [x.sample if isinstance(x, Interval) else x for x in rows]
@@ -94,7 +96,7 @@ def _moved(x: Value, source: int, destination: int) -> Value:
 
 
 @bounds("sort")
-def _sort(run: Observer, op: Instruction, *operands: Any) -> Any:
+def _sort(run: IntervalInterpreter, op: Instruction, *operands: Any) -> Any:
     (axis,) = op.attr("dimensions")
     rows = [_moved(x, axis, -1) for x in common_extent(op, operands)]
     stable = op.attr("is_stable") or run.profile.sorts_stably
@@ -102,7 +104,7 @@ def _sort(run: Observer, op: Instruction, *operands: Any) -> Any:
     return op.shape.nest(_moved(x, -1, axis) for x in results)
 
 
-def top_k(run: Observer, x: Value, k: int, largest: bool) -> tuple[Value, ...]:
+def top_k(run: IntervalInterpreter, x: Value, k: int, largest: bool) -> tuple[Value, ...]:
     b, element = Builder("compare"), of(x).type
     left, right, *_ = (b.parameter(Shape(t)) for t in (element, element, S32, S32))
     b.op(
@@ -119,5 +121,5 @@ def top_k(run: Observer, x: Value, k: int, largest: bool) -> tuple[Value, ...]:
 
 
 @bounds("topk")
-def _topk(run: Observer, op: Instruction, x: Value) -> Any:
+def _topk(run: IntervalInterpreter, op: Instruction, x: Value) -> Any:
     return top_k(run, x, op.attr("k"), op.attr("largest"))

@@ -16,7 +16,7 @@ from ...ir.values import checked_arguments, flatten
 from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, type_of
 from ...ref.running import on_devices
-from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
 from ..bounds.interval import BrokenPromiseError, Value, is_inexact, join, of, unknown_value
 from ..bounds.pieces import assembled, blocks
 from ..process.progress import doing
@@ -50,7 +50,7 @@ def _within_tolerance(value: Array | None, rtol: float, atol: float) -> Value | 
 
 
 @dataclass
-class _GivingUp(Observer):
+class _GivingUp(IntervalInterpreter):
     """In a deep module, intervals soon say nothing, and the rest of the work would be wasted."""
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
@@ -149,7 +149,7 @@ class Expectation:
     def intervals(self, profile: Profile) -> list[Any]:
         if self.lacks_room:
             raise UndecidableError(self.lacks_room)
-        observer = _GivingUp if self.is_large else Observer
+        observer = _GivingUp if self.is_large else IntervalInterpreter
         return on_devices(self.module, self.device_args, observer, profile=profile)
 
     @cached_property

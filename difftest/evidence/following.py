@@ -52,7 +52,7 @@ def happens_once(op: Instruction) -> bool:
     return has_effect(op) or RULES[op.opcode].family == "random" or "-done" in op.opcode
 
 
-class Computer(Interpreter):
+class InstructionEvaluator(Interpreter):
     """Says what each instruction gives. This one is the reference."""
 
     def enter(self, computation: Computation, arguments: Sequence[Any]) -> None:
@@ -64,15 +64,15 @@ def values_of(operands: Any) -> Any:
 
 
 @dataclass
-class Following(Interpreter):
+class TrackingInterpreter(Interpreter):
     """Each leaf of a value is the subclass's own object, with the array as its `value`."""
 
-    computer_type: Callable[..., Computer] = Computer
+    evaluator_type: Callable[..., InstructionEvaluator] = InstructionEvaluator
     trips: Trips = field(default=())
 
     @cached_property
-    def computer(self) -> Computer:
-        return self.computer_type(self.module, self.device, self.rendezvous)
+    def evaluator(self) -> InstructionEvaluator:
+        return self.evaluator_type(self.module, self.device, self.rendezvous)
 
     def given(self, parameter: Instruction, array: Any) -> Any:
         """A leaf of an argument."""
@@ -94,7 +94,7 @@ class Following(Interpreter):
                 p.shape.nest(self.given(p, leaf) for leaf in flatten(x))
                 for p, x in zip(computation.parameters, arguments, strict=True)
             ]
-        self.computer.enter(computation, values_of(list(arguments)))
+        self.evaluator.enter(computation, values_of(list(arguments)))
         return super().call(computation, arguments)
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:

@@ -9,9 +9,9 @@ from ...ir import Instruction, Module
 from ...ir.ops import RULES
 from ...ir.values import flatten
 from ...ref.running import on_devices
-from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
 from ..transform.runs import DeviceArgs
-from .following import Following, is_shared, values_of
+from .following import TrackingInterpreter, is_shared, values_of
 from .identities import free_leaves, routine_of
 from .step import CHOICES, is_unspecified
 
@@ -23,14 +23,14 @@ class _Marked:
 
 
 @dataclass
-class _Freedoms(Following):
+class _Freedoms(TrackingInterpreter):
     profile: Profile = field(default_factory=Profile)
     seen: list[Instruction] = field(default_factory=list)
     """Shared by the devices."""
 
     @cached_property
-    def _observer(self) -> Observer:
-        return Observer(self.module, self.device, self.rendezvous, profile=self.profile)
+    def _observer(self) -> IntervalInterpreter:
+        return IntervalInterpreter(self.module, self.device, self.rendezvous, profile=self.profile)
 
     def _free_leaves(self, op: Instruction, operands: Any, count: int) -> Sequence[int]:
         if routine_of(op):
@@ -54,7 +54,7 @@ class _Freedoms(Following):
 
     def step(self, op: Instruction, operands: Sequence[Any]) -> list[_Marked]:
         values = values_of(list(operands))
-        results = flatten(self.computer.apply(op, values))
+        results = flatten(self.evaluator.apply(op, values))
         free = self._free_leaves(op, values, len(results))
         earlier = self.seen if is_shared(op) else [x.free for x in flatten(tuple(operands))]
         inherited = next(filter(None, earlier), None)

@@ -16,7 +16,14 @@ from ...ref.running import on_devices
 from ..bounds.interval import is_inexact
 from ..bounds.pieces import blocks
 from ..transform.runs import DeviceArgs
-from .following import Computer, Following, Trips, is_shared, only_moves, values_of
+from .following import (
+    InstructionEvaluator,
+    TrackingInterpreter,
+    Trips,
+    is_shared,
+    only_moves,
+    values_of,
+)
 
 # An element's label is the number of the event that made it, above its place in that event's
 # result. Where several meet, the least is kept: the first that was made, then one from an argument.
@@ -99,7 +106,7 @@ class _Labelled:
 
 
 @dataclass
-class _Tracing(Following):
+class _Tracing(TrackingInterpreter):
     events: dict[int, Instruction] = field(default_factory=dict)
     """Shared by the devices, as are the next two."""
     sent: dict[Any, int] = field(default_factory=dict)
@@ -137,7 +144,7 @@ class _Tracing(Following):
         channel = op.attr("channel_id") or op if is_shared(op) else None
         if channel:
             self.sent[channel] = min(self.sent.get(channel, _FINITE), _least(leaves))
-        results = flatten(self.computer.apply(op, values))
+        results = flatten(self.evaluator.apply(op, values))
         inherited = functools.cache(
             lambda: (
                 [min(self.sent[channel], _least(leaves))] * len(results)
@@ -205,12 +212,12 @@ def non_finite_origins(module: Module, device_args: DeviceArgs) -> list[list[Ins
 
 
 def first_made(
-    module: Module, device_args: DeviceArgs, computer_type: Callable[..., Computer]
+    module: Module, device_args: DeviceArgs, evaluator_type: Callable[..., InstructionEvaluator]
 ) -> tuple[Sighting, list[int]] | None:
     """The first that reaches the result, and the numbers of the leaves that it reaches."""
 
     def run(wanted: dict[int, Any]) -> list[list[_Labelled]]:
-        shared = {"computer_type": computer_type, "sent": {}, "wanted": wanted}
+        shared = {"evaluator_type": evaluator_type, "sent": {}, "wanted": wanted}
         return list(map(flatten, on_devices(module, device_args, _Tracing, **shared)))
 
     results = run({})

@@ -11,7 +11,7 @@ from ...ir import Instruction
 from ...ir.ops import RULES
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of
-from ..bounds import Interval, Observer, Profile, UndecidableError
+from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
 from ..bounds.algorithms import factor_cut, sum_type
 from ..bounds.allowances import Allowance, needed
 from ..bounds.interval import BrokenPromiseError, is_inexact, unit_roundoff, unknown_value
@@ -115,11 +115,11 @@ class StepNotes:
 
 
 @dataclass
-class StepJudge(Observer):
+class StepJudge(IntervalInterpreter):
     found: StepNotes = field(default_factory=lambda: StepNotes(False, False))
 
     @cached_property
-    def _observers(self) -> list[Observer]:
+    def _observers(self) -> list[IntervalInterpreter]:
         return []
 
     def bound(
@@ -129,7 +129,9 @@ class StepJudge(Observer):
         if profile:
             observer = next((x for x in self._observers if x.profile == profile), None)
             if not observer:
-                observer = Observer(self.module, self.device, self.rendezvous, profile=profile)
+                observer = IntervalInterpreter(
+                    self.module, self.device, self.rendezvous, profile=profile
+                )
                 observer.most_updates = self.most_updates
                 self._observers.append(observer)
         try:

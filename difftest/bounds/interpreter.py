@@ -24,7 +24,7 @@ from .rewrites import SUMS, Site
 from .subnormals import FLUSHING, flushed, with_ties_to_zero
 
 Rule = Callable[..., Any]
-"""Takes the observer, the instruction and its operands' values."""
+"""Takes the interpreter, the instruction and its operands' values."""
 
 BOUNDS: dict[str, Rule] = {}
 _SAME_EXTENT = ELEMENTWISE | {"map", "sort", "reduce", "reduce-window"}
@@ -56,7 +56,7 @@ def _require_declared_sizes(op: Instruction, result: Any) -> None:
 
 
 @dataclass
-class Observer(Interpreter):
+class IntervalInterpreter(Interpreter):
     profile: Profile = field(default_factory=Profile)
     most_updates: dict[Instruction, int] = field(default_factory=dict, init=False)
     """To one place, by each scatter that may take in an addend."""
