@@ -34,7 +34,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True)
 class Options:
     arch: str | None = None
-    """Such as `sm_90`, or several between commas. By default the GPU's own, or else sm_90."""
+    """Such as `sm_90`, or several between commas. By default the GPU's own. On the simulator it
+    is sm_90, or that of a newer `target`."""
     disable: tuple[str, ...] = ()
     """Names of passes to leave out."""
     verify_passes: bool = False

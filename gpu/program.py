@@ -40,16 +40,23 @@ def compile(module: Module, device: Device | str | None = None, **options: Any) 
     return Program(module, device, chosen)
 
 
+def _default_arch(device: Device, target: str | None) -> str:
+    """The simulator stands in for a target that is newer than its own architecture."""
+    if not (device.is_simulated and target):
+        return device.arch
+    return f"sm_{max(TARGETS[target].capability, int(device.arch.removeprefix('sm_')))}"
+
+
 class Program:
     """A compiled module. It may be run many times, from several threads."""
 
     def __init__(self, module: Module, device: Device, options: Options) -> None:
         require_executable(module)
         self.module, self._planned, self.device = module, module, device
-        nvrtc.check_arch(arch := options.arch or device.arch)
-        named = next((name for name in TARGETS if name in device.name), None)
+        nvrtc.check_arch(arch := options.arch or _default_arch(device, options.target))
+        named = next((name for name in TARGETS if name in device.name.replace(" ", "")), None)
         self._options = replace(options, arch=arch, target=options.target or named)
-        self._follows_devices = not options.arch
+        self._follows_devices = not options.arch and arch == device.arch
         # Which kernel wins decides the order of sums, and so their last bits.
         is_tuned = options.autotune and not options.deterministic and not device.is_simulated
         self._tuner = Tuner(device, self._options) if is_tuned and arch == device.arch else None

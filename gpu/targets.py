@@ -7,7 +7,7 @@ WARP = 32
 WARPGROUP = 4 * WARP
 SECTOR_BYTES = 32
 VECTOR_BYTES = 16
-MOST_THREADS, _MOST_BLOCKS, _REGISTERS = 2048, 32, 1 << 16
+_MOST_BLOCKS, _REGISTERS = 32, 1 << 16
 """On one multiprocessor."""
 STATIC_SHARED_BYTES = 48 << 10
 """What a kernel may declare. More must be asked for at launch."""
@@ -16,6 +16,8 @@ STATIC_SHARED_BYTES = 48 << 10
 @dataclass(frozen=True)
 class Target:
     name: str
+    capability: int
+    """The compute capability, as in `sm_90`."""
     multiprocessors: int
     lanes: int
     """The f32 operations that a multiprocessor starts in a cycle."""
@@ -29,6 +31,8 @@ class Target:
     `cp.async`."""
     warpgroup_rate: float = 0
     """The same through `wgmma`, which only Hopper has."""
+    most_threads: int = 2048
+    """On one multiprocessor."""
 
     @property
     def instruction_rate(self) -> float:
@@ -40,21 +44,24 @@ class Target:
             return 0
         by_registers = _REGISTERS // (threads * (registers + -registers % 8))
         by_shared = self.shared_bytes // max(shared_bytes, 1)
-        return min(_MOST_BLOCKS, MOST_THREADS // threads, by_registers, by_shared)
+        return min(_MOST_BLOCKS, self.most_threads // threads, by_registers, by_shared)
 
 
-# On Hopper, mma.sync is taken to reach 62% of the data sheet's rate, which needs wgmma.
+# On Hopper, mma.sync is taken to reach 62% of the data sheet's rate, which needs wgmma. The B200
+# needs tcgen05 for its own, so its mma.sync is taken to do as much in a cycle as Hopper's.
 TARGETS = {
     target.name: target
     for target in (
-        Target("P100", 56, 64, 1.48e9, 0.732e12, 4 << 20, 48 << 10),
-        Target("V100", 80, 64, 1.53e9, 0.9e12, 6 << 20, 96 << 10),
-        Target("A100", 108, 64, 1.41e9, 2.039e12, 40 << 20, 163 << 10, 156e12),
-        Target("H100", 132, 128, 1.755e9, 3.35e12, 50 << 20, 227 << 10, 306e12, 494e12),
-        Target("H200", 132, 128, 1.755e9, 4.8e12, 50 << 20, 227 << 10, 306e12, 494e12),
+        Target("P100", 60, 56, 64, 1.48e9, 0.732e12, 4 << 20, 48 << 10),
+        Target("V100", 70, 80, 64, 1.53e9, 0.9e12, 6 << 20, 96 << 10),
+        Target("A100", 80, 108, 64, 1.41e9, 2.039e12, 40 << 20, 163 << 10, 156e12),
+        Target("H100", 90, 132, 128, 1.755e9, 3.35e12, 50 << 20, 227 << 10, 306e12, 494e12),
+        Target("H200", 90, 132, 128, 1.755e9, 4.8e12, 50 << 20, 227 << 10, 306e12, 494e12),
+        Target("B200", 100, 148, 128, 1.965e9, 7.67e12, 126 << 20, 227 << 10, 384e12),
+        Target("RTX5090", 120, 170, 128, 2.407e9, 1.792e12, 96 << 20, 99 << 10, 105e12, 0, 1536),
     )
 }
-_NEAREST = {60: "P100", 70: "V100", 80: "A100", 90: "H100"}
+_NEAREST = {target.capability: name for name, target in reversed(TARGETS.items())}
 _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
 """Both hold from each compute capability up to the next."""
 

@@ -13,7 +13,7 @@ from ...gpu.codegen.cubin import resources
 from ...gpu.devices.base import Binary
 from ...gpu.runtime.executable import Executable
 from ...gpu.runtime.thunks import KernelLaunch, walk
-from ...gpu.targets import MOST_THREADS, Target
+from ...gpu.targets import Target
 
 _SHORTEST_LOOP = 12
 """In instructions. A shorter one only waits."""
@@ -69,5 +69,7 @@ def describe_kernels(executable: Executable, target: Target) -> list[dict[str, A
         shared = row["shared_bytes"] + launch.shared_bytes
         resident = target.resident_blocks(threads, row["registers"], shared) * threads
         size = sum(buffer.size for buffer in {*launch.reads, *launch.writes})
-        rows.append({"kernel": name, **row, "occupancy": resident / MOST_THREADS, "bytes": size})
+        rows.append(
+            {"kernel": name, **row, "occupancy": resident / target.most_threads, "bytes": size}
+        )
     return rows

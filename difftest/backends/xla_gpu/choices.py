@@ -42,7 +42,7 @@ def draw_options(
     options = {
         name: source.choice(values) for name, values in choices.items() if source.random() < share
     }
-    options["target"] = source.choices(list(CARDS), [3, 1, 6])[0]
+    options["target"] = source.choices(list(CARDS), [2, 1, 4, 2, 2])[0]
     if source.random() < 0.5:
         options["triton_tile"] = "x".join(str(source.choice(sides)) for sides in _TILE_SIDES)
         options |= {name: source.choice(values) for name, values in TRITON.items()}

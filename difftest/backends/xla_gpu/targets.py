@@ -20,12 +20,16 @@ class Card(NamedTuple):
     ghz: float
     f16_products: int
     """What each of a multiprocessor's four tensor cores does in a cycle."""
+    links: int = 0
+    """NVLink connections."""
 
 
 CARDS = {
-    "A100": Card((8, 0), 108, 64, 2048, 164, 40, 80, 2039, 1.41, 256),
+    "A100": Card((8, 0), 108, 64, 2048, 164, 40, 80, 2039, 1.41, 256, 12),
     "L4": Card((8, 9), 58, 128, 1536, 100, 48, 24, 300, 2.04, 128),
-    "H100": Card((9, 0), 132, 128, 2048, 228, 50, 80, 3352, 1.98, 512),
+    "H100": Card((9, 0), 132, 128, 2048, 228, 50, 80, 3352, 1.98, 512, 18),
+    "B200": Card((10, 0), 148, 128, 2048, 228, 126, 178, 7672, 1.965, 1024, 18),
+    "RTX5090": Card((12, 0), 170, 128, 1536, 100, 96, 32, 1792, 2.407, 128),
 }
 _TENSOR_RATES = {
     # By XLA's number for the type, against f16's: s8, u8, f16, f32 (as TF32), bf16 and two fp8s.
@@ -45,7 +49,7 @@ gpu_device_info {{
   shared_memory_per_block_optin: {opt_in} reserved_shared_memory_per_block: 1024
   l2_cache_size: {l2} device_memory_size: {memory} memory_bandwidth: {bandwidth}
   device_address_bits: 64 collective_memory_granularity: 2097152
-  device_interconnect_info {{ active_links: {links} }}
+  device_interconnect_info {{ active_links: {card.links} }}
   driver_version: "12.9.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
   dnn_version: "9.10.1"
   matrix_unit_description {{ {rates} }}
@@ -64,22 +68,21 @@ def _spec(name: str, card: Card) -> str:
         card=card,
         major=major,
         minor=minor,
-        extension="ACCELERATED_FEATURES" if major == 9 else "NONE",
+        extension="ACCELERATED_FEATURES" if major >= 9 else "NONE",
         blocks=card.threads // 64,
         shared=card.shared_kib << 10,
         opt_in=card.shared_kib - 1 << 10,
         l2=card.l2_mib << 20,
         memory=card.memory_gib << 30,
         bandwidth=card.gigabytes_per_second * 10**9,
-        links={"A100": 12, "H100": 18}.get(name, 0),
         rates=" ".join(rates),
     )
 
 
 def target_spec(target: str) -> tuple[str, str]:
     """A name for reports, and XLA's `GpuTargetConfigProto` as text."""
-    if card := CARDS.get(target.upper()):
-        return target.upper(), _spec(target.upper(), card)
+    if card := CARDS.get(name := target.upper().replace(" ", "")):
+        return name, _spec(name, card)
     path = Path(target).expanduser()
     if not path.is_file():
         raise InputError(f"target={target} is neither a spec file nor one of {', '.join(CARDS)}")
