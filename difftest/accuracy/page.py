@@ -6,7 +6,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import Element, tostring
+
+from markupsafe import Markup
 
 from ...ir import Computation, Instruction, Module
 from ..report.graph import graph
@@ -39,7 +40,7 @@ class Drawn(NamedTuple):
         return [self.first_nonfinite, *ops] if self.first_nonfinite else ops
 
 
-def _bar(share: float) -> Element:
+def _bar(share: float) -> Markup:
     return tag("span.share", f"{share:.1%}", style=f"--share: {100 * share:.1f}%")
 
 
@@ -189,4 +190,4 @@ def html(found: Findings, drawn: Drawn, preface: str = "") -> str:
 def framed(page: str) -> str:
     """For a notebook, whose styles and the page's must not meet."""
     style = "width: 100%; height: 40em; border: 0; resize: vertical"
-    return tostring(tag("iframe", srcdoc=page, sandbox="", style=style), "unicode", method="html")
+    return tag("iframe", srcdoc=page, sandbox="", style=style)

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
-from xml.etree.ElementTree import Element
+
+from markupsafe import Markup
 
 from ...ir.types import TYPES
 from .markup import drawing, tag
@@ -25,7 +26,7 @@ def _round_up(value: float) -> float:
     return next(n * power for n in (1, 2, 4, 6, 8, 10) if n * power >= max(value, 2))
 
 
-def over_time(title: str, points: Sequence[tuple[float, float]], seconds: float) -> Element:
+def over_time(title: str, points: Sequence[tuple[float, float]], seconds: float) -> Markup:
     top, right, floor = _round_up(max(y for _, y in points)), _WIDTH - _MARGIN, _HEIGHT - _BOTTOM
 
     def x_of(time: float) -> float:
@@ -57,13 +58,13 @@ def over_time(title: str, points: Sequence[tuple[float, float]], seconds: float)
     )
 
 
-def coverage_table(coverage: Mapping[str, Mapping[str, int]]) -> Element:
+def coverage_table(coverage: Mapping[str, Mapping[str, int]]) -> Markup:
     """The modules that had each opcode with each type of result."""
     opcodes, pairs = coverage.get("opcodes", {}), coverage.get("opcode_types", {})
     types = [name for name in TYPES if name in coverage.get("types", {})]
     most = max(pairs.values(), default=1)
 
-    def cell(opcode: str, element: str) -> Element:
+    def cell(opcode: str, element: str) -> Markup:
         if not (count := pairs.get(f"{opcode} {element}")):
             return tag("td")
         shade = math.ceil(_SHADES * math.log1p(count) / math.log1p(most))
@@ -84,7 +85,7 @@ def coverage_table(coverage: Mapping[str, Mapping[str, int]]) -> Element:
     return tag("table.coverage", tag("thead", head), tag("tbody", rows))
 
 
-def wrong_elements(picture: Mapping[str, Any]) -> Element:
+def wrong_elements(picture: Mapping[str, Any]) -> Markup:
     rows = picture["rows"]
     columns = max(map(len, rows))
     size = max(6, min(22, 384 // max(columns, len(rows))))

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree.ElementTree import Element
+
+from markupsafe import Markup
 
 from ...corpus import Outcome
 from ...corpus.storage import write_atomically
@@ -33,7 +34,7 @@ class Conformance(NamedTuple):
         return Counter(outcome.status for outcome in self.outcomes)
 
 
-def _cell(number: int, outcomes: Sequence[Outcome]) -> Element:
+def _cell(number: int, outcomes: Sequence[Outcome]) -> Markup:
     if not outcomes:
         return tag("td")
     # The case with the fewest ops is the likeliest to be about this one.
@@ -48,7 +49,7 @@ def _cell(number: int, outcomes: Sequence[Outcome]) -> Element:
     return tag(f"td.{kind}", link)
 
 
-def _matrix(results: Sequence[Conformance], labels: Sequence[str]) -> Element:
+def _matrix(results: Sequence[Conformance], labels: Sequence[str]) -> Markup:
     cells: dict[tuple[str, str, int], list[Outcome]] = defaultdict(list)
     for number, result in enumerate(results):
         for outcome in result.outcomes:

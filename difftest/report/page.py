@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element
+
+from markupsafe import Markup
 
 from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
@@ -62,7 +63,7 @@ def _standing(cause: Cause) -> str:
     return ", ".join(word for word, holds in words.items() if holds)
 
 
-def _cause(number: int, cause: Cause) -> Element:
+def _cause(number: int, cause: Cause) -> Markup:
     others = [
         tag("details", tag("summary", f"Also reduced to {e.finding.name}"), _evidence(Cause([e])))
         for e in cause.examples[1:]
@@ -111,7 +112,7 @@ def _progress(report: Report) -> Content:
     return tag("h2", "Progress", id="progress"), tag("div.figures", charts)
 
 
-def _folded_list(heading: str, items: Sequence[str]) -> Element:
+def _folded_list(heading: str, items: Sequence[str]) -> Markup:
     shown = list(items[:_MOST_LISTED])
     if len(items) > len(shown):
         shown.append(f"and {len(items) - len(shown):,} more")

@@ -1,9 +1,10 @@
-"""What the assembler gave each kernel, read from the cubin, since its report may be missing."""
+"""Reads each kernel's resources from its cubin, since the assembler's report may be missing."""
 
+import io
 import re
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SIZED = 4
 _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
@@ -13,23 +14,9 @@ _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
 class Resources(NamedTuple):
     registers: int
     spill_bytes: int
-    """Of each thread's stack frame, beyond the arrays that its PTX declares."""
+    """The part of a thread's stack frame that is beyond the arrays which its PTX declares."""
     shared_bytes: int
-    """Without the dynamic part."""
-
-
-def _string(table: bytes, start: int) -> str:
-    return table[start : table.index(0, start)].decode()
-
-
-def _sections(elf: bytes) -> dict[str, bytes]:
-    (start,), (size, count, names) = (
-        struct.unpack_from("<Q", elf, 40),
-        struct.unpack_from("<3H", elf, 58),
-    )
-    headers = [struct.unpack_from("<I20xQQ", elf, start + n * size) for n in range(count)]
-    data = [elf[offset : offset + length] for _, offset, length in headers]
-    return {_string(data[names], h[0]): d for h, d in zip(headers, data, strict=True)}
+    """Static shared memory only."""
 
 
 def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
@@ -42,12 +29,16 @@ def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def resources(cubin: bytes, ptx: str) -> dict[str, Resources]:
-    sections, figures = _sections(cubin), {}
-    symbols = [n for (n,) in struct.iter_unpack("<I20x", sections[".symtab"])]
-    for attribute, payload in _attributes(sections.get(".nv.info", b"")):
+    """Returns the resources of each kernel, by its name."""
+    from elftools.elf.elffile import ELFFile  # It is slow to import, and only compiles need it.
+
+    elf, figures = ELFFile(io.BytesIO(cubin)), {}
+    symbols: Any = elf.get_section_by_name(".symtab")
+    info = elf.get_section_by_name(".nv.info")
+    for attribute, payload in _attributes(info.data() if info else b""):
         if attribute in (_FRAME_SIZE, _REGISTER_COUNT):
             symbol, value = struct.unpack("<II", payload)
-            figures[_string(sections[".strtab"], symbols[symbol]), attribute] = value
+            figures[symbols.get_symbol(symbol).name, attribute] = value
     found = {}
     for name, body in re.findall(r"(?s)\.entry\s+([\w$]+)(.*?)(?=\.entry\s|\Z)", ptx):
         declared = sum(map(int, re.findall(r"\.local\s[^;\[]*\w\[(\d+)\];", body)))

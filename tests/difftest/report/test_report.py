@@ -76,7 +76,7 @@ def test_text_stays_text(page):
 
 def test_the_graph_has_every_instruction_and_edge_and_no_overlap(page):
     boxes = [node.bounding_box() for node in page.locator("article g rect").all()]
-    assert (len(boxes), page.locator("article .edge").count()) == (5, 8)
+    assert (len(boxes), page.locator("article .edge").count()) == (5, 6)
     for a, b in itertools.combinations(boxes, 2):
         left, right = sorted((a, b), key=lambda box: box["x"])
         assert a["y"] != b["y"] or left["x"] + left["width"] < right["x"]
@@ -99,6 +99,13 @@ def test_coverage_and_progress_are_the_campaigns(page, folder):
 def test_a_phone_needs_no_sideways_scrolling(page):
     page.set_viewport_size({"width": 380, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_no_part_of_the_graph_is_cut_off_on_a_narrow_page(page):
+    page.set_viewport_size({"width": 240, "height": 800})
+    frame = page.locator("article figure").first.bounding_box()
+    for box in (node.bounding_box() for node in page.locator("article g rect").all()):
+        assert frame["x"] <= box["x"] < box["x"] + box["width"] <= frame["x"] + frame["width"] < 240
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (100_001,), (1, 300, 1), (3, 70, 200)])
