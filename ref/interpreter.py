@@ -19,6 +19,8 @@ Evaluator = Callable[..., Any]
 
 EVALUATORS: dict[str, Evaluator] = {}
 
+Trips = tuple[tuple[str, int], ...]
+"""The name of each enclosing loop with its trip, counted from 0. The outermost comes first."""
 
 evaluates = registrar(EVALUATORS)
 
@@ -34,7 +36,11 @@ def _dying_values(computation: Computation) -> list[list[Instruction]]:
 
 @dataclass
 class Interpreter:
-    """One device's run. A value is an array, a tuple of values, or None for a token."""
+    """One device's run. A value is an array, a tuple of values, or None for a token.
+
+    A subclass changes what instructions give by overriding `apply`. It takes part in loops and
+    conditionals through the methods after `apply`, which `ops/control.py` calls.
+    """
 
     module: Module
     device: int = 0
@@ -49,6 +55,8 @@ class Interpreter:
     """The ids of the arrays that nothing but their next update will read."""
     rng_state: int = 0
     """The 128-bit counter behind rng-get-and-update-state and rng."""
+    trips: Trips = ()
+    """Where the run is now."""
 
     def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
         values = dict(zip(computation.parameters, arguments, strict=True))
@@ -68,3 +76,23 @@ class Interpreter:
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         result = EVALUATORS[op.opcode](self, op, *operands)
         return np.asarray(result) if isinstance(result, np.generic) else result
+
+    def arrays_in(self, value: Any) -> Any:
+        """Return the plain arrays of a value, in a subclass whose values carry more than that."""
+        return value
+
+    def decide(self, op: Instruction, selector: Any, operands: Sequence[Any]) -> Any:
+        """Return the plain scalar that steers a loop or a conditional with these operands."""
+        return self.arrays_in(selector)
+
+    def loop_continues(self, op: Instruction, state: Any) -> bool:
+        """Say whether the loop makes the trip that `trips` names."""
+        return bool(self.decide(op, self.call(op.attr("condition"), [state]), [state]))
+
+    def run_trip(self, op: Instruction, state: Any) -> Any:
+        """Return the loop's state after the trip that `trips` names."""
+        return self.call(op.attr("body"), [state])
+
+    def run_branch(self, op: Instruction, number: int, argument: Any) -> Any:
+        """Return the result of the branch that a conditional has chosen."""
+        return self.call(op.branches[number], [argument])

@@ -84,7 +84,7 @@ def _trips_left(op: Instruction, state: Any) -> int | None:
     return -((low - high - (test.direction[1] == "E")) // (low_step - high_step))
 
 
-def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None) -> None:
+def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any) -> None:
     """Call before each trip. A loop that counts its trips is not held to `max_loop_seconds`."""
     run.rendezvous.check_alive()
     limits, now = run.limits, time.thread_time() * run.rendezvous.devices
@@ -96,7 +96,7 @@ def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any = None)
     is_late = seconds > limits.max_loop_seconds
     if not is_late and trips != _TRIPS_BEFORE_LOOKING_AHEAD:
         return
-    left = _trips_left(op, state)
+    left = _trips_left(op, run.arrays_in(state))
     if left is not None:
         limits.require("max_loop_trips", trips + left, f"%{op.name} takes {{}} trips", op.location)
         if is_late:  # Look again later, since a counter that wraps round never gets there.

@@ -10,7 +10,7 @@ from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.reduction import can_round
 from ..evidence.measures import norm
-from .steps import HUGE, Evaluation, error_from, gap
+from .steps import HUGE, Evaluation, gap, unmasked_error
 
 Kind = Literal[
     "rounding",
@@ -104,8 +104,8 @@ def magnifying_kind(step: Evaluation, leaf: int, credits: Array) -> Kind | None:
         is_lost = np.maximum(*terms) > _CANCELLING * np.abs(result.truth)
         return "cancellation" if _mostly(credits, is_lost & np.isfinite(step.exact[leaf])) else None
     if _adds_up(op) or RULES[op.opcode].family == "linalg":
-        passed = error_from(gap(step.exact[leaf], result.truth), result.truth)
-        before = max(error_from(x.gap, x.truth) for x in floats)
+        passed = unmasked_error(step.exact[leaf], result.truth)
+        before = max(unmasked_error(x.value, x.truth) for x in floats)
         if passed > _CANCELLING * before and np.isfinite(step.exact[leaf]).all():
             return "cancellation"
     return None

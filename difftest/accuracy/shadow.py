@@ -16,7 +16,7 @@ from ..evidence.following import TrackingInterpreter, happens_once, is_shared, o
 from ..evidence.measures import norm
 from ..process.progress import doing
 from .computers import BackendEvaluator, WrittenEvaluator, as_operands
-from .steps import Evaluation, Shadowed, error_from, gap
+from .steps import Evaluation, Shadowed, gap, unmasked_error
 from .tape import Tape
 
 
@@ -60,8 +60,8 @@ class ShadowInterpreter(TrackingInterpreter):
         for result, x, truth in zip(results, exact, truths, strict=True):
             if truth is None or not result.value.shape == x.shape == truth.shape:
                 continue
-            if (apart := gap(result.value, truth)).any():
-                result.shadow, error = truth, max(error, error_from(apart, truth))
+            if gap(result.value, truth).any():
+                result.shadow, error = truth, max(error, unmasked_error(result.value, truth))
         if any(x.shadow is not None for x in results):
             self.tapes[self.device].add(
                 Evaluation(op, self.trips, operands, results, exact, evaluate)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import Instruction
+from ...ref.interpreter import Trips
 from ...ref.numerics import Array, type_of, widest
 from ..bounds.interval import is_inexact
-from ..evidence.following import Trips
-from ..evidence.measures import norm, relative
+from ..evidence.measures import error_of, norm
 
 HUGE = 1e100
 """The distance of a NaN or an infinity from anything else. Its square is still finite."""
@@ -46,13 +46,14 @@ def size_of(truth: Array) -> float:
     return norm(truth if (counted := unmasked(truth)) is True else truth[counted])
 
 
-def error_from(apart: Array, truth: Array, size: float | None = None) -> float:
-    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
+def unmasked_error(x: Array, truth: Array, size: float | None = None) -> float:
+    """Return `error_of` an array against its value in f64, leaving out what a mask covers."""
     if not is_inexact(type_of(truth)):
-        return float(apart.mean()) if apart.size else 0.0
-    is_stray = np.abs(apart) >= HUGE
-    error = relative(norm(np.where(~is_stray & unmasked(truth), apart, 0)), size or size_of(truth))
-    return max(error, float(is_stray.any()))
+        return error_of(x, truth)
+    x, truth = widest(x), widest(truth)
+    if (counted := unmasked(truth)) is not True:
+        x, size = np.where(counted | ~np.isfinite(x), x, truth), size or size_of(truth)
+    return error_of(x, truth, size)
 
 
 def inner(a: Array, b: Array) -> float:

@@ -18,7 +18,7 @@ from ..transform.runs import DeviceArgs
 from .computers import WrittenEvaluator
 from .kinds import Kind
 from .shadow import Reading, ShadowInterpreter
-from .steps import HUGE, Shadowed, error_from, gap, inner, size_of, unmasked
+from .steps import HUGE, Shadowed, gap, inner, size_of, unmasked, unmasked_error
 from .tape import Credit, Tape
 
 _SMALL_CHANGE = 1 / 16
@@ -40,7 +40,7 @@ class Truth(NamedTuple):
     def error(self, actual: Array) -> float:
         if actual.shape != self.value.shape:
             return 1.0
-        return error_from(gap(actual, self.value), self.value, self.size)
+        return unmasked_error(actual, self.value, self.size)
 
 
 def _truth(device: int, number: int, x: Array, arguments: Sequence[tuple[Any, Any]]) -> Truth:

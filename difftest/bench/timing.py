@@ -11,8 +11,8 @@ import numpy as np
 
 from ... import gpu, ir, ref
 from ...gpu.analysis.products import contraction_of, may_use_tf32
-from ...ir.values import flatten
 from ..backends.xla import XlaBackend
+from ..evidence.measures import worst_error
 from ..inputs.arguments import make_inputs
 from .layouts import in_memory_order
 
@@ -24,22 +24,6 @@ _NARROW_TOLERANCE = 3e-2
 _CUDA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
 _COMPUTE_TYPES, _ANY_ALGORITHM = {"f32": 68, "f64": 70, "tf32": 77}, -1
 """The values of cudaDataType, cublasComputeType_t and cublasGemmAlgo_t."""
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """The greatest ‖actual − expected‖ / ‖expected‖ of any array. What is not finite must match."""
-    worst = 0.0
-    for ours, theirs in zip(flatten(actual), flatten(expected), strict=True):
-        if theirs is None:
-            continue
-        wide = np.complex128 if theirs.dtype.kind == "c" else np.float64
-        ours, theirs = np.asarray(ours).astype(wide), theirs.astype(wide)
-        finite = np.isfinite(ours) & np.isfinite(theirs)
-        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-            return math.inf
-        error, norm = np.linalg.norm(ours[finite] - theirs[finite]), np.linalg.norm(theirs[finite])
-        worst = max(worst, float(error / norm) if norm else math.inf if error else 0.0)
-    return worst
 
 
 def tolerance(module: ir.Module) -> float:
@@ -134,7 +118,7 @@ def time_on_gpu(program: gpu.Program, options: dict[str, Any]) -> dict[str, Any]
         against, expected = "ref", ref.run(module, *args)
     except ir.LimitError:
         against, expected = "unfused", unfused().run(*args)
-    error = relative_error(program.run(*args), expected)
+    error = worst_error(program.run(*args), expected)
     report = {"relative_error": error, "correct": error <= tolerance(module), "skipped": {}}
     report["checked_against"] = against
     if not report["correct"]:

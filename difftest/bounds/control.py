@@ -11,7 +11,6 @@ from ...ir.ops import RULES
 from ...ir.ops.external import is_python_callback
 from ...ir.values import flatten
 from ...ref.interpreter import EVALUATORS
-from ...ref.ops.control import chosen_branch, count_trip
 from .elementwise import intervals
 from .interpreter import BOUNDS, IntervalInterpreter, bounds
 from .interval import Interval, UndecidableError, Value, hull, of, simplest, unknown_value
@@ -20,7 +19,7 @@ BOUNDS.update(
     (opcode, EVALUATORS[opcode])
     for opcode in """tuple get-tuple-element opt-barrier domain add-dependency after-all call fusion
     async-start async-update async-done copy-start copy-done all-reduce-done all-gather-done
-    collective-permute-done""".split()
+    collective-permute-done while""".split()
 )
 
 
@@ -38,24 +37,12 @@ def _map(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Value:
     return run.lanes(op.attr("to_apply"), list(map(simplest, intervals(op, operands))))[0]
 
 
-@bounds("while")
-def _while(run: IntervalInterpreter, op: Instruction, state: Any) -> Any:
-    trips = 0
-    while not isinstance(going := run.call(op.attr("condition"), [state]), Interval):
-        if not going:
-            return state
-        count_trip(run, op, trips, state)
-        state, trips = run.call(op.attr("body"), [state]), trips + 1
-    raise UndecidableError(f"the number of trips of %{op.name} depends on rounding")
-
-
 @bounds("conditional")
 def _conditional(
     run: IntervalInterpreter, op: Instruction, selector: Value, *arguments: Any
 ) -> Any:
     if not isinstance(selector, Interval):
-        branch = chosen_branch(op, selector)
-        return run.call(op.branches[branch], [arguments[branch]])
+        return EVALUATORS["conditional"](run, op, selector, *arguments)
     _require_private(op)
     if op.shape.is_dynamic:
         return unknown_value(op.shape)

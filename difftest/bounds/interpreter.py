@@ -17,7 +17,7 @@ from ...ref.ops.dynamic import common_extent
 from ...ref.scalar import is_lanewise, lane_values
 from ..transform.flows import Flows, flows_of
 from .allowances import Allowance, granted
-from .interval import BrokenPromiseError, Interval, Value, join, of, simplest
+from .interval import BrokenPromiseError, Interval, UndecidableError, Value, join, of, simplest
 from .pieces import in_pieces
 from .profile import Profile
 from .rewrites import SUMS, Site
@@ -79,6 +79,11 @@ class IntervalInterpreter(Interpreter):
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         return in_pieces(op, operands, self._apply)
+
+    def decide(self, op: Instruction, selector: Any, operands: Sequence[Any]) -> Any:
+        if isinstance(selector, Interval):
+            raise UndecidableError(f"the number of trips of %{op.name} depends on rounding")
+        return selector
 
     def _with_room(self, op: Instruction, rules: Any, result: Interval, *given: Interval) -> Any:
         if result.type.is_complex:

@@ -1,6 +1,5 @@
-"""Walks a run through its loops and branches, for those who keep something beside each array."""
+"""An interpreter that keeps something beside each array, such as its value in f64."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +12,6 @@ from ...ir.ops import RULES
 from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
-from ...ref.loops import count_trip
-from ...ref.ops.control import chosen_branch
 from .step import communicates
 
 _PLUMBING = frozenset(
@@ -25,12 +22,9 @@ _MOVES = frozenset(
     dynamic-update-slice gather select""".split()
 )
 
-Trips = tuple[tuple[str, int], ...]
-"""Each loop's name with its trip, from 0, the outermost first."""
-
 
 def only_moves(op: Instruction) -> bool:
-    """The reference then takes arrays of any type in place of the floats."""
+    """Say whether the op only moves elements, so that it takes any type in place of its floats."""
     is_reshape = op.opcode == "bitcast" and op.shape.type is op.operands[0].shape.type
     return op.opcode in _MOVES or is_reshape
 
@@ -44,7 +38,7 @@ def crosses_region(op: Instruction) -> bool:
 
 
 def is_shared(op: Instruction) -> bool:
-    """Devices meet in it, so each must evaluate it as often as the others."""
+    """Say whether devices meet in the op, so that all must evaluate it equally often."""
     return crosses_region(op) or communicates(op)
 
 
@@ -53,10 +47,10 @@ def happens_once(op: Instruction) -> bool:
 
 
 class InstructionEvaluator(Interpreter):
-    """Says what each instruction gives. This one is the reference."""
+    """Gives a `TrackingInterpreter` the value of each instruction. This class is the reference."""
 
     def enter(self, computation: Computation, arguments: Sequence[Any]) -> None:
-        """Its instructions will now be asked for, in order."""
+        """Prepare for a computation, whose instructions will now be asked for in order."""
 
 
 def values_of(operands: Any) -> Any:
@@ -68,24 +62,26 @@ class TrackingInterpreter(Interpreter):
     """Each leaf of a value is the subclass's own object, with the array as its `value`."""
 
     evaluator_type: Callable[..., InstructionEvaluator] = InstructionEvaluator
-    trips: Trips = field(default=())
+    _departures: list[Any] = field(default_factory=list)
+    """One for each loop and conditional that the run is inside."""
 
     @cached_property
     def evaluator(self) -> InstructionEvaluator:
         return self.evaluator_type(self.module, self.device, self.rendezvous)
 
     def given(self, parameter: Instruction, array: Any) -> Any:
-        """A leaf of an argument."""
+        """Return the leaf that stands for one array of an argument."""
         raise NotImplementedError
 
     def step(self, op: Instruction, operands: Sequence[Any]) -> Sequence[Any]:
-        """The leaves of the result."""
+        """Return the leaves of the result of an instruction that is not control flow."""
         raise NotImplementedError
 
     def departure(self, op: Instruction, selector: Any, operands: Sequence[Any]) -> Any:
-        """Asked at each choice of a loop or a branch, until there is something to `rejoin`."""
+        """Note a choice of a loop or a conditional. `rejoin` gets the first note that is made."""
 
     def rejoin(self, op: Instruction, result: Any, departure: Any) -> Any:
+        """Return the result of a loop or a conditional that has just ended."""
         return result
 
     def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
@@ -102,25 +98,15 @@ class TrackingInterpreter(Interpreter):
             return super().apply(op, operands)
         if is_marker(op):
             return op.shape.nest(flatten(tuple(operands)))
-        if op.opcode == "while":
-            return self._loop(op, operands[0])
-        if op.opcode == "conditional":
-            n, departure = (
-                chosen_branch(op, operands[0].value),
-                self.departure(op, operands[0], operands),
-            )
-            return self.rejoin(op, self.call(op.branches[n], [operands[1 + n]]), departure)
+        if op.opcode in ("while", "conditional"):
+            self._departures.append(None)
+            result = super().apply(op, operands)
+            return self.rejoin(op, result, self._departures.pop())
         return op.shape.nest(self.step(op, operands))
 
-    def _loop(self, op: Instruction, state: Any) -> Any:
-        outer, departure = self.trips, None
-        for trip in itertools.count():
-            self.trips = (*outer, (op.name, trip))
-            goes_on = self.call(op.attr("condition"), [state])
-            departure = departure or self.departure(op, goes_on, [state])
-            if not goes_on.value:
-                break
-            count_trip(self, op, trip, values_of(state))
-            state = self.call(op.attr("body"), [state])
-        self.trips = outer
-        return self.rejoin(op, state, departure)
+    def arrays_in(self, value: Any) -> Any:
+        return values_of(value)
+
+    def decide(self, op: Instruction, selector: Any, operands: Sequence[Any]) -> Any:
+        self._departures[-1] = self._departures[-1] or self.departure(op, selector, operands)
+        return selector.value

@@ -1,9 +1,11 @@
 """Norms and relative errors, which neither overflow nor copy a large array whole."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from ...ir.values import flatten
 from ...ref.numerics import Array, native, type_of, widest
 from ..bounds.interval import is_inexact
 from ..bounds.pieces import blocks
@@ -42,8 +44,11 @@ def relative(amount: float, size: float) -> float:
 
 
 @np.errstate(all="ignore")
-def error_of(actual: Array, reference: Array) -> float:
-    """Relative, in the 2-norm; for integers, the share that differ. A stray NaN counts as 1."""
+def error_of(actual: Array, reference: Array, size: float | None = None) -> float:
+    """Return the error in the 2-norm, relative to `size` or else to the reference's norm.
+
+    For integers it is the share of elements that differ. A stray NaN or infinity counts as 1.
+    """
     if actual.shape != reference.shape or actual.dtype != reference.dtype:
         return 1.0
     parts = blocks(actual.shape)
@@ -57,5 +62,11 @@ def error_of(actual: Array, reference: Array) -> float:
         apart_here = deviations(actual[at], reference[at])
         apart.append(norm(apart_here))
         is_finite &= bool(np.isfinite(apart_here).all())
-    error = relative(math.hypot(*apart), norm(reference)) if any(apart) else 0.0
+    error = relative(math.hypot(*apart), size or norm(reference)) if any(apart) else 0.0
     return error if is_finite else max(error, 1.0)
+
+
+def worst_error(actual: Any, reference: Any) -> float:
+    """Return the greatest `error_of` among the arrays of a result."""
+    pairs = zip(flatten(actual), flatten(reference), strict=True)
+    return max((error_of(np.asarray(x), y) for x, y in pairs if y is not None), default=0.0)

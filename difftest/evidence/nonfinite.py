@@ -10,7 +10,7 @@ import numpy as np
 from ...ir import Instruction, Module
 from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.values import flatten
-from ...ref.interpreter import Interpreter
+from ...ref.interpreter import Interpreter, Trips
 from ...ref.numerics import Array, native, type_of
 from ...ref.running import on_devices
 from ..bounds.interval import is_inexact
@@ -19,7 +19,6 @@ from ..transform.runs import DeviceArgs
 from .following import (
     InstructionEvaluator,
     TrackingInterpreter,
-    Trips,
     is_shared,
     only_moves,
     values_of,

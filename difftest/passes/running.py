@@ -8,7 +8,6 @@ from typing import Any
 from ...ir import Builder, Instruction, Module, Shape
 from ...ir.values import array_leaves, checked_arguments
 from ...ref.interpreter import Interpreter
-from ...ref.loops import count_trip
 from ...ref.running import check_runnable, on_devices
 from ..backends.local import ReferenceBackend
 from ..bounds.profile import XLA, Profile
@@ -21,15 +20,10 @@ _KNOWN_TRIPS = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*(?:\\?"n\\?"\s*:\s*\
 class _Trusting(Interpreter):
     """As in XLA's runtimes, a loop whose trips a pass has counted does not ask its condition."""
 
-    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
-        known = op.opcode == "while" and _KNOWN_TRIPS.search(str(op.attr("backend_config")))
-        if not known:
-            return super().apply(op, operands)
-        (state,) = operands
-        for trip in range(int(known[1] or 0)):
-            count_trip(self, op, trip, state)
-            state = self.call(op.attr("body"), [state])
-        return state
+    def loop_continues(self, op: Instruction, state: Any) -> bool:
+        if known := _KNOWN_TRIPS.search(str(op.attr("backend_config"))):
+            return self.trips[-1][1] < int(known[1] or 0)
+        return super().loop_continues(op, state)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Tuples, calls, loops and branches. An asynchronous op finishes when it starts."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -55,15 +56,20 @@ def _map(run: Interpreter, op: Instruction, *arrays: Array) -> Array:
 
 @evaluates("while")
 def _while(run: Interpreter, op: Instruction, state: Any) -> Any:
-    trips, owned = 0, []
-    while run.call(op.attr("condition"), [state]):
-        count_trip(run, op, trips, state)
-        if trips == _TRIPS_BEFORE_UPDATING_IN_PLACE and not run.observe:
-            owned = [state[index] for index in updated_elements(op)]
-            run.writable.update(map(id, owned))
-        state, trips = run.call(op.attr("body"), [state]), trips + 1
-    run.writable.difference_update(map(id, owned))
-    return state
+    outer, owned = run.trips, []
+    try:
+        for trip in itertools.count():
+            run.trips = (*outer, (op.name, trip))
+            if not run.loop_continues(op, state):
+                return state
+            count_trip(run, op, trip, state)
+            if trip == _TRIPS_BEFORE_UPDATING_IN_PLACE and not run.observe:
+                owned = [state[index] for index in updated_elements(op)]
+                run.writable.update(map(id, owned))
+            state = run.run_trip(op, state)
+    finally:
+        run.trips = outer
+        run.writable.difference_update(map(id, owned))
 
 
 def chosen_branch(op: Instruction, selector: Array) -> int:
@@ -74,8 +80,8 @@ def chosen_branch(op: Instruction, selector: Array) -> int:
 
 @evaluates("conditional")
 def _conditional(run: Interpreter, op: Instruction, selector: Array, *arguments: Any) -> Any:
-    branch = chosen_branch(op, selector)
-    return run.call(op.branches[branch], [arguments[branch]])
+    number = chosen_branch(op, run.decide(op, selector, [selector, *arguments]))
+    return run.run_branch(op, number, arguments[number])
 
 
 @evaluates("scan")

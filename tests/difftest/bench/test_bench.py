@@ -1,5 +1,4 @@
 import json
-import math
 from importlib.util import find_spec
 
 import models
@@ -94,8 +93,8 @@ def test_bad_input_is_named(words, message):
 
 def test_errors_are_relative_and_nothing_hides_behind_a_nan():
     x = np.float32([3, 4, np.nan])
-    assert timing.relative_error((x + np.float32([0.5, 0, 0]),), (x,)) == pytest.approx(0.1)
-    assert timing.relative_error(np.float32([3, np.nan, np.nan]), x) == math.inf
+    assert timing.worst_error((x + np.float32([0.5, 0, 0]),), (x,)) == pytest.approx(0.1)
+    assert timing.worst_error(np.float32([3, np.nan, np.nan]), x) == 1
 
 
 def test_on_a_gpu_results_are_checked_and_then_timed(machine, monkeypatch, tmp_path):  # noqa: F811

@@ -9,7 +9,7 @@ from support import hlo, normal, require_arch
 
 from hlocheck import difftest, gpu, ir, ref
 from hlocheck.difftest.backends import GpuBackend
-from hlocheck.difftest.bench.timing import relative_error
+from hlocheck.difftest.evidence.measures import worst_error
 from hlocheck.gpu.analysis.masks import MaskAnalysis
 from hlocheck.gpu.analysis.tiling import FusionRegion, axis
 from hlocheck.gpu.sim.tensor_cores import Arithmetic
@@ -162,7 +162,7 @@ def masked_attention(mask, fill="-inf", queries=48, keys=48):
 def agrees(module, args, device, **options):
     program = gpu.compile(module, device, **{"attention_tile": 16, **options})
     assert "masked_tiles" in program.strategies()
-    assert relative_error(program.run(*args), ref.run(module, *args)) < 6e-3
+    assert worst_error(program.run(*args), ref.run(module, *args)) < 6e-3
 
 
 @pytest.mark.parametrize("options", [{}, {"attention": "exact"}])
@@ -208,9 +208,7 @@ def test_causal_attention_does_few_more_than_half_the_products(monkeypatch):
 def test_a_backward_pass_stores_no_scores(device, element, size, tile):
     module = models.attention_backward(element, size, size, 8)
     program, args = gpu.compile(module, device, attention_tile=tile), arguments(module)
-    assert relative_error(program.run(*args), ref.run(module, *args)) < (
-        6e-3 if size > 64 else 1e-5
-    )
+    assert worst_error(program.run(*args), ref.run(module, *args)) < (6e-3 if size > 64 else 1e-5)
     assert {"pass:recompute-fusion", "several_scores", "one_sweep"} < {*program.strategies()}
     assert program.summary()["launches"] == 4
     assert program.summary()["temp_bytes"] < size * size
@@ -227,7 +225,7 @@ def test_a_masked_weight_that_is_not_zero_reaches_the_gradient_of_the_values(dev
 def test_weights_that_are_a_result_are_stored_as_the_module_rounds_them(device):
     module = models.attention_backward("f32", 24, 24, 8, results="w, dq, dk, dv")
     program, args = gpu.compile(module, device), arguments(module)
-    assert relative_error(program.run(*args), ref.run(module, *args)) < 1e-5
+    assert worst_error(program.run(*args), ref.run(module, *args)) < 1e-5
     assert "one_sweep" not in program.strategies()
 
 
