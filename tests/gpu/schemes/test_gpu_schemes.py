@@ -279,7 +279,7 @@ def test_short_fp8_sums_are_admitted_only_with_their_option(fp8, share, fails):
 
 @pytest.mark.parametrize(("target", "arch"), [("B200", "sm_100"), ("RTX5090", "sm_120")])
 def test_blackwell_targets_get_their_own_code_and_no_wgmma(target, arch):
-    require_arch(gpu.Simulator(), arch)
+    require_arch(arch)
     module = models.matmul("bf16", 72, 136, 200)
     program = gpu.compile(module, gpu.Simulator(), target=target, matmul="warpgroup")
     args, (binary,) = arguments(module, whole), program.executable.binaries.values()
