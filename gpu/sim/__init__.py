@@ -4,12 +4,12 @@ It checks bounds, alignment, uninitialised reads, races and barriers. It says no
 """
 
 from .budget import Budget
+from .checks.peers import Clock
+from .engine.memory import Allocation, Pointer, PointerTable, TensorMap
+from .engine.state import Counters
 from .errors import BudgetError, PtxError, PtxPlace, SanitizerError
 from .launching import launch
-from .memory import Allocation, Pointer, PointerTable, TensorMap
-from .ordering import Clock
-from .ptx import PtxModule, parse_ptx
-from .state import Counters
+from .ptx.parser import PtxModule, parse_ptx
 
 __all__ = [
     "Allocation",

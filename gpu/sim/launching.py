@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from .budget import Budget
+from .checks.conflicts import RaceDetector
+from .checks.peers import Clock
+from .checks.stray_reads import StrayReads, tolerating
+from .engine.memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
+from .engine.scheduler import Execution
+from .engine.state import Counters, LaunchState, Threads
 from .errors import SanitizerError
-from .memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
-from .ordering import Clock
-from .ptx import Function, PtxModule
-from .races import RaceDetector
-from .scheduler import Execution
-from .state import Counters, LaunchState, Threads
-from .stray_reads import StrayReads, tolerating
+from .ptx.parser import Function, PtxModule
 
 CHUNK_THREADS = 1 << 14
 """Threads that run as one set of arrays. Beyond this, the arrays fall out of the cache."""

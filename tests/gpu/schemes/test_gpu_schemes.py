@@ -12,7 +12,7 @@ from hlocheck.difftest.backends import GpuBackend
 from hlocheck.difftest.evidence.measures import worst_error
 from hlocheck.gpu.analysis.masks import MaskAnalysis
 from hlocheck.gpu.analysis.tiling import FusionRegion, axis
-from hlocheck.gpu.sim.tensor_cores import Arithmetic
+from hlocheck.gpu.sim.engine.tensor_cores import Arithmetic
 from hlocheck.ir.values import flatten
 from tests.gpu.devices.test_cuda_device import machine  # noqa: F401 - a fixture
 

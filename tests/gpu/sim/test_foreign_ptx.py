@@ -8,7 +8,7 @@ from support import hlo
 
 from hlocheck import gpu
 from hlocheck.gpu import sim
-from hlocheck.gpu.sim.small_floats import FORMATS
+from hlocheck.gpu.sim.engine.arithmetic.small_floats import FORMATS
 
 u32, f32 = np.uint32, np.float32
 STORE = "st.global.b32 [%mine], %r0;"

@@ -10,7 +10,7 @@ from hlocheck import gpu, ir
 from hlocheck.gpu import sim
 from hlocheck.gpu.codegen import nvrtc
 from hlocheck.gpu.devices.simulator import KernelFault
-from hlocheck.gpu.sim import floats
+from hlocheck.gpu.sim.engine.arithmetic import floats
 
 INF, NAN = np.inf, np.nan
 

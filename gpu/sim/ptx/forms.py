@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import PtxError
+from ..errors import PtxError
 
 PAIRS = frozenset(["f16x2", "bf16x2", "s16x2", "u16x2", "e4m3x2", "e5m2x2"])
 DTYPES: dict[str, np.dtype[Any]] = {

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .errors import PtxError
-from .floats import Array
-from .forms import PRED, U32, Form
+from ..errors import PtxError
+from ..ptx.forms import PRED, U32, Form
+from ..ptx.parser import Statement
+from .arithmetic.floats import Array
 from .operands import Reader, Step, reader, writer
-from .ptx import Statement
 from .state import WARP, Threads
 
 _POISON = 0xDEADBEEF

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import SanitizerError
-from .floats import Array
-from .forms import PRED, SHARED, U32, Form
+from ..checks.conflicts import ATOMIC, WRITE
+from ..checks.warp_clocks import widened
+from ..errors import SanitizerError
+from ..ptx.forms import PRED, SHARED, U32, Form
+from ..ptx.parser import Statement
+from .arithmetic.floats import Array
 from .operands import Reader, Step, address_reader, reader, writer
-from .ptx import Statement
-from .races import ATOMIC, WRITE
 from .state import WARP, Threads
-from .warp_clocks import widened
 
 _NAMED_BARRIERS, _MOST_PENDING = 16, (1 << 20) - 1
 _U64 = np.dtype(np.uint64)

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import PtxError
+from ..ptx.forms import PRED, U32, Form
+from ..ptx.parser import Function, Statement
 from . import access
-from .alu import comparison, operation, with_carry
+from .arithmetic.operations import comparison, operation, with_carry
 from .async_copies import asynchronous_copy
 from .barriers import Wait, mbarrier, named_barrier
 from .bulk_copies import bulk_copy
-from .errors import PtxError
-from .forms import PRED, U32, Form
 from .lanes import AMONG_MEMBERS, warp_barrier
 from .operands import Reader, Step, elements, reader, writer
-from .ptx import Function, Statement
 from .state import Threads
 from .tensor_cores import move_matrix, multiply_accumulate, transpose_matrix
 from .warpgroups import warpgroup_instruction

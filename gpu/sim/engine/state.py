@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .async_proxy import AsyncProxy, BulkTransfer
-from .budget import STEP_OVERHEAD, Budget
-from .errors import PtxError, SanitizerError
-from .floats import Array
+from ..budget import STEP_OVERHEAD, Budget
+from ..checks.async_proxy import AsyncProxy, BulkTransfer
+from ..checks.conflicts import AT_ONCE, END, READ, Access, RaceDetector
+from ..checks.peers import Clock
+from ..checks.stray_reads import StrayReads
+from ..checks.warp_clocks import WARP, WarpClocks
+from ..errors import PtxError, SanitizerError
+from ..ptx.parser import Function, Statement, Variable
+from .arithmetic.floats import Array
 from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, MemoryRegion, TensorMap
-from .ordering import Clock
-from .ptx import Function, Statement, Variable
-from .races import AT_ONCE, END, READ, Access, RaceDetector
-from .stray_reads import StrayReads
-from .warp_clocks import WARP, WarpClocks
 
 _LANE_MASKS: dict[str, Callable[[Array], Array]] = {
     "eq": lambda bit: bit,

@@ -5,14 +5,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..checks.conflicts import START
+from ..errors import PtxError, SanitizerError
+from ..ptx.forms import DTYPES, PRED, U8, U32, Form
+from ..ptx.parser import Statement, integer_literal
 from .access import fetch
-from .errors import PtxError, SanitizerError
-from .floats import Array
-from .forms import DTYPES, PRED, U8, U32, Form
+from .arithmetic.floats import Array
 from .memory import swizzled
 from .operands import Reader, Step, elements, reader, writer
-from .ptx import Statement, integer_literal
-from .races import START
 from .state import WARP, Threads
 from .tensor_cores import Arithmetic, fragment_words
 

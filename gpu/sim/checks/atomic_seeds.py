@@ -6,8 +6,8 @@ nothing. A stale value does no harm there, provided that it goes nowhere else.
 
 from enum import Enum, auto
 
-from .operands import split_address
-from .ptx import Statement
+from ..engine.operands import split_address
+from ..ptx.parser import Statement
 
 _FORGIVING = frozenset(["cas", "max", "min"])
 _BITWISE = frozenset("and or xor not shl shr shf bfe bfi prmt lop3 mov selp setp".split())

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .errors import PtxError, SanitizerError
-from .floats import Array
-from .ordering import PeerHistory
+from ..checks.peers import PeerHistory
+from ..errors import PtxError, SanitizerError
+from .arithmetic.floats import Array
 
 GLOBAL_SHIFT, STATIC_SHIFT = 40, 24
 """An address is a region's number, shifted by one of these, plus an offset. The gaps keep a stray

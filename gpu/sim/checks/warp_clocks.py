@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .floats import Array
+from ..engine.arithmetic.floats import Array
 
 WARP = 32
 

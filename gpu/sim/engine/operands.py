@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .errors import PtxError
-from .floats import Array
-from .ptx import BlockScope, integer_literal
+from ..errors import PtxError
+from ..ptx.parser import BlockScope, integer_literal
+from .arithmetic.floats import Array
 from .state import Threads
 
 Reader = Callable[[Threads], Array]

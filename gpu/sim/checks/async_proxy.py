@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import SanitizerError
-from .floats import Array
-from .races import AT_ONCE, READ, VERBS, Access
+from ..engine.arithmetic.floats import Array
+from ..errors import SanitizerError
+from .conflicts import AT_ONCE, READ, VERBS, Access
 from .warp_clocks import WARP, WarpClocks, widened
 
 

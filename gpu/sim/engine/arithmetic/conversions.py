@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ...ptx.forms import DTYPES, F32, F64, PAIRS, ROUNDINGS, U16, U32, Form, Operation
 from . import floats
 from .floats import Array
-from .forms import DTYPES, F32, F64, PAIRS, ROUNDINGS, U16, U32, Form, Operation
 from .small_floats import FORMATS, on_pairs
 
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}

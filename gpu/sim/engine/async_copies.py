@@ -6,13 +6,13 @@ wait, and it counts as a write both when it starts and when it is awaited.
 
 import numpy as np
 
+from ..checks.conflicts import WRITE
+from ..errors import PtxError, SanitizerError
+from ..ptx.forms import PRED, U32, Form
+from ..ptx.parser import Statement, integer_literal
 from .access import fetch
-from .errors import PtxError, SanitizerError
-from .floats import Array
-from .forms import PRED, U32, Form
+from .arithmetic.floats import Array
 from .operands import Reader, Step, address_reader, reader
-from .ptx import Statement, integer_literal
-from .races import WRITE
 from .state import PendingCopy, Threads
 
 _BYTE = np.dtype(np.uint8)

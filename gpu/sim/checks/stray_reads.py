@@ -10,9 +10,9 @@ from enum import Enum, auto
 
 import numpy as np
 
-from .errors import SanitizerError
-from .floats import Array
-from .memory import Allocation, MemoryRegion
+from ..engine.arithmetic.floats import Array
+from ..engine.memory import Allocation, MemoryRegion
+from ..errors import SanitizerError
 
 _GARBAGE = (0xFF, 0x7B)
 """After zeros: NaN or -1, and a large positive number."""

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from . import floats
+from ..checks.conflicts import WRITE
+from ..errors import SanitizerError
+from ..ptx.forms import F32, F64, U8, U16, U32, Form
+from ..ptx.parser import Statement
 from .access import fetch
-from .errors import SanitizerError
-from .floats import Array
-from .forms import F32, F64, U8, U16, U32, Form
+from .arithmetic import floats
+from .arithmetic.floats import Array
+from .arithmetic.small_floats import FORMATS, halves, paired
 from .operands import Reader, Step, address_reader, elements, reader, writer
-from .ptx import Statement
-from .races import WRITE
-from .small_floats import FORMATS, halves, paired
 from .state import WARP, Threads
 
 _ROWS, _WORDS, _ROW_BYTES = 8, 4, 16

@@ -6,7 +6,7 @@ others throw their copies away, so it does not matter what they read.
 
 from itertools import takewhile
 
-from .ptx import Statement
+from ..ptx.parser import Statement
 
 _WITHIN_A_THREAD = frozenset(
     """mov cvt add sub mul mad fma div rem neg abs min max rcp sqrt rsqrt ex2 lg2 sin cos tanh

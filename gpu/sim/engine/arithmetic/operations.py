@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import floats
-from .conversions import conversion
-from .floats import Array, bits_of
-from .forms import (
+from ...ptx.forms import (
     DTYPES,
     F32,
     F64,
@@ -27,6 +24,9 @@ from .forms import (
     Form,
     Operation,
 )
+from . import floats
+from .conversions import conversion
+from .floats import Array, bits_of
 from .small_floats import FORMATS, halves, on_pairs, paired
 
 _HALVES = frozenset(["f16", "bf16", "f16x2", "bf16x2"])

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..errors import PtxError, PtxPlace, SanitizerError
+from ..ptx.parser import Function
+from .arithmetic.floats import Array
 from .decode import Decoded, decode
-from .errors import PtxError, PtxPlace, SanitizerError
-from .floats import Array
 from .lanes import warp_bits
-from .ptx import Function
 from .state import WARP, Threads
 from .warpgroups import require_free_registers
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import SanitizerError
-from .floats import Array
-from .memory import Allocation, MemoryRegion
-from .ptx import Statement
+from ..engine.arithmetic.floats import Array
+from ..engine.memory import Allocation, MemoryRegion
+from ..errors import SanitizerError
+from ..ptx.parser import Statement
 from .spare_loads import stores_fed_by
 from .warp_clocks import WARP, widened
 

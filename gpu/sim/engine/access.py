@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .alu import operation
-from .atomic_seeds import Seed, seed_kind
-from .errors import PtxError, SanitizerError
-from .floats import Array
-from .forms import HELD_AS_BITS, SHARED, U8, Form
+from ..checks.atomic_seeds import Seed, seed_kind
+from ..checks.conflicts import AT_ONCE, ATOMIC, READ, WRITE
+from ..checks.stray_reads import Stray
+from ..errors import PtxError, SanitizerError
+from ..ptx.forms import HELD_AS_BITS, SHARED, U8, Form
+from ..ptx.parser import Statement
+from .arithmetic.floats import Array
+from .arithmetic.operations import operation
 from .memory import MemoryRegion
 from .operands import Step, address_reader, elements, reader, split_address, writer
-from .ptx import Statement
-from .races import AT_ONCE, ATOMIC, READ, WRITE
 from .state import Threads, by_region
-from .stray_reads import Stray
 
 _HINTS = frozenset(
     """nc ca cg cs lu cv wb wt cta cluster gpu sys weak L2::64B L2::128B L2::256B L1::no_allocate

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .errors import SanitizerError
-from .floats import Array
+from ..engine.arithmetic.floats import Array
+from ..errors import SanitizerError
 
 Agent = tuple[Hashable, int]
 """A device and a block's number."""

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ..checks.conflicts import START, WRITE
+from ..errors import PtxError, SanitizerError
+from ..ptx.forms import DTYPES, SHARED, U8, U32, Form
+from ..ptx.parser import Statement, integer_literal
 from .access import fetch
+from .arithmetic.floats import Array
 from .barriers import mbarriers_at
-from .errors import PtxError, SanitizerError
-from .floats import Array
-from .forms import DTYPES, SHARED, U8, U32, Form
 from .memory import TensorMap, swizzled
 from .operands import Step, address_reader, elements, reader
-from .ptx import Statement, integer_literal
-from .races import START, WRITE
 from .state import Threads
 
 _CHUNK = 16

@@ -1,0 +1,1 @@
+"""The checks, each of which subscribes to the engine's events."""

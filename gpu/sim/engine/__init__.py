@@ -1,0 +1,1 @@
+"""Executes a typed program, and emits events that say what it does."""
