@@ -13,16 +13,15 @@ import numpy as np
 from ..ir import InputError, Module, Shape, load
 from ..ir.devices import depends_on_devices, device_grid
 from ..ir.limiting import current_limits
+from ..ir.outputs import FilePath, require_not_an_input, write_output
 from ..ir.types import TYPES
 from ..ir.values import array_leaves, flatten
 from .naming import keys_by_name
-from .storage import Array, read_arrays, write_atomically
+from .storage import Array, read_arrays
 
 FORMAT_VERSION = 1
 _MOST_COMPRESSED_BYTES = 8 << 20
 """Compressing takes a second for every few megabytes."""
-
-FilePath = str | os.PathLike[str]
 
 _DTYPES = {element.dtype.name: element.dtype for element in TYPES.values() if element.is_array}
 
@@ -203,10 +202,11 @@ def save_arrays(path: Path, case: Case) -> None:
     packed = io.BytesIO()
     is_small = sum(np.asarray(x).nbytes for x in arrays.values()) <= _MOST_COMPRESSED_BYTES
     (np.savez_compressed if is_small else np.savez)(packed, **arrays)
-    write_atomically(path, packed.getvalue())
+    write_output(path, packed.getvalue())
 
 
 def save_case(path: FilePath, case: Case) -> None:
     """Write `path`, which ends in `.hlo`, and the `.npz` beside it."""
+    require_not_an_input(path)
     save_arrays(Path(path).with_suffix(".npz"), case)
-    write_atomically(Path(path), str(case.module).encode())
+    write_output(path, str(case.module))

@@ -27,6 +27,7 @@ from ..ir import (
     verify,
 )
 from ..ir.limiting import Limits, current_limits, limits
+from ..ir.outputs import protect_input
 from ..ir.values import flatten
 from .case import Case, load_case
 from .checks import compare
@@ -66,6 +67,7 @@ def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
         for path in sorted(root.rglob("*.hlo")) if root.is_dir() else [root]:
             name = path.relative_to(root.parent).with_suffix("").as_posix()
             found[name if found.get(name, path) == path else str(path.with_suffix(""))] = path
+            protect_input(path, path.with_suffix(".npz"))
     return found
 
 

@@ -1,10 +1,7 @@
-"""Reads files of arrays that may be damaged, and writes files whole or not at all."""
+"""Reads files of arrays, which may be damaged."""
 
 import math
-import os
-import threading
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -77,19 +74,3 @@ def read_arrays(path: Path) -> dict[str, Array]:
     except Exception as error:  # Damaged files draw a dozen kinds from zipfile and NumPy.
         reason = getattr(error, "strerror", None) or str(error) or "it is cut off"
         raise InputError(f"cannot read {path}: {reason}") from None
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()

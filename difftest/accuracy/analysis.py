@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ...corpus.case import write_atomically
 from ...ir import InputError, Instruction, Module, UnsupportedError
 from ...ir.devices import device_grid, is_global
 from ...ir.manual import has_manual_region
+from ...ir.outputs import write_output
 from ...ir.values import checked_arguments, flatten
 from ...ref.running import check_runnable
 from ..backends.base import Backend
@@ -199,7 +199,7 @@ class Numerics:
         return page.html(self._findings(), drawn, preface)
 
     def write_html(self, path: str | os.PathLike[str], preface: str = "") -> None:
-        write_atomically(Path(path), self.html(preface).encode(errors="replace"))
+        write_output(Path(path), self.html(preface).encode(errors="replace"))
 
     def _repr_html_(self) -> str:
         return page.framed(self.html())

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ...corpus.case import Case, load_inputs, save_arrays, write_atomically
+from ...corpus.case import Case, load_inputs, save_arrays
 from ...ir import HloError, InputError, parse
+from ...ir.outputs import write_output
 from ..backends import backend_names
 from ..findings.catalogue import REPEATS, Catalogue
 from ..findings.damage import Repairs, salvaged
@@ -233,8 +234,8 @@ class Journal:
         if run:
             save_arrays(path.with_suffix(".npz"), Case(run.module, run.device_args))
             text += f"\noptions: {dict(run.options)}"
-        write_atomically(path, text.encode())
+        write_output(path, text.encode())
 
     def set_module_aside(self, kind: str, number: int, text: str) -> None:
         # Not `.hlo`, since the folder's `.hlo` files are a corpus.
-        write_atomically(self.path / kind / f"{number}.module", text.encode())
+        write_output(self.path / kind / f"{number}.module", text.encode())

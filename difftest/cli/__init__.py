@@ -31,7 +31,9 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        return getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name)
+        from .guards import guarded
+
+        return guarded(getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ...corpus import runner
-from ...corpus.storage import write_atomically
 from ...ir import InputError
+from ...ir.outputs import write_output
 from ..backends import get_backend
 from ..backends.options import parse_backend
 from ..report.conformance import Conformance, write_conformance
@@ -153,7 +153,7 @@ def corpus(
             _print(results[-1], by_opcode)
     if junit:
         suites = {f"hlocheck.{result.backend}": result.outcomes for result in results}
-        write_atomically(junit, runner.junit_suites(suites))
+        write_output(junit, runner.junit_suites(suites))
     if html:
         write_conformance(results, html)
     if as_json:

@@ -6,6 +6,7 @@ import click
 
 from ... import ir
 from ...gpu.spmd import partitioned
+from ...ir.outputs import write_output
 from .common import json_option, print_json, print_table
 from .limits import limit_options
 
@@ -30,7 +31,7 @@ def partition(file: str, out: Path | None, explain: bool, as_json: bool) -> None
     traffic, devices = found.traffic(), found.local.num_partitions
     total = sum(row.bytes for row in traffic)
     if out:
-        out.write_text(str(found.local), encoding="utf-8")
+        write_output(out, str(found.local))
     if as_json:
         facts = {"file": file, "out": out and str(out), "devices": devices, "bytes": total}
         facts |= {} if out else {"module": str(found.local)}

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ...corpus.case import write_atomically
 from ...ir import InputError
+from ...ir.outputs import write_output
 from .baseline import BASELINE, Baseline
 from .causes import Cause, Instance, grouped
 from .damage import DAMAGED, Repairs, salvaged
@@ -155,7 +155,7 @@ class Catalogue:
         old = Path(example.finding.file)
         new = place / old.name
         for suffix in (s for s in SUFFIXES[:-1] if old.with_suffix(s).exists()):
-            write_atomically(new.with_suffix(suffix), old.with_suffix(suffix).read_bytes())
+            write_output(new.with_suffix(suffix), old.with_suffix(suffix).read_bytes())
         finding = example.finding.at(new)
         stored = read_json(old.with_suffix(".json"), FORMAT_VERSION)
         write_json(

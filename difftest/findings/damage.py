@@ -8,8 +8,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from ...corpus.case import write_atomically
 from ...ir import HloError, InputError, LimitError, Module, load
+from ...ir.outputs import write_output
 from .records import (
     FINDING_NAME,
     FORMAT_VERSION,
@@ -64,7 +64,7 @@ class Repairs:
         with suppress(OSError, InputError):
             if self.may_write:
                 lines = "".join(f"{line}\n" for line in dict.fromkeys([*self._written(), note]))
-                write_atomically(self.folder / DAMAGED / _NOTES, lines.encode())
+                write_output(self.folder / DAMAGED / _NOTES, lines.encode())
                 for each in filter(Path.exists, (path, *with_it)):
                     each.replace(self.place_of(each))
                 return True

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...corpus.case import load_inputs, write_atomically
+from ...corpus.case import load_inputs
 from ...ir import HloError, load
+from ...ir.outputs import write_output
 from ...ir.values import flatten
 from ...ref.numerics import native
 from .causes import Cause, Instance, grouped
@@ -81,7 +82,7 @@ def write_bug_report(cause: Cause) -> Path:
     path = Path(cause.finding.file).with_suffix(".md")
     text = ("\n\n".join(_sections(cause)) + "\n").encode(errors="replace")
     if not path.is_file() or path.read_bytes() != text:
-        write_atomically(path, text)
+        write_output(path, text)
     return path
 
 

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from ...ir import HloError, InputError
-from ...ir.readers.contents import decode
+from ...ir.readers.contents import read_text
 
 MUTED = "muted.txt"
 
@@ -12,11 +11,7 @@ MUTED = "muted.txt"
 def listed_mutes(folder: Path) -> dict[int, str]:
     """By the number of its line. A `#` after a space starts a comment."""
     path = folder / MUTED
-    try:
-        text = decode(path.read_bytes(), str(path)) if path.is_file() else ""
-    except HloError:
-        raise InputError(f"{path} is not text") from None
-    text = text.removeprefix("\ufeff")
+    text = read_text(path) if path.is_file() else ""
     lines = (re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'") for line in text.splitlines())
     return {number: line for number, line in enumerate(lines, start=1) if line}
 

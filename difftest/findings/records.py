@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...corpus.case import Case, load_inputs, save_case, write_atomically
+from ...corpus.case import Case, load_inputs, save_case
 from ...ir import InputError, Module, load
+from ...ir.outputs import write_output
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..blame.culprit import guilty_passes, repeats_for
@@ -184,7 +185,7 @@ def investigate(
 
 
 def write_json(path: Path, value: Mapping[str, Any], indent: int | None = 1) -> None:
-    write_atomically(path, json.dumps(value, indent=indent).encode())
+    write_output(path, json.dumps(value, indent=indent).encode())
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
@@ -207,7 +208,7 @@ def save_finding(evidence: Evidence, folder: Path) -> Finding:
     save_case(path, evidence.case)
     finding = evidence.finding.at(path)
     if evidence.script:
-        write_atomically(path.with_suffix(".py"), evidence.script.encode())
+        write_output(path.with_suffix(".py"), evidence.script.encode())
     stored = {"version": FORMAT_VERSION, **asdict(finding), "pictures": evidence.pictures}
     write_json(path.with_suffix(".json"), stored)
     return finding

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from ...corpus import Outcome
-from ...corpus.storage import write_atomically
+from ...ir.outputs import write_output
 from ...ir.types import TYPES
 from .markup import Content, document, table, tag
 
@@ -114,4 +114,4 @@ def write_conformance(results: Sequence[Conformance], path: Path) -> None:
             for n, (label, result) in enumerate(zip(labels, results, strict=True))
         ),
     )
-    write_atomically(path, text.encode(errors="replace"))
+    write_output(path, text.encode(errors="replace"))

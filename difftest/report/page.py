@@ -7,8 +7,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ...corpus.case import write_atomically
 from ...ir import HloError, Module, load
+from ...ir.outputs import write_output
 from ..findings.causes import Cause
 from ..findings.markdown import write_bug_report
 from ..findings.records import load_pictures
@@ -186,4 +186,4 @@ def write_report(report: Report, path: Path) -> None:
         _progress(report),
         _coverage(report),
     )
-    write_atomically(path, text.encode(errors="replace"))
+    write_output(path, text.encode(errors="replace"))

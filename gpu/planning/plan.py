@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import Instruction, Module, Shape
+from ...ir.outputs import write_output
 from ...ir.values import flatten
 from ..analysis.tiling import FusionRegion
 from ..codegen import cubin, nvrtc
@@ -198,4 +199,4 @@ class Plan:
         )
         files["thunks.txt"] = "".join(f"{line}\n" for line in listing(executable.thunks))
         for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            write_output(folder / name, text)

@@ -1,17 +1,18 @@
 """Reads a file, whatever its compression and encoding."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
+import os
 import re
 import sys
 import zlib
 from typing import IO, Any
 
-from ..errors import InputError, Location, ParseError
+from ..errors import InputError
 from ..limiting import current_limits
+from ..outputs import FilePath
 
 STANDARD_INPUT = "-"
 MLIR_BYTECODE = b"ML\xefR"
@@ -20,12 +21,8 @@ _CHUNK_BYTES = 1 << 20
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma} | {
     b"BZh%d" % level: bz2 for level in range(1, 10)
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+"""Among all encodings, a short file would fit many that nobody uses for code."""
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an .npz file",
     b"\x93NUMPY": "an .npy file",
@@ -66,20 +63,26 @@ def read_bytes(path: str) -> bytes:
     return data
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = data[0:16:2], data[1:16:2]
-    if len(odd) == 8 and (all(even), any(odd)) == (True, False):
-        return "utf-16-le"
-    return "utf-16-be" if len(odd) == 8 and all(odd) and not any(even) else "utf-8"
+def decode(data: bytes) -> str:
+    """Turn bytes into text. This is the only place that decides on an encoding."""
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    # Text with a terminal's colour codes counts as binary, and is given no encoding.
+    return data.decode(found["encoding"] or "utf-8", "replace")
+
+
+def read_text(path: FilePath) -> str:
+    """Read a text file that a person may have saved, in any usual encoding or compression."""
+    return decode(read_bytes(os.fspath(path)))
 
 
 def is_proto(data: bytes) -> bool:
-    """Every message that holds a module starts with its first field, whose tag is a line feed."""
-    is_binary = _encoding(data) == "utf-8" and _CONTROL_BYTES.search(data, 0, 4096) is not None
+    """Every message that holds a module starts with its first field, whose tag is a line feed.
+
+    The field's length comes next, and is not zero, as it would be in UTF-16 text.
+    """
+    is_binary = data[1:2] != b"\0" and _CONTROL_BYTES.search(data, 0, 4096) is not None
     return is_binary and data.startswith(b"\n") and not data.lstrip().startswith(b"HloModule")
 
 
@@ -88,16 +91,11 @@ def is_exported(data: bytes) -> bool:
     return data[1:4] == bytes(3) and MLIR_BYTECODE in data
 
 
-def decode(data: bytes, name: str) -> str:
+def module_text(data: bytes, name: str) -> str:
+    """Decode a file that should hold modules, or say what other kind of file it is."""
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{name} is {what}, not a module")
     if data[257:263] in (b"ustar\0", b"ustar "):
         raise InputError(f"{name} is a tar archive; unpack it and give the folder")
-    encoding = _encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
-        place = Location(name, before.count("\n") + 1, len(before) - before.rfind("\n"))
-        raise ParseError(f"the file is not {encoding.upper()} text", place) from None
+    return decode(data)

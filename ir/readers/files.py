@@ -9,15 +9,17 @@ from typing import NamedTuple, NoReturn
 
 from ..errors import HloError, InputError, Location, ParseError
 from ..module import Module
+from ..outputs import protect_input
 from ..text.parser import parse_piece
 from . import jax_bridge
 from .contents import (
     MLIR_BYTECODE,
     STANDARD_INPUT,
-    decode,
     is_exported,
     is_proto,
+    module_text,
     read_bytes,
+    read_text,
     shown_name,
 )
 from .jax_bridge import Arguments
@@ -71,7 +73,7 @@ def _in_file(path: str, only_one: bool = False) -> list[Source]:
         return [Source(name, partial(jax_bridge.from_exported, data, name))]
     if is_proto(data):
         return [Source(name, lambda _=None: jax_bridge.from_proto(data, name))]
-    found = pieces(decode(data, name))
+    found = pieces(module_text(data, name))
     chosen = [
         (n, piece)
         for n, piece in enumerate(found, 1)
@@ -99,9 +101,9 @@ def _holds_hlo(path: Path) -> bool:
         return not any(path.with_name(twin + suffix).exists() for suffix in ("", ".gz"))
     if name.endswith(".txt") and not name.endswith((".hlo.txt", "_optimizations.txt")):
         try:
-            start = decode(read_bytes(str(path)), name)[:4096]
-        except HloError as error:  # What cannot be read may be a module, and must be reported.
-            return not isinstance(error, ParseError)
+            start = read_text(path)[:4096]
+        except HloError:  # What cannot be read may be a module, and must be reported.
+            return True
         return re.search(r"^\W*HloModule\s", start, re.M) is not None
     return name.endswith((".hlo", ".txt"))
 
@@ -115,6 +117,7 @@ def _in_folder(folder: Path) -> list[str]:
     ]
     if not found:
         raise InputError(f"there is no module in the folder {folder}")
+    protect_input(*found)
     return list(map(str, found))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....ir import InputError
-from ....ir.readers.contents import decode, read_bytes
+from ....ir.readers.contents import read_text
 
 
 class Card(NamedTuple):
@@ -86,4 +86,4 @@ def target_spec(target: str) -> tuple[str, str]:
     path = Path(target).expanduser()
     if not path.is_file():
         raise InputError(f"target={target} is neither a spec file nor one of {', '.join(CARDS)}")
-    return path.name, decode(read_bytes(str(path)), target)
+    return path.name, read_text(path)

@@ -41,6 +41,7 @@ FORMS = {
     "crlf and bom": lambda t: t.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda t: t.replace("\n", "\r").encode(),
     **{name: lambda t, name=name: t.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "cp1252": lambda t: f"// Müller’s\n{spaced(t, chr(0xA0))}".encode("cp1252"),
     "tabs": lambda t: spaced(t, "\t").encode(),
     "no-break spaces": lambda t: spaced(t, "\u00a0\u200b").encode(),
     "fence": lambda t: f"```\n{t}```".encode(),
@@ -120,14 +121,13 @@ def saved(save, *arrays, **named):
     [
         (b"", "1:1: expected a computation"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot read"),
-        (FIRST.encode().replace(b" = ", b"\xa0= "), "3:4: the file is not UTF-8"),
         (FIRST.encode().replace(b" = ", b" =\0"), "3:6: expected"),
         (b"\x7fELF\x02\x01\0\0\0", "1:1: expected"),
         (saved(np.savez, np.ones(2)), "an .npz file, not a module"),
         (gzip.compress(tarfile.TarInfo("dump").tobuf(), mtime=0), "unpack it"),
         (b"```\n```", "expected a computation"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_what_is_not_a_module_is_named(data, words):
     status, message = hlocheck("verify", "-", stdin=data)

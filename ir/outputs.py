@@ -1,0 +1,93 @@
+"""Writes files so that nothing is lost. Every file that hlocheck outputs goes through here."""
+
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from .errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+_inputs: ContextVar[set[tuple[int, int]] | None] = ContextVar("inputs", default=None)
+
+
+def _identity(path: FilePath | int) -> tuple[int, int] | None:
+    """Identify a regular file, whatever name, link or descriptor leads to it."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None
+
+
+@contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Mark the extent of one command, within which `protect_input` has effect."""
+    token = _inputs.set(set())
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def protect_input(*paths: FilePath | int) -> None:
+    """Forbid the current command to overwrite these files. Other paths are ignored."""
+    if (inputs := _inputs.get()) is not None:
+        inputs.update(filter(None, map(_identity, paths)))
+
+
+def require_not_an_input(path: FilePath) -> None:
+    if _identity(path) in (_inputs.get() or ()):
+        raise InputError(f"{path} is an input of this command, so choose another name to write to")
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Swap in a complete copy, so that a full disk or a crash leaves the old file as it was."""
+    old = path.stat() if path.exists() else None
+    if old:
+        os.close(os.open(path, os.O_WRONLY))  # A rename would ignore that the file is read-only.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name[:50]}.{os.getpid()}.{threading.get_ident()}")
+    mode = 0o600 if old else 0o666
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if old:
+            with suppress(OSError, AttributeError):  # Not every user or system may do this.
+                os.chown(partial, -1, old.st_gid)
+                os.chown(partial, old.st_uid, -1)
+            partial.chmod(stat.S_IMODE(old.st_mode))
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_output(path: FilePath, contents: bytes | str) -> None:
+    """Write a file whole or not at all, and make its folder. Text is written as UTF-8.
+
+    A link is followed, an existing file keeps its mode, and a pipe or device is written to and
+    not replaced. `InputError` is raised if the file cannot be written, or is a protected input.
+    """
+    require_not_an_input(path)
+    data = contents.encode(errors="replace") if isinstance(contents, str) else contents
+    streams = [n for n in (1, 2) if _identity(n) and _identity(n) == _identity(path)]
+    try:
+        if streams:  # The path is /dev/stdout, say, and the shell has redirected that to a file.
+            sys.stdout.flush()
+            with open(streams[0], "wb", closefd=False) as file:
+                file.write(data)
+        elif os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as file:
+                file.write(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
