@@ -1,0 +1,1 @@
+"""A fuzzer for the judge. Its method is in docs/judge-fuzzer.md."""

@@ -1,0 +1,112 @@
+"""Ways to spoil the result of one instruction."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from hlocheck import ir
+from hlocheck.difftest.bounds import Interval, IntervalInterpreter, UndecidableError
+from hlocheck.ir.ops import RULES
+from hlocheck.ir.values import flatten
+from hlocheck.ref.numerics import convert, native, type_of, widest
+
+KINDS = ("element", "row", "last tile", "scale", "sign", "inside its bound")
+_NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element")
+_HAS_WIDE_BOUND = "dot convolution reduce reduce-window scatter sort select-and-scatter fft".split()
+_FACTORS = (2, 0.5, 1.1, 0.9, 32 / 31, 31 / 32, 1.01, 1.003, 1.001, 1.0001)
+
+
+def victims(computation):
+    """The instructions that compute arrays, in loops and branches too, but not in reducers."""
+    for op in computation.instructions:
+        if op.opcode in ("call", "fusion", "while", "conditional"):
+            for callee in [op.attr("body")] if op.opcode == "while" else op.called:
+                yield from victims(callee)
+        elif op.opcode not in _NO_WORK and RULES[op.opcode].family != "control":
+            leaves = op.shape.leaves()
+            if leaves and all(x.is_array and x.size for x in leaves) and not op.shape.is_dynamic:
+                yield op
+
+
+def _scaled(x, factor):
+    if x.dtype == bool:
+        return ~x
+    if type_of(x).is_integer:
+        return convert(-native(x) if factor < 0 else native(x) + 1, type_of(x))
+    return convert(widest(x) * factor, type_of(x))
+
+
+def _inside(bound, x, share):
+    """Move each element by this share of the way to the further end of its bound."""
+    if not isinstance(bound, Interval) or bound.type.is_complex:
+        return x
+    value, low, high = (widest(native(v)) for v in (x, bound.low, bound.high))
+    end = np.where(high - value >= (value - low) * 0.99, high, low)
+    moved = convert(value + share * (end - value), type_of(x))
+    return np.where(np.isfinite(end) & np.isfinite(value) & (low < high), moved, x)
+
+
+@dataclass(frozen=True)
+class Fault:
+    victim: ir.Instruction
+    kind: str
+    seed: int
+
+    def __str__(self):
+        return f"{self.kind} of {self.victim!r}"
+
+    def strikes(self, op):
+        """An instruction keeps its location in any copy, though its name or type may change."""
+        victim = self.victim
+        is_same = op.opcode == victim.opcode and op.location == victim.location
+        return is_same and op.shape.dims == victim.shape.dims
+
+    def spoil(self, run, op, operands, result):
+        source, leaves = random.Random(self.seed), flatten(result)
+        n = source.randrange(len(leaves))
+        if self.kind == "inside its bound":
+            try:
+                bound = IntervalInterpreter(run.module, profile=run.profile).apply(op, operands)
+            except UndecidableError:
+                return result
+            leaves[n] = _inside(flatten(bound)[n], leaves[n], source.uniform(0.3, 0.9))
+        else:
+            leaves[n] = self._spoilt(source, leaves[n])
+        return op.shape.nest(map(np.asarray, leaves))
+
+    def _spoilt(self, source, x):
+        if self.kind in ("scale", "sign"):
+            return _scaled(x, -1 if self.kind == "sign" else source.choice(_FACTORS))
+        place = [source.randrange(size) for size in x.shape]
+        if x.ndim and self.kind != "element":
+            axis = source.choice([x.ndim - 1, source.randrange(x.ndim)])
+            if self.kind == "row":
+                place[axis] = slice(None)
+            else:
+                size, tile = x.shape[axis], source.choice([4, 8, 32])
+                place = [slice(None)] * x.ndim
+                place[axis] = slice(size - (size % tile or tile) if size > tile else size - 1, None)
+        how = source.choice(["zero", "zero", "negated", "scaled", "neighbour"])
+        if how == "zero":
+            wrong = np.zeros_like(x)
+        elif how == "neighbour":
+            wrong = np.roll(x, 1, tuple(range(x.ndim))) if x.ndim else x
+        else:
+            wrong = _scaled(x, -1 if how == "negated" else source.choice(_FACTORS[:5]))
+        spoilt = np.array(x)
+        spoilt[tuple(place)] = wrong[tuple(place)]
+        return spoilt
+
+
+def draw_fault(source, module, kind):
+    """Return None if the module has no instruction that suits this kind."""
+    candidates = list(victims(module.entry))
+    if kind == "inside its bound":
+        candidates = [op for op in candidates if RULES[op.opcode].family != "collective"]
+        candidates = [op for op in candidates if op.opcode in _HAS_WIDE_BOUND] or candidates
+    if not candidates:
+        return None
+    # Most instructions of a model only move data, and would crowd out the rest.
+    weights = [0.2 if RULES[op.opcode].family == "movement" else 1 for op in candidates]
+    return Fault(source.choices(candidates, weights)[0], kind, source.getrandbits(32))
