@@ -17,11 +17,11 @@ from unittest import mock
 from hlocheck.difftest.backends import XlaBackend
 from hlocheck.difftest.backends.runners import xla_runner
 from hlocheck.difftest.campaign import trials
+from hlocheck.difftest.campaign.state import BATCH
 from hlocheck.difftest.campaign.trials import TrialSettings
 from hlocheck.difftest.evidence.policy import QUICK
 from hlocheck.difftest.judging import judge
 from hlocheck.difftest.process.workers import keep_freed_memory
-from hlocheck.difftest.report.state import BATCH
 from hlocheck.difftest.transform.runs import Run
 
 

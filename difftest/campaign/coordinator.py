@@ -16,12 +16,12 @@ from ..findings.catalogue import Catalogue
 from ..generate.guidance import Guidance
 from ..process.supervisor import WorkerLostError
 from ..process.workers import Worker
-from ..report import write_report
-from ..report.state import Feedback, State
-from ..report.summary import Report
 from .journal import Journal
+from .page import write_report
 from .pool import Executor, Pool, Task
 from .settings import Settings
+from .state import Feedback, State
+from .summary import Report
 from .tasks import Checked, check_batch, device_name, module_text
 from .triage import Suspect, Triaged, repeated_cause, triage
 from .trials import Recipe

@@ -23,10 +23,10 @@ from ..findings.damage import Repairs, salvaged
 from ..findings.legacy import symptoms_in
 from ..findings.records import NewerFormatError, read_json, write_json
 from ..oracle.verdict import Verdict
-from ..report.state import Feedback, State
-from ..report.summary import Report
 from ..transform.runs import Run
 from .settings import Settings
+from .state import Feedback, State
+from .summary import Report
 from .triage import Suspect
 
 FORMAT_VERSION = 2

@@ -11,9 +11,9 @@ from ..findings.records import Finding, failure_of, record, verdict_of
 from ..findings.signatures import complaint_in
 from ..generate.guidance import Guidance
 from ..process.workers import abandon, heartbeat
-from ..report.state import Feedback
 from ..transform.runs import Run
 from .settings import Settings
+from .state import Feedback
 from .triage import Suspect
 from .trials import numbered_run, run_trials
 

@@ -13,12 +13,12 @@ from ... import ir
 from ..campaign import Settings, run_campaign
 from ..campaign.cluster import ray_workers
 from ..campaign.journal import Journal, latest_state, unfinished_seed
+from ..campaign.page import write_report
 from ..campaign.tasks import device_name
 from ..findings.baseline import Baseline
 from ..findings.catalogue import Catalogue
 from ..generate.mutation import Original
 from ..generate.usage import RARE_SHARE
-from ..report import write_report
 from .common import (
     Status,
     backend_options,

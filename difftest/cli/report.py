@@ -8,9 +8,9 @@ import click
 
 from ..backends.options import parse_backend
 from ..campaign import Report, open_campaign
+from ..campaign.page import write_report
 from ..findings.baseline import Baseline
 from ..findings.catalogue import Catalogue
-from ..report import write_report
 from .common import Status, json_option, print_json
 from .progress import progress
 

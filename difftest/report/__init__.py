@@ -1,5 +1,1 @@
-"""What a campaign has come to, and its HTML page."""
-
-from .page import write_report
-
-__all__ = ["write_report"]
+"""The pieces from which every HTML page is made, and the page of `hlocheck corpus`."""

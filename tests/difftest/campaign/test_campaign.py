@@ -22,11 +22,11 @@ from hlocheck.corpus import Case, save_case
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import Settings, coordinator, open_campaign, run_campaign, triage
 from hlocheck.difftest.campaign.journal import Journal
+from hlocheck.difftest.campaign.state import EPOCH
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.findings.causes import Cause
 from hlocheck.difftest.process.supervisor import WorkerLostError
 from hlocheck.difftest.process.workers import Worker
-from hlocheck.difftest.report.state import EPOCH
 
 
 def hlocheck(*words):

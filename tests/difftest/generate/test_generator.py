@@ -19,6 +19,7 @@ from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.backends.base import Traits
 from hlocheck.difftest.campaign import open_campaign, trials
 from hlocheck.difftest.campaign.packing import side_by_side
+from hlocheck.difftest.campaign.state import BATCH
 from hlocheck.difftest.campaign.trials import TrialSettings, numbered_run, run_trials
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.generate.choices import SeededChoices
@@ -27,7 +28,6 @@ from hlocheck.difftest.generate.features import features_of
 from hlocheck.difftest.generate.guidance import Guidance
 from hlocheck.difftest.generate.recipe import draw_module, numbered_example
 from hlocheck.difftest.generate.swarm import FAMILIES, Scope
-from hlocheck.difftest.report.state import BATCH
 from hlocheck.gpu import passes
 from hlocheck.ir.ops import RULES
 from hlocheck.ir.rewrite import rewrite_module

@@ -10,9 +10,9 @@ import pytest
 from hlocheck import ir
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import Settings, open_campaign, run_campaign
+from hlocheck.difftest.campaign.page import write_report
 from hlocheck.difftest.findings.pictures import picture_of
 from hlocheck.difftest.findings.records import investigate, save_finding, verdict_of
-from hlocheck.difftest.report import write_report
 from hlocheck.difftest.transform.runs import Run
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=alert(1)>&amp;"

@@ -12,9 +12,9 @@ from ...ir.outputs import write_output
 from ..findings.causes import Cause
 from ..findings.markdown import write_bug_report
 from ..findings.records import load_pictures
-from .charts import coverage_table, duration, over_time, wrong_elements
-from .graph import MOST_NODES, graph
-from .markup import Content, document, listing, table, tag
+from ..report.charts import coverage_table, duration, over_time, wrong_elements
+from ..report.graph import MOST_NODES, graph
+from ..report.markup import Content, document, listing, table, tag
 from .summary import Report
 
 _MOST_LISTED = 200
