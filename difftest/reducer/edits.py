@@ -24,15 +24,15 @@ from ...ref.numerics import convert, native, type_of
 from ...ref.ops.control import chosen_branch
 from ...ref.running import on_devices
 from ...ref.scalar import MONOIDS
+from ..transform.extract import Edit, extract
 from ..transform.resize import cropped, on_fewer_devices, resized, sizes_in
 from ..transform.retyping import retyped
 from ..transform.runs import Run
-from ..transform.shardings import parameter_for, per_device
+from ..transform.shardings import per_device
 from ..transform.surgery import entry_values, is_in_flight, live_after, with_entry, without_calls
 from .sharding_edits import fewer_shardings, simpler_shardings
 from .tuple_edits import narrower_tuples
 
-Edit = Callable[[Builder, Instruction, list[Instruction]], Instruction | None]
 Attempt = Callable[[], Run]
 
 _PINNED_OPTIONS = frozenset(["isolated", "timeout", "python", "platform", "device", "cache"])
@@ -65,28 +65,15 @@ class Editor:
         edit: Edit | None = None,
     ) -> Run:
         """A copy with other results, with an edit applied, or with some values passed in."""
-        entry, cut = self.entry, set(cut)
+        entry, cut, roots = self.entry, set(cut), list(roots) or [self.entry.root]
         given = [dict(zip(entry.parameters, args, strict=True)) for args in self.run.device_args]
-        known = self.values if cut else given
-        b, values, sources = Builder(entry.name), {}, {}
-        for op in entry.instructions:
-            if op in cut or op.opcode == "parameter":
-                values[op] = parameter_for(b, op)
-                sources[values[op]] = op
-            else:
-                operands = [values[x] for x in op.operands]
-                values[op] = (edit and edit(b, op, operands)) or b.copy(op, operands)
-        root = b.one_or_tuple([values[op] for op in roots] or [values[entry.root]])
-        editor = without_dead_code(b.build(root), lambda _: False)
-        used = dict.fromkeys(p for p in editor.parameters if editor.users[p] or p is editor.root)
-        final, copies = Builder(entry.name), {}
-        for op in editor.instructions:
-            if op in used:
-                copies[op] = parameter_for(final, op)
-            elif op.opcode != "parameter":
-                copies[op] = final.copy(op, [copies[x] for x in op.operands])
-        module = with_entry(self.module, final.build(copies[editor.root]))
-        args = [tuple(own[sources[p]] for p in used) for own in known]
+        kept = [op for op in entry.instructions if op not in cut]
+        edited, inputs = extract(self.module, kept, roots if roots[1:] else roots[0], edit=edit)
+        # The edit may have left instructions and parameters unused.
+        live = without_dead_code(edited.entry, lambda _: False)
+        module, used = extract(edited, live.instructions, live.root, computation=live)
+        sources = [inputs[parameter.attr("number")] for parameter in used]
+        args = [tuple(own[x] for x in sources) for own in (self.values if cut else given)]
         return replace(self.run, module=module, device_args=args)
 
     def replacing(

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...ir import Builder, Instruction, Module
+from ...ir import Instruction, Module
 from ...ir.demands import last_uses
-from .surgery import with_entry
+from .extract import extract
 
 
 class Segment(NamedTuple):
@@ -33,12 +33,5 @@ def segments(module: Module, weight: Callable[[Instruction], int], most: int) ->
 
 
 def _segment(module: Module, ops: list[Instruction], dying: set[Instruction]) -> Segment:
-    own = set(ops)
-    taken = list(dict.fromkeys(x for op in ops for x in op.operands if x not in own))
-    b = Builder(module.entry.name)
-    copies = {x: b.parameter(x.shape, x.name) for x in taken}
-    for op in ops:
-        copies[op] = b.copy(op, [copies[x] for x in op.operands])
     given = [op for op in ops if op not in dying]
-    entry = b.build(b.op("tuple", *(copies[op] for op in given)))
-    return Segment(with_entry(module, entry), taken, given, list(dying - own))
+    return Segment(*extract(module, ops, given), given, list(dying.difference(ops)))
