@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax, nn
 
 from hlocheck.ir.readers.jax_bridge import from_stablehlo
-from hlocheck.ir.text.scanner import parse_shape
+from hlocheck.ir.scanner import parse_shape
 
 attend, attend_causally = (
     nn.dot_product_attention,

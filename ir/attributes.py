@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .meshes import listed, number, read_axes, read_device_ids, read_mesh
-from .text.scanner import Scanner
+from .scanner import Scanner
 
 
 class Raw(str):

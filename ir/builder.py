@@ -9,8 +9,8 @@ import numpy as np
 from .errors import Location, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, UNDECLARED, infer_shape
+from .scanner import parse_shape, suggestion
 from .shapes import Shape
-from .text.scanner import parse_shape, suggestion
 from .types import ElementType, element_type
 
 _EFFECTS = frozenset(

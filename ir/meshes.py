@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .limiting import current_limits
-from .text.scanner import Scanner
+from .scanner import Scanner
 
 _Item = TypeVar("_Item")
 

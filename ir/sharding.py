@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .meshes import Axis, Mesh, listed, number, read_axes, read_device_ids, read_mesh
-from .text.scanner import Scanner
+from .scanner import Scanner
 
 _WORD = re.compile(r"[a-z_]+")
 _PRIORITY = re.compile(r"p\d+")

@@ -9,9 +9,9 @@ from .errors import HloError, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
+from .scanner import suggestion
 from .shapes import Shape
 from .sharding import Kind, Sharding
-from .text.scanner import suggestion
 
 _ON_ANY_INSTRUCTION = frozenset(
     """metadata sharding frontend_attributes backend_config control-predecessors statistics

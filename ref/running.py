@@ -11,7 +11,7 @@ from ..ir.demands import require_small_arrays
 from ..ir.devices import device_grid, is_global
 from ..ir.limiting import limits, trips_limited_to
 from ..ir.manual import has_manual_region
-from ..ir.text.scanner import suggestion
+from ..ir.scanner import suggestion
 from ..ir.values import (
     checked_arguments,
     elided_constant_error,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import InputError, Module, Shape, parse
+from ...ir.scanner import Scanner, parse_shape
 from ...ir.text.literals import literal_text, read_literal
-from ...ir.text.scanner import Scanner, parse_shape
 from ...ir.types import element_type
 
 _MOST_PRINTED = 4096

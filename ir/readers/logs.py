@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from ..text.scanner import without_comments
+from ..scanner import without_comments
 
 _APART = r'(?<![\w"%.\-])'
 _HEADER = re.compile(r"HloModule\b(?: +%?[\w.\-]++ *+([,:\n]))?")

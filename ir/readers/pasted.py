@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..text.scanner import without_comments
+from ..scanner import without_comments
 from .logs import modules_in
 
 _ODD_SPACE_OR_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\u200b\u2060\ufeff])|([^\S\n ])')

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..scanner import Scanner
 from ..shapes import Shape
 from ..types import F32, F64, PRED, ElementType
-from .scanner import Scanner
 
 _SCALAR = re.compile(r"\([^()]*(?:\(\w*\)[^()]*)*\)|[\w.+\-]+(?:\(\w*\))?")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")

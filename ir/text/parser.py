@@ -11,11 +11,11 @@ from ..errors import LimitError, Location, ParseError, VerifyError
 from ..module import Computation, Instruction, Module
 from ..ops import RULES, UNDECLARED, infer_shape
 from ..readers.pasted import Piece, pieces
+from ..scanner import Scanner, suggestion
 from ..shapes import Shape
 from .literals import read_literal
 from .precisions import with_widest_operands
 from .respelling import Respeller, binds_late
-from .scanner import Scanner, suggestion
 
 _SECOND_MODULE = "a second module starts here; give each its own text"
 _HEADER = re.compile(r"HloModule\b")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import NoReturn
 
-from ..errors import Location, ParseError
-from ..limiting import current_limits
-from ..shapes import UNBOUNDED, Layout, Shape
-from ..types import TUPLE, TYPES
+from .errors import Location, ParseError
+from .limiting import current_limits
+from .shapes import UNBOUNDED, Layout, Shape
+from .types import TUPLE, TYPES
 
 _STRING = r'(?<!\\)"(?:[^"\\]++|\\.)*+"'
 _COMMENT_OR_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
