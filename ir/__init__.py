@@ -15,8 +15,8 @@ from .limiting import limits
 from .module import Computation, Instruction, Module
 from .readers.files import Source, find_modules, load
 from .readers.jax_bridge import from_jax, to_stablehlo
+from .readers.strings import parse
 from .shapes import Shape
-from .text.parser import parse
 from .types import ElementType, element_type
 from .verifier import verify
 

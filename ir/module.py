@@ -1,10 +1,10 @@
 """Instructions, computations and modules. All are immutable and compare by identity."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 from .attributes import DEFAULTS
 from .errors import InputError, Location
@@ -115,6 +115,9 @@ class Module:
     """The FileNames, FunctionNames, FileLocations and StackFrames tables, as written."""
     location: Location | None = None
 
+    printer: ClassVar[Callable[["Module"], str]]
+    """`text/printer.py` supplies this, so that the core need not import it."""
+
     @staticmethod
     def of(entry: Computation, name: str = "module", **attributes: Any) -> "Module":
         """A module of `entry` and whatever it calls."""
@@ -146,18 +149,10 @@ class Module:
         return declared or (tuple(p.shape for p in self.entry.parameters), self.entry.root.shape)
 
     def __str__(self) -> str:
-        from .text.printer import module_text
-
-        return module_text(self)
+        return Module.printer(self)
 
     def __repr__(self) -> str:
         return f"<module {self.name}: {len(self.computations)} computations>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling the graph itself would recurse once per instruction.
-        from .text.parser import parse
-
-        return parse, (str(self),)
 
 
 ENTRY_ATTRIBUTES = (

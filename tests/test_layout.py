@@ -55,6 +55,15 @@ def test_each_part_imports_only_those_before_it(package):
     assert list(backward_imports(package, LAYOUT[package])) == []
 
 
+def test_the_folders_of_ir_import_only_the_core_and_those_before_them():
+    folders = ["text", "library", "readers", "__init__.py"]
+    parts = {path.relative_to(ROOT / "ir").parts[0] for path in (ROOT / "ir").rglob("*.py")}
+    core = sorted(parts - set(folders))
+    assert [name for name in core if not name.endswith(".py")] == ["ops"]
+    found = backward_imports("ir", [*core, *folders])
+    assert [x for x in found if x.split()[-1] in (*folders, "__init__")] == []
+
+
 @pytest.mark.parametrize(
     ("statement", "target"),
     [

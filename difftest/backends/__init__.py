@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
 from ...ir import InputError
-from ...ir.text.parser import suggestion
+from ...ir.scanner import suggestion
 from .base import Backend
 from .command import CommandBackend
 from .iree import IreeBackend

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...ir import InputError, Instruction, Module, Shape
 from ...ir.attributes import Alias
-from ...ir.text.parser import suggestion
+from ...ir.scanner import suggestion
 from .choices import Choices, SeededChoices, grouped
 from .draft import GENERATORS, MOTIFS, Draft, Input, step_names
 from .example import Example

@@ -10,7 +10,6 @@ from typing import NamedTuple, NoReturn
 from ..errors import HloError, InputError, Location, ParseError
 from ..module import Module
 from ..outputs import protect_input
-from ..text.parser import parse_piece
 from . import jax_bridge
 from .contents import (
     MLIR_BYTECODE,
@@ -24,6 +23,7 @@ from .contents import (
 )
 from .jax_bridge import Arguments
 from .pasted import Piece, pieces
+from .strings import parse_piece
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
 _MOST_NAMES_SHOWN = 8

@@ -14,11 +14,11 @@ from ..module import ENTRY_ATTRIBUTES, Instruction, Module
 from ..ops.external import callback_index, is_python_callback
 from ..rewrite import rewrite_module
 from ..shapes import TOKEN_SHAPE, UNBOUNDED, Shape
-from ..text.parser import parse
 from ..types import element_type
 from ..values import flatten, require_executable
 from .mlir import MlirModule, bytecode_of, imported
 from .portable import portable
+from .strings import parse
 
 Arguments = Sequence[Any] | None
 """Arrays, or anything else with a `shape`, which fix a module's symbolic sizes."""

@@ -1,1 +1,6 @@
 """HLO text: its scanner, parser and printer."""
+
+from . import parser, printer
+
+# Importing them is what lets a module be printed and pickled.
+__all__ = ["parser", "printer"]

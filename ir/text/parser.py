@@ -1,5 +1,6 @@
 """HLO text to modules. Checks syntax only: `verify` checks the rest."""
 
+import copyreg
 import re
 from functools import lru_cache
 from types import MappingProxyType
@@ -10,14 +11,13 @@ from ..devices import with_implied_partitions
 from ..errors import LimitError, Location, ParseError, VerifyError
 from ..module import Computation, Instruction, Module
 from ..ops import RULES, UNDECLARED, infer_shape
-from ..readers.pasted import Piece, pieces
 from ..scanner import Scanner, suggestion
 from ..shapes import Shape
 from .literals import read_literal
 from .precisions import with_widest_operands
 from .respelling import Respeller, binds_late
 
-_SECOND_MODULE = "a second module starts here; give each its own text"
+SECOND_MODULE = "a second module starts here; give each its own text"
 _HEADER = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\s")
 _ASSIGNMENT = re.compile(r"(ROOT\s+)?%?([A-Za-z_][\w.\-]*)\s*=")
@@ -42,19 +42,13 @@ _STAYS_ON_ASYNC_START = frozenset(
 )
 
 
-def parse(text: str, file: str = "<string>") -> Module:
-    """Read HLO text. `file` is the name that errors give."""
-    first, *others = pieces(text)
-    if others:
-        raise ParseError(_SECOND_MODULE, Location(file, others[0].line, 1))
-    return parse_piece(first, file)
+def parse_module(text: str, file: str = "<string>", line: int = 1) -> Module:
+    """Read the text of exactly one module, which starts at this line of the file."""
+    return _Parser(Scanner(text, file, line)).module()
 
 
-def parse_piece(piece: Piece, file: str) -> Module:
-    try:
-        return _Parser(Scanner(piece.text, file, piece.line)).module()
-    except ParseError as error:
-        raise ParseError(error.message + piece.likely_cause, error.location) from None
+# A module is pickled as its text, because pickling the graph would recurse once per instruction.
+copyreg.pickle(Module, lambda module: (parse_module, (str(module),)))
 
 
 @lru_cache(maxsize=4096)
@@ -112,7 +106,7 @@ class _Parser:
             if is_entry and entry:
                 scanner.fail("a module has only one ENTRY computation", start)
             if scanner.sees_pattern(_HEADER):
-                scanner.fail(_SECOND_MODULE)
+                scanner.fail(SECOND_MODULE)
             computation = self._computation()
             entry = computation if is_entry else entry
         self.respeller.finish()

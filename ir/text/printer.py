@@ -69,3 +69,6 @@ def _attributes(attributes: Mapping[str, Any], names: Mapping[Computation, str])
 
     # A scalar's padding has no spelling.
     return "".join(f", {k}={t}" for k, v in attributes.items() if (t := text(k, v)))
+
+
+Module.printer = module_text

@@ -14,7 +14,7 @@ from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedE
 from ....ir.devices import device_grid
 from ....ir.readers.jax_bridge import callbacks_of
 from ....ir.readers.portable import flat_arguments, nested_result
-from ....ir.text.parser import suggestion
+from ....ir.scanner import suggestion
 from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
 from ..base import DeviceArgs, Script, Traits, split_names
