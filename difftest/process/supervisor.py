@@ -29,7 +29,7 @@ class WorkerLostError(ExecutionError):
 def death(status: int, log: str, who: str = "the process") -> WorkerLostError:
     names = {-number: number.name for number in signal.Signals}
     cause, words = names.get(status, f"exit status {status}"), last_words(log, status < 0)
-    return WorkerLostError("crash", f"{who} died ({cause}){words and ': ' + words}", cause)
+    return WorkerLostError("crash", f"{who} died ({cause}){words}", cause)
 
 
 class Supervisor:

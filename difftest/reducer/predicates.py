@@ -15,7 +15,7 @@ from ..backends.base import Backend, traits_of
 from ..evidence.policy import QUICK, Blame, Effort, Policy
 from ..judging import judge
 from ..oracle.verdict import Verdict
-from ..process.crashes import complaint, manner_of_death
+from ..process.crashes import complaint, manner_of_death, source_lines
 from ..transform.runs import Run
 from .edits import RESPELT
 from .search import LARGE, shrink
@@ -25,17 +25,13 @@ _FIRST_TIERS = ("intervals", "tolerance")
 _CONTAINERS = ("while", "scan", "conditional", "call", "fusion", "async-done")
 
 
-def symptom(verdict: Verdict, backend: Backend) -> tuple[str, str | None, str, str]:
+def symptom(verdict: Verdict, backend: Backend) -> tuple[str | None, ...]:
     """What must stay the same."""
     is_self_describing = verdict.failure in (None, "crash")
     said = verdict.diagnostic if is_self_describing else ""
     death = manner_of_death(verdict.signal, said)
-    return (
-        verdict.verdict,
-        verdict.failure,
-        complaint(said, traits_of(backend).crash_patterns),
-        death,
-    )
+    words = complaint(said, traits_of(backend).crash_patterns)
+    return verdict.verdict, verdict.failure, words, str(source_lines(said, words)), death
 
 
 class _SameFailure:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ...ir import HloError, limits, verify
 from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
+from ..transform.privacy import with_file_names_only
 from ..transform.runs import Run
 from ..transform.surgery import without_calls
 from .aliases import with_aliases_of
@@ -38,6 +39,7 @@ def shrink(
 
     It starts from smaller arrays if they are large, and from the surroundings of the `culprit`.
     """
+    run = replace(run, module=with_file_names_only(run.module))
     deadline, tried = time.monotonic() + seconds, {run.fingerprint()}
     is_whole, seconds_per_element = has_whole_regions(run.module), _LEAST_SECONDS_PER_ELEMENT
 
