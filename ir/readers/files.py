@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from .contents import (
     shown_name,
 )
 from .jax_bridge import Arguments
+from .mlir import MlirFile
 from .pasted import Piece, pieces
 from .strings import parse_piece
 
@@ -33,7 +35,7 @@ class Source(NamedTuple):
     """A module that has been found but not parsed, so that a bad one need not stop the rest."""
 
     name: str
-    """A path, with `#2` for the second of a file's modules. `load` takes it."""
+    """A path, with `#2` or `#name` for one of a file's several modules. `load` takes it."""
     load: Callable[..., Module]
     """It may be given the arguments, as `load` may."""
 
@@ -43,8 +45,6 @@ def _fail(error: HloError, _: Arguments = None) -> NoReturn:
 
 
 def _parse(piece: Piece, file: str, arguments: Arguments = None) -> Module:
-    if piece.is_mlir:
-        return jax_bridge.from_stablehlo(piece.text, file, arguments, piece.line)
     module = parse_piece(piece, file)
     if arguments is not None and any(p.shape.totals.is_unbounded for p in module.entry.parameters):
         return jax_bridge.refined(module, file, arguments)
@@ -56,8 +56,73 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def _menu(found: list[Piece]) -> str:
-    return _listed([f"#{n} {piece.name or ''}".strip() for n, piece in enumerate(found, 1)])
+class _Choice(NamedTuple):
+    """One of the modules of a file."""
+
+    name: str | None
+    line: int
+    load: Callable[..., Module]
+    is_function: bool = False
+    is_listed: bool = True
+    """A function that another calls is taken only when it is asked for by name."""
+
+
+def _functions(source: str | bytes, file: str, line: int = 1) -> list[_Choice]:
+    """Each function of MLIR is a module of its own."""
+    load = partial(jax_bridge.from_stablehlo, source, file, first_line=line)
+    try:
+        functions = MlirFile(source, file, line).functions
+    except HloError as error:
+        return [_Choice(None, line, partial(_fail, error))]
+    if not any(function.is_entry for function in functions):
+        return [_Choice(None, line, load)]
+    return [
+        _Choice(function.name, line, partial(load, entry=n), True, function.is_entry)
+        for n, function in enumerate(functions)
+    ]
+
+
+def _choices(data: bytes, file: str) -> Iterator[_Choice]:
+    if data.startswith(MLIR_BYTECODE):
+        yield from _functions(data, file)
+        return
+    for piece in pieces(module_text(data, file)):
+        if piece.is_mlir:
+            yield from _functions(piece.text, file, piece.line)
+        else:
+            yield _Choice(piece.name, piece.line, partial(_parse, piece, file))
+
+
+def _chosen(
+    choices: list[_Choice], path: str, name: str, wanted: str | None, only_one: bool
+) -> list[Source]:
+    listed = [choice for choice in choices if choice.is_listed]
+    numbers = {choice: str(n) for n, choice in enumerate(listed, 1)}
+    counts = Counter(choice.name for choice in choices)
+    menu = _listed([f"#{n} {choice.name or ''}".strip() for choice, n in numbers.items()])
+
+    def label(choice: _Choice) -> str | None:
+        is_named = choice.is_function and counts[choice.name] == 1
+        return choice.name if is_named else numbers.get(choice, choice.name)
+
+    if wanted is not None:
+        chosen = [choice for choice in choices if wanted in (numbers.get(choice), choice.name)]
+    else:
+        mains = [choice for choice in listed if choice.is_function and choice.name == "main"]
+        has_main = only_one and len(mains) == 1 == len({choice.line for choice in listed})
+        chosen = mains if has_main else listed
+    if not chosen:
+        raise InputError(f"{name} has no module #{wanted}; it has {menu}")
+    if only_one and len(chosen) > 1:
+        first, second = chosen[:2]
+        advice = f"choose one, as in {path}#{label(second)}, from {menu}"
+        if first.line == second.line:
+            raise ParseError(f"{name} has several public functions and no @main; {advice}")
+        raise ParseError(f"a second module starts here; {advice}", Location(name, second.line, 1))
+    return [
+        Source(name if listed == [choice] else f"{name}#{label(choice)}", choice.load)
+        for choice in chosen
+    ]
 
 
 def _in_file(path: str, only_one: bool = False) -> list[Source]:
@@ -67,30 +132,11 @@ def _in_file(path: str, only_one: bool = False) -> list[Source]:
         if file == STANDARD_INPUT or os.path.isfile(file):
             path, wanted = file, choice
     data, name = read_bytes(path), shown_name(path)
-    if data.startswith(MLIR_BYTECODE):
-        return [Source(name, partial(jax_bridge.from_stablehlo, data, name))]
     if is_exported(data):
         return [Source(name, partial(jax_bridge.from_exported, data, name))]
-    if is_proto(data):
+    if is_proto(data) and not data.startswith(MLIR_BYTECODE):
         return [Source(name, lambda _=None: jax_bridge.from_proto(data, name))]
-    found = pieces(module_text(data, name))
-    chosen = [
-        (n, piece)
-        for n, piece in enumerate(found, 1)
-        if wanted is None or wanted in (str(n), piece.name)
-    ]
-    if not chosen:
-        raise InputError(f"{name} has no module #{wanted}; it has {_menu(found)}")
-    if only_one and len(chosen) > 1:
-        number, second = chosen[1]
-        raise ParseError(
-            f"a second module starts here; choose one, as in {path}#{number}, from {_menu(found)}",
-            Location(name, second.line, 1),
-        )
-    return [
-        Source(f"{name}#{n}" if len(found) > 1 else name, partial(_parse, piece, name))
-        for n, piece in chosen
-    ]
+    return _chosen(list(_choices(data, name)), path, name, wanted, only_one)
 
 
 def _holds_hlo(path: Path) -> bool:

@@ -16,6 +16,7 @@ from ..rewrite import rewrite_module
 from ..shapes import TOKEN_SHAPE, UNBOUNDED, Shape
 from ..types import element_type
 from ..values import flatten, require_executable
+from .dialects import ELIDED
 from .mlir import MlirModule, bytecode_of, imported
 from .portable import portable
 from .strings import parse
@@ -29,6 +30,7 @@ def _reparse(xla_module: Any, file: str, header: str = "") -> Module:
     options.print_large_constants = True
     options.print_operand_shape = False
     text = xla_module.to_string(options).replace("\n", f"{header}\n", 1)
+    text = text.replace(f'custom-call(), custom_call_target="{ELIDED}"', "constant({...})")
     # MLIR names the text that it was given `-`.
     return parse(
         text.replace('source_file="-"', f"source_file={json.dumps(file, ensure_ascii=False)}"),
@@ -69,9 +71,13 @@ def _sizes(file: str, shapes: Sequence[Shape], arguments: Arguments) -> list[Sha
 
 
 def from_stablehlo(
-    source: str | bytes, file: str, arguments: Arguments = None, first_line: int = 1
+    source: str | bytes,
+    file: str,
+    arguments: Arguments = None,
+    first_line: int = 1,
+    entry: int | None = None,
 ) -> Module:
-    program = MlirModule(source, file, first_line)
+    program = MlirModule(source, file, first_line, entry)
     if program.is_symbolic:
         try:
             program.refine(_sizes(file, program.parameters, arguments))

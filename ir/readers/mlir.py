@@ -3,13 +3,15 @@
 import importlib
 import io
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ..errors import InputError, Location, ParseError, UnsupportedError
 from ..shapes import TOKEN_SHAPE, UNBOUNDED, Shape
 from ..types import S64, TYPES
+from .dialects import collectives_as_constraints, drop_foreign_attributes, inline_resources
 
+_SYMBOL = re.compile(r'@(?:"([^"]+)"|([\w.$-]+))')
 _SYMBOLIC = re.compile(r"tensor<[\dx]*\?[\d?x]*(?:complex<f\d+>|\w+)>")
 _NOW_ARRAYS = re.compile(
     r"""\b(broadcast_dimensions|broadcast_sizes|dimensions|permutation|slice_sizes|fft_length
@@ -68,24 +70,45 @@ def _shape(text: str) -> Shape:
     return Shape(TYPES.get(name, S64), tuple(dims))
 
 
-class MlirModule:
-    """A parsed MLIR module, whose entry is named `main`."""
+class MlirFunction(NamedTuple):
+    name: str
+    is_entry: bool
+    """Whether it is a program by itself: it is `main`, or it is public and nothing calls it."""
+
+
+def _name(function: Any) -> str:
+    return function.attributes["sym_name"].value
+
+
+def _is_public(function: Any) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def _callees(function: Any) -> set[str]:
+    text = function.get_asm(large_elements_limit=1, use_local_scope=True, assume_verified=True)
+    return {quoted or bare for quoted, bare in _SYMBOL.findall(text)} - {_name(function)}
+
+
+class MlirFile:
+    """Parsed MLIR, which may hold several programs."""
 
     def __init__(self, source: str | bytes, file: str, first_line: int = 1) -> None:
         purpose = f"{file} is StableHLO, and reading it"
         self.file = file
         self.jaxlib = imported("jaxlib._jax", purpose).mlir
         self._ir = imported("jaxlib.mlir.ir", purpose)
-        self._context = imported("jax._src.interpreters.mlir", purpose).make_ir_context()
+        self._new_context = imported("jax._src.interpreters.mlir", purpose).make_ir_context
+        self._context = self._new_context()
         if isinstance(source, bytes) and source[5:].startswith(b"StableHLO_v"):
             self.module = self._call("deserialize_portable_artifact", source, self._context)
         else:
             self.module = self._parsed(
                 source if first_line == 1 else "\n" * (first_line - 1) + str(source)
             )
-        if any(op.name == "vhlo.func_v1" for op in self._operations):
-            self.module = self._call("deserialize_portable_artifact", self.bytecode, self._context)
-        self._name_the_entry()
+        if any(op.operation.name == "vhlo.func_v1" for op in self.module.body.operations):
+            data = bytecode_of(self.module)
+            self.module = self._call("deserialize_portable_artifact", data, self._context)
 
     def _call(self, function: str, *args: Any, **options: Any) -> Any:
         try:
@@ -99,42 +122,83 @@ class MlirModule:
         except self._ir.MLIRError as error:
             if isinstance(source, str) and (newer := _modernised(source)) != source:
                 return self._parsed(newer)
+            if not self._context.allow_unregistered_dialects:
+                self._context.allow_unregistered_dialects = True
+                return self._parsed(source)
             first = next(iter(error.error_diagnostics), error)
             place = re.search(r'"-":(\d+):(\d+)', str(getattr(first, "location", "")))
             line, column = map(int, place.groups()) if place else (1, 1)
             location = Location(self.file, line, column)
             raise ParseError(f"cannot read it as StableHLO: {first.message}", location) from None
 
+    def _definitions(self, module: Any = None) -> Iterator[Any]:
+        """The functions that have bodies, in nested modules too."""
+        for op in (module or self.module.operation).regions[0].blocks[0].operations:
+            if op.operation.name == "builtin.module":
+                yield from self._definitions(op.operation)
+            elif op.operation.name == "func.func" and len(op.regions[0].blocks):
+                yield op.operation
+
     @property
-    def _operations(self) -> list[Any]:
-        return [op.operation for op in self.module.body.operations]
+    def functions(self) -> list[MlirFunction]:
+        found = list(self._definitions())
+        roots = [op for op in found if _is_public(op) or _name(op) == "main"] or found
+        called = set().union(*map(_callees, found)) if len(roots) > 1 else set()
+        entries = {op for op in roots if _name(op) == "main" or _name(op) not in called}
+        return [MlirFunction(_name(op), op in entries) for op in found]
+
+
+class MlirModule(MlirFile):
+    """One program in MLIR, whose entry is named `main`.
+
+    `entry` is that function's position in `functions`. It is needed where there are several.
+    """
+
+    def __init__(
+        self, source: str | bytes, file: str, first_line: int = 1, entry: int | None = None
+    ) -> None:
+        super().__init__(source, file, first_line)
+        with self._context, self._ir.Location.unknown():
+            self._keep_only(self._only_entry() if entry is None else entry)
+            if self._context.allow_unregistered_dialects:
+                drop_foreign_attributes(self._ir, self.module, self._new_context(), file)
+            inline_resources(self._ir, self.module, file)
+            collectives_as_constraints(self._ir, self.module)
 
     @property
     def _functions(self) -> dict[str, Any]:
-        found = (op for op in self._operations if op.name == "func.func")
-        return {op.attributes["sym_name"].value: op for op in found}
+        return {_name(op): op for op in self._definitions()}
 
-    def _name_the_entry(self) -> None:
-        functions = self._functions
-        if "main" in functions:
-            return
-        public = [
-            name
-            for name, op in functions.items()
-            if "sym_visibility" not in op.attributes
-            or op.attributes["sym_visibility"].value == "public"
-        ]
-        text = str(self.module)
-        uncalled = [
-            n
-            for n in public or functions
-            if len(re.findall(rf"@{re.escape(n)}(?![\w.$])", text)) < 2
-        ]
-        if len(uncalled) != 1:
-            names = ", ".join(f"@{name}" for name in (uncalled or list(functions))[:8])
-            reason = f"any of {names} could be its entry: rename one" if names else "no function"
+    def _only_entry(self) -> int:
+        entries = {n: found.name for n, found in enumerate(self.functions) if found.is_entry}
+        chosen = [n for n, name in entries.items() if name == "main"] or list(entries)
+        if len(chosen) != 1:
+            names = ", ".join(f"@{name}" for name in list(entries.values())[:8])
+            reason = f"any of {names} could be its entry" if names else "no function to run"
             raise ParseError(f"{self.file} has no @main, and {reason}")
-        self._ir.SymbolTable.set_symbol_name(functions[uncalled[0]], "main")
+        return chosen[0]
+
+    def _keep_only(self, position: int) -> None:
+        """Drop what this function does not call, so that no other can stop its conversion."""
+        ir, entry = self._ir, list(self._definitions())[position]
+        name, has_others = _name(entry), sum(found.is_entry for found in self.functions) > 1
+        if entry.parent != self.module.operation:
+            self.module = self._parsed(bytecode_of(entry.parent))
+        elif name == "main" and not has_others:
+            return
+        functions, needed = self._functions, [name]
+        for caller in needed:
+            needed += sorted(_callees(functions[caller]) & functions.keys() - set(needed))
+        for unused in functions.keys() - set(needed):
+            functions[unused].erase()
+        if name != "main" and "main" in needed:
+            for caller in needed:
+                ir.SymbolTable.replace_all_symbol_uses("main", "main.called", functions[caller])
+            ir.SymbolTable.set_symbol_name(functions["main"], "main.called")
+        ir.SymbolTable.set_symbol_name(functions[name], "main")
+        functions[name].attributes["sym_visibility"] = ir.StringAttr.get("public")
+        if has_others:
+            self.module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
 
     @property
     def bytecode(self) -> bytes:

@@ -1,5 +1,6 @@
 """Finds the modules in text that has been through editors, chats, logs and bug reports."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -12,7 +13,12 @@ _MODULE_START = re.compile(r"^ *+(?:HloModule|ENTRY)\b", re.M)
 _INSTRUCTION = re.compile(r"= *+\(*+[a-z]++\d*+\w*+\[[\d,<=? ]*+\][^=\n]{0,400}\w\(")
 _STATEMENT = re.compile(r"^ *+(?:ENTRY +%?[\w.\-]+ *[({]|ROOT +%?[\w.\-]+ *=)", re.M)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_MLIR = re.compile(r"(?:\s++|//[^\n]*+|#[^\n]*+)*+(?:module\b(?!\S)\s*[@{a]|func\.func|\"builtin)")
+_MLIR = re.compile(
+    r"""(?:\s++|//[^\n]*+|[#!][^\n]*+)*+
+    (?:module\b\s*[@{]|module\s+attributes|"?(?:func\.func|builtin\.module|sdy\.mesh))""",
+    re.X,
+)
+_LIT_SPLIT = re.compile(r"^ *+// -----+ *+$", re.M)
 _CAUSES = {
     r"HloModule [^\n]{0,2000}?\\n": "the module is in a string, with \\n for line ends: print it",
     r"^IR \{$": "this is PyTorch/XLA's own IR: save it with XLA_SAVE_TENSORS_FMT=hlo",
@@ -85,7 +91,9 @@ def _code_blocks(whole: Piece) -> list[Piece]:
 
 def _modules(block: Piece) -> list[Piece]:
     if block.is_mlir:
-        return [block]
+        cuts = [0, *(found.start() for found in _LIT_SPLIT.finditer(block.text)), len(block.text)]
+        parts = _cut(block, list(itertools.pairwise(cuts)))
+        return [part for part in parts if re.search(r"^ *+(?!//)\S", part.text, re.M)]
     found = [Piece(text, block.line + skipped) for skipped, text in modules_in(block.text)]
     if not found:
         return [block]

@@ -144,7 +144,7 @@ def test_the_entry_is_the_function_that_nothing_calls(tmp_path):
         "stablehlo.negate %x :", "call @g(%x) : (tensor<2xf32>) ->"
     )
     assert ref.run(loaded(tmp_path, outer + inner), X).tolist() == [-1, -2]
-    with pytest.raises(ir.ParseError, match="no @main, and any of @g, @h could be its entry"):
+    with pytest.raises(ir.ParseError, match=r"no @main; choose one, as in .*#h, from #1 g, #2 h"):
         loaded(tmp_path, inner + inner.replace("@g", "@h"))
     with pytest.raises(ir.ParseError, match=r"file:2:\d+: cannot read it as StableHLO: .*negat"):
         loaded(tmp_path, "\n" + inner.replace("negate", "negat"))
