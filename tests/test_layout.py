@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 MOST_LOOSE_FILES = 8
 # Each package's folders and loose files. One may import only those before it.
 LAYOUT = {
+    "gpu/sim": "errors.py budget.py ptx engine checks counters.py launching.py __init__.py".split(),
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
         lower emit fusion passes spmd planning program.py __init__.py""".split(),
     "difftest": """transform inputs frontends bounds process backends evidence oracle blame judging
@@ -36,9 +37,10 @@ def backward_imports(package, order, root=ROOT):
     for path in sorted((root / package).rglob("*.py")):
         own = path.relative_to(root / package).parts[0].removesuffix(".py")
         for line, name in imported(path, root):
-            if f"{name}.".startswith(f"hlocheck.{package}."):
+            if f"{name}.".startswith(prefix := f"hlocheck.{package.replace('/', '.')}."):
                 # Any other name is one that the package itself exports.
-                target = next((part for part in name.split(".")[2:3] if part in ranks), "__init__")
+                part = name.removeprefix(prefix).partition(".")[0]
+                target = part if part in ranks else "__init__"
                 if ranks[target] > ranks[own]:
                     yield f"{path.relative_to(root).as_posix()}:{line} imports {target}"
 

@@ -48,7 +48,9 @@ def test_imports_run_one_way(folder):
 
 
 def test_the_simulator_knows_nothing_of_hlo():
-    assert not any("from .." in path.read_text() for path in (ROOT / "gpu/sim").glob("*.py"))
+    for path in (ROOT / "gpu/sim").rglob("*.py"):
+        depth = len(path.relative_to(ROOT / "gpu/sim").parts)
+        assert f"from .{'.' * depth}" not in path.read_text()
 
 
 def test_every_opcode_has_its_five_homes():

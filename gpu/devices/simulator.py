@@ -114,8 +114,8 @@ class Simulator(Device):
     def copy(self, target: Span, source: Span) -> None:
         for span in (source, target):
             self.side.access(span, writes=span is target)
-            if history := span.memory.history:
-                history.record(
+            if span.memory.shared_with_peers:
+                sim.peer_history(span.memory).record(
                     self.clock,
                     np.array([span.offset]),
                     span.size,

@@ -4,12 +4,13 @@ It checks bounds, alignment, uninitialised reads, races and barriers. It says no
 """
 
 from .budget import Budget
-from .checks.peers import Clock
+from .checks.peers import Clock, peer_history
+from .counters import Counters
 from .engine.memory import Allocation, Pointer, PointerTable, TensorMap
-from .engine.state import Counters
-from .errors import BudgetError, PtxError, PtxPlace, SanitizerError
+from .errors import BudgetError, PtxError, PtxPlace, PtxSource, SanitizerError
 from .launching import launch
-from .ptx.parser import PtxModule, parse_ptx
+from .ptx.parser import parse_ptx
+from .ptx.program import PtxModule
 
 __all__ = [
     "Allocation",
@@ -22,8 +23,10 @@ __all__ = [
     "PtxError",
     "PtxModule",
     "PtxPlace",
+    "PtxSource",
     "SanitizerError",
     "TensorMap",
     "launch",
     "parse_ptx",
+    "peer_history",
 ]

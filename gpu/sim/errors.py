@@ -3,10 +3,19 @@
 from typing import NamedTuple
 
 
+class PtxSource(NamedTuple):
+    """The line that an instruction was compiled from, as its `.loc` directive gives it."""
+
+    file: str
+    line: int
+    inlined_at: "PtxSource | None" = None
+
+
 class PtxPlace(NamedTuple):
     function: str
     line: int
     instruction: str
+    source: PtxSource | None = None
 
     def __str__(self) -> str:
         return f"{self.function} at line {self.line}, `{self.instruction}`"

@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from .budget import Budget
+from .checks.bounds import BoundsCheck
 from .checks.conflicts import RaceDetector
-from .checks.peers import Clock
+from .checks.peers import Clock, check_peers
+from .checks.races import RaceCheck
 from .checks.stray_reads import StrayReads, tolerating
+from .checks.uninitialised import UninitialisedCheck
+from .counters import Counters, Profiler
+from .engine.events import LaunchEnd
 from .engine.memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
 from .engine.scheduler import Execution
-from .engine.state import Counters, LaunchState, Threads
+from .engine.state import LaunchState, Threads
 from .errors import SanitizerError
-from .ptx.parser import Function, PtxModule
+from .ptx.program import Function, PtxModule
 
 CHUNK_THREADS = 1 << 14
 """Threads that run as one set of arrays. Beyond this, the arrays fall out of the cache."""
@@ -86,39 +91,53 @@ def _bind(
     return regions, parameters, tensor_maps
 
 
-def _run_blocks(state: LaunchState, blocks: range, clock: Clock | None) -> Iterator[None]:
-    threads = Threads(state, blocks, clock)
-    yield from Execution(threads, state.kernel, threads.alive).run()
-    state.budget.spend(threads.work)
-    threads.count_fetched()
-    threads.synchronize()
-    if threads.proxy:
-        threads.proxy.require_idle()
+class _CheckedRun:
+    """One run of a launch, with the checks subscribed to each batch of its blocks."""
 
+    def __init__(self, state: LaunchState, profile: bool, strays: StrayReads | None) -> None:
+        self.state, self.strays, self.counters = state, strays, Counters()
+        self.races = RaceDetector([region for region in state.regions.values() if region.watched])
+        self.profiler = Profiler(self.counters) if profile else None
 
-def _run_in_chunks(state: LaunchState) -> None:
-    blocks, step = math.prod(state.grid), max(1, CHUNK_THREADS // math.prod(state.block))
-    budget, spent_before = state.budget, state.budget.spent
-    for first in range(0, blocks, step):
-        if first:  # Blocks do much the same, so a hopeless launch is known early.
-            budget.require((budget.spent - spent_before) * (blocks - first) // first)
-        for _ in _run_blocks(state, range(first, min(blocks, first + step)), None):
-            pass
+    def _blocks(self, blocks: range, clock: Clock | None) -> Iterator[None]:
+        t = Threads(self.state, blocks)
+        BoundsCheck(t, self.strays)
+        RaceCheck(t, self.races, has_peers=clock is not None)
+        UninitialisedCheck(t, self.strays)
+        if clock:
+            check_peers(t, clock)
+        if self.profiler:
+            self.profiler.watch(t)
+        yield from Execution(t, self.state.kernel, t.alive).run()
+        self.state.budget.spend(t.work)
+        self.counters.thread_instructions += t.thread_instructions
+        t.emit(LaunchEnd())
 
+    def in_chunks(self) -> None:
+        state = self.state
+        blocks, step = math.prod(state.grid), max(1, CHUNK_THREADS // math.prod(state.block))
+        budget, spent_before = state.budget, state.budget.spent
+        for first in range(0, blocks, step):
+            if first:  # Blocks do much the same, so a hopeless launch is known early.
+                budget.require((budget.spent - spent_before) * (blocks - first) // first)
+            for _ in self._blocks(range(first, min(blocks, first + step)), None):
+                pass
 
-def _run_beside_peers(
-    state: LaunchState, clock: Clock, pause: Callable[[], None], schedule: random.Random | None
-) -> None:
-    clocks = [Clock((clock.agent[0], n), clock.known) for n in range(math.prod(state.grid))]
-    running = [_run_blocks(state, range(n, n + 1), own) for n, own in enumerate(clocks)]
-    while running:
-        pause()
-        chosen = schedule.choice(running) if schedule else running[0]
-        running.remove(chosen)
-        if next(chosen, "done") != "done":
-            running.append(chosen)
-    for finished in clocks:
-        clock.learn(finished)
+    def beside_peers(
+        self, clock: Clock, pause: Callable[[], None], schedule: random.Random | None
+    ) -> None:
+        clocks = [
+            Clock((clock.agent[0], n), clock.known) for n in range(math.prod(self.state.grid))
+        ]
+        running = [self._blocks(range(n, n + 1), own) for n, own in enumerate(clocks)]
+        while running:
+            pause()
+            chosen = schedule.choice(running) if schedule else running[0]
+            running.remove(chosen)
+            if next(chosen, "done") != "done":
+                running.append(chosen)
+        for finished in clocks:
+            clock.learn(finished)
 
 
 def _require_launchable(
@@ -177,27 +196,22 @@ def launch(
     grid, block = _three(grid), _three(block)
     _require_launchable(kernel, grid, block, shared_bytes)
     regions, parameters, tensor_maps = _bind(kernel, arguments)
-    variables, budget, runs = {} if variables is None else variables, budget or Budget(), []
+    variables, limits = (
+        {} if variables is None else variables,
+        (max_steps, shared_bytes, budget or Budget()),
+    )
+    state = LaunchState(kernel, grid, block, regions, parameters, *limits, variables, tensor_maps)
+    runs: list[_CheckedRun] = []
 
-    def state(strays: StrayReads | None) -> LaunchState:
-        races = RaceDetector([region for region in regions.values() if region.watched])
-        runs.append(
-            LaunchState(
-                *(kernel, grid, block, regions, parameters, races, Counters(), profile, max_steps),
-                *(shared_bytes, budget, variables, tensor_maps, strays),
-            )
-        )
+    def run(strays: StrayReads | None = None) -> _CheckedRun:
+        runs.append(_CheckedRun(state, profile, strays))
         return runs[-1]
 
     with np.errstate(all="ignore"):
-        if clock and any(region.allocation.history for region in regions.values()):
-            _run_beside_peers(state(None), clock, pause, schedule)
+        if clock and any(region.allocation.shared_with_peers for region in regions.values()):
+            run().beside_peers(clock, pause, schedule)
         elif discarded is None:
-            _run_in_chunks(state(None))
-        elif found := tolerating(
-            lambda s: _run_in_chunks(state(s)), [*regions.values()], variables
-        ):
+            run().in_chunks()
+        elif found := tolerating(lambda s: run(s).in_chunks(), [*regions.values()], variables):
             discarded(found)
-    counters = runs[0].counters
-    counters.distinct_global_bytes = sum(int(flags.sum()) for flags in runs[0].touched.values())
-    return counters
+    return runs[0].counters

@@ -4,106 +4,121 @@ It may touch its memory at any time from its start until a thread has waited for
 memory by another path than threads do, and sees their stores only after a `fence.proxy.async`.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..engine.arithmetic.floats import Array
+from ..engine.events import (
+    AT_ONCE,
+    READ,
+    START,
+    VERBS,
+    LaunchEnd,
+    MemoryAccess,
+    ProxyFence,
+    WorkDone,
+)
+from ..engine.state import WARP, Threads
 from ..errors import SanitizerError
-from .conflicts import AT_ONCE, READ, VERBS, Access
-from .warp_clocks import WARP, WarpClocks, widened
+from .conflicts import LoggedAccess
+from .warp_clocks import WarpClocks
 
 
-class BulkTransfer(NamedTuple):
-    access: Access
+class _Outstanding(NamedTuple):
+    """Work that has not been waited for, or a store that has not been fenced."""
+
+    access: LoggedAccess
+    extent: tuple[int, int]
     queue: Hashable
-    """What is waited on for it."""
     groups: Array
     """For each row, how many groups its thread had committed before."""
-    extent: tuple[int, int]
+
+    def part(self, chosen: Array) -> "_Outstanding":
+        return self._replace(access=self.access.part(chosen), groups=self.groups[chosen])
+
+    def __str__(self) -> str:
+        name = self.access.statement.name
+        return f"the {'copy' if name == 'cp' else name} at line {self.access.statement.line}"
 
 
-def _extent(access: Access) -> tuple[int, int]:
-    """Within one block's copy of the region."""
-    offsets = access.offsets % access.region.stride if access.region.stride else access.offsets
-    return int(offsets.min()), int(offsets.max()) + access.width
-
-
-def _overlap(access: Access, other: Access) -> int | None:
-    """A row of `access` that shares a byte with `other`. Accesses are aligned to their widths."""
-    width = max(access.width, other.width)
-    shared = np.isin(access.offsets // width, other.offsets // width)
-    return int(shared.argmax()) if shared.any() else None
+def _overlaps(
+    event: MemoryAccess, others: list[_Outstanding]
+) -> Iterator[tuple[_Outstanding, int]]:
+    """Gives each of the others that shares a byte with the access, and the row that has it."""
+    low, high = event.extent
+    for other in others:
+        old, (start, end) = other.access, other.extent
+        is_near = low < end and start < high and old.region.allocation is event.region.allocation
+        if is_near and {event.manner.kind, old.kind} != {READ}:
+            width = max(event.width, old.width)  # Accesses are aligned to their widths.
+            shared = np.isin(event.offsets // width, old.offsets // width, kind="table")
+            if shared.any():
+                yield other, int(shared.argmax())
 
 
 class AsyncProxy:
-    def __init__(self, clocks: WarpClocks, describe: Callable[[int], str]) -> None:
-        self._clocks, self._describe = clocks, describe
-        self.in_flight: list[BulkTransfer] = []
-        self._unfenced: list[Access] = []
+    def __init__(self, t: Threads, clocks: WarpClocks) -> None:
+        self._clocks = clocks
+        self._in_flight: list[_Outstanding] = []
+        self._unfenced: list[_Outstanding] = []
+        t.subscribe(ProxyFence, self._fence)
+        t.subscribe(LaunchEnd, self._require_idle)
 
-    def _race(self, access: Access, row: int, rest: str) -> SanitizerError:
-        agent = self._describe(access.threads[row])
-        return SanitizerError("race", f"{agent} {VERBS[access.kind]} {access.byte(row)}{rest}")
+    def check(self, t: Threads, event: MemoryAccess, access: LoggedAccess) -> None:
+        """This must see every access to memory that can change."""
 
-    def check(self, access: Access) -> None:
-        """For every access to memory that can change."""
-        memory, extent = access.region.allocation, None
-        for other, _, _, (low, high) in self.in_flight:
-            if other.region.allocation is memory and {access.kind, other.kind} != {READ}:
-                extent = extent or _extent(access)
-                is_near = extent[0] < high and low < extent[1]
-                if is_near and (row := _overlap(access, other)) is not None:
-                    rest = f"{_brief(other)} still {VERBS[other.kind]}: nothing has waited for it"
-                    raise self._race(access, row, f", which {rest}")
-        if access.moment == AT_ONCE:
-            if access.kind != READ and not access.statement.opcode.startswith("mbarrier"):
-                self._unfenced.append(access)
-            return
-        for store in self._unfenced:
-            if store.region.allocation is memory and (row := _overlap(access, store)) is not None:
-                rest = f" in the background, with no fence.proxy.async since {_brief(store)}"
-                raise self._race(access, row, rest)
+        def race(row: int, rest: str) -> SanitizerError:
+            agent = t.describe(access.threads[row])
+            return SanitizerError("race", f"{agent} {VERBS[access.kind]} {access.byte(row)}{rest}")
 
-    def start(self, access: Access, queue: Hashable, groups: Array) -> None:
-        self.in_flight.append(BulkTransfer(access, queue, groups[access.threads], _extent(access)))
+        manner = event.manner
+        for other, row in _overlaps(event, self._in_flight):
+            verb = VERBS[other.access.kind]
+            raise race(row, f", which {other} still {verb}: nothing has waited for it")
+        if access.moment == START:
+            for store, row in _overlaps(event, self._unfenced):
+                raise race(row, f" in the background, with no fence.proxy.async since {store}")
+        if access.moment != AT_ONCE or (manner.kind != READ and not manner.is_opaque):
+            groups = t.committed(manner.grouped_by)[access.threads]
+            held = self._unfenced if access.moment == AT_ONCE else self._in_flight
+            held.append(_Outstanding(access, event.extent, manner.queue, groups))
 
-    def finish(self, queue: Hashable, is_due: Callable[[BulkTransfer], Array]) -> Iterator[Access]:
-        transfers, self.in_flight = self.in_flight, []
+    def finish(self, event: WorkDone) -> Iterator[LoggedAccess]:
+        transfers, self._in_flight = self._in_flight, []
         for transfer in transfers:
-            due = is_due(transfer) if transfer.queue == queue else np.zeros(1, bool)
-            if not due.any():
-                self.in_flight.append(transfer)
-                continue
-            yield transfer.access.part(due)
-            if not due.all():
-                rest = {"access": transfer.access.part(~due), "groups": transfer.groups[~due]}
-                self.in_flight.append(transfer._replace(**rest))
+            if (
+                transfer.queue != event.queue
+                or not (due := transfer.groups < event.groups[transfer.access.threads]).any()
+            ):
+                self._in_flight.append(transfer)
+            elif due.all():
+                yield transfer.access
+            else:
+                yield transfer.access.part(due)
+                self._in_flight.append(transfer.part(~due))
 
-    def fence(self, active: Array, space: str | None) -> None:
-        """Covers the fencing threads' own stores, and those that are ordered before the fence."""
-        clocks, warps = self._clocks, np.flatnonzero(active.reshape(-1, WARP).any(1))
-        seen = clocks.nothing()
-        known = widened(clocks.known[warps], seen.shape[1])
-        np.maximum.at(seen, warps // clocks.warps_per_block, np.maximum(known, clocks.last_barrier))
+    def _fence(self, t: Threads, fence: ProxyFence) -> None:
+        """A fence covers its threads' own stores, and those that are ordered before it."""
+        clocks, warps = self._clocks, np.flatnonzero(t.active.reshape(-1, WARP).any(1))
+        seen = np.zeros((t.block_count // t.cluster_size, clocks.known.shape[1]), np.int32)
+        np.maximum.at(
+            seen, warps // clocks.warps, np.maximum(clocks.known[warps], clocks.last_barrier)
+        )
         stores, self._unfenced = self._unfenced, []
         for store in stores:
-            blocks, columns = np.divmod(store.threads // WARP, clocks.warps_per_block)
-            covered = active[store.threads] | (seen[blocks, columns] >= store.time)
-            if space and (space == "shared") != (store.region.space == "shared"):
+            access = store.access
+            clusters, columns = np.divmod(access.threads // WARP, clocks.warps)
+            covered = t.active[access.threads] | (seen[clusters, columns] >= access.time)
+            if fence.space and (fence.space == "shared") != (access.region.space == "shared"):
                 self._unfenced.append(store)
             elif not covered.all():
                 self._unfenced.append(store.part(~covered))
 
-    def require_idle(self) -> None:
+    def _require_idle(self, _: Threads, __: LaunchEnd) -> None:
         """The blocks have ended, and their shared memory goes to others."""
-        for access, *_ in self.in_flight:
-            if access.region.space == "shared" and access.statement.opcode.startswith("cp"):
+        for access, *_rest in self._in_flight:
+            if access.region.space == "shared" and access.statement.name == "cp":
                 message = f"the block ends while a copy still {VERBS[access.kind]} {access.byte(0)}"
                 raise SanitizerError("race", message, access.statement.place)
-
-
-def _brief(access: Access) -> str:
-    name = access.statement.opcode.partition(".")[0]
-    return f"the {'copy' if name == 'cp' else name} at line {access.statement.place.line}"

@@ -4,60 +4,53 @@ Compilers load a word before a compare-and-swap loop, or to skip an atomic maxim
 nothing. A stale value does no harm there, provided that it goes nowhere else.
 """
 
-from enum import Enum, auto
-
-from ..engine.operands import split_address
-from ..ptx.parser import Statement
+from ..engine.events import MemoryAccess
+from ..ptx.program import Function, Operand, Statement, elements, per_function
 
 _FORGIVING = frozenset(["cas", "max", "min"])
 _BITWISE = frozenset("and or xor not shl shr shf bfe bfi prmt lop3 mov selp setp".split())
-_MEMORY = frozenset("ld st red atom cp call ldmatrix stmatrix mbarrier wgmma".split())
+_MEMORY = frozenset("ld st red atom cp call ldmatrix stmatrix mbarrier wgmma tcgen05 wmma".split())
 
 
-class Seed(Enum):
-    UPDATE = auto()
-    INSERTION = auto()
-    """The loop only puts bits into the word, so it may start from a word that holds nothing."""
-
-
-def _is_update_of(statement: Statement, address: tuple[str, int]) -> bool:
-    name, *modifiers = statement.opcode.split(".")
-    return (
-        not _FORGIVING.isdisjoint(modifiers)
-        and split_address(statement.operands[name == "atom"]) == address
-    )
-
-
-def seed_kind(load: Statement) -> Seed | None:
-    function = load.function
-    if not function.atomics:
-        return None
-    target, address = load.operands[0], split_address(load.operands[1])
-    updates = [s for s in function.atomics if _is_update_of(s, address)]
-    if not updates:
-        return None
-    derived, users, found = load.scope.registers_in(target), set(), True
-    others = [
-        (s, s.scope.registers_in(first), s.scope.registers_in(" ".join(rest)))
-        for s in function.statements
-        if s is not load and s.operands
-        for first, *rest in [s.operands]
-    ]
+def _users(load: Statement, updates: list[Statement]) -> set[Statement] | None:
+    """The statements that compute with the loaded value, or None if it reaches other memory."""
+    derived, users, found = set(load.written), set(), True
     while found:
         found = False
-        for statement, targets, sources in others:
-            if statement.position in users or derived.isdisjoint(sources):
+        for statement in load.function.statements:
+            if statement is load or statement in users or derived.isdisjoint(statement.read):
                 continue
-            if statement.opcode.partition(".")[0] in _MEMORY and statement not in updates:
+            if statement.name in _MEMORY and statement not in updates:
                 return None
-            users.add(statement.position)
-            derived, found = derived | targets, True
-    only_bits = all(
-        s.opcode.partition(".")[0] in _BITWISE or s.opcode[:5] in ("cvt.u", "cvt.s")
-        for s, _, _ in others
-        if s.position in users and s not in updates
-    )
-    inserts = only_bits and all(".cas" in s.opcode for s in updates)
-    if inserts:
-        function.insertions.update(s.position for s in (load, *updates))
-    return Seed.INSERTION if inserts else Seed.UPDATE
+            users.add(statement)
+            derived, found = derived | statement.written, True
+    return users.difference(updates)
+
+
+@per_function
+def _seeds(function: Function) -> tuple[set[Statement], set[Statement]]:
+    """The loads that are seeds, and the loads and swaps of loops that only put bits into a word."""
+    by_address: dict[Operand, list[Statement]] = {}
+    for s in function.statements:
+        if s.name in ("atom", "red") and s.parts & _FORGIVING and s.operands[1:]:
+            by_address.setdefault(s.operands[s.name == "atom"], []).append(s)
+    seeds, insertions = set(), set()
+    for load in (s for s in function.statements if s.name == "ld" and s.operands[1:]):
+        updates = by_address.get(load.operands[1]) if len(elements(load.operands[0])) == 1 else None
+        if updates and (users := _users(load, updates)) is not None:
+            seeds.add(load)
+            only_bits = all(s.name in _BITWISE or s.opcode[:5] in ("cvt.u", "cvt.s") for s in users)
+            if only_bits and all("cas" in s.parts for s in updates):
+                insertions.update([load, *updates])
+    return seeds, insertions
+
+
+def ordering_of(statement: Statement, access: MemoryAccess) -> str | None:
+    """The access's memory ordering. A seed counts as a relaxed load."""
+    is_seed = statement in _seeds(statement.function)[0]
+    return access.manner.ordering or ("relaxed" if is_seed else None)
+
+
+def inserts_bits(statement: Statement) -> bool:
+    """Such a loop may start from a word that holds nothing."""
+    return statement in _seeds(statement.function)[1]

@@ -1,4 +1,4 @@
-"""Finds data races within one launch.
+"""Finds the conflicts in a log of accesses.
 
 Threads run in lockstep here, which would hide a missing barrier, so accesses are logged instead.
 Two race if they touch the same byte, come from different threads with nothing ordering them, are
@@ -11,19 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engine.arithmetic.floats import Array
+from ..engine.events import AT_ONCE, ATOMIC, END, READ, START, VERBS, WRITE
 from ..engine.memory import Allocation, MemoryRegion
+from ..engine.state import WARP, Threads
 from ..errors import SanitizerError
-from ..ptx.parser import Statement
+from ..ptx.program import Statement
+from .atomic_seeds import inserts_bits
 from .spare_loads import stores_fed_by
-from .warp_clocks import WARP, widened
+from .warp_clocks import widened
 
-READ, WRITE, ATOMIC = range(3)
-VERBS = ("reads", "writes", "atomically updates")
-AT_ONCE, START, END = range(3)
 _NOBODY, _SEVERAL = -1, -2
 
 
-class Access(NamedTuple):
+class LoggedAccess(NamedTuple):
     region: MemoryRegion
     offsets: Array
     width: int
@@ -39,17 +39,16 @@ class Access(NamedTuple):
     """Work in the background is logged when it starts, and again when it is seen to have ended."""
     column: int = -1
     """In the clocks, for an end that is not its own thread's to announce."""
+    team: int = 1
 
-    def part(self, chosen: Array) -> "Access":
+    def part(self, chosen: Array) -> "LoggedAccess":
         values = None if self.values is None else self.values[chosen]
         return self._replace(
             offsets=self.offsets[chosen], threads=self.threads[chosen], values=values
         )
 
     def byte(self, row: int) -> str:
-        region = self.region
-        offset = (self.offsets[row] - region.start) % (region.stride or region.allocation.data.size)
-        return f"byte {offset} of {region.name}"
+        return f"byte {self.region.places(self.offsets[row])} of {self.region.name}"
 
 
 class Owners:
@@ -60,7 +59,7 @@ class Owners:
         self.table = np.full((3, -(-(stop - start) // cell)), _NOBODY, np.int32)
         self.kinds: set[int] = set()
 
-    def claim(self, access: Access, agents: Array) -> tuple[int, int, int] | None:
+    def claim(self, access: LoggedAccess, agents: Array) -> tuple[int, int, int] | None:
         """Record an access. On a clash, returns the lane, the rival and its kind of access."""
         if access.width < self.cell:
             self.table, self.cell = (
@@ -89,7 +88,7 @@ class Owners:
         return None
 
 
-def _may_clash(accesses: list[Access]) -> bool:
+def _may_clash(accesses: list[LoggedAccess]) -> bool:
     """A quick test that knows of no order but each thread's own."""
     if {a.kind for a in accesses} in ({READ}, {ATOMIC}):
         return False
@@ -101,18 +100,15 @@ def _may_clash(accesses: list[Access]) -> bool:
     return any(owners.claim(a, a.threads.astype(np.int32)) for a in accesses)
 
 
-def _throw_it_away(load: Statement, threads: Array, log: list[Access], block_size: int) -> Array:
+def _throw_it_away(load: Statement, threads: Array, log: list[LoggedAccess]) -> Array:
     """A thread may load what it likes, if it makes none of the stores that the value feeds."""
-    fed = load.function.fed_stores
-    if load.position not in fed:
-        fed[load.position] = stores_fed_by(load) if load.opcode.startswith("ld.global") else None
-    stores, is_shuffled = fed[load.position] or ((), False)
+    stores, is_shuffled = stores_fed_by(load) or ((), False)
     if not stores:
         return np.zeros(threads.size, bool)
-    storing = [x.threads for x in log if x.statement.position in stores]
+    storing = [x.threads for x in log if x.statement in stores]
     writers = np.concatenate([np.zeros(0, threads.dtype), *storing])
     if is_shuffled:  # Any lane of the warp may have the value.
-        threads, writers = (x - x % block_size % WARP for x in (threads, writers))
+        threads, writers = threads // WARP, writers // WARP
     return ~np.isin(threads, writers)
 
 
@@ -122,8 +118,10 @@ class _CellHistory:
     Order is transitive, so it is enough to hold each entry against the writes on either side.
     """
 
-    def __init__(self, accesses: list[Access], block_size: int, log: list[Access]) -> None:
-        self.accesses, self.block_size, self.log = accesses, block_size, log
+    def __init__(
+        self, accesses: list[LoggedAccess], cluster_threads: int, log: list[LoggedAccess]
+    ) -> None:
+        self.accesses, self.cluster_threads, self.log = accesses, cluster_threads, log
         self.cell = min(a.width for a in accesses)
         spans = [a.width // self.cell for a in accesses]
         cells = np.concatenate(
@@ -162,7 +160,7 @@ class _CellHistory:
         earlier, later = self._field("moment", a), self._field("moment", b)
         # What runs between a start and its end is caught as it runs.
         ordered = (earlier == START) | (later == END)
-        by_warpgroup = np.array([x.statement.opcode[:5] == "wgmma" for x in self.accesses])
+        by_warpgroup = np.array([x.team > WARP for x in self.accesses])
         ordered |= (
             (first == second) & ~by_warpgroup[self.access[b]] & (self._field("column", a) < 0)
         )
@@ -172,8 +170,8 @@ class _CellHistory:
         known = np.stack([widened(clock, columns) for clock in clocks.values()])
         clock = np.array([places[id(access.known)] for access in self.accesses])[self.access[b]]
         column = self._field("column", a)
-        column = np.where(column < 0, first % self.block_size // WARP, column)
-        is_local = first // self.block_size == second // self.block_size
+        column = np.where(column < 0, first % self.cluster_threads // WARP, column)
+        is_local = first // self.cluster_threads == second // self.cluster_threads
         return ordered | (
             is_local & (known[clock, second // WARP, column] >= self._field("time", a))
         )
@@ -185,7 +183,7 @@ class _CellHistory:
             if access.values is not None:
                 data = np.ascontiguousarray(access.values).view(np.uint8)
                 stored[first:end] = data.reshape(-1, self.cell)
-        places = np.array([-1 if x.values is None else x.statement.position for x in self.accesses])
+        places = np.array([-1 if x.values is None else id(x.statement) for x in self.accesses])
         first, second = places[self.access[a]], places[self.access[b]]
         are_equal = (stored[self.order[a]] == stored[self.order[b]]).all(1)
         return (first == second) & (first >= 0) & are_equal
@@ -203,8 +201,7 @@ class _CellHistory:
 
     def _reads_its_own_bits(self, a: Array, b: Array) -> Array:
         """Threads that each swap their own bits into a word may first read those bits there."""
-        statements = [access.statement for access in self.accesses]
-        inserts = np.array([s.position in s.function.insertions for s in statements])[self.access]
+        inserts = np.array([inserts_bits(x.statement) for x in self.accesses])[self.access]
         reads = self._field("kind", a) == READ
         reader, other = np.where(reads, a, b), np.where(reads, b, a)
         keys = (self.cells << 32) + self.threads
@@ -215,18 +212,17 @@ class _CellHistory:
         reader = np.where(self._field("kind", a) == READ, a, b)
         is_spare = np.zeros(a.size, bool)
         for number in np.unique(self.access[reader]):
-            spare = _throw_it_away(
-                self.accesses[number].statement, self.threads[reader], self.log, self.block_size
-            )
+            spare = _throw_it_away(self.accesses[number].statement, self.threads[reader], self.log)
             is_spare |= (self.access[reader] == number) & spare
         return is_spare
 
-    def _row(self, entry: int) -> tuple[Access, int]:
+    def _row(self, entry: int) -> tuple[LoggedAccess, int]:
         access = self.accesses[self.access[entry]]
         index = self.order[entry] - self.firsts[self.access[entry]]
         return access, int(index) // (access.width // self.cell)
 
-    def check(self, blocks: Array) -> None:
+    def check(self, t: Threads) -> None:
+        blocks = t.blocks
         for a, b in self._neighbours():
             excuses = self._stores_the_same, self._writer_read_it_too, self._reads_its_own_bits
             for is_safe in (self._are_ordered, *excuses, self._reader_stores_nothing):
@@ -237,17 +233,17 @@ class _CellHistory:
                 (earlier, _), (later, row) = self._row(a[0]), self._row(b[0])
                 threads = self.threads[[a[0], b[0]]]
                 rival, agent = (
-                    (f"thread {n % self.block_size}" for n in threads)
+                    (f"thread {t.rank[n]}" for n in threads)
                     if blocks[threads[0]] == blocks[threads[1]]
                     else (f"block {blocks[n]}" for n in threads)
                 )
-                rival = f"{rival}, at line {earlier.statement.place.line},"
+                rival = f"{rival}, at line {earlier.statement.line},"
                 lacking = "wait" if earlier.moment == END else "barrier"
                 raise _race(later, row, agent, rival, earlier.kind, lacking)
 
 
 def _race(
-    access: Access, row: int, agent: str, rival: str, kind: int, lacks: str
+    access: LoggedAccess, row: int, agent: str, rival: str, kind: int, lacks: str
 ) -> SanitizerError:
     return SanitizerError(
         "race",
@@ -257,11 +253,11 @@ def _race(
     )
 
 
-def _between_blocks(access: Access, log: list[Access], block_size: int) -> Access:
+def _between_blocks(access: LoggedAccess, log: list[LoggedAccess]) -> LoggedAccess:
     """A swap of a few bits leaves the rest of its word alone, for other blocks to read."""
-    if access.statement.position in access.statement.function.insertions:
+    if inserts_bits(access.statement):
         return access._replace(kind=READ)
-    spare = _throw_it_away(access.statement, access.threads, log, block_size)
+    spare = _throw_it_away(access.statement, access.threads, log)
     return access.part(~spare) if spare.any() else access
 
 
@@ -283,21 +279,22 @@ class RaceDetector:
     def _span(self, region: MemoryRegion) -> tuple[Allocation, int, int]:
         return self._spans.get(region) or (region.allocation, 0, region.allocation.data.size)
 
-    def settle(self, log: list[Access], blocks: Array, block_size: int) -> None:
-        """Check the accesses made since the last barrier. `blocks` maps threads to their blocks."""
-        groups: dict[tuple[Allocation, int, int], list[Access]] = {}
+    def settle(self, t: Threads, log: list[LoggedAccess]) -> None:
+        """Checks the accesses that were made since the last barrier."""
+        cluster_threads = t.cluster_size * t.block_size
+        groups: dict[tuple[Allocation, int, int], list[LoggedAccess]] = {}
         for access in log:
             groups.setdefault(self._span(access.region), []).append(access)
         for span, accesses in groups.items():
             if _may_clash(accesses):
-                _CellHistory(accesses, block_size, log).check(blocks)
-            # Nothing orders two blocks, unless they signal through memory shared with peers.
-            if accesses[0].region.space != "shared" and not span[0].history:
+                _CellHistory(accesses, cluster_threads, log).check(t)
+            # Nothing orders two clusters, unless they signal through memory shared with peers.
+            if accesses[0].region.space != "shared" and not span[0].shared_with_peers:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
-                for access in (_between_blocks(x, log, block_size) for x in accesses):
-                    if clash := self._by_block[span].claim(access, blocks[access.threads]):
+                for access in (_between_blocks(x, log) for x in accesses):
+                    if clash := self._by_block[span].claim(access, t.leaders[access.threads]):
                         row, other, kind = clash
-                        agent = f"block {blocks[access.threads[row]]}"
+                        agent = f"block {t.blocks[access.threads[row]]}"
                         rival = "another block" if other == _SEVERAL else f"block {other}"
                         raise _race(access, row, agent, rival, kind, "barrier")

@@ -5,11 +5,16 @@ barrier, and an acquire takes effect at its next one: threads that skip the barr
 """
 
 from collections.abc import Hashable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..engine.arithmetic.floats import Array
+from ..engine.events import ATOMIC, WRITE, BlockBarrier, LaunchEnd, MemoryAccess
+from ..engine.memory import Allocation
+from ..engine.state import Threads
 from ..errors import SanitizerError
+from .atomic_seeds import ordering_of
 
 Agent = tuple[Hashable, int]
 """A device and a block's number."""
@@ -74,3 +79,27 @@ class PeerHistory:
     def acquire(self, clock: Clock, offsets: Array) -> None:
         for offset in offsets.tolist():
             _join(clock.acquired, self._released.get(offset, {}))
+
+
+_histories: WeakKeyDictionary[Allocation, PeerHistory] = WeakKeyDictionary()
+
+
+def peer_history(memory: Allocation) -> PeerHistory:
+    return _histories.get(memory) or _histories.setdefault(memory, PeerHistory(memory.data.size))
+
+
+def check_peers(t: Threads, clock: Clock) -> None:
+    def accessed(t: Threads, access: MemoryAccess) -> None:
+        region, kind = access.region, access.manner.kind
+        if region.allocation.shared_with_peers and kind != ATOMIC:
+            history, ordering = peer_history(region.allocation), ordering_of(t.statement, access)
+            if ordering is None:
+                history.record(clock, access.offsets, access.width, kind == WRITE, region.name)
+            elif ordering == "release":
+                history.release(clock, access.offsets)
+            elif ordering == "acquire":
+                history.acquire(clock, access.offsets)
+
+    t.subscribe(MemoryAccess, accessed)
+    for barrier in (BlockBarrier, LaunchEnd):
+        t.subscribe(barrier, lambda *_: clock.tick())

@@ -1,200 +1,74 @@
 """Loads, stores and atomics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from ..checks.atomic_seeds import Seed, seed_kind
-from ..checks.conflicts import AT_ONCE, ATOMIC, READ, WRITE
-from ..checks.stray_reads import Stray
-from ..errors import PtxError, SanitizerError
-from ..ptx.forms import HELD_AS_BITS, SHARED, U8, Form
-from ..ptx.parser import Statement
+from ..errors import PtxError
+from ..ptx.forms import HELD_AS_BITS, SHARED, Form
+from ..ptx.program import Address, NamedValue, Operand, Statement, elements
+from .addressing import fetch, locate, put
 from .arithmetic.floats import Array
 from .arithmetic.operations import operation
+from .events import ATOMIC, READ, WRITE, Manner
 from .memory import MemoryRegion
-from .operands import Step, address_reader, elements, reader, split_address, writer
-from .state import Threads, by_region
+from .operands import Step, address_reader, readers, writers
+from .state import Threads
 
 _HINTS = frozenset(
-    """nc ca cg cs lu cv wb wt cta cluster gpu sys weak L2::64B L2::128B L2::256B L1::no_allocate
+    """nc ca cg cs lu cv wb wt weak L2::64B L2::128B L2::256B L1::no_allocate
     L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last""".split()
 )
-_UNSET_BITS = 0x5A
-"""What a word that is filled bit by bit starts with, so that bits left out give a wrong result."""
 
 
-def _modifiers(form: Form, count: int) -> tuple[str | None, str | None]:
-    """The space, if it names one, and the ordering."""
+def _manner(form: Form, kind: int, count: int) -> Manner:
     while form.take(_HINTS):
         pass
     if count > 1:
         form.require(f"v{count}")
     space = form.take(f"global local const param param::entry param::func {SHARED}")
-    ordering = form.take("volatile relaxed acquire release acq_rel")
+    ordering, scope = (
+        form.take("volatile relaxed acquire release acq_rel"),
+        form.take("cta cluster gpu sys"),
+    )
     form.finish()
     if form.dtype.itemsize * count not in (1, 2, 4, 8, 16):
         raise form.unknown()
-    return space and space.partition(":")[0], ordering
+    return Manner(kind, space and space.partition(":")[0], ordering, scope)
 
 
-def _unwritten(region: MemoryRegion, offsets: Array, written: Array) -> tuple[Array, Array]:
-    """Which bytes of each row are, and their places. A word may hang over the end of its buffer."""
-    places = offsets[:, None] + np.arange(written.shape[1]) - region.start
-    places = places % region.stride if region.stride else places
-    return ~written & (places < region.size), places
-
-
-def _unwritten_error(
-    t: Threads, region: MemoryRegion, missing: Array, places: Array, threads: Array
-) -> SanitizerError:
-    lane, column = np.argwhere(missing)[0]
-    message = (
-        f"{t.describe(threads[lane])} reads byte {places[lane, column]} of {region.name}, "
-        "which nothing has written"
-    )
-    if any(copy.region is region for copy in t.copies):
-        message += " (or a cp.async that has not been waited for)"
-    return SanitizerError("uninitialised", message, t.statement.place)
-
-
-def _read_unwritten(
-    t: Threads, region: MemoryRegion, offsets: Array, written: Array, threads: Array, values: Array
-) -> None:
-    missing, places = _unwritten(region, offsets, written)
-    if missing.any():
-
-        def error() -> SanitizerError:
-            return _unwritten_error(t, region, missing, places, threads)
-
-        if t.launch.strays is None:
-            raise error()
-        kind = Stray.UNSET_GLOBAL if region.space == "global" else Stray.UNSET_SCRATCH
-        values.view(U8)[missing] = t.launch.strays.garbage(kind, error)
-
-
-def _fetch_astray(
-    t: Threads, addresses: Array, threads: Array, width: int, error: SanitizerError
-) -> Array:
-    """Bytes outside the buffer that a load aims at are garbage."""
-    assert t.launch.strays
-    values = np.empty((addresses.size, width), U8)
-    for chosen, part, low, _ in by_region(addresses):
-        region, users, found = t.region_at(low), threads[chosen], values[chosen]
-        if region is None or (part % width).any():
-            raise error
-        places = (part - region.base - region.start)[:, None] + np.arange(width)
-        inside = (places >= 0) & (places < region.size)
-        for kind, rows in (
-            (Stray.OVERHANG, inside[:, 0] & ~inside[:, -1]),
-            (Stray.OUTSIDE, ~inside[:, 0]),
-        ):
-            if rows.any():
-                message = (
-                    f"{t.describe(users[rows.argmax()])} reads {width} bytes at offset "
-                    f"{places[rows.argmax(), 0]} of {region.name}, which has {region.size}"
-                )
-                found[rows] = t.launch.strays.garbage(
-                    kind, lambda m=message: SanitizerError("bounds", m, t.statement.place)
-                )
-        whole = inside[:, 0] & inside[:, -1]
-        if whole.any():
-            found[whole] = fetch(t, part[whole], users[whole], U8, width)
-        rows, columns = np.nonzero(inside & ~whole[:, None])
-        if rows.size:
-            found[rows, columns] = fetch(t, part[rows] + columns, users[rows], U8, 1)[:, 0]
-        values[chosen] = found
-    return values
-
-
-def fetch(
-    t: Threads,
-    addresses: Array,
-    threads: Array,
-    dtype: np.dtype[Any],
-    count: int,
-    space: str | None = None,
-    moment: int = AT_ONCE,
-    ordering: str | None = None,
-) -> Array:
-    """A row of `count` elements from each address."""
-    width, values = dtype.itemsize * count, None
-    try:
-        places = list(t.locate(addresses, width, READ, bool(ordering), threads, moment=moment))
-    except SanitizerError as error:
-        if t.launch.strays is None or error.check != "bounds" or moment != AT_ONCE:
-            raise
-        return _fetch_astray(t, addresses, threads, width, error).view(dtype)
-    if ordering:
-        watched = [region for region, _, _ in places if region.watched]
-        accesses = [t.log.pop()._replace(kind=ATOMIC) for _ in watched]
-        # Flags that peers set are ordered by the history, not by barriers.
-        t.log += [a for a in accesses if not (a.region.allocation.history and t.clock)]
-    for region, offsets, chosen in places:
-        if space and region.space != space:
-            region.require_space(space)
-        _track_peers(t, region, offsets, width, False, ordering)
-        (data, written), rows = region.rows(dtype, count), offsets // width
-        found = data.take(rows, 0)
-        if not region.is_filled and np.count_nonzero(flags := written.take(rows, 0)) < flags.size:
-            if ordering == "insertion":
-                fresh = _unwritten(region, offsets, flags)[0]
-                found.view(U8)[fresh] = _UNSET_BITS
-                data[rows], written[rows] = found, flags | fresh
-            else:
-                _read_unwritten(t, region, offsets, flags, threads[chosen], found)
-        if len(places) == 1:
-            return found
-        values = np.empty((addresses.size, count), dtype) if values is None else values
-        values[chosen] = found
-    assert values is not None
-    return values
-
-
-def _track_peers(
-    t: Threads, region: MemoryRegion, offsets: Array, width: int, writes: bool, ordering: str | None
-) -> None:
-    history = region.allocation.history
-    if history and t.clock:
-        if ordering is None:
-            history.record(t.clock, offsets, width, writes, region.name)
-        elif ordering == "release":
-            history.release(t.clock, offsets)
-        elif ordering == "acquire":
-            history.acquire(t.clock, offsets)
+def _parameter(address: Operand, manner: Manner) -> tuple[str, int] | None:
+    """The name and the offset, if the access is to a parameter by its name."""
+    if (
+        manner.space == "param"
+        and isinstance(address, Address)
+        and isinstance(address.base, NamedValue)
+    ):
+        return address.base.name, address.offset
+    return None
 
 
 def load(statement: Statement) -> Step:
     form, (targets, address) = Form(statement.opcode), statement.operands
-    writers = [writer(statement.scope, name) for name in elements(targets)]
-    dtype, count = form.dtype, len(writers)
-    width = dtype.itemsize * count
-    (space, ordering), (name, offset) = _modifiers(form, count), split_address(address)
-    if space == "param" and not statement.scope.find(name):
+    dtype, writes = form.dtype, writers(targets)
+    manner, addresses_of = _manner(form, READ, len(writes)), address_reader(address)
+    if parameter := _parameter(address, manner):
+        name, offset = parameter
+        end = offset + dtype.itemsize * len(writes)
 
         def load_parameter(t: Threads) -> None:
-            if name not in t.parameters or offset + width > t.parameters[name].shape[1]:
-                raise PtxError(f"{address} is not a parameter that has been set")
-            values = np.ascontiguousarray(t.parameters[name][:, offset : offset + width]).view(
-                dtype
-            )
-            for column, write in enumerate(writers):
+            if name not in t.parameters or end > t.parameters[name].shape[1]:
+                raise PtxError(f"byte {offset} of the parameter {name} has not been set")
+            values = np.ascontiguousarray(t.parameters[name][:, offset:end]).view(dtype)
+            for column, write in enumerate(writes):
                 write(t, values[:, column])
 
         return load_parameter
-    addresses_of = address_reader(statement.scope, address)
-
-    polls = bool(ordering)
-    if count == 1 and (seed := seed_kind(statement)):
-        ordering = "insertion" if seed is Seed.INSERTION else ordering or "relaxed"
 
     def step(t: Threads) -> None:
-        values = t.spread(
-            fetch(t, addresses_of(t), t.running, dtype, count, space, AT_ONCE, ordering)
-        )
-        t.polled |= polls
-        for column, write in enumerate(writers):
+        values = t.spread(fetch(t, addresses_of(t), t.running, dtype, len(writes), manner))
+        t.polled |= bool(manner.ordering)
+        for column, write in enumerate(writes):
             write(t, values[:, column])
 
     return step
@@ -202,38 +76,24 @@ def load(statement: Statement) -> Step:
 
 def store(statement: Statement) -> Step:
     form, (address, sources) = Form(statement.opcode), statement.operands
-    readers = [reader(statement.scope, name, form.dtype) for name in elements(sources)]
-    dtype, count = form.dtype, len(readers)
-    width = dtype.itemsize * count
-    space, ordering = _modifiers(form, count)
-    if space == "param":
-        name, offset = split_address(address)
+    reads = readers(sources, form.dtype)
+    manner, addresses_of = _manner(form, WRITE, len(reads)), address_reader(address)
+
+    def values_of(t: Threads) -> Array:
+        columns = [t.of_active(read(t)) for read in reads]
+        return np.stack(columns, 1) if columns[1:] else columns[0][:, None]
+
+    if parameter := _parameter(address, manner):
+        name, offset = parameter
+        end = offset + form.dtype.itemsize * len(reads)
 
         def store_parameter(t: Threads) -> None:
             old = t.parameters.get(name, np.zeros((t.count, 0), np.uint8))
-            new = np.pad(old, ((0, 0), (0, max(0, offset + width - old.shape[1]))))
-            values = np.stack([t.of_active(read(t)) for read in readers], 1)
-            new[t.active, offset : offset + width] = values.view(np.uint8)
-            t.parameters[name] = new
+            t.parameters[name] = new = np.pad(old, ((0, 0), (0, max(0, end - old.shape[1]))))
+            new[t.active, offset:end] = values_of(t).view(np.uint8)
 
         return store_parameter
-    addresses_of = address_reader(statement.scope, address)
-
-    def step(t: Threads) -> None:
-        columns = [t.of_active(read(t)) for read in readers]
-        values = np.stack(columns, 1) if count > 1 else columns[0][:, None]
-        for region, offsets, chosen in t.locate(
-            addresses_of(t), width, ATOMIC if ordering else WRITE, values=values
-        ):
-            if space and region.space != space:
-                region.require_space(space)
-            if ordering and region.allocation.history and t.clock:
-                t.log.pop()
-            _track_peers(t, region, offsets, width, True, ordering)
-            (data, written), rows = region.rows(dtype, count), offsets // width
-            data[rows], written[rows] = values[chosen], True
-
-    return step
+    return lambda t: put(t, addresses_of(t), t.running, values_of(t), manner)
 
 
 _UPDATES: dict[str, Callable[[Array, Array], Array]] = {
@@ -286,30 +146,25 @@ def _update(form: Form, kind: str, region: MemoryRegion) -> Callable[[Array, Arr
 
 
 def atomic(statement: Statement) -> Step:
-    form, operands, scope = Form(statement.opcode), statement.operands, statement.scope
-    targets = elements(operands.pop(0)) if form.name == "atom" else []
-    writers, kind = [writer(scope, name) for name in targets], form.one_of([*_UPDATES, "cas"])
+    form, operands = Form(statement.opcode), list(statement.operands)
+    writes = writers(operands.pop(0)) if form.name == "atom" else []
+    kind = form.one_of([*_UPDATES, "cas"])
     dtype, count = form.dtype, len(elements(operands[1]))
     if form.types[0] in HELD_AS_BITS:
         form.require("noftz")
-    space, _ = _modifiers(form, count)
+    manner = _manner(form, ATOMIC, count)
     is_float = dtype.kind == "f" or form.types[0] in HELD_AS_BITS
     if len(operands) != 2 + (kind == "cas") or (is_float and kind != "add"):
         raise form.unknown()
-    addresses_of = address_reader(scope, operands[0])
-    readers = [[reader(scope, name, dtype) for name in elements(text)] for text in operands[1:]]
+    addresses_of, reads = address_reader(operands[0]), [readers(x, dtype) for x in operands[1:]]
 
     def step(t: Threads) -> None:
-        arguments = [np.stack([t.of_active(read(t)) for read in vector], 1) for vector in readers]
+        arguments = [np.stack([t.of_active(read(t)) for read in vector], 1) for vector in reads]
         seen, width = np.empty_like(arguments[0]), dtype.itemsize * count
-        for region, offsets, chosen in t.locate(addresses_of(t), width, ATOMIC, whole_word=True):
-            if space:
-                region.require_space(space)
-            (data, written), rows = region.rows(dtype, count), offsets // width
-            if not (flags := written.take(rows, 0)).all():
-                missing, places = _unwritten(region, offsets, flags)
-                if missing.any():
-                    raise _unwritten_error(t, region, missing, places, t.running[chosen])
+        for access, chosen in locate(t, addresses_of(t), t.running, width, manner):
+            t.emit(access)
+            region, rows = access.region, access.offsets // width
+            data = region.allocation.data.view(dtype).reshape(-1, count)
             for n in range(count):
                 given = [argument[chosen, n] for argument in arguments]
                 seen[chosen, n] = (
@@ -317,7 +172,7 @@ def atomic(statement: Statement) -> Step:
                     if kind == "cas"
                     else _in_turn(data[:, n], rows, given[0], _update(form, kind, region))
                 )
-        for write, column in zip(writers, t.spread(seen).T, strict=False):
+        for write, column in zip(writes, t.spread(seen).T, strict=False):
             write(t, column)
 
     return step

@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks.conflicts import ATOMIC, WRITE
-from ..checks.warp_clocks import widened
 from ..errors import SanitizerError
-from ..ptx.forms import PRED, SHARED, U32, Form
-from ..ptx.parser import Statement
+from ..ptx.forms import PRED, SHARED, U32, U64, Form
+from ..ptx.program import Immediate, Statement
+from .addressing import touch
 from .arithmetic.floats import Array
+from .events import ATOMIC, WRITE, Arrival, Manner, Passage, PhaseEnd, WorkDone
 from .operands import Reader, Step, address_reader, reader, writer
 from .state import WARP, Threads
 
 _NAMED_BARRIERS, _MOST_PENDING = 16, (1 << 20) - 1
-_U64 = np.dtype(np.uint64)
 
 
 class Wait(NamedTuple):
@@ -28,29 +27,30 @@ class Wait(NamedTuple):
 
 class _NamedBarrier:
     def __init__(self, t: Threads) -> None:
-        self.arrived = np.zeros(t.clocks.blocks, int)
+        self.arrived = np.zeros(t.block_count, int)
         self.waiting = np.zeros(t.count, bool)
-        self.clocks = t.clocks.nothing()
 
     def arrive(self, t: Threads, threads: Array, expected: Array, waits: bool) -> None:
-        warps, first = np.unique(threads // WARP, return_index=True)
-        blocks, expected = warps // t.clocks.warps_per_block, expected[first]
+        first = np.unique(threads // WARP, return_index=True)[1]
+        blocks, expected = t.local_block[threads[first]], expected[first]
         np.add.at(self.arrived, blocks, WARP)
         if (wrong := (self.arrived[blocks] > expected) | (expected % WARP != 0)).any():
             n = wrong.argmax()
             raise SanitizerError(
                 "barrier", f"{self.arrived[blocks[n]]} threads come to a barrier for {expected[n]}"
             )
-        self.clocks, self.waiting[threads] = t.clocks.release(threads, self.clocks), waits
-        complete = np.zeros(t.clocks.blocks, bool)
+        t.emit(Arrival(self, threads[first], blocks))
+        self.waiting[threads] = waits
+        complete = np.zeros(t.block_count, bool)
         complete[blocks] = self.arrived[blocks] == expected
         freed = self.waiting & complete[t.local_block]
-        t.clocks.acquire(np.flatnonzero(freed), self.clocks)
-        self.waiting[freed], self.arrived[complete], self.clocks[complete] = False, 0, 0
+        t.emit(PhaseEnd(self, complete, forgets=True))
+        t.emit(Passage(self, np.flatnonzero(freed)))
+        self.waiting[freed], self.arrived[complete] = False, 0
 
 
 def named_barrier(statement: Statement, waits: bool) -> tuple[Step, Wait | None]:
-    number_of, count_of = (reader(statement.scope, text, U32) for text in statement.operands)
+    number_of, count_of = (reader(operand, U32) for operand in statement.operands)
 
     def step(t: Threads) -> None:
         numbers, counts = t.of_active(number_of(t)), t.of_active(count_of(t))
@@ -74,11 +74,9 @@ class Mbarrier:
     """The object at one address, in each block."""
 
     def __init__(self, t: Threads) -> None:
-        self.expected, self.pending, self.bytes, self.phase = np.zeros((4, t.clocks.blocks), int)
-        self.copied = np.zeros(t.clocks.blocks, int)
+        self.expected, self.pending, self.bytes, self.phase = np.zeros((4, t.block_count), int)
+        self.copied = np.zeros(t.block_count, int)
         """Bytes of the copies in flight. They land as late as they can, when a wait needs them."""
-        self.column = t.clocks.column(self)
-        self.gathered, self.completed = t.clocks.nothing(), t.clocks.nothing()
 
     def initialise(self, blocks: Array, counts: Array) -> None:
         if ((counts < 1) | (counts > _MOST_PENDING)).any():
@@ -92,34 +90,33 @@ class Mbarrier:
             thread = t.describe(threads[surplus.argmax()])
             raise SanitizerError("barrier", f"{thread} arrives at an mbarrier that expects no more")
         if releases:
-            self.gathered = t.clocks.release(threads, self.gathered)
-        self._advance()
+            t.emit(Arrival(self, threads, t.local_block[threads]))
+        self._advance(t)
 
-    def _advance(self) -> None:
+    def _advance(self, t: Threads) -> None:
         done = (self.pending == 0) & (self.bytes == 0) & (self.expected > 0)
-        self.completed = widened(self.completed, self.gathered.shape[1])
-        self.completed[done], self.pending[done] = self.gathered[done], self.expected[done]
+        t.emit(PhaseEnd(self, done))
+        self.pending[done] = self.expected[done]
         self.phase += done
 
     def land(self, t: Threads, threads: Array) -> None:
         """Finish the copies that are all that these threads still wait for."""
-        due = np.zeros(t.clocks.blocks, bool)
+        due = np.zeros(t.block_count, bool)
         due[t.local_block[threads]] = True
         due &= (self.pending == 0) & (self.copied > 0)
         if due.any():
-            time = t.finish_transfers(self, lambda x: due[t.local_block[x.access.threads]], self)
-            self.gathered[due, self.column] = time
+            t.emit(WorkDone(self, np.where(due[t.local_block], np.inf, 0), self))
+            t.emit(Arrival(self, None, np.flatnonzero(due), self))
             self.bytes[due] -= self.copied[due]
             self.copied[due] = 0
-            self._advance()
+            self._advance(t)
 
 
 def mbarriers_at(
     t: Threads, addresses: Array, kind: int = ATOMIC, is_new: bool = False
 ) -> Iterator[tuple[Mbarrier, Array]]:
     """Each mbarrier that the active threads name, and which of them do."""
-    for region, _, _ in t.locate(addresses, 8, kind):
-        region.require_space("shared")
+    touch(t, addresses, t.running, 8, Manner(kind, "shared", is_opaque=True))
     for address in np.unique(addresses).tolist():
         barrier, chosen = t.mbarriers.get(address) or Mbarrier(t), addresses == address
         t.mbarriers[address], threads = barrier, t.running[chosen]
@@ -131,8 +128,8 @@ def mbarriers_at(
 
 def _wait(statement: Statement, by_parity: bool, acquires: bool) -> Wait:
     target, address, phase, *_ = statement.operands
-    write, addresses_of = writer(statement.scope, target), address_reader(statement.scope, address)
-    phase_of = reader(statement.scope, phase, U32 if by_parity else _U64)
+    write, addresses_of = writer(target), address_reader(address)
+    phase_of = reader(phase, U32 if by_parity else U64)
 
     def attempt(t: Threads) -> Array:
         phases, passed = t.of_active(phase_of(t)).astype(int), np.zeros(t.count, bool)
@@ -144,7 +141,7 @@ def _wait(statement: Statement, by_parity: bool, acquires: bool) -> Wait:
             is_over = (barrier.phase[t.local_block[threads]] ^ phases[chosen]) & 1 == 1
             passed[threads] = is_over
             if acquires:
-                t.clocks.acquire(threads[is_over], barrier.completed)
+                t.emit(Passage(barrier, threads[is_over]))
         write(t, passed)
         return passed
 
@@ -157,13 +154,13 @@ def _wait(statement: Statement, by_parity: bool, acquires: bool) -> Wait:
 
 
 def _arrival(statement: Statement, form: Form, releases: bool) -> Step:
-    (target, address, *extra), scope = statement.operands, statement.scope
-    write, addresses_of = writer(scope, target), address_reader(scope, address)
-    amounts: list[Reader] = [reader(scope, text, U32) for text in (*extra, "1")]
-    bytes_of = amounts.pop(0) if form.take("expect_tx") else reader(scope, "0", U32)
+    target, address, *extra = statement.operands
+    write, addresses_of = writer(target), address_reader(address)
+    amounts: list[Reader] = [reader(amount, U32) for amount in (*extra, Immediate(1))]
+    bytes_of = amounts.pop(0) if form.take("expect_tx") else reader(Immediate(0), U32)
 
     def step(t: Threads) -> None:
-        phases = np.empty(t.running.size, _U64)
+        phases = np.empty(t.running.size, U64)
         for barrier, chosen in mbarriers_at(t, addresses_of(t)):
             threads = t.running[chosen]
             phases[chosen] = barrier.phase[t.local_block[threads]]
@@ -175,9 +172,9 @@ def _arrival(statement: Statement, form: Form, releases: bool) -> Step:
 
 
 def _upkeep(statement: Statement, action: str) -> Step:
-    address, amount = statement.operands + ["0"] * (action == "inval")
-    addresses_of = address_reader(statement.scope, address)
-    amount_of = reader(statement.scope, amount, U32)
+    address, amount = statement.operands + (Immediate(0),) * (action == "inval")
+    addresses_of = address_reader(address)
+    amount_of = reader(amount, U32)
 
     def step(t: Threads) -> None:
         kind = ATOMIC if action == "expect_tx" else WRITE

@@ -1,22 +1,23 @@
 """`cp.async.bulk`: the tensor memory accelerator's copies between global and shared memory."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from ..checks.conflicts import START, WRITE
 from ..errors import PtxError, SanitizerError
 from ..ptx.forms import DTYPES, SHARED, U8, U32, Form
-from ..ptx.parser import Statement, integer_literal
-from .access import fetch
+from ..ptx.program import Address, Operand, Statement
+from .addressing import fetch, put
 from .arithmetic.floats import Array
 from .barriers import mbarriers_at
+from .events import READ, START, WRITE, Manner, WorkDone
 from .memory import TensorMap, swizzled
-from .operands import Step, address_reader, elements, reader
+from .operands import Step, address_reader, integer, reader
 from .state import Threads
 
 _CHUNK = 16
+_STORE_SOURCE = Manner(READ, "shared", moment=START, queue="bulk reads", grouped_by="bulk")
+_STORE_TARGET = _STORE_SOURCE._replace(kind=WRITE, space="global", queue="bulk writes")
 
 Pieces = tuple[Array, Array, Array, int]
 """For each active thread, a row of shared addresses, one of global addresses and one that says
@@ -46,11 +47,11 @@ def _box(t: Threads, tensor: TensorMap, base: int, shared: Array, corners: list[
 
 
 def _tensor_pieces(
-    statement: Statement, near: str, far: str, rank: int, loads: bool
+    near: Operand, far: Operand, rank: int, loads: bool
 ) -> Callable[[Threads], Pieces]:
-    scope, (address, _, coordinates) = statement.scope, far.strip("[]").partition(",")
-    shared_of, maps_of = address_reader(scope, near), address_reader(scope, address)
-    corner = [reader(scope, text, DTYPES["s32"]) for text in elements(coordinates.strip())]
+    shared_of, maps_of = address_reader(near), address_reader(far)
+    assert isinstance(far, Address)
+    corner = [reader(coordinate, DTYPES["s32"]) for coordinate in far.coordinates]
 
     def pieces(t: Threads) -> Pieces:
         maps = maps_of(t)
@@ -67,9 +68,8 @@ def _tensor_pieces(
     return pieces
 
 
-def _plain_pieces(statement: Statement, near: str, far: str) -> Callable[[Threads], Pieces]:
-    shared_of, global_of = (address_reader(statement.scope, text) for text in (near, far))
-    sizes_of = reader(statement.scope, statement.operands[2], U32)
+def _plain_pieces(near: Operand, far: Operand, size: Operand) -> Callable[[Threads], Pieces]:
+    shared_of, global_of, sizes_of = address_reader(near), address_reader(far), reader(size, U32)
 
     def pieces(t: Threads) -> Pieces:
         sizes = t.of_active(sizes_of(t))
@@ -84,31 +84,24 @@ def _plain_pieces(statement: Statement, near: str, far: str) -> Callable[[Thread
     return pieces
 
 
-def _put(t: Threads, addresses: Array, threads: Array, values: Array, space: str) -> None:
-    """Nothing may look before it has waited, so the bytes can go there at once."""
-    width = values.shape[1]
-    for region, offsets, chosen in t.locate(addresses, width, WRITE, threads=threads, moment=START):
-        region.require_space(space)
-        (data, written), rows = region.rows(U8, width), offsets // width
-        data[rows], written[rows] = values[chosen], True
-
-
 def _owners(t: Threads, like: Array) -> Array:
     return np.broadcast_to(t.running[:, None], like.shape)
 
 
-def _load(statement: Statement, pieces_of: Callable[[Threads], Pieces], address: str) -> Step:
-    barriers_of = address_reader(statement.scope, address)
+def _load(pieces_of: Callable[[Threads], Pieces], address: Operand) -> Step:
+    barriers_of = address_reader(address)
 
     def step(t: Threads) -> None:
         near, far, inside, width = pieces_of(t)
         threads, values = _owners(t, near), np.zeros((*near.shape, width), U8)
         for barrier, chosen in mbarriers_at(t, barriers_of(t)):
             reads, writes = inside & chosen[:, None], (near >= 0) & chosen[:, None]
-            with t.transfers(barrier):
-                if reads.any():
-                    values[reads] = fetch(t, far[reads], threads[reads], U8, width, "global", START)
-                _put(t, near[writes], threads[writes], values[writes], "shared")
+            source = Manner(READ, "global", moment=START, queue=barrier)
+            if reads.any():
+                values[reads] = fetch(t, far[reads], threads[reads], U8, width, source)
+            # Nothing may look before it has waited, so the bytes can go there at once.
+            target = source._replace(kind=WRITE, space="shared")
+            put(t, near[writes], threads[writes], values[writes], target)
             np.add.at(barrier.copied, t.local_block[t.running], writes.sum(1) * width)
 
     return step
@@ -119,23 +112,16 @@ def _store(pieces_of: Callable[[Threads], Pieces]) -> Step:
         near, far, inside, width = pieces_of(t)
         if inside.any():
             threads = _owners(t, near)[inside]
-            with t.transfers("bulk reads", "bulk"):
-                values = fetch(t, near[inside], threads, U8, width, "shared", START)
-            with t.transfers("bulk writes", "bulk"):
-                _put(t, far[inside], threads, values, "global")
+            values = fetch(t, near[inside], threads, U8, width, _STORE_SOURCE)
+            put(t, far[inside], threads, values, _STORE_TARGET)
 
     return step
 
 
 def _wait(queues: list[str], groups_left: int) -> Step:
     def step(t: Threads) -> None:
-        first_left = np.where(t.active, t.committed("bulk") - groups_left, 0)
-
-        def is_due(transfer: Any) -> Array:
-            return transfer.groups < first_left[transfer.access.threads]
-
         for queue in queues:
-            t.finish_transfers(queue, is_due)
+            t.emit(WorkDone(queue, np.where(t.active, t.committed("bulk") - groups_left, 0)))
 
     return step
 
@@ -149,7 +135,7 @@ def bulk_copy(statement: Statement) -> Step:
     if form.take("wait_group"):
         queues = ["bulk reads"] if form.take("read") else ["bulk reads", "bulk writes"]
         form.finish(types=0)
-        return _wait(queues, integer_literal(operands[0]))
+        return _wait(queues, integer(operands[0]))
     rank = form.take("tensor") and int(form.one_of("1d 2d 3d 4d 5d")[0])
     target, source = form.one_of(f"global {SHARED}"), form.one_of(f"global {SHARED}")
     loads = source == "global"
@@ -161,8 +147,6 @@ def bulk_copy(statement: Statement) -> Step:
         raise form.unknown()
     near, far = operands[:2] if loads else operands[1::-1]
     pieces_of = (
-        _tensor_pieces(statement, near, far, rank, loads)
-        if rank
-        else _plain_pieces(statement, near, far)
+        _tensor_pieces(near, far, rank, loads) if rank else _plain_pieces(near, far, operands[2])
     )
-    return _load(statement, pieces_of, operands[2 if rank else 3]) if loads else _store(pieces_of)
+    return _load(pieces_of, operands[2 if rank else 3]) if loads else _store(pieces_of)

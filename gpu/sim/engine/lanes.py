@@ -4,9 +4,10 @@ import numpy as np
 
 from ..errors import PtxError
 from ..ptx.forms import PRED, U32, Form
-from ..ptx.parser import Statement
+from ..ptx.program import Statement
 from .arithmetic.floats import Array
-from .operands import Reader, Step, reader, writer
+from .events import WarpBarrier
+from .operands import Reader, Step, reader, writer, writers
 from .state import WARP, Threads
 
 _POISON = 0xDEADBEEF
@@ -19,8 +20,8 @@ def _everywhere(t: Threads, value: Array) -> Array:
 
 def _shuffle(statement: Statement, form: Form) -> Step:
     mode, (targets, *sources, _) = form.one_of("up down bfly idx"), statement.operands
-    writers = [writer(statement.scope, name) for name in targets.split("|")]
-    value_of, delta_of, limits_of = (reader(statement.scope, text, U32) for text in sources)
+    writes = writers(targets)
+    value_of, delta_of, limits_of = (reader(source, U32) for source in sources)
 
     def step(t: Threads) -> None:
         lane, delta, limits = (
@@ -37,7 +38,7 @@ def _shuffle(statement: Statement, form: Form) -> Step:
         valid = source >= limit if mode == "up" else source <= limit
         thread = np.where(valid, t.numbers - lane + source, t.numbers)
         value = np.where(t.active[thread], _everywhere(t, value_of(t))[thread], np.uint32(_POISON))
-        for write, result in zip(writers, (value, valid), strict=False):
+        for write, result in zip(writes, (value, valid), strict=False):
             write(t, result)
 
     return step
@@ -50,8 +51,8 @@ def warp_bits(flags: Array) -> Array:
 
 def _vote(statement: Statement, form: Form) -> Step:
     mode, (target, source, members) = form.one_of("all any uni ballot"), statement.operands
-    write, scope = writer(statement.scope, target), statement.scope
-    flag_of, members_of = reader(scope, source, PRED), reader(scope, members, U32)
+    write = writer(target)
+    flag_of, members_of = reader(source, PRED), reader(members, U32)
 
     def step(t: Threads) -> None:
         present = warp_bits(t.active) & members_of(t)
@@ -66,7 +67,7 @@ def warp_barrier(members_of: Reader) -> Step:
     def step(t: Threads) -> None:
         if (t.active & (warp_bits(t.alive) & ~members_of(t) != 0)).any():
             raise PtxError("the simulator does not implement a barrier for a part of a warp")
-        t.clocks.join_lanes(np.flatnonzero(t.active.reshape(-1, WARP).any(1)))
+        t.emit(WarpBarrier())
 
     return step
 
@@ -79,8 +80,8 @@ def _members(t: Threads, members_of: Reader) -> Array:
 
 def _elect(statement: Statement, form: Form) -> Step:
     targets, members = statement.operands
-    write_lane, write_flag = (writer(statement.scope, name) for name in targets.split("|"))
-    members_of = reader(statement.scope, members, U32)
+    write_lane, write_flag = writers(targets)
+    members_of = reader(members, U32)
 
     def step(t: Threads) -> None:
         present = warp_bits(t.active) & members_of(t)
@@ -102,12 +103,12 @@ _REDUCERS = {
 
 
 def _reduce(statement: Statement, form: Form) -> Step:
-    (target, source, members), scope = statement.operands, statement.scope
+    target, source, members = statement.operands
     kind, dtype = form.one_of(_REDUCERS), form.dtype
     if form.types[0] not in ("s32", "u32", "b32"):
         raise form.unknown()
-    write, value_of = writer(scope, target), reader(scope, source, dtype)
-    members_of, limits = reader(scope, members, U32), np.iinfo(dtype)
+    write, value_of = writer(target), reader(source, dtype)
+    members_of, limits = reader(members, U32), np.iinfo(dtype)
     start = {"min": limits.max, "max": limits.min, "and": limits.max}.get(kind, 0)
 
     def step(t: Threads) -> None:

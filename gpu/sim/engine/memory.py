@@ -1,11 +1,9 @@
 """Device memory, and the regions through which a launch sees it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ..checks.peers import PeerHistory
 from ..errors import PtxError, SanitizerError
 from .arithmetic.floats import Array
 
@@ -20,7 +18,7 @@ class Allocation:
         self.size = size
         self.data = np.zeros(padded, np.uint8)
         self.written = np.zeros(padded, bool)
-        self.history = PeerHistory(padded) if shared_with_peers else None
+        self.shared_with_peers = shared_with_peers
 
 
 @dataclass(frozen=True)
@@ -130,16 +128,15 @@ class MemoryRegion:
     watched: bool = False
     """Whether this launch can write these bytes, so that races are possible."""
     is_filled: bool = False
-    _views: dict[tuple[Any, int], tuple[Array, Array]] = field(default_factory=dict)
+    _views: dict[int, tuple[Array, Array]] = field(default_factory=dict)
 
-    def require_space(self, space: str) -> None:
-        if (self.space if self.space != "static" else "global") != space:
-            raise SanitizerError("bounds", f"{self.name} is not in {space} memory")
+    def cells(self, width: int) -> tuple[Array, Array]:
+        """The data and the written flags, both in opaque cells of `width` bytes."""
+        if width not in self._views:
+            memory, cell = self.allocation, np.dtype(f"V{width}")
+            self._views[width] = memory.data.view(cell), memory.written.view(cell)
+        return self._views[width]
 
-    def rows(self, dtype: np.dtype[Any], count: int) -> tuple[Array, Array]:
-        """The data as vectors of `count` elements, and the written flags of each vector's bytes."""
-        if (dtype, count) not in self._views:
-            data, written = self.allocation.data, self.allocation.written
-            rows = data.view(dtype).reshape(-1, count), written.reshape(-1, dtype.itemsize * count)
-            self._views[dtype, count] = rows
-        return self._views[dtype, count]
+    def places(self, offsets: Array) -> Array:
+        """Turns offsets in the allocation into offsets in one copy of the region."""
+        return offsets % self.stride if self.stride else offsets - self.start

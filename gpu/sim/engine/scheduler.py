@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..errors import PtxError, PtxPlace, SanitizerError
-from ..ptx.parser import Function
+from ..ptx.program import Function
 from .arithmetic.floats import Array
-from .decode import Decoded, decode
+from .decode import Decoded, decode, decodings
+from .events import BlockBarrier
 from .lanes import warp_bits
 from .state import WARP, Threads
-from .warpgroups import require_free_registers
 
 _MOST_TIME_OUTS = 20
 """Waits that fail in a row, with nothing else left to run, before the block counts as stuck."""
@@ -23,6 +23,7 @@ class Execution:
         self, t: Threads, function: Function, mask: Array, callers: tuple[Function, ...] = ()
     ) -> None:
         self.t, self.function, self.callers = t, function, callers
+        self.decoded = decodings(function)
         self.ready: dict[int, Array] = {0: mask}
         self.at_barrier: dict[int, Array] = {}
         self.at_warp_op: dict[int, Array] = {}
@@ -51,26 +52,25 @@ class Execution:
             groups[pc] = groups[pc] | mask if pc in groups else mask
 
     def _run_group(self, mask: Array) -> Iterator[None]:
-        t, function, known = self.t, self.function, self.function.decoded
-        statements, counters = function.statements, t.launch.counters
+        t, statements, known = self.t, self.function.statements, self.decoded
         alone = not (
             self.ready or self.at_barrier or self.at_warp_op or self.waiting or self.callers
         )
         t.activate(mask, alone)
         rejoin, size = min(self.ready, default=-1), int(np.count_nonzero(mask))
         while self.pc != rejoin:
-            decoded = known.get(self.pc) or decode(function, self.pc)
+            decoded = known.get(self.pc) or known.setdefault(self.pc, decode(statements[self.pc]))
             t.steps += 1
             t.statement = statements[self.pc]
-            counters.thread_instructions += size
-            if decoded.control is None and decoded.guard is None and not t.products:
+            t.thread_instructions += size
+            if decoded.control is None and decoded.guard is None and not t.tracers:
                 decoded.step(t)
                 self.pc += 1
                 continue
             taken = mask if decoded.guard is None else mask & decoded.guard(t)
             count = size if taken is mask else np.count_nonzero(taken)
-            if t.products:
-                require_free_registers(t, taken)
+            for trace in t.tracers:
+                trace(t, taken)
             if count == 0:
                 self.pc += 1
             elif (
@@ -146,7 +146,7 @@ class Execution:
             del groups[self.pc]
             self.t.statement = self.function.statements[self.pc]
             self.t.activate(mask, alone=False)
-            yield self.function.decoded[self.pc], mask
+            yield self.decoded[self.pc], mask
 
     def _held(self, decoded: Decoded, mask: Array) -> Array:
         """The threads whose partners in a warp's or a warpgroup's instruction have not all come."""
@@ -203,12 +203,12 @@ class Execution:
 
     def _pass_barrier(self) -> None:
         t = self.t
-        numbers = {pc: self.function.decoded[pc].step(t) for pc in self.at_barrier}
+        numbers = {pc: self.decoded[pc].step(t) for pc in self.at_barrier}
         if sum(number.size for number in numbers.values()) > 1:
             places = np.full(t.count, -1)
             for pc, mask in self.at_barrier.items():
                 # Unless it is `.aligned`, threads may come to one barrier at different places.
-                place = np.int64(pc + 1 << 32) * self.function.decoded[pc].target
+                place = np.int64(pc + 1 << 32) * self.decoded[pc].target
                 places = np.where(mask, numbers[pc] + place, places)
             rows = places.reshape(-1, t.block_size)
             if (apart := (rows >= 0) & (rows != rows.max(1, keepdims=True))).any():
@@ -216,7 +216,7 @@ class Execution:
                 raise SanitizerError(
                     "barrier", f"the threads of block {block} wait at different barriers"
                 )
-        t.synchronize()
+        t.emit(BlockBarrier())
         self.time_outs = 0
         self.ready, self.at_barrier = {pc + 1: mask for pc, mask in self.at_barrier.items()}, {}
 

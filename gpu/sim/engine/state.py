@@ -1,23 +1,20 @@
 """The state of some blocks that run together, with one array element per thread."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..budget import STEP_OVERHEAD, Budget
-from ..checks.async_proxy import AsyncProxy, BulkTransfer
-from ..checks.conflicts import AT_ONCE, END, READ, Access, RaceDetector
-from ..checks.peers import Clock
-from ..checks.stray_reads import StrayReads
-from ..checks.warp_clocks import WARP, WarpClocks
-from ..errors import PtxError, SanitizerError
-from ..ptx.parser import Function, Statement, Variable
+from ..errors import PtxError
+from ..ptx.program import Function, Statement, Variable
 from .arithmetic.floats import Array
-from .memory import GLOBAL_SHIFT, STATIC_SHIFT, Allocation, MemoryRegion, TensorMap
+from .events import MemoryAccess
+from .memory import STATIC_SHIFT, Allocation, MemoryRegion, TensorMap
 
+WARP = 32
+Event = TypeVar("Event")
 _LANE_MASKS: dict[str, Callable[[Array], Array]] = {
     "eq": lambda bit: bit,
     "lt": lambda bit: bit - 1,
@@ -28,36 +25,12 @@ _LANE_MASKS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclass
-class Counters:
-    """What a launch did. The sector and bank figures are counted only when profiling."""
-
-    thread_instructions: int = 0
-    global_bytes_read: int = 0
-    global_bytes_written: int = 0
-    global_sectors: int = 0
-    """32-byte sectors touched, counted once per warp and instruction."""
-    global_bytes_used: int = 0
-    """The bytes of those sectors that the warp asked for."""
-    block_sectors: int = 0
-    block_bytes_used: int = 0
-    """The same two counted once per block, as its L1 cache would fetch them."""
-    distinct_global_bytes: int = 0
-    """The bytes of each buffer that any thread read, plus those that any wrote."""
-    shared_accesses: int = 0
-    bank_conflicts: int = 0
-    """Extra passes over shared memory that warps needed."""
-
-
-@dataclass
 class LaunchState:
     kernel: Function
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     regions: dict[int, MemoryRegion]
     parameters: dict[str, Array]
-    races: RaceDetector
-    counters: Counters
-    profile: bool
     max_steps: int
     shared_bytes: int
     """Of dynamic shared memory, for each block."""
@@ -66,70 +39,56 @@ class LaunchState:
     """The module's global variables, which outlive the launch."""
     tensor_maps: dict[str, tuple[TensorMap, int]]
     """By parameter, with the tensor's address."""
-    strays: StrayReads | None
-    touched: dict[tuple[int, bool], Array] = field(default_factory=dict)
-    """When profiling, a flag for each byte that was read (True) or written, by region."""
 
 
 class PendingCopy(NamedTuple):
     """A `cp.async` that has not been waited for, with a row for each of its threads."""
 
-    region: MemoryRegion
-    offsets: Array
-    threads: Array
+    access: MemoryAccess
     groups: Array
-    values: Array
 
     def part(self, chosen: Array) -> "PendingCopy":
-        return PendingCopy(self.region, *(rows[chosen] for rows in self[1:]))
-
-
-def by_region(addresses: Array) -> list[tuple[Any, Array, int, int]]:
-    """Which of the addresses fall in each region, those addresses, and their least and greatest."""
-    low, high = int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()])
-    shift = GLOBAL_SHIFT if low >> 32 else STATIC_SHIFT
-    if (low + (1 << shift - 1)) >> shift == (high + (1 << shift - 1)) >> shift:
-        return [(slice(None), addresses, low, high)]
-    shifts = np.where(addresses >> 32, GLOBAL_SHIFT, STATIC_SHIFT)
-    bases = addresses + (1 << shifts - 1) >> shifts << shifts
-    parts = [(bases == base, addresses[bases == base]) for base in np.unique(bases)]
-    return [(chosen, part, int(part.min()), int(part.max())) for chosen, part in parts]
+        return PendingCopy(self.access.part(chosen), self.groups[chosen])
 
 
 class Threads:
     """`active` is the mask of running threads, and `lanes` their numbers (None for all of them)."""
 
-    def __init__(self, launch: LaunchState, blocks: range, clock: Clock | None) -> None:
-        self.launch, self.clock = launch, clock
+    def __init__(self, launch: LaunchState, blocks: range) -> None:
+        self.launch, self.block_count, self.cluster_size = launch, len(blocks), 1
         used = launch.block[0] * launch.block[1] * launch.block[2]
         self.block_size = -(-used // WARP) * WARP
         self.count = len(blocks) * self.block_size
         self.numbers = np.arange(self.count)
         self.local_block, self.rank = np.divmod(self.numbers, self.block_size)
         self.blocks = (self.local_block + blocks.start).astype(np.int32)
+        self.leaders = self.blocks
+        """For each thread, the first block of its cluster."""
         self.alive: Array = self.rank < used
         self.registers: dict[str, Array] = {}
         self.parameters: dict[str, Array] = dict(launch.parameters)
         self.regions = dict(launch.regions)
         self.addresses: dict[str, int] = {}
-        self.log: list[Access] = []
-        self.fetched: dict[tuple[int, bool], list[Array]] = {}
-        """When profiling, the bytes that each block read (True) or wrote, by region."""
         self.statement: Statement = launch.kernel.statements[0]
-        self.clocks = WarpClocks(len(blocks), self.block_size // WARP)
-        self.proxy = (
-            AsyncProxy(self.clocks, self.describe) if launch.kernel.uses_async_proxy else None
-        )
+        self._subscribers: dict[type, list[Callable[[Threads, Any], None]]] = {}
+        self.tracers: list[Callable[[Threads, Array], None]] = []
+        """These are called before each statement, with the mask of the threads that run it."""
         self.copies: list[PendingCopy] = []
-        self.products: list[Any] = []
         self.named_barriers: dict[int, Any] = {}
         self.mbarriers: dict[int, Any] = {}
-        self._committed: dict[str, Array] = {}
+        self._committed: dict[Hashable, Array] = {}
         self.polled = False
-        self.steps = 0
+        self.steps = self.thread_instructions = 0
         self.active: Array = self.alive
         self.lanes: Array | None = None
         self.keeps_inactive = False
+
+    def subscribe(self, kind: type[Event], handler: Callable[["Threads", Event], None]) -> None:
+        self._subscribers.setdefault(kind, []).append(handler)
+
+    def emit(self, event: object) -> None:
+        for handler in self._subscribers.get(type(event), ()):
+            handler(self, event)
 
     @property
     def running(self) -> Array:
@@ -164,7 +123,10 @@ class Threads:
         full[self.lanes] = values
         return full
 
-    def special(self, name: str) -> Array:
+    def value_of(self, name: str) -> Array:
+        """The value of a special register, or the address of a variable."""
+        if name[0] != "%":
+            return np.array([self.address_of(name)])
         family, _, axis = name.partition(".")
         if family in ("%laneid", "%warpid"):
             return np.divmod(self.rank, WARP)[family == "%laneid"].astype(np.uint32)
@@ -201,7 +163,7 @@ class Threads:
 
     def _region(self, variable: Variable, base: int) -> MemoryRegion:
         space, is_global = variable.space, variable.space == "global"
-        copies = {"shared": self.clocks.blocks, "local": self.count}.get(space)
+        copies = {"shared": self.block_count, "local": self.count}.get(space)
         stride = -(-variable.size // 16) * 16
         allocation = self.launch.variables.get(variable.name) if is_global else None
         if allocation is None:
@@ -239,7 +201,7 @@ class Threads:
                 return found
         raise PtxError("the simulator implements tensor maps only as a kernel's parameters")
 
-    def committed(self, queue: str) -> Array:
+    def committed(self, queue: Hashable) -> Array:
         """How many groups each thread has committed to a queue of work in the background."""
         if queue not in self._committed:
             self._committed[queue] = np.zeros(self.count, np.int32)
@@ -248,163 +210,5 @@ class Threads:
     def commit(self, queue: str) -> None:
         self._committed[queue] = self.committed(queue) + self.active
 
-    @contextmanager
-    def transfers(self, queue: Hashable, grouped_by: str = "") -> Iterator[None]:
-        """The accesses made inside go on in the background."""
-        first = len(self.log)
-        yield
-        assert self.proxy
-        for access in self.log[first:]:
-            self.proxy.start(access, queue, self.committed(grouped_by))
-
-    def finish_transfers(
-        self, queue: Hashable, is_due: Callable[[BulkTransfer], Array], agent: Hashable = None
-    ) -> int:
-        """Gives the time of their end. With no `agent`, their own threads are the ones to know."""
-        clocks = self.clocks
-        column, time = -1 if agent is None else clocks.column(agent), clocks.time
-        for access in self.proxy.finish(queue, is_due) if self.proxy else ():
-            self.log.append(access._replace(moment=END, column=column, time=time))
-        clocks.time += 1
-        return time
-
-    def region_at(self, address: int) -> MemoryRegion | None:
-        shift = GLOBAL_SHIFT if address >> 32 else STATIC_SHIFT
-        return self.regions.get(address + (1 << shift - 1) >> shift << shift)
-
     def describe(self, thread: Any) -> str:
         return f"thread {self.rank[thread]} of block {self.blocks[thread]}"
-
-    def locate(
-        self,
-        addresses: Array,
-        width: int,
-        kind: int,
-        whole_word: bool = False,
-        threads: Array | None = None,
-        values: Array | None = None,
-        moment: int = AT_ONCE,
-    ) -> Iterator[tuple[MemoryRegion, Array, Any]]:
-        """Check the active threads' accesses, and give each region, its offsets and who uses it.
-
-        With `whole_word`, a buffer's last bytes may be reached through the word that holds them.
-        `threads` says whose the addresses are, if not every active thread has one.
-        """
-        threads = self.running if threads is None else threads
-        for chosen, part, low, high in by_region(addresses):
-            users = threads[chosen]
-            region, offsets = self._check(part, low, high, users, width, kind, whole_word)
-            if region.watched:
-                stored = None if values is None else values[chosen]
-                self.record(region, offsets, width, users, kind, stored, moment)
-            self._count(region, offsets, users, width, kind)
-            yield region, offsets, chosen
-
-    def _check(
-        self,
-        addresses: Array,
-        low: int,
-        high: int,
-        threads: Array,
-        width: int,
-        kind: int,
-        whole_word: bool,
-    ) -> tuple[MemoryRegion, Array]:
-        region = self.region_at(low)
-        verb = "reads" if kind == READ else "writes"
-        if region is None:
-            raise SanitizerError(
-                "bounds",
-                f"{self.describe(threads[addresses.argmin()])} {verb} "
-                f"address {low:#x}, which is in no buffer",
-            )
-        first = region.base + region.start
-        size = -(-region.size // 4) * 4 if whole_word else region.size
-        check = lane = None
-        if low < first or high + width > first + size:
-            check, lane = "bounds", addresses.argmin() if low < first else addresses.argmax()
-        elif width > 1 and int(np.bitwise_or.reduce(addresses)) % width:
-            check, lane = "alignment", (addresses % width != 0).argmax()
-        elif kind != READ and not region.writable:
-            check, lane = "bounds", 0
-        if check:
-            raise SanitizerError(
-                check,
-                f"{self.describe(threads[lane])} {verb} {width} "
-                f"bytes at offset {addresses[lane] - first} "
-                f"of {region.name}, which has "
-                f"{region.size}{'' if region.writable else ' and is read-only'}",
-            )
-        offsets = addresses - region.base
-        if region.stride:
-            offsets = (
-                offsets
-                + (self.local_block[threads] if region.space == "shared" else threads)
-                * region.stride
-            )
-        return region, offsets
-
-    def record(
-        self,
-        region: MemoryRegion,
-        offsets: Array,
-        width: int,
-        threads: Array,
-        kind: int,
-        values: Array | None = None,
-        moment: int = AT_ONCE,
-    ) -> None:
-        known, time = self.clocks.known, self.clocks.time
-        access = Access(
-            region, offsets, width, threads, kind, self.statement, known, time, values, moment
-        )
-        if self.proxy:
-            self.proxy.check(access)
-        self.log.append(access)
-
-    def _count(
-        self, region: MemoryRegion, offsets: Array, threads: Array, width: int, kind: int
-    ) -> None:
-        counters = self.launch.counters
-        if region.space == "global":
-            counters.global_bytes_read += offsets.size * width * (kind == READ)
-            counters.global_bytes_written += offsets.size * width * (kind != READ)
-            if self.launch.profile:
-                distinct = np.unique((threads // WARP << GLOBAL_SHIFT) + offsets)
-                counters.global_sectors += np.unique(distinct // 32).size
-                counters.global_bytes_used += distinct.size * width
-                starts = np.unique((threads // self.block_size << GLOBAL_SHIFT) + offsets)
-                every = (starts[:, None] + np.arange(width)).ravel()
-                self.fetched.setdefault((region.base, kind == READ), []).append(every)
-        elif region.space == "shared" and self.launch.profile and not self._is_in_background():
-            # Wide accesses are served a half or a quarter of a warp at a time.
-            unit, phases = max(width, 4), threads // (WARP * 4 // max(width, 4))
-            words = np.unique((phases << GLOBAL_SHIFT) + offsets // unit)
-            banks = 128 // unit
-            demand = np.bincount(
-                (words >> GLOBAL_SHIFT) * banks + words % banks, minlength=(phases[-1] + 1) * banks
-            )
-            passes = demand.reshape(-1, banks).max(1)
-            counters.shared_accesses += int(np.count_nonzero(passes))
-            counters.bank_conflicts += int(passes.sum()) - int(np.count_nonzero(passes))
-
-    def _is_in_background(self) -> bool:
-        return self.statement.opcode.startswith(("wgmma", "cp.async.bulk", "mbarrier"))
-
-    def count_fetched(self) -> None:
-        """Once these blocks have ended."""
-        counters, touched = self.launch.counters, self.launch.touched
-        for key, parts in self.fetched.items():
-            distinct, region = np.unique(np.concatenate(parts)), self.launch.regions[key[0]]
-            counters.block_bytes_used += distinct.size
-            counters.block_sectors += np.unique(distinct // 32).size
-            flags = touched.setdefault(key, np.zeros(region.size, bool))
-            flags[distinct % (1 << GLOBAL_SHIFT) - region.start] = True
-
-    def synchronize(self) -> None:
-        """Every thread has reached a barrier or the end."""
-        self.launch.races.settle(self.log, self.blocks, self.block_size)
-        self.log.clear()
-        self.clocks.pass_barrier()
-        if self.clock:
-            self.clock.tick()

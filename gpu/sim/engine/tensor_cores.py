@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..checks.conflicts import WRITE
 from ..errors import SanitizerError
 from ..ptx.forms import F32, F64, U8, U16, U32, Form
-from ..ptx.parser import Statement
-from .access import fetch
+from ..ptx.program import Statement, elements
+from .addressing import fetch, put
 from .arithmetic import floats
 from .arithmetic.floats import Array
 from .arithmetic.small_floats import FORMATS, halves, paired
-from .operands import Reader, Step, address_reader, elements, reader, writer
+from .events import READ, WRITE, Manner
+from .operands import Reader, Step, address_reader, reader, readers, writer, writers
 from .state import WARP, Threads
 
-_ROWS, _WORDS, _ROW_BYTES = 8, 4, 16
+_ROW_READ, _ROW_WRITE = Manner(READ, "shared", team=WARP), Manner(WRITE, "shared")
+_ROWS, _WORDS = 8, 4
 _STEPS_PER_MMA = 100
 """What one costs the simulator, in ordinary instructions."""
 
@@ -40,7 +41,7 @@ def _transposed(words: Array) -> Array:
 
 def move_matrix(statement: Statement) -> Step:
     """`ldmatrix` or `stmatrix`. Each of a warp's first lanes names one row."""
-    form, scope = Form(statement.opcode), statement.scope
+    form = Form(statement.opcode)
     loads = form.name == "ldmatrix"
     registers, address = statement.operands[:: 1 if loads else -1]
     names, transposes = elements(registers), form.take("trans")
@@ -49,9 +50,8 @@ def move_matrix(statement: Statement) -> Step:
     form.finish()
     if form.types != ["b16"] or len(names) not in (1, 2, 4):
         raise form.unknown()
-    addresses_of = address_reader(scope, address)
-    writers = [writer(scope, name) for name in names if loads]
-    readers = [reader(scope, name, U32) for name in names]
+    addresses_of = address_reader(address)
+    writes, reads = writers(registers) if loads else [], readers(registers, U32)
 
     def rows_of(t: Threads) -> list[Array]:
         _require_whole_warps(t)
@@ -60,23 +60,16 @@ def move_matrix(statement: Statement) -> Step:
 
     def load(t: Threads) -> None:
         addresses, threads = rows_of(t)
-        words = fetch(t, addresses, threads, U32, _WORDS, "shared")
-        # A row goes to other lanes than the one that names it, so they read it too.
-        t.log.extend([access._replace(threads=access.threads ^ 1) for access in t.log[-1:]])
+        words = fetch(t, addresses, threads, U32, _WORDS, _ROW_READ)
         by_tile = (_transposed(words) if transposes else words).reshape(-1, len(names), WARP)
-        for tile, write in enumerate(writers):
+        for tile, write in enumerate(writes):
             write(t, t.spread(by_tile[:, tile].ravel()))
 
     def store(t: Threads) -> None:
         addresses, threads = rows_of(t)
-        words = np.stack([t.of_active(read(t)).reshape(-1, WARP) for read in readers], 1)
+        words = np.stack([t.of_active(read(t)).reshape(-1, WARP) for read in reads], 1)
         words = (_transposed(words) if transposes else words).reshape(-1, _WORDS)
-        for region, offsets, chosen in t.locate(
-            addresses, _ROW_BYTES, WRITE, False, threads, words
-        ):
-            region.require_space("shared")
-            (data, written), rows = region.rows(U32, _WORDS), offsets // _ROW_BYTES
-            data[rows], written[rows] = words[chosen], True
+        put(t, addresses, threads, words, _ROW_WRITE)
 
     return load if loads else store
 
@@ -84,8 +77,8 @@ def move_matrix(statement: Statement) -> Step:
 def transpose_matrix(statement: Statement) -> Step:
     if statement.opcode != "movmatrix.sync.aligned.m8n8.trans.b16":
         raise Form(statement.opcode).unknown()
-    (target, source), scope = statement.operands, statement.scope
-    write, read = writer(scope, target), reader(scope, source, U32)
+    target, source = statement.operands
+    write, read = writer(target), reader(source, U32)
 
     def step(t: Threads) -> None:
         _require_whole_warps(t)
@@ -164,15 +157,15 @@ def _multiply_doubles(statement: Statement, form: Form) -> Step:
     form.finish(types=4)
     if (len(a_names), len(c_names)) != (tiles_down * len(b_names), len(targets)):
         raise form.unknown()
-    a, b, c = ([reader(statement.scope, x, F64) for x in xs] for xs in (a_names, b_names, c_names))
-    writers = [writer(statement.scope, name) for name in targets]
+    a, b, c = (readers(operand, F64) for operand in statement.operands[1:])
+    writes = writers(statement.operands[0])
 
     def step(t: Threads) -> None:
         _require_whole_warps(t)
         t.steps += _STEPS_PER_MMA
         left, right = ([t.of_active(r(t)).reshape(-1, _ROWS, _WORDS) for r in x] for x in (a, b))
         totals = [t.of_active(read(t)) for read in c]
-        for n, write in enumerate(writers):
+        for n, write in enumerate(writes):
             total = totals[n]
             for tile, k in np.ndindex(len(b), _WORDS):
                 row = left[tile * tiles_down + n // 2][:, :, None, k]
@@ -184,7 +177,7 @@ def _multiply_doubles(statement: Statement, form: Form) -> Step:
 
 
 def multiply_accumulate(statement: Statement) -> Step:
-    form, scope = Form(statement.opcode), statement.scope
+    form = Form(statement.opcode)
     form.require("sync", "aligned", "row", "col")
     if ".row.col." not in statement.opcode or len(form.types) != 4:
         raise form.unknown()
@@ -200,15 +193,15 @@ def multiply_accumulate(statement: Statement) -> Step:
         or not len(targets) == len(c_names) == 4 // arithmetic.per_register
     ):
         raise form.unknown()
-    a, b, c = ([reader(scope, x, U32) for x in names] for names in (a_names, b_names, c_names))
-    writers = [writer(scope, name) for name in targets]
+    a, b, c = (readers(operand, U32) for operand in statement.operands[1:])
+    writes = writers(statement.operands[0])
 
     def step(t: Threads) -> None:
         _require_whole_warps(t)
         t.steps += _STEPS_PER_MMA
         product = arithmetic.product(fragment_words(t, a, 2), fragment_words(t, b, 1))
         before = np.array([t.of_active(read(t)) for read in c])
-        for write, total in zip(writers, arithmetic.accumulated(product, before), strict=True):
+        for write, total in zip(writes, arithmetic.accumulated(product, before), strict=True):
             write(t, t.spread(total))
 
     return step

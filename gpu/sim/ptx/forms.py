@@ -22,7 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 HELD_AS_BITS = PAIRS | {"f16", "bf16", "tf32", "e4m3", "e5m2"}
 """Nothing may do integer arithmetic on these by mistake."""
-U8, U16, U32, F32, F64, PRED = (DTYPES[name] for name in "u8 u16 u32 f32 f64 pred".split())
+U8, U16, U32, U64, F32, F64, PRED = map(DTYPES.__getitem__, "u8 u16 u32 u64 f32 f64 pred".split())
 ROUNDINGS = frozenset(["rn", "rz", "rm", "rp"])
 SHARED = "shared shared::cta shared::cluster"
 """A cluster here is one block."""

@@ -1,24 +1,29 @@
-"""Splits PTX into functions, variables and statements. Statements are decoded when first run."""
+"""Parses PTX text into a typed program."""
 
 import math
 import re
+import struct
 import weakref
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import lru_cache
 
 import numpy as np
 
-from ..errors import PtxError, PtxPlace
+from ..errors import PtxError, PtxSource
+from .program import Function, JumpTargets, NamedValue, PtxModule, Statement, Variable
+from .scopes import OPERAND, BlockScope, immediate
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
-_LINE_DIRECTIVE = re.compile(r"^[ \t]*\.(?:version|target|address_size|loc|file)\b.*$", re.M)
+_LINE_DIRECTIVE = re.compile(r"^[ \t]*\.(?:version|target|address_size|file)\b.*$", re.M)
 _DEBUG_SECTION = re.compile(r"\.section\s+\.debug\w*\s*\{[^{}]*\}")
 _FUNCTION = re.compile(
     r"\s*(?:\.(?:visible|weak|extern)\s+)*\.(entry|func)\s*(?:\(([^()]*)\))?\s*([\w$]+)\s*"
     r"(?:\(([^()]*)\))?([^{;]*)([{;])"
 )
-_ITEM = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|(?:@(!?)([%\w$]+)\s+)?([^\s;{]+)\s*([^;]*);)")
+_FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"(.*?)"', re.M)
+_ITEM = re.compile(
+    r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.loc\s(.*)|(?:@(!?[%\w$]+)\s+)?([^\s;{]+)\s*([^;]*);)"
+)
+_POSITION = re.compile(r"(?:^|inlined_at)\s*(\d+)\s+(\d{1,9})\s+(\d+)")
 _VARIABLE = re.compile(
     r"(?:\.(?:visible|weak|extern|common)\s+)*\.(global|const|shared|local|param)\s+"
     r"(?:\.align\s+(\d{1,9})\s+)?\.([bsuf])(8|16|32|64)\s+"
@@ -26,160 +31,16 @@ _VARIABLE = re.compile(
     r"\s*(?:=\s*\{?([^{}]*)\}?)?\s*"
 )
 _MOST_BYTES = {"shared": 228 << 10, "local": 512 << 10}
-_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s]+")
 _NAME = re.compile(r"[%\w$]+")
 _HINTS = frozenset(["minnctapersm", "maxnctapersm", "maxnreg", "maxclusterrank", "noreturn"])
-_SHARED_START = 1024
-"""The driver keeps this much of each block's shared memory for itself."""
-
-
-class Variable(NamedTuple):
-    name: str
-    space: str
-    size: int
-    contents: bytes | None = None
-    is_dynamic: bool = False
-    """Whether it is shared memory whose size comes with each launch."""
-    alignment: int = 1
-
-
-class BlockScope:
-    """What is declared between a pair of braces, which hides the same names outside."""
-
-    def __init__(self, parent: "BlockScope | None", number: int) -> None:
-        self.parent, self.number = parent, number
-        self.widths: dict[str, int] = {}
-        self.labels: dict[str, int] = {}
-        self.branch_targets: dict[str, list[str]] = {}
-        self.variables: dict[str, str] = {}
-        """Their names in the module, which are unique."""
-        self.accessors: dict[Any, Any] = {}
-        """Readers and writers already made for operands here."""
-        self._found: dict[str, tuple[str, int] | None] = {}
-
-    def find(self, name: str) -> tuple[str, int] | None:
-        """A register's unique name and its width in bits (1 for a predicate)."""
-        if name not in self._found:
-            self._found[name] = self._find(name)
-        return self._found[name]
-
-    def _find(self, name: str) -> tuple[str, int] | None:
-        width = self.widths.get(name)
-        if not width and (stem := name.rstrip("0123456789")) != name:
-            count = self.widths.get(f"{stem}<count>", 0)
-            width = int(name[len(stem) :]) < count and self.widths[f"{stem}<>"]
-        if width:
-            return f"{name}#{self.number}" if self.number else name, width
-        return self.parent.find(name) if self.parent else None
-
-    def look_up(self, table: str, name: str) -> Any:
-        found = getattr(self, table).get(name)
-        return self.parent.look_up(table, name) if found is None and self.parent else found
-
-    def registers_in(self, text: str) -> set[str]:
-        return {found[0] for name in _NAME.findall(text) if (found := self.find(name))}
-
-
-class Statement(NamedTuple):
-    opcode: str
-    arguments: str
-    guard: str | None
-    negated: bool
-    scope: BlockScope
-    function: "Function"
-    position: int
-
-    @property
-    def operands(self) -> list[str]:
-        return _OPERAND.findall(self.arguments)
-
-    @property
-    def place(self) -> PtxPlace:
-        line = self.function.module.text.count("\n", 0, self.position) + 1
-        return PtxPlace(self.function.name, line, " ".join([self.opcode, *self.arguments.split()]))
-
-
-@dataclass(eq=False, repr=False)
-class Function:
-    module: "PtxModule"
-    name: str
-    is_kernel: bool
-    parameters: list[Variable]
-    results: list[Variable]
-    max_threads: int = 1024
-    required_block: tuple[int, ...] | None = None
-    body: str = ""
-    variables: list[str] = field(default_factory=list)
-    statements: list[Statement] = field(default_factory=list)
-    decoded: dict[int, Any] = field(default_factory=dict)
-    insertions: set[int] = field(default_factory=set)
-    """The positions of the loads and swaps that only put bits into a word, once decoded."""
-    fed_stores: dict[int, tuple[set[int], bool] | None] = field(default_factory=dict)
-    """By the position of a load, what `stores_fed_by` has said of it."""
-
-    def reached(self) -> list["Function"]:
-        """It and all that it calls."""
-        found: list[Function] = [self]
-        for caller in (function for function in found if "call" in function.body):
-            for name in re.findall(r"\bcall[.\w]*\s*(?:\([^)]*\)\s*,\s*)?([\w$]+)", caller.body):
-                if (callee := self.module.functions.get(name)) and callee not in found:
-                    found.append(callee)
-        return found
-
-    @cached_property
-    def uses_async_proxy(self) -> bool:
-        return any("wgmma" in f.body or "cp.async.bulk" in f.body for f in self.reached())
-
-    @cached_property
-    def atomics(self) -> list[Statement]:
-        return [s for s in self.statements if s.opcode.startswith(("atom.", "red."))]
-
-    @cached_property
-    def shared_variables(self) -> list[Variable]:
-        functions = self.reached()
-        return [
-            variable
-            for name, variable in self.module.variables.items()
-            if variable.space == "shared"
-            and any(
-                name in f.variables or (name in f.body and name in _NAME.findall(f.body))
-                for f in functions
-            )
-        ]
-
-    @cached_property
-    def shared_layout(self) -> dict[str, int]:
-        """Where each array starts in a block's shared memory. The dynamic ones come last."""
-        dynamic = [v for v in self.shared_variables if v.is_dynamic]
-        groups = [[v] for v in self.shared_variables if not v.is_dynamic] + [dynamic]
-        starts, end = {}, _SHARED_START
-        for group in groups:
-            end += -end % max([16, *(v.alignment for v in group)])
-            starts |= {v.name: end for v in group}
-            end += sum(v.size for v in group)
-        return starts
-
-
-@dataclass(eq=False, repr=False)
-class PtxModule:
-    text: str = ""
-    """Without comments, but with every line in its place."""
-    target: int = 90
-    """The compute capability that it was compiled for."""
-    functions: dict[str, Function] = field(default_factory=dict)
-    variables: dict[str, Variable] = field(default_factory=dict)
-
-
-def integer_literal(text: str) -> int:
-    if text[:2] in ("0f", "0F", "0d", "0D"):
-        return int(text[2:], 16)
-    return int(text.rstrip("U"), 0)
 
 
 def _initial_bits(text: str, is_float: bool, width: int) -> int:
-    if is_float and text[:2].lower() != {4: "0f", 8: "0d"}.get(width):
-        return int(np.array(float(text), f"f{width}").view(f"u{width}"))
-    return integer_literal(text) % (1 << 8 * width)
+    bits, size = immediate(text)
+    if is_float and size != width:
+        value = struct.unpack(">f" if size == 4 else ">d", bits.to_bytes(size))[0] if size else bits
+        return int(np.array(value, f"f{width}").view(f"u{width}"))
+    return bits % (1 << 8 * width)
 
 
 def _variable(text: str) -> Variable:
@@ -196,7 +57,7 @@ def _variable(text: str) -> Variable:
     try:
         parts = values.split(",") if values else []
         numbers = [_initial_bits(part.strip(), kind == "f", width) for part in parts]
-    except (ValueError, TypeError):
+    except (PtxError, TypeError, OverflowError):
         raise PtxError(f"cannot read the initial value of {name}") from None
     size = width * int(count or max(len(numbers), 1))
     if size > _MOST_BYTES.get(space, 1 << 22):
@@ -212,57 +73,75 @@ def _variables(text: str | None) -> list[Variable]:
     return [_variable(part) for part in text.split(",")] if text and text.strip() else []
 
 
-def _declare_registers(scope: BlockScope, declaration: str) -> None:
-    found = re.fullmatch(
-        r"\.reg\s*\.(pred|(?:[bsuf]|bf)(8|16|32|64)(x2)?)\s+(.*)", declaration, re.S
-    )
-    if not found:
-        raise PtxError(f"cannot read the declaration {declaration!r}")
-    width = int(found[2] or 1) * (2 if found[3] else 1)
-    for name in map(str.strip, found[4].split(",")):
-        if several := re.fullmatch(r"(.*)<(\d{1,9})>", name):
-            scope.widths |= {f"{several[1]}<>": width, f"{several[1]}<count>": int(several[2])}
-        else:
-            scope.widths[name] = width
-
-
 def _declare_variable(scope: BlockScope, declaration: str, function: Function) -> None:
     variable, known = _variable(declaration), function.module.variables
     unique = f"{variable.name}#{len(known)}" if variable.name in known else variable.name
-    scope.variables[variable.name], known[unique] = unique, variable._replace(name=unique)
-    function.variables.append(unique)
-
-
-def _read_body(position: int, function: Function) -> int:
-    text, start, last_label = function.module.text, position, ""
-    owner = weakref.proxy(function)  # A cycle would leave every kernel to the garbage collector.
-    scope: BlockScope | None = BlockScope(None, 0)
-    while scope:
-        item = _ITEM.match(text, position)
-        if not item:
-            raise PtxError(f"{function.name} is cut off")
-        position = item.end()
-        brace, label, negated, guard, opcode, arguments = item.groups()
-        if brace:
-            scope = BlockScope(scope, position) if brace == "{" else scope.parent
-        elif label:
-            if label in scope.labels:
-                raise PtxError(f"{function.name} defines {label} twice in one block")
-            scope.labels[label], last_label = len(function.statements), label
-        elif opcode[0] != ".":
-            function.statements.append(
-                Statement(opcode, arguments, guard, bool(negated), scope, owner, item.start(5))
-            )
-        elif opcode.startswith(".reg"):
-            _declare_registers(scope, f"{opcode} {arguments}")
-        elif opcode == ".branchtargets":
-            scope.branch_targets[last_label] = _NAME.findall(arguments)
-        elif opcode not in (".pragma", ".param"):
-            _declare_variable(scope, f"{opcode} {arguments}", function)
-    function.statements.append(
-        Statement("ret", "", None, False, BlockScope(None, 0), owner, position)
+    scope.declared[variable.name], known[unique] = (
+        NamedValue(unique),
+        variable._replace(name=unique),
     )
-    function.body = text[start:position]
+    function.names.add(unique)
+
+
+@lru_cache(maxsize=4096)
+def _opcode(text: str) -> tuple[str, str, frozenset[str]]:
+    name, *parts = text.split(".")
+    return text, name, frozenset(parts)
+
+
+class _Sources:
+    """Follows `.loc` directives. One for inlined code names the position of an earlier one."""
+
+    def __init__(self, text: str) -> None:
+        self._files = dict(_FILE.findall(text))
+        self._seen: dict[tuple[str, str, str], PtxSource] = {}
+
+    def read(self, directive: str) -> PtxSource | None:
+        source = None
+        for n, position in reversed(list(enumerate(_POSITION.findall(directive)))):
+            own = PtxSource(self._files.get(position[0], ""), int(position[1]), source)
+            source = self._seen[position] = self._seen.get(position, own) if n else own
+        return source
+
+
+def _read_body(text: str, position: int, function: Function, sources: _Sources) -> int:
+    line, label, source, unread = text.count("\n", 0, position) + 1, "", None, []
+    scope = outermost = BlockScope(None, 0, function.names)
+    while scope:
+        if not (item := _ITEM.match(text, position)):
+            raise PtxError(f"{function.name} is cut off")
+        line, position = line + text.count("\n", position, item.end()), item.end()
+        brace, new_label, location, guard, opcode, arguments = item.groups()
+        if brace:
+            scope = BlockScope(scope, position, function.names) if brace == "{" else scope.parent
+        elif new_label:
+            if (label := new_label) in scope.declared:
+                raise PtxError(f"{function.name} defines {label} twice in one block")
+            scope.declared[label] = JumpTargets((len(unread),))
+            function.labelled.add(len(unread))
+        elif location is not None:
+            source = sources.read(location)
+        elif opcode[0] != ".":
+            unread.append((scope, opcode, arguments, guard, line - arguments.count("\n"), source))
+        elif opcode.startswith(".reg"):
+            scope.declare_registers(f"{opcode} {arguments}")
+        elif opcode == ".branchtargets":
+            scope.tables[label] = _NAME.findall(arguments)
+        elif opcode not in (".pragma", ".param", ".callprototype"):
+            _declare_variable(scope, f"{opcode} {arguments}", function)
+    unread.append((outermost, "ret", "", None, line, source))
+    owner = weakref.proxy(function)  # A cycle would leave every kernel to the garbage collector.
+    # Operands are read last, because a branch may name a label that comes later.
+    for number, (scope, opcode, arguments, guard, line, source) in enumerate(unread):
+        try:
+            operands = tuple(map(scope.operand, OPERAND.findall(arguments)))
+            origin = owner, number, line, source, arguments
+            statement = Statement(
+                *_opcode(opcode), operands, guard and scope.operand(guard), *origin
+            )
+        except (PtxError, RecursionError) as error:
+            raise PtxError(f"{error}, in {function.name} at line {line}") from None
+        function.statements.append(statement)
     return position
 
 
@@ -287,7 +166,8 @@ def parse_ptx(source: str) -> PtxModule:
     if re.search(r"^\.address_size\s+32", source, re.M):
         raise PtxError("the simulator does not implement 32-bit addresses")
     target = re.search(r"^\.target\s+sm_(\d{2,3})", source, re.M)
-    module, position = PtxModule(text, int(target[1]) if target else 90), 0
+    module, position = PtxModule(int(target[1]) if target else 90), 0
+    sources = _Sources(source)
     while position < len(text):
         if header := _FUNCTION.match(text, position):
             kind, results, name, parameters, directives, ending = header.groups()
@@ -301,7 +181,7 @@ def parse_ptx(source: str) -> PtxModule:
                     _variables(results),
                 )
                 _read_directives(directives, function)
-                position = _read_body(position, function)
+                position = _read_body(text, position, function, sources)
         else:
             declaration = text[position:].partition(";")[0]
             if not declaration.lstrip().startswith(".pragma"):

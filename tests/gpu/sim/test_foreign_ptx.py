@@ -46,7 +46,7 @@ def test_debug_sections_are_skipped_and_lines_keep_their_numbers():
     error = trips(
         "trap", "trapped", ".loc 1 2 3\ntrap;", 0, header=header, directives=".maxntid 8, 4"
     )
-    assert error.place == ("k", 17, "trap")
+    assert error.place == ("k", 17, "trap", sim.PtxSource("a//b.py", 2))
 
 
 def test_global_variables_last_between_launches():

@@ -421,13 +421,14 @@ def operation(opcode: str) -> Operation:
     return found
 
 
-def with_carry(opcode: str) -> tuple[Operation, bool]:
-    """An add, sub or mad that reads or writes the carry flag, and whether it writes it.
+def with_carry(opcode: str) -> Operation:
+    """An add, sub or mad that reads or writes the carry flag.
 
     The function takes the incoming carry last, and returns the result and the outgoing carry.
     """
     form = Form(opcode)
-    reads_carry, writes_carry = form.name.endswith("c"), bool(form.take("cc"))
+    reads_carry = form.name.endswith("c")
+    form.take("cc")
     high, dtype = form.name[:3] == "mad" and form.one_of("lo hi") == "hi", form.dtype
     if form.name[:3] not in ("add", "sub", "mad") or form.types[0][0] not in "su":
         raise form.unknown()
@@ -443,4 +444,4 @@ def with_carry(opcode: str) -> tuple[Operation, bool]:
         total = a + b + carry
         return total, (total < a) | ((total == a) & carry)
 
-    return Operation([dtype] * (3 if form.name.startswith("mad") else 2), compute), writes_carry
+    return Operation([dtype] * (3 if form.name.startswith("mad") else 2), compute)
