@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..ir import InputError, Module, UnsupportedError
@@ -9,31 +10,30 @@ from ..ir.values import checked_arguments
 from .accuracy.analysis import Numerics, analysed
 from .backends import Backend, get_backend
 from .backends.base import traits_of
+from .bounds import Profile
 from .evidence.policy import Policy
-from .frontends.jax_functions import Traced, is_function, trace
+from .frontends.table import frontend_of, load_program
 from .generate.example import Example
 from .inputs.arguments import default_devices
-from .inputs.modules import as_module
 from .judging import judge
+from .judging.programs import backend_for, judge_program, judge_result
 from .oracle.verdict import Verdict
 from .reducer.predicates import reduce_failure
 from .transform.runs import DeviceArgs, Run
 
 Checkable = Module | str | os.PathLike[str] | Callable[..., Any] | Any
-"""A module, its text or its path; or a JAX function, jitted or not, or exported."""
+"""A module, its text or its path; or a function of a framework in `frontends/table.py`."""
 
 
-def loaded(
+def _named_backend(
     program: Checkable,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
-    backend: Backend | None,
-) -> Traced:
-    if is_function(program):
-        return trace(program, args, kwargs or {}, traits_of(backend).jax_platform)
-    if kwargs:
-        raise InputError("kwargs are for a JAX function; a module takes its arguments in order")
-    return Traced(as_module(program, args), list(args) or None, [])
+    backend: str | Backend | None,
+    options: Mapping[str, Any],
+) -> Backend:
+    default = "xla" if frontend_of(program, args, kwargs) else "gpu"
+    return get_backend(backend or default, **options)
 
 
 def check(
@@ -41,6 +41,8 @@ def check(
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     backend: str | Backend | None = None,
+    result: Any = None,
+    profile: str | Profile | None = None,
     against: Checkable | None = None,
     seed: int = 0,
     strict: bool = False,
@@ -49,22 +51,36 @@ def check(
     repeat: int | None = None,
     **options: Any,
 ) -> Verdict:
-    """Run a module or a JAX function on a backend, and judge the result.
+    """Judge what a function returns when it is called, or what a backend makes of a module.
 
-    The backend is `xla` for a function and `gpu` otherwise, unless one is given. With no
-    arguments, or only their shapes, they are made up from `seed`. The named options are those of
-    `hlocheck diff`. Any other goes to the backend.
+    With a backend or its options, a function is compiled afresh there and is not called. A module
+    runs on `gpu` by default. With `result`, nothing is called: that value is judged, by the rules
+    of `profile`. With no arguments, or only their shapes, they are made up from `seed`. The other
+    named options are those of `hlocheck diff`, and any further one goes to the backend.
     """
-    policy = Policy(strict, rtol, atol, repeat)
-    executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
-    original = None if against is None else loaded(against, args, kwargs, executor)
-    subject = loaded(
-        module, args, kwargs if is_function(module) or not original else None, executor
-    )
-    _, arrays, names = subject if is_function(module) or not original else original
-    given = {"against": original and original.module, "names": names}
-    device_args = None if arrays is None else [arrays]
-    return judge(subject.module, device_args, executor, policy, seed=seed, **given).verdict
+    policy, is_function = Policy(strict, rtol, atol, repeat), frontend_of(module, args, kwargs)
+    if result is None and profile is not None:
+        if backend != "command":
+            raise InputError("profile= says where a result came from, so it needs result=")
+        options["profile"] = profile
+    executor = None
+    if backend or options or not (is_function or result is not None):
+        executor = _named_backend(module, args, kwargs, backend, options)
+    platform = traits_of(executor).jax_platform
+    try:
+        original = None if against is None else load_program(against, args, kwargs, platform)
+        if is_function or not original:
+            program = load_program(module, args, kwargs, platform)
+        else:
+            subject = load_program(module, args).module
+            program = replace(original, module=subject, options={}, calls=(), notes=())
+    except UnsupportedError as error:
+        name, device = (executor.name, executor.device) if executor else ("xla", "not run")
+        return Verdict("unsupported", name, device, message=str(error))
+    given = {"against": original and original.module, "seed": seed}
+    if result is not None:
+        return judge_result(program, result, profile, executor, policy, **given).verdict
+    return judge_program(program, executor, policy, **given).verdict
 
 
 def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:
@@ -94,8 +110,9 @@ def reduce(
     `seconds`. Raises InputError if there is no failure.
     """
     policy = Policy(strict, rtol, atol, repeat)
-    executor = get_backend(backend or ("xla" if is_function(module) else "gpu"), **options)
-    subject, arrays, _ = loaded(module, args, kwargs, executor)
+    executor = _named_backend(module, args, kwargs, backend, options)
+    program = load_program(module, args, kwargs, traits_of(executor).jax_platform)
+    subject, arrays, executor = program.module, program.args, backend_for(program, executor)
     device_args = None
     if arrays is not None:
         is_replicated = default_devices(subject) > 1 and all(isinstance(x, tuple) for x in arrays)
@@ -148,7 +165,9 @@ def numerics(
     if options and not backend:
         raise InputError(f"{', '.join(options)} would be an option of a backend, but none is named")
     executor = get_backend(backend, **options) if backend else None
-    subject, arrays, names = loaded(module, args, kwargs, executor)
+    program = load_program(module, args, kwargs, traits_of(executor).jax_platform)
+    subject, arrays, names = program.module, program.args, program.names
+    executor = executor and backend_for(program, executor)
     return analysed(
         subject, None if arrays is None else [arrays], executor, target, seed, names=names
     )

@@ -13,8 +13,10 @@ from .errors import (
 )
 from .limiting import limits
 from .module import Computation, Instruction, Module
+from .readers import jax_bridge as jax_bridge
 from .readers.files import Source, find_modules, load
-from .readers.jax_bridge import from_jax, to_stablehlo
+from .readers.jax_bridge import to_stablehlo
+from .readers.jax_tracer import from_jax
 from .readers.strings import parse
 from .shapes import Shape
 from .types import ElementType, element_type

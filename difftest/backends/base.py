@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from ...ir import Instruction, Module
 from ..bounds import Profile
@@ -62,6 +62,38 @@ class Traits:
 
 def traits_of(backend: object) -> Traits:
     return getattr(backend, "traits", Traits())
+
+
+class Origin(NamedTuple):
+    """Where a judged result came from."""
+
+    kind: Literal["compiled afresh", "own call", "recording", "as is", "interpreted"]
+    description: str
+    """Words that follow "judged:" in the verdict."""
+
+
+@runtime_checkable
+class HasOrigin(Protocol):
+    def origin(self, module: Module) -> Origin | None:
+        """Where this module's results come from, or None if the backend compiles it afresh."""
+        ...
+
+
+def origin_of(backend: Backend, module: Module) -> Origin:
+    if isinstance(backend, HasOrigin) and (origin := backend.origin(module)):
+        return origin
+    if not traits_of(backend).compiles:
+        return Origin("interpreted", "the module, interpreted")
+    if module.attributes.get("is_scheduled"):
+        return Origin("compiled afresh", "the module compiled afresh, not with its own schedule")
+    return Origin("compiled afresh", "the module, compiled afresh")
+
+
+@runtime_checkable
+class TakesCompileOptions(Protocol):
+    def with_compile_options(self, options: Mapping[str, Any]) -> Backend:
+        """The same backend with a function's XLA options. Those that it already has win."""
+        ...
 
 
 @runtime_checkable

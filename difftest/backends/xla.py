@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,11 @@ _INDISPENSABLE = "copy-insertion"
 _descriptions: dict[tuple[RunnerProcess, str | None], str] = {}
 
 
+def is_compile_option(name: str) -> bool:
+    """Whether `jax.jit` would take it among its `compiler_options`."""
+    return name.startswith("xla_") or name.endswith(("_level", "_effort"))
+
+
 @lru_cache(2)
 def _portable_text(module: Module) -> str:
     check_runnable(module)
@@ -104,7 +109,7 @@ class XlaBackend:
         timeout: float = DEFAULT_TIMEOUT,
         **xla_options: Any,
     ) -> None:
-        for name in (name for name in xla_options if not name.startswith("xla_")):
+        for name in (name for name in xla_options if not is_compile_option(name)):
             raise InputError(
                 f"the xla backend has no option {name!r}; there are python, platform, flags, "
                 "disable, timeout, and XLA's own, which start with xla_"
@@ -261,6 +266,12 @@ class XlaBackend:
                 self._dumping.pop(module, None)
             names = _DUMPED_PASS.findall(" ".join(os.listdir(folder)))
             self.strategies |= {f"pass:{name}" for name in names if name != "pipeline-start"}
+
+    def with_compile_options(self, options: Mapping[str, Any]) -> "XlaBackend":
+        merged = {k: v for k, v in options.items() if is_compile_option(k)} | self.xla_options
+        return XlaBackend(
+            self.python, self.platform, self.flags, self.disable, self.timeout, **merged
+        )
 
     def without(self, passes: Sequence[str]) -> "XlaBackend":
         disable = (*self.disable, *passes)

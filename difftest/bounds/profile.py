@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...ir import Instruction
+from ...ir import InputError, Instruction
 from ...ir.types import ElementType
 
 # The worst errors that the CUDA programming guide lists for its f32 and f64 functions.
@@ -147,3 +147,14 @@ IREE = Profile(
     draws_xla_bits=False,
     defines_dynamic_padding=False,
 )
+
+PROFILES = {"strict": Profile(), "xla": XLA, "xla-gpu": XLA_GPU, "iree": IREE}
+
+
+def profile_named(name: str | Profile) -> Profile:
+    """A profile that is already made is returned as it is."""
+    if isinstance(name, Profile):
+        return name
+    if name not in PROFILES:
+        raise InputError(f"there is no profile {name!r}; there are {', '.join(PROFILES)}")
+    return PROFILES[name]

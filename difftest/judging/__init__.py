@@ -1,10 +1,11 @@
 """The one way from a module to a verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...ir import Module, UnsupportedError
-from ..backends.base import Backend
+from ..backends.base import Backend, origin_of
 from ..evidence.policy import THOROUGH, Policy
 from ..oracle.verdict import Verdict
 from ..transform.runs import DeviceArgs
@@ -38,9 +39,16 @@ def judge(
     """
     try:
         if not device_args:
-            return Judgement(*check_made_up(module, backend, policy, seed, devices, against, names))
-        check = prepared(module, device_args, backend, policy, against, names)
-        return Judgement(concluded(check), device_args, check.results)
+            found = Judgement(
+                *check_made_up(module, backend, policy, seed, devices, against, names)
+            )
+        else:
+            check = prepared(module, device_args, backend, policy, against, names)
+            found = Judgement(concluded(check), device_args, check.results)
     except UnsupportedError as error:
         refusal = Verdict("unsupported", backend.name, backend.device, message=str(error))
         return Judgement(refusal, device_args or [])
+    if found.verdict.verdict == "unsupported":
+        return found
+    kind, description = origin_of(backend, module)
+    return found._replace(verdict=replace(found.verdict, origin=kind, judged=description))

@@ -78,6 +78,11 @@ class Verdict:
     """Of a fail: without its shardings, the module does not fail on this backend."""
     partner: str | None = None
     """An earlier instruction that goes wrong only with the culprit: returning it too is a cure."""
+    origin: str = ""
+    """Where the judged result came from: `own call`, `recording`, `compiled afresh`, `as is` (an
+    optimised module, run with its own schedule) or `interpreted`. It is empty if nothing ran."""
+    judged: str = ""
+    """The same in words, such as "the jitted function's own call"."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":
@@ -112,4 +117,6 @@ class Verdict:
             lines.append(f"intermittent: run {self.runs} was the first to fail")
         if self.passes:
             lines.append(f"it goes away with -O disable={' or '.join(self.passes)}")
+        if self.judged:
+            lines.append(f"judged: {self.judged}")
         return "\n".join(filter(None, lines))

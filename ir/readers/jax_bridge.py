@@ -1,9 +1,11 @@
 """Converts other formats to modules through jax, whose private interfaces stay here and in mlir."""
 
 import json
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -141,7 +143,21 @@ def _as_called(
     root = b.inline(module.entry, made + [given[n] for n in sorted(kept)])
     if tokens := sum(p.shape == TOKEN_SHAPE for p in leading):
         root = b.one_or_tuple(b.leaves(root)[tokens:])
-    return module.with_entry(b.build(root), without=ENTRY_ATTRIBUTES)
+    called = module.with_entry(b.build(root), without=ENTRY_ATTRIBUTES)
+    numbers = dict(enumerate(sorted(kept), len(leading)))
+    donations: dict[str, Any] = {}
+    if aliases := module.attributes.get("input_output_alias"):
+        donations["input_output_alias"] = tuple(
+            alias._replace(
+                output=(alias.output[0] - tokens,) if root.shape.is_tuple else (),
+                parameter=numbers[alias.parameter],
+            )
+            for alias in aliases
+            if alias.parameter in numbers
+        )
+    if donors := module.attributes.get("buffer_donor"):
+        donations["buffer_donor"] = re.sub(r"(?<=\()\d+", lambda n: str(numbers[int(n[0])]), donors)
+    return replace(called, attributes=MappingProxyType({**called.attributes, **donations}))
 
 
 def _shape_of(dims: Sequence[Any], dtype: Any) -> Shape:
@@ -199,49 +215,41 @@ def with_callbacks(module: Module, functions: Mapping[int, Any]) -> Module:
     return rewrite_module(module, attach) if functions else module
 
 
-def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
-    """What `jax.jit(f).lower(…)` gives. The parameters are all the leaves of f's arguments."""
-    facts = lowered._lowering.compile_args
-    module = from_stablehlo(bytecode_of(lowered.compiler_ir()), name)
+def _with_all_parameters(module: Module, facts: Any, constants: Sequence[Any]) -> Module:
+    """`facts` are JAX's on a lowering. Refs that the function closes over come last."""
+    avals, kept, mutation = facts["all_args_info"].in_avals, facts["kept_var_idx"], facts["mut"]
+    refs = mutation.in_mut if mutation else []
+    kept = {n - len(constants) for n in (*kept, *range(len(avals), len(avals) + len(refs)))}
+    shapes = [_shape_of(x.shape, x.dtype) for x in (*avals[len(constants) :], *refs)]
+    return _as_called(module, shapes, {n for n in kept if n >= 0}, constants)
+
+
+def from_lowering(lowering: Any, name: str) -> Module:
+    """As `from_lowered`, for the private object behind a `jax.stages.Lowered`."""
+    facts = lowering.compile_args
+    module = from_stablehlo(bytecode_of(lowering.stablehlo()), name)
     module = with_callbacks(module, dict(enumerate(facts["host_callbacks"])))
-    leaves = imported("jax", "from_lowered").tree.leaves(lowered.in_avals)
-    constants = getattr(lowered._lowering, "const_args", ())
-    kept = {n - len(constants) for n in facts["kept_var_idx"] if n >= len(constants)}
-    return _as_called(module, [_shape_of(x.shape, x.dtype) for x in leaves], kept, constants)
+    return _with_all_parameters(module, facts, lowering.const_args)
 
 
-def from_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
-    """Trace a JAX function on example arguments. Its parameters are their leaves, in order."""
-    jax = imported("jax", "from_jax")
-    jitted = function if hasattr(function, "lower") else jax.jit(function, keep_unused=True)
-    lowered = getattr(jitted, "lower")(*args, **kwargs)  # noqa: B009
-    # Equinox wraps JAX's own.
-    return from_lowered(
-        getattr(lowered, "lowered", lowered), getattr(function, "__name__", "<jax>")
-    )
+def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
+    """What `jax.jit(f).lower(…)` gives. The parameters are all the leaves of f's arguments.
+
+    A Ref is a parameter, and its final value follows the function's own results.
+    """
+    return from_lowering(lowered._lowering, name)
 
 
-def static_arguments(function: Any) -> tuple[Sequence[int], Sequence[str]] | None:
-    """Their positions and names; None unless it comes from `jax.jit`."""
-    facts = getattr(function, "_jit_info", None)
-    return facts and (facts.static_argnums, facts.static_argnames)
-
-
-@contextmanager
-def showing_jax_frames() -> Iterator[None]:
-    """JAX leaves all its own frames out of an op's stack, though those of `jax.nn` say much."""
-    sources = imported("jax._src.source_info_util", "tracing")
-    own = os.path.dirname(sources.__file__)
-    shown = [os.path.join(own, name) for name in ("nn", "scipy", "random", "ops/special.py")]
-    for path in shown:
-        sources.register_inclusion(path)
-    try:
-        yield
-    finally:
-        for path in shown:
-            sources._include_paths.remove(path)
-        sources._include_path_regex.cache_clear()
-        sources.is_user_filename.cache_clear()
+def from_compiled(compiled: Any, name: str) -> Module:
+    """The optimised module of what `jax.jit(f).lower(…).compile()` gives."""
+    executable = compiled._executable
+    module = _reparse(compiled.runtime_executable().hlo_modules()[0], name)
+    facts = {
+        "all_args_info": executable._all_args_info,
+        "kept_var_idx": executable._kept_var_idx,
+        "mut": executable._mut,
+    }
+    return _with_all_parameters(module, facts, compiled._params.const_args)
 
 
 def to_stablehlo(module: Module) -> str:

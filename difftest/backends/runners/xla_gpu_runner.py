@@ -102,7 +102,11 @@ def _options(grid: list[int], flags: dict[str, Any], hlo: str) -> bytes:
             "computation_devices": [{"replica_device_ids": column} for column in columns],
         },
     }
-    overrides = {name: {_OVERRIDES[type(value)]: value} for name, value in flags.items()}
+    # An option such as optimization_level is a field of the build options, and not a flag.
+    build |= {name: value for name, value in flags.items() if not name.startswith("xla_")}
+    overrides = {
+        name: {_OVERRIDES[type(value)]: value} for name, value in flags.items() if name not in build
+    }
     return _message(
         "xla.CompileOptionsProto", executable_build_options=build, env_option_overrides=overrides
     ).SerializeToString()

@@ -60,7 +60,9 @@ def _compile(
     options.executable_build_options.use_shardy_partitioner = "xla.sdy" in hlo
     if "propagation_to_output={true}" in hlo:
         options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
-    options.env_option_overrides = list(overrides)
+    options.env_option_overrides = [pair for pair in overrides if pair[0].startswith("xla_")]
+    for name, value in (pair for pair in overrides if not pair[0].startswith("xla_")):
+        setattr(options.executable_build_options, name, value)  # Such as optimization_level.
     indices = map(int, re.findall(r"_callback\".*?\bindex = (\d+)", hlo))
     callbacks = [lambda *xs, n=n: tuple(ask(n, *xs)) for n in range(max(indices, default=-1) + 1)]
     if not callbacks:

@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,11 @@ from ....ir.readers.portable import flat_arguments, nested_result
 from ....ir.scanner import suggestion
 from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
-from ..base import DeviceArgs, Script, Traits, split_names
+from ..base import DeviceArgs, Origin, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
 from ..partitioning import own_invalid_ops_as_crashes, require_partitioned
 from ..pjrt import pjrt_source
-from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, sorted_out
+from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, is_compile_option, sorted_out
 from .choices import draw_options
 from .kernels import Observer
 from .program import XlaProgram
@@ -78,7 +78,7 @@ class XlaGpuBackend:
     )
 
     def __init__(self, **options: Any) -> None:
-        for name in (x for x in options if x not in _OWN_OPTIONS and not x.startswith("xla_")):
+        for name in (x for x in options if x not in _OWN_OPTIONS and not is_compile_option(x)):
             raise InputError(
                 f"the xla-gpu backend has no option {name!r}{suggestion(name, _OWN_OPTIONS)}; "
                 f"there are {', '.join(_OWN_OPTIONS)}, and XLA's own, which start with xla_"
@@ -145,6 +145,7 @@ class XlaGpuBackend:
         for name in flags.keys() - known:
             raise InputError(f"{self.device} has no flag {name}{suggestion(name, known)}")
         passes = [name for name in disabled if name not in _SWITCHES]
+        flags |= {name: value for name, value in self.options.items() if is_compile_option(name)}
         return XlaBackend(None, "cuda", self.options.get("flags", ""), passes, **flags)
 
     def _keeps(self, module: Module) -> bool:
@@ -247,6 +248,14 @@ class XlaGpuBackend:
         request = self._request(module, device_args)
         request["options"] |= EVERY_PASS
         self._compile("compile_module", request, str(folder))
+
+    def origin(self, module: Module) -> Origin | None:
+        kept = Origin("as is", "the module with its own fusions, layouts and schedule")
+        return kept if self._keeps(module) else None
+
+    def with_compile_options(self, options: Mapping[str, Any]) -> "XlaGpuBackend":
+        carried = {name: value for name, value in options.items() if is_compile_option(name)}
+        return XlaGpuBackend(**carried | self.options)
 
     def without(self, passes: Sequence[str]) -> "XlaGpuBackend":
         disabled = ",".join([*split_names(self.options.get("disable", ())), *passes])

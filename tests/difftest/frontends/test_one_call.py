@@ -36,7 +36,7 @@ def test_pytrees_keywords_keys_and_unused_arguments(wrap):
     params = {"w": normal(4, 3).astype(np.float64), "b": jnp.ones(3)}
     kwargs = {"x": normal(5, 4), "scale": 2.0}
     verdict = check(wrap(step), params, normal(7), jax.random.key(1), kwargs=kwargs)
-    assert verdict and verdict.backend == "xla", str(verdict)
+    assert verdict and (verdict.backend, verdict.origin) == ("xla", "own call"), str(verdict)
     names = ["result['loss']", "result['parts'][0]", "result['parts'][1]"]
     assert [x.name for x in verdict.outputs] == names
 

@@ -1,0 +1,232 @@
+"""Loads a JAX function: plain, jitted, traced, lowered, compiled or exported."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax._src.interpreters import pxla
+
+from ...ir import HloError, InputError, Module, UnsupportedError
+from ...ir.readers import jax_tracer
+from ...ir.readers.jax_bridge import from_compiled, from_lowered, from_lowering
+from ...ir.values import array_leaves
+from .jax_calls import JaxCaller, host_array, summary
+from .jax_runtime import compile_options, describe, physical, profile_name
+from .program import OwnCall, TracedProgram
+
+_ONLY_OPTIMISED = (
+    "JAX has discarded the program that this function was compiled from, so the result is held to "
+    "the optimised module and XLA's HLO passes are not checked; to check them too, pass the jitted "
+    "or the lowered function"
+)
+
+
+def load(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
+) -> TracedProgram:
+    try:
+        if isinstance(function, jax.stages.Traced):
+            function = jax_tracer.lower(function, platform)
+        if isinstance(function, jax.stages.Lowered):
+            return _load_lowered(function, args, kwargs)
+        if isinstance(function, jax.stages.Compiled):
+            return _load_compiled(function, args, kwargs)
+        if exported := jax_tracer.export_of(function):
+            return _load_export(exported, args, kwargs, platform)
+        return _load_function(function, args, kwargs, platform)
+    except HloError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"JAX cannot trace and lower {jax_tracer.name_of(function)}"
+            f"{f' for {platform}' if platform else ''}: {summary(error)}\n"
+            "make the function work under jax.jit on these arguments, or check each program that "
+            "it runs with `hlocheck watch -- python SCRIPT.py`"
+        ) from error
+
+
+class _Signature:
+    """Relates a module's parameters and results to the user's values."""
+
+    def __init__(
+        self, module: Module, leaves: Sequence[Any], arguments_with: Any, stage: Any, facts: Any
+    ) -> None:
+        """`stage` is lowered or compiled, and `facts` holds what JAX knows of its lowering."""
+        mutation, avals = facts["mut"], facts["all_args_info"].in_avals
+        refs = mutation.in_mut if mutation else []
+        hoisted = len(avals) - len(leaves)
+        positions = [*sorted(facts["kept_var_idx"]), *range(len(avals), len(avals) + len(refs))]
+        outputs = mutation.out_mut if mutation else []
+        written = [positions[n] - hoisted for n in outputs if n is not None]
+        shapes = array_leaves(module.entry.root.shape)
+        self.module, self.facts = module, facts
+        self.caller = JaxCaller([*leaves, *refs], len(refs), arguments_with, written, shapes)
+        own = shapes[: len(shapes) - len(written)]
+        result = stage.out_tree.unflatten([jax.ShapeDtypeStruct(x.dims, x.type.dtype) for x in own])
+        self.names = [
+            f"result{jax.tree_util.keystr(path)}"
+            for path, _ in jax.tree.flatten_with_path(result)[0]
+        ]
+        given = facts["all_args_info"].debug_info.safe_arg_names(len(avals))[hoisted:]
+        self.names += [
+            f"Ref {given[n] or f'argument {n}'}"
+            if n < len(leaves)
+            else f"closed-over Ref {n - len(leaves)}"
+            for n in written
+        ]
+
+    def own_call(self, function: Any, description: str, op_by_op: bool = False) -> OwnCall:
+        client, has_effects = self.facts["backend"], bool(self.facts["host_callbacks"])
+        return OwnCall(
+            partial(self.caller.call, function, op_by_op=op_by_op),
+            description,
+            "xla",
+            describe(client.devices()[0]),
+            profile_name(client.platform),
+            # A second process cannot open a TPU that this one holds.
+            xla_platform=None if client.platform == "tpu" else client.platform,
+            is_one_compilation=not op_by_op,
+            is_cheap_to_repeat=not (op_by_op or has_effects),
+        )
+
+    def program(self, options: Any, *calls: OwnCall) -> TracedProgram:
+        leaves, arrays = self.caller.leaves, None
+        given = leaves[: len(leaves) - self.caller.closed_over]
+        are_shapes = [isinstance(x, jax.ShapeDtypeStruct) for x in given]
+        if any(are_shapes) and not all(are_shapes):
+            raise InputError("give a value for every argument, or only a shape for every one")
+        if not any(are_shapes):
+            pairs = zip(leaves, self.module.entry.parameters, strict=True)
+            arrays = [host_array(x, parameter.shape) for x, parameter in pairs]
+        return TracedProgram(
+            self.module, arrays, self.names, compile_options(options), calls, (), _result_leaves
+        )
+
+
+def _result_leaves(value: Any) -> list[Any]:
+    return [physical(x) for x in jax.tree.leaves(value) if jax_tracer.is_value(x)]
+
+
+def _compiling(lowered: Any) -> Callable[..., Any]:
+    compiled = cache(lowered.compile)
+    return lambda *args, **kwargs: compiled()(*args, **kwargs)
+
+
+def _load_function(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
+) -> TracedProgram:
+    found = jax_tracer.trace(function, args, kwargs)
+    lowered = jax_tracer.lower(found.traced, platform)
+    module, lowering = from_lowered(lowered, jax_tracer.name_of(function)), lowered._lowering
+    signature = _Signature(
+        module, found.leaves, found.arguments_with, lowered, lowering.compile_args
+    )
+    if jax_tracer.is_jitted(function):
+        call = signature.own_call(function, "the jitted function's own call")
+        return signature.program(lowering._compiler_options_kvs, call)
+
+    def op_by_op(*given: Any, **keywords: Any) -> Any:
+        result = function(*given, **keywords)
+        # A function that draws from NumPy's generator, say, is another program at each call.
+        if _text(jax_tracer.trace(function, args, kwargs).traced) != _text(found.traced):
+            raise UnsupportedError("it is not pure, since tracing it again gives another program")
+        return result
+
+    def under_jit(*given: Any, **keywords: Any) -> Any:
+        values = jax.tree.leaves((given, keywords))
+        given, keywords = lowered.in_tree.unflatten([x for x in values if is_parameter(x)])
+        return compiled(*given, **keywords)
+
+    has_numbers = not all(map(jax_tracer.is_array, found.leaves))
+    is_parameter = jax_tracer.is_value if has_numbers else jax_tracer.is_array
+    compiled, constants = _compiling(lowered), [*found.traced.jaxpr.consts, *lowering.const_args]
+    constants = [x for x in constants if not isinstance(x, jax.Ref)]
+    signature.caller = replace(signature.caller, constants=constants)
+    calls = [signature.own_call(op_by_op, "the function's own call, op by op", op_by_op=True)]
+    if not found.inner_options:  # Under an outer jit, those options would be refused or ignored.
+        calls.append(signature.own_call(under_jit, "the function under jax.jit"))
+    return signature.program(found.inner_options.items(), *calls)
+
+
+def _text(traced: Any) -> str:
+    return jax_tracer.lower(traced).as_text()
+
+
+def _placeholders(tree: Any, avals: Any) -> tuple[Any, Any]:
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    return tree.unflatten(shapes)
+
+
+def _load_export(
+    exported: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
+) -> TracedProgram:
+    if not (args or kwargs):
+        args, kwargs = _placeholders(exported.in_tree, exported.in_avals)
+    function = jax.jit(jax_tracer.runnable_anywhere(exported))
+    program, notes = _load_function(function, args, kwargs, platform), []
+    here = platform or jax.export.default_export_platform()
+    if here not in exported.platforms:
+        theirs = " or ".join(exported.platforms)
+        notes.append(
+            f"the export is for {theirs} and was compiled afresh for {here}, so this says nothing "
+            f"of a run on {theirs}; to judge such a run, pass what it returned as result="
+        )
+    call = replace(program.calls[0], description="the exported function's own call")
+    return replace(program, calls=[call], notes=notes)
+
+
+def _staged_signature(
+    stage: Any, module: Module, facts: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> _Signature:
+    """A lowered or compiled function takes only arguments of the types that it was made for."""
+    avals = facts["all_args_info"].in_avals
+    avals = avals[len(avals) - stage.in_tree.num_leaves :]
+    if not (args or kwargs):
+        args, kwargs = _placeholders(stage.in_tree, avals)
+    leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+    if tree != stage.in_tree:
+        raise InputError(
+            f"the function was lowered for the arguments {stage.in_tree}, not {tree}; leave out "
+            "the static ones"
+        )
+    for n, (x, wanted) in enumerate(zip(leaves, avals, strict=True)):
+        given = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+        if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+            raise InputError(f"the function was lowered for {wanted} as array {n}, not {given}")
+    return _Signature(module, leaves, tree.unflatten, stage, facts)
+
+
+def _load_lowered(lowered: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedProgram:
+    lowering = lowered._lowering
+    module = from_lowered(lowered, lowering._name)
+    signature = _staged_signature(lowered, module, lowering.compile_args, args, kwargs)
+    call = signature.own_call(_compiling(lowered), "the lowered function, compiled by JAX")
+    return signature.program(lowering._compiler_options_kvs, call)
+
+
+def _load_compiled(compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedProgram:
+    executable = compiled._executable
+    # An executable has no link to its lowering, but JAX caches that while the function lives.
+    lowerings = (x for x in gc.get_objects() if type(x) is pxla.MeshComputation)
+    info = executable._all_args_info
+    lowering = next((x for x in lowerings if x.compile_args["all_args_info"] is info), None)
+    unloaded = executable._unloaded_executable
+    if lowering is not None:
+        module, facts = from_lowering(lowering, lowering._name), lowering.compile_args
+    elif len(unloaded.device_list) > 1:
+        raise UnsupportedError(
+            "JAX has discarded the program that this sharded function was compiled from; pass the "
+            "jitted or the lowered function"
+        )
+    else:
+        module = from_compiled(compiled, unloaded.name)
+        names = "all_args_info", "kept_var_idx", "mut", "backend", "host_callbacks"
+        facts = {name: getattr(unloaded, name) for name in names}
+    signature = _staged_signature(compiled, module, facts, args, kwargs)
+    call = signature.own_call(compiled, "the compiled function's own call")
+    options = lowering._compiler_options_kvs if lowering else ()
+    program = signature.program(options, replace(call, is_one_compilation=False))
+    return replace(program, notes=[] if lowering else [_ONLY_OPTIMISED])

@@ -1,0 +1,64 @@
+"""The frameworks whose functions can be checked."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...ir import InputError
+from ..inputs.modules import as_module
+from .program import TracedProgram
+
+
+class Frontend(NamedTuple):
+    recognises: Callable[[Any, Sequence[Any]], bool]
+    """Takes the program and all its arguments. It must not import its framework."""
+    file: str
+    """A module of this folder with `load(program, args, kwargs, platform) -> TracedProgram`."""
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """As `isinstance`, but imports nothing: a class has no instances until its module is loaded."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
+
+
+def _is_jax(program: Any, _: Sequence[Any]) -> bool:
+    is_staged = is_instance(program, "jax.stages", "Lowered", "Traced")
+    return callable(program) or is_staged or is_instance(program, "jax.export", "Exported")
+
+
+# The first that recognises a program takes it. JAX takes any callable, so it comes last.
+FRONTENDS = [
+    Frontend(_is_jax, "jax_programs"),
+]
+
+
+def frontend_of(
+    program: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> Frontend | None:
+    """None if the program is not a function of any framework."""
+    given = [*args, *(kwargs or {}).values()]
+    return next((x for x in FRONTENDS if x.recognises(program, given)), None)
+
+
+def load_program(
+    program: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    platform: str | None = None,
+) -> TracedProgram:
+    """Load a framework's function, or a module, its text or its path.
+
+    A function is lowered for `platform`, such as `cuda`, or by default for the device that calling
+    it would use. Raises UnsupportedError, with a next step, for one that cannot be traced.
+    """
+    if frontend := frontend_of(program, args, kwargs):
+        try:
+            reader = importlib.import_module(f".{frontend.file}", __package__)
+        except ImportError as error:
+            raise InputError(f"checking this function needs {error.name}: install it") from None
+        return reader.load(program, args, kwargs or {}, platform)
+    if kwargs:
+        raise InputError("kwargs are for a function; a module takes its arguments in order")
+    return TracedProgram(as_module(program, args), list(args) or None)

@@ -1,0 +1,131 @@
+"""Judges a user's program: its own call, a result that it gave elsewhere, or a fresh compile."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ...ir import HloError, InputError
+from ...ir.values import checked_arguments, flatten
+from ..backends.base import Backend, TakesCompileOptions
+from ..backends.observed import checked_result, own_call_backend, recording_backend
+from ..bounds import Profile
+from ..bounds.profile import profile_named
+from ..evidence.policy import Policy
+from ..frontends.program import TracedProgram
+from . import Judgement, judge
+
+_WORST_FIRST = ("fail", "inconclusive", "pass", "unsupported")
+_DEFAULT_PROFILE_NOTE = (
+    "the result was held to the rules of XLA on a CPU; if it came from a GPU or a TPU, give the "
+    "profile xla-gpu or tpu"
+)
+
+
+def backend_for(program: TracedProgram, backend: Backend | None) -> Backend:
+    """The given backend with the program's compile options, or else the user's own call."""
+    if backend is None:
+        return own_call_backend(program)
+    if program.options and isinstance(backend, TakesCompileOptions):
+        return backend.with_compile_options(program.options)
+    return backend
+
+
+def noted(found: Judgement, *notes: str) -> Judgement:
+    message = "\n".join(filter(None, [found.verdict.message, *notes]))
+    return found._replace(verdict=replace(found.verdict, message=message))
+
+
+def _judged(program: TracedProgram, backend: Backend, policy: Policy, **given: Any) -> Judgement:
+    device_args = None if program.args is None else [program.args]
+    found = judge(program.module, device_args, backend, policy, names=program.names, **given)
+    return noted(found, *program.notes)
+
+
+def _bytes(results: list[Any]) -> list[bytes]:
+    return [x.tobytes() for x in flatten(tuple(results)) if x is not None]
+
+
+def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgement:
+    """The worst of the verdicts on each way to call the program, with a note on the others."""
+    found: dict[str, Judgement] = {}
+    # The last is compiled as a whole, so a crash of the compiler is met in a worker process first.
+    for call in reversed(program.calls):
+        backend, earlier = own_call_backend(program, call), next(iter(found.values()), None)
+        if earlier and earlier.verdict.signal:
+            break
+        if earlier and earlier.results and program.args is not None:
+            with suppress(HloError):
+                results = backend.run_copies(program.module, program.args)
+                backend = replace(backend, observe=lambda _, results=results: results)
+                if all(_bytes([x]) == _bytes(earlier.results) for x in results):
+                    both = f"{call.description}, and {earlier.verdict.judged}, which are equal"
+                    return earlier._replace(verdict=replace(earlier.verdict, judged=both))
+        found[call.description] = _judged(program, backend, policy, **given)
+    worst = min(reversed(found.values()), key=lambda x: _WORST_FIRST.index(x.verdict.verdict))
+    notes = [
+        f"{description} was not judged: {x.verdict.message}"
+        if x.verdict.verdict == "unsupported"
+        else f"the verdict on {description} is {x.verdict.verdict}"
+        for description, x in found.items()
+        if x is not worst and x.verdict.message != (worst.verdict.message or None)
+    ]
+    return noted(worst, *notes)
+
+
+def judge_program(
+    program: TracedProgram, backend: Backend | None, policy: Policy, **given: Any
+) -> Judgement:
+    """Judge the user's own call, or with a backend a fresh compile. `given` goes to `judge`."""
+    if backend is None:
+        return _judge_calls(program, policy, **given)
+    found = _judged(program, backend_for(program, backend), policy, **given)
+    if program.options and not isinstance(backend, TakesCompileOptions):
+        names = ", ".join(program.options)
+        return noted(found, f"{backend.name} compiled it afresh without the XLA options {names}")
+    return found
+
+
+def judge_recording(
+    program: TracedProgram,
+    device_args: Any,
+    results: list[Any],
+    profile: str | Profile | None,
+    copies: Backend | None,
+    policy: Policy,
+    description: str,
+    **given: Any,
+) -> Judgement:
+    """Judge results that were computed elsewhere. `copies` runs what the judge derives from the
+    module, and gives the profile unless one is named."""
+    rules = profile_named(profile or (copies.profile if copies else "xla"))
+    device = f"{profile or 'xla'} profile" if isinstance(profile or "", str) else "given profile"
+    backend = recording_backend(
+        program.module,
+        device_args,
+        results,
+        rules,
+        description,
+        copies.device if copies and not profile else device,
+        copies and backend_for(program, copies),
+    )
+    policy = replace(policy, repeat=1)
+    found = judge(program.module, device_args, backend, policy, names=program.names, **given)
+    is_guess = not (profile or copies) and found.verdict.verdict in ("fail", "inconclusive")
+    return noted(found, _DEFAULT_PROFILE_NOTE * is_guess)
+
+
+def judge_result(
+    program: TracedProgram,
+    result: Any,
+    profile: str | Profile | None,
+    copies: Backend | None,
+    policy: Policy,
+    **given: Any,
+) -> Judgement:
+    """Judge a value that the program returned elsewhere for its arguments."""
+    if program.args is None and program.module.entry.parameters:
+        raise InputError("a result can only be judged together with the arguments that gave it")
+    args = checked_arguments(program.module, program.args or [])
+    nested = checked_result(program.module, program.result_leaves(result), program.names)
+    what = "the result that was given"
+    return judge_recording(program, [args], [nested], profile, copies, policy, what, **given)
