@@ -12,6 +12,7 @@ import numpy as np
 from ..engine.arithmetic.floats import Array
 from ..engine.events import (
     AT_ONCE,
+    ATOMIC,
     READ,
     START,
     VERBS,
@@ -43,15 +44,26 @@ class _Outstanding(NamedTuple):
         return f"the {'copy' if name == 'cp' else name} at line {self.access.statement.line}"
 
 
+def _issuers(t: Threads, access: MemoryAccess | LoggedAccess) -> int:
+    """Pipelined work comes from the same warp in each block."""
+    return t.rank[access.threads[0]] // WARP
+
+
 def _overlaps(
-    event: MemoryAccess, others: list[_Outstanding]
+    t: Threads, event: MemoryAccess, others: list[_Outstanding]
 ) -> Iterator[tuple[_Outstanding, int]]:
     """Gives each of the others that shares a byte with the access, and the row that has it."""
     low, high = event.extent
     for other in others:
         old, (start, end) = other.access, other.extent
         is_near = low < end and start < high and old.region.allocation is event.region.allocation
-        if is_near and {event.manner.kind, old.kind} != {READ}:
+        if is_near and {event.manner.kind, old.kind} not in ({READ}, {ATOMIC}):
+            if (
+                event.manner.is_pipelined
+                and old.is_pipelined
+                and _issuers(t, event) == _issuers(t, old)
+            ):
+                continue
             width = max(event.width, old.width)  # Accesses are aligned to their widths.
             shared = np.isin(event.offsets // width, old.offsets // width, kind="table")
             if shared.any():
@@ -74,11 +86,11 @@ class AsyncProxy:
             return SanitizerError("race", f"{agent} {VERBS[access.kind]} {access.byte(row)}{rest}")
 
         manner = event.manner
-        for other, row in _overlaps(event, self._in_flight):
+        for other, row in _overlaps(t, event, self._in_flight):
             verb = VERBS[other.access.kind]
             raise race(row, f", which {other} still {verb}: nothing has waited for it")
         if access.moment == START:
-            for store, row in _overlaps(event, self._unfenced):
+            for store, row in _overlaps(t, event, self._unfenced):
                 raise race(row, f" in the background, with no fence.proxy.async since {store}")
         if access.moment != AT_ONCE or (manner.kind != READ and not manner.is_opaque):
             groups = t.committed(manner.grouped_by)[access.threads]

@@ -40,6 +40,7 @@ class LoggedAccess(NamedTuple):
     column: int = -1
     """In the clocks, for an end that is not its own thread's to announce."""
     team: int = 1
+    is_pipelined: bool = False
 
     def part(self, chosen: Array) -> "LoggedAccess":
         values = None if self.values is None else self.values[chosen]
@@ -164,6 +165,8 @@ class _CellHistory:
         ordered |= (
             (first == second) & ~by_warpgroup[self.access[b]] & (self._field("column", a) < 0)
         )
+        are_pipelined = self._field("is_pipelined", a) & self._field("is_pipelined", b) > 0
+        ordered |= are_pipelined & (first // WARP == second // WARP)
         clocks = {id(access.known): access.known for access in self.accesses}
         places = {key: n for n, key in enumerate(clocks)}
         columns = max(clock.shape[1] for clock in clocks.values())
@@ -289,7 +292,7 @@ class RaceDetector:
             if _may_clash(accesses):
                 _CellHistory(accesses, cluster_threads, log).check(t)
             # Nothing orders two clusters, unless they signal through memory shared with peers.
-            if accesses[0].region.space != "shared" and not span[0].shared_with_peers:
+            if not accesses[0].region.stride and not span[0].shared_with_peers:
                 if span not in self._by_block:
                     self._by_block[span] = Owners(*span[1:], min(a.width for a in accesses))
                 for access in (_between_blocks(x, log) for x in accesses):

@@ -50,7 +50,16 @@ class RaceCheck:
         known = clocks.common(threads, manner.team) if manner.team > WARP else clocks.known
         moment = START if manner.moment == START else AT_ONCE
         stored = values if (manner.kind, moment) == (WRITE, AT_ONCE) else None
-        stamp = t.statement, known, clocks.time, stored, moment, -1, manner.team
+        stamp = (
+            t.statement,
+            known,
+            clocks.time,
+            stored,
+            moment,
+            -1,
+            manner.team,
+            manner.is_pipelined,
+        )
         access = LoggedAccess(region, offsets, width, threads, kind, *stamp)
         if self._proxy:
             self._proxy.check(t, event, access)

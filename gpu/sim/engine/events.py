@@ -32,6 +32,8 @@ class Manner(NamedTuple):
     """This many threads make the access together, and the listed one stands for them."""
     is_opaque: bool = False
     """Whether it uses an object such as an mbarrier, and moves no data."""
+    is_pipelined: bool = False
+    """Whether it runs after all the earlier pipelined work of its warp, with no wait."""
 
 
 class MemoryAccess(NamedTuple):
