@@ -16,13 +16,12 @@ from ...ir import ExecutionError, InputError, Module, UnsupportedError
 from ...ir.readers.jax_bridge import with_device_counts
 from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import checked_arguments
-from ..bounds.profile import IREE, XLA, XLA_GPU, Profile
+from ..bounds.profile import profile_named
 from ..process.supervisor import WorkerLostError, death
 from .base import DeviceArgs, Traits
 from .foreign import DEFAULT_TIMEOUT, MLIR_PATTERNS, checked_timeout
 from .xla import XlaBackend
 
-_PROFILES = {"strict": Profile(), "xla": XLA, "xla-gpu": XLA_GPU, "iree": IREE}
 _SUFFIXES = {"hlo": ".hlo", "stablehlo": ".mlir"}
 _PLACES = re.compile(r"\{(module|inputs|outputs)\}")
 _REFUSED = 3
@@ -61,7 +60,7 @@ class CommandBackend:
         if self.words and not _PLACES.search(run):
             self.words += ["{module}", "{inputs}", "{outputs}"]
         self.suffix, self.timeout = _one_of("format", format, _SUFFIXES), checked_timeout(timeout)
-        self.profile, self.device = _one_of("profile", profile, _PROFILES), " ".join(self.words[:1])
+        self.profile, self.device = profile_named(profile), " ".join(self.words[:1])
 
     def require_available(self) -> None:
         if not self.words:

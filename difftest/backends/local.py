@@ -90,6 +90,7 @@ class GpuBackend:
             self.profile,
             tf32=tf32,
             tensor_cores=True,
+            aligns_subnormals=True,
             online_softmax=self.options.get("attention") in (None, "online"),
             fp8_sums=partial(may_use_fp8, setting=True) if self.options.get("fp8") else None,
         )

@@ -1,4 +1,7 @@
-"""Sound bounds on every element of a module's result, one file per family of opcodes."""
+"""Bounds on every element of a module's result, one file per family of opcodes.
+
+They are sound but for the few rules that docs/bounds.md names.
+"""
 
 from collections.abc import Sequence
 from typing import Any

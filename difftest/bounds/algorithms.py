@@ -24,9 +24,11 @@ class Cut(NamedTuple):
     """A value of this type loses nothing."""
     unit: float
     """What rounding to nearest loses. TF32 may also be truncated."""
+    bias: float = 0
+    """The share that a product loses on average if its factors are truncated."""
 
 
-TF32 = Cut(2.0**-10, 2.0**-136, (2 - 2.0**-11) * 2.0**127, F16, 2.0**-11)
+TF32 = Cut(2.0**-10, 2.0**-136, (2 - 2.0**-11) * 2.0**127, F16, 2.0**-11, 1.5 * 2.0**-11)
 _PIECES = {3: 2, 6: 3, 9: 3}
 """Into how many narrow values a factor is split, by the number of products that are then made."""
 
@@ -37,10 +39,20 @@ def _cut_to(element: ElementType) -> Cut:
     return Cut(unit, float(least), float(info.max) * (1 + unit / 2), element, unit)
 
 
+def _by_precision(op: Instruction) -> str:
+    """The algorithm that a TPU uses for the lower of the two operands' precisions."""
+    asked = re.findall("default|highest|high", str(op.attr("operand_precision")).lower())
+    passes = "" if "default" in asked or not asked else "_x3" if "high" in asked else "_x6"
+    return f"dot_bf16_bf16_f32{passes}"
+
+
 def factor_cut(op: Instruction, profile: Profile) -> Cut | None:
     """None if the factors are taken as they are."""
     widths = {x.shape.type.component for x in op.operands[:2]}
-    if not (named := _NAME.fullmatch(op.attr("algorithm") or "")):
+    algorithm = op.attr("algorithm") or ""
+    if profile.bf16_passes and not _NAME.fullmatch(algorithm) and F64 not in widths:
+        algorithm = _by_precision(op) if widths & {F32, F16} else ""
+    if not (named := _NAME.fullmatch(algorithm)):
         is_f32 = F32 in widths and F64 not in widths
         return TF32 if is_f32 and profile.tf32 is not None and profile.tf32(op) else None
     cut = TF32 if named[1] == "tf32" else _cut_to(_TYPES[named[1]])
@@ -48,7 +60,10 @@ def factor_cut(op: Instruction, profile: Profile) -> Cut | None:
         return None
     if named[3]:  # The pieces leave a remainder, and the least of their products are dropped.
         pieces = _PIECES.get(int(named[3]), 1)
-        cut = cut._replace(share=2 * cut.share**pieces, unit=cut.unit**pieces)
+        # XLA truncates each piece but the last, as TF32's share already allows.
+        share = 2 * cut.share**pieces if named[1] == "tf32" else (2 * cut.share) ** pieces
+        unit = cut.unit**pieces
+        cut = cut._replace(share=share, unit=unit, bias=unit)
     return cut
 
 

@@ -13,6 +13,7 @@ from .profile import Profile
 _PLAIN = Profile()
 _SIMPLIFIER = "xla/hlo/transforms/simplifiers/algebraic_simplifier.cc"
 _NORMALIZATION = "xla/hlo/transforms/simplifiers/float_normalization.cc"
+_RECORDS = "Khattak and Mikaitis's records, in north-numerical-computing/MATLAB-tensor-core"
 _REGROUPING = "rewrites_algebra"
 
 
@@ -48,7 +49,7 @@ ALLOWANCES = [
         "xla/hlo/transforms/simplifiers/simplify_fp_conversions.cc"),
     Allowance("wider ULP table", "ulps",
         "Transcendentals may err by more than CUDA's table says",
-        "xla/codegen/intrinsic/accuracy/accuracy_budget.h"),
+        "xla/codegen/intrinsic/accuracy/accuracy_budget.h, and for TPUs JAX's docs/accuracy.md"),
     Allowance("narrow sums", "sums_narrow_floats_in_f32",
         "Each step of a reduction may round to its own type", _NORMALIZATION),
     Allowance("narrow dots", "narrow_dots",
@@ -63,16 +64,34 @@ ALLOWANCES = [
     Allowance("TF32", "tf32",
         "An f32 dot may cut its operands to 10 bits", "`PrecisionConfig` in xla/xla_data.proto"),
     Allowance("truncated sums", "tensor_cores",
-        "Tensor cores may truncate each step of a dot",
-        "The PTX ISA on `mma`, which leaves its rounding open"),
+        "Tensor cores may cut each term of a dot, and each partial sum, toward zero", _RECORDS),
+    Allowance("subnormal factors", "aligns_subnormals",
+        "Tensor cores cut terms as if a subnormal factor were the least normal number", _RECORDS),
+    Allowance("bf16 passes", "bf16_passes",
+        "A dot cuts f32 and f16 factors to 1, 2 or 3 bf16 pieces, as its precision says",
+        "The documentation of `jax.lax.Precision`"),
+    Allowance("approximate division", "arithmetic_ulps",
+        "A quotient or a square root need not be correctly rounded, unless it is in f64",
+        "`-nvptx-prec-divf32` in xla/service/gpu/llvm_gpu_backend/nvptx_backend.cc, the PTX ISA on "
+        "`div.full` and `sqrt.approx`, and for TPUs JAX's docs/accuracy.md"),
+    Allowance("fast 16-bit functions", "fast_narrow_functions",
+        "In 16 bits or fewer, the error of exp grows with its argument, and log's is absolute",
+        "`FastMathFlags::afn` in xla/codegen/emitters/elemental_hlo_to_mlir.cc, and the CUDA "
+        "programming guide on `__expf` and `__logf`"),
     Allowance("online softmax", "online_softmax",
         "A softmax's sum and weights may be rounded under a maximum that grows, and rescaled",
         "The row on attention in hlocheck's docs/gpu.md",
         ["reduce", "dot"], kernels.online_softmax),
     Allowance("fp8 sums", "fp8_sums",
         "A product of 8-bit floats may keep 13 bits in each run of 128 terms",
-        "The row on fp8 in hlocheck's docs/gpu.md",
-        ["dot", "convolution"], kernels.fp8_sums),
+        _RECORDS),
+    Allowance("long fp8 sums", "long_fp8_sums",
+        "A product of 8-bit floats may keep 13 bits over its whole depth",
+        "`max_num_imprecise_acc` in xla/backends/gpu/codegen/triton/transforms/"
+        "stablehlo_lower_to_triton.cc, and cuBLASLt's fast accumulation"),
+    Allowance("transformed convolutions", "transforms_convolutions",
+        "A convolution by FFT or Winograd errs in proportion to its image's largest pixel",
+        "xla/backends/gpu/autotuner/cudnn.cc, which times every algorithm that cuDNN offers"),
     Allowance("composed functions", "composed",
         "A function that is built from other ops rounds each of them",
         "xla/hlo/transforms/expanders/logistic_expander.cc"),

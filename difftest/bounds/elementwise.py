@@ -100,6 +100,7 @@ def _is_exact(run: IntervalInterpreter, opcode: str, element: ElementType) -> bo
         or opcode in TRANSCENDENTAL
         or opcode in ("maximum", "minimum")
         or (opcode in _ROUNDS and run.outward)
+        or run.profile.inexactness(opcode, element)
     )
 
 

@@ -1,4 +1,4 @@
-"""Where a GPU kernel's arithmetic is not the module's op by op: online softmax, and 8-bit sums."""
+"""Online softmax, where a GPU kernel's arithmetic is not the module's, op by op."""
 
 import math
 
@@ -7,15 +7,12 @@ import numpy as np
 from ...ir import Instruction
 from ...ir.types import F32
 from ...ref.numerics import Array
-from ...ref.ops.linalg import contract, convolve
+from ...ref.ops.linalg import contract
 from ...ref.scalar import monoids
 from ..transform.flows import Flows
 from .interval import Interval, spacing, unit_roundoff, unless, widened
 from .rewrites import Site, products_in
 
-FP8_UNIT = 2.0**-13
-_FP8_STAGE = 128
-"""The products that are summed with so few bits, before they are added to an f32 sum."""
 _FEWEST_KEYS_IN_A_TILE = 16
 _UNIT = unit_roundoff(F32)
 
@@ -95,14 +92,3 @@ def online_softmax(site: Site, result: Interval) -> Interval:
             may_overflow & ~result.must_be_nan, _widened_before_rounding(result, radius)
         )
     return result
-
-
-def fp8_sums(site: Site, result: Interval) -> Interval:
-    """Each product, and the sum after each 32, is cut short at 13 bits below the greatest."""
-    op = site.op
-    if not site.profile.fp8_sums or not site.profile.fp8_sums(op):
-        return result
-    size = (contract if op.opcode == "dot" else convolve)(op, *map(_finite_size, site.given))
-    return _widened_before_rounding(
-        result, (min(products_in(op), _FP8_STAGE) + 8) * FP8_UNIT * size
-    )

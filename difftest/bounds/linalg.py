@@ -9,10 +9,11 @@ import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops.linalg import side_config
-from ...ir.types import F16, F32, F64, ElementType, element_type
+from ...ir.types import F16, F64, ElementType, element_type
 from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
 from .algorithms import factor_cut, sum_type
+from .convolutions import TRANSFORM_ROUNDINGS, may_be_transformed, over_whole_images
 from .elementwise import compute, converted
 from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import (
@@ -31,6 +32,7 @@ from .interval import (
     working_type,
 )
 from .sums import of_partial_sums, partial_type, roundings
+from .tensor_cores import least_normal, lifted, truncation_of
 
 Contract = Callable[[Array, Array], Array]
 
@@ -83,6 +85,16 @@ def _factor(
     return _Factor(centre, radius, size, x.magnitude != 0, is_wild, x.must_be_nan)
 
 
+def _toward_zero(
+    centre: Array, error: Array, size: Array, spread: Array, rounding: Array
+) -> tuple[Array, Array]:
+    """Narrow a ball, since truncation can at most lose all the terms of one sign."""
+    down, up = (
+        np.minimum(error, (size + sign * centre + spread) / 2 + rounding) for sign in (1, -1)
+    )
+    return centre + (up - down) / 2, (up + down) / 2
+
+
 def _bilinear(
     run: IntervalInterpreter,
     op: Instruction,
@@ -107,23 +119,40 @@ def _bilinear(
     if run.profile.flushes_subnormals:
         tiny = max(tiny, 2 * float(accumulator.finfo.smallest_normal))
     error = roundings(run.profile, steps, summed) * (unit + 4 * unit_roundoff(F64)) * size
-    error = error * (2 if run.profile.tensor_cores and summed is F32 else 1) + steps * tiny
+    centre, aligned, exact_unit, lost = contract(a.centre, b.centre), size, unit, 0
+    if truncation := truncation_of(op, run.profile):
+        factors = [
+            lifted(v.size, least_normal(op, side, v.size, run.profile))
+            for side, v in enumerate((a, b))
+        ]
+        if factors[0] is not a.size or factors[1] is not b.size:
+            aligned = contract(*factors)
+        # No partial sum outgrows the terms of one sign.
+        reach = size if accumulator.is_complex else (size + np.abs(centre) + spread) / 2
+        lost = truncation.error(op, roundings(run.profile, steps, summed), reach, aligned - size)
+        error = error + lost if truncation.is_short else np.maximum(error, lost)
+        exact_unit = max(unit, truncation.unit / 2)
+    error = error + steps * tiny
     # A few values are mostly enough to show that the grid is too fine for exact sums.
     for some in (slice(64), slice(None)):
         grid = _grid(a.centre.flat[some]) * _grid(b.centre.flat[some])
-        is_exact = (spread == 0) & (size < grid / (2 * unit)) & (grid >= tiny)
+        is_exact = (spread == 0) & (aligned < grid / (2 * exact_unit)) & (grid >= tiny)
         if not (is_exact & (error != 0)).any():
             break
     error = np.where(is_exact, 0, error) + of_partial_sums(run.profile, element, summed, size)
     stored = partial_type(run.profile, element, summed)
     if _may_round_products(run, op):
         fits = (spread == 0) & (size < grid / (2 * unit_roundoff(element)))
-        lost = unit_roundoff(element) * size + terms * float(element.finfo.smallest_subnormal)
-        error = error + np.where(fits & (grid >= element.finfo.smallest_subnormal), 0, lost)
-    total = unless(
-        ~(size + error < float(stored.finfo.max if stored is not summed else info.max)),
-        around(accumulator, contract(a.centre, b.centre), spread + error, run.outward),
-    )
+        each = unit_roundoff(element) * size + terms * float(element.finfo.smallest_subnormal)
+        error = error + np.where(fits & (grid >= element.finfo.smallest_subnormal), 0, each)
+    if truncation and truncation.is_short and not accumulator.is_complex:
+        centre, error = _toward_zero(centre, error, size, spread, error - lost * ~is_exact)
+    may_overflow = ~(size + error < float(stored.finfo.max if stored is not summed else info.max))
+    if may_be_transformed(op, run.profile):
+        peak = over_whole_images(op, a.size, b.size) * TRANSFORM_ROUNDINGS
+        error = error + peak * unit_roundoff(accumulator)
+        may_overflow = may_overflow | ~(peak < float(accumulator.finfo.max))
+    total = unless(may_overflow, around(accumulator, centre, spread + error, run.outward))
 
     def touches(left: Array, right: Array) -> Array:
         marks = np.broadcast_to(left, x.shape), np.broadcast_to(right, y.shape)
@@ -136,6 +165,9 @@ def _bilinear(
     if a.may_be_infinite.any() or b.may_be_infinite.any():
         # Whether padding is multiplied by an infinite weight is up to the implementation.
         padded = op.opcode == "convolution" and b.may_be_infinite.any()
+        if may_be_transformed(op, run.profile):  # A transform spreads it over the whole image.
+            wild = np.broadcast_to(a.may_be_infinite, x.shape).astype(float)
+            padded = padded | (over_whole_images(op, wild, np.ones(y.shape)) > 0)
         total = unless(touches(a.may_be_infinite, b.may_be_infinite) | padded, total)
         total = where(touches(a.must_be_nan, b.must_be_nan), not_a_number(accumulator), total)
     return converted(run, total, element)

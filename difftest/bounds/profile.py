@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...ir import InputError, Instruction
-from ...ir.types import ElementType
+from ...ir.types import F64, ElementType
+from ..transform.flows import annotates
 
 # The worst errors that the CUDA programming guide lists for its f32 and f64 functions.
 CUDA_ULPS = {
@@ -52,10 +53,22 @@ class Profile:
     """Whether this f32 dot or convolution may cut its operands to 10 bits."""
     tensor_cores: bool = False
     """A dot's sum may be truncated at each step, which errs twice as much as rounding."""
+    aligns_subnormals: bool = False
+    """A dot's terms are aligned as if each subnormal factor were the least normal number."""
+    bf16_passes: bool = False
+    """A dot splits f32 and f16 factors into 1, 2 or 3 bf16 pieces, as its precision says."""
+    transforms_convolutions: bool = False
+    """A convolution may be done by FFT or by Winograd's method."""
+    arithmetic_ulps: Mapping[str, float] = field(default_factory=dict)
+    """By how many ULPs of f32 `divide` and `sqrt` may be off, in every type but f64."""
+    fast_narrow_functions: bool = False
+    """For 16 bits or fewer, exp and log may be CUDA's `__expf` and `__logf`."""
     online_softmax: bool = False
     """A softmax's sum, and its dot with values, may be rescaled as its maximum grows."""
     fp8_sums: Callable[[Instruction], bool] | None = None
-    """Whether this product of 8-bit floats may keep only 13 bits of its partial sums."""
+    """Whether this product of 8-bit floats may keep only 13 bits in each run of 128 terms."""
+    long_fp8_sums: Callable[[Instruction], bool] | None = None
+    """Whether it may keep only 13 bits over its whole depth."""
     typical: bool = False
     """Not sound: n roundings in f32 or wider add up as √n."""
     defines_dynamic_padding: bool = True
@@ -75,6 +88,10 @@ class Profile:
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
         return self.ulps.get(f"{opcode} {element}", self.ulps.get(opcode, CUDA_ULPS[opcode]))
+
+    def inexactness(self, opcode: str, element: ElementType) -> float:
+        """The ULPs by which an op that IEEE 754 rounds correctly may be off."""
+        return self.arithmetic_ulps.get(opcode, 0) if element.is_float and element is not F64 else 0
 
     def goes_through_f16(self, element: ElementType) -> bool:
         fits = element.is_float and element.bits <= 8 and element.name != "f8e8m0fnu"
@@ -122,14 +139,78 @@ def _allows_less_than_highest(op: Instruction) -> bool:
     return "highest" not in str(op.attr("operand_precision")).lower()
 
 
+_KEEP_THE_TYPE = frozenset(
+    """convert bitcast reshape transpose copy slice dynamic-slice pad broadcast reverse all-gather
+    all-to-all collective-permute""".split()
+)
+
+
+def factor_origin(op: Instruction) -> tuple[ElementType, bool]:
+    """The narrowest float that a factor was converted from, and whether it was scaled since.
+
+    A compiler may fold both steps into the product.
+    """
+    found, is_scaled = (op.shape.type, False), False
+    while True:
+        arrays = [x for x in op.operands if x.opcode != "broadcast" or x.operands[0].shape.dims]
+        if op.opcode in ("multiply", "divide") and len(arrays) == 1:
+            op, is_scaled = arrays[0], True
+        elif (op.opcode in _KEEP_THE_TYPE or annotates(op)) and op.operands[0].shape.is_array:
+            op = op.operands[0]
+        else:
+            return found
+        if not op.shape.type.is_float:
+            return found
+        if op.shape.type.bits < found[0].bits and (op.shape.type.bits == 8 or not is_scaled):
+            found = op.shape.type, is_scaled
+
+
+def _is_fp8_product(op: Instruction) -> bool:
+    """Triton keeps such sums short at any precision. cuBLASLt, which also takes factors that are
+    converted and scaled first, does so below the highest."""
+    if op.opcode == "scaled-dot" or op.shape.type is F64:
+        return False
+    types = [x.shape.type for x in op.operands[:2]]
+    if _allows_less_than_highest(op):
+        types = [factor_origin(x)[0] for x in op.operands[:2]]
+    return all(element.name in ("f8e4m3fn", "f8e5m2") for element in types)
+
+
 XLA_GPU = replace(
     XLA,
     tf32=_allows_less_than_highest,
     tensor_cores=True,
+    aligns_subnormals=True,
+    long_fp8_sums=_is_fp8_product,
+    transforms_convolutions=True,
+    arithmetic_ulps={"divide": 2, "sqrt": 2},
+    fast_narrow_functions=True,
     skips_conversions=True,
     rounds_products=True,
     sums_into_addend=True,
     recomputes_reductions=True,
+)
+
+# The worst over TPU v2 to 7x in the tables of JAX's docs/accuracy.md. They lack atan2 and power,
+# which are given what their parts add up to: a quotient, and exp2(y log2 x).
+_TPU_F32_ULPS = _COMPILERS_ULPS | {
+    "acosh": 4031, "asinh": 4035, "atanh": 2184, "cosh": 99, "erf": 9, "exponential": 116,
+    "exp2": 142, "exponential-minus-one": 1772, "log": 4031, "log-plus-one": 4034, "log2": 5159,
+    "logistic": 243, "sinh": 1794, "tanh": 1366, "atan2": 208, "power": 142,
+}  # fmt: skip
+
+TPU = replace(
+    XLA,
+    # In 16 bits a function may err by a whole ULP, of which the last rounding is half.
+    ulps=_TPU_F32_ULPS
+    | {f"{name} bf16": 2**15 for name in _TPU_F32_ULPS}
+    | {f"{name} f16": max(2**12, ulps) for name, ulps in _TPU_F32_ULPS.items()},
+    argument_ulps={"power": _TPU_F32_ULPS["log2"]},
+    arithmetic_ulps={"divide": 200, "sqrt": 3},
+    bf16_passes=True,
+    narrow_dots=frozenset(),
+    skips_conversions=True,
+    draws_xla_bits=False,
 )
 
 IREE = Profile(
@@ -148,7 +229,7 @@ IREE = Profile(
     defines_dynamic_padding=False,
 )
 
-PROFILES = {"strict": Profile(), "xla": XLA, "xla-gpu": XLA_GPU, "iree": IREE}
+PROFILES = {"strict": Profile(), "xla": XLA, "xla-gpu": XLA_GPU, "tpu": TPU, "iree": IREE}
 
 
 def profile_named(name: str | Profile) -> Profile:

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from ...ir.types import F64
+from ...ir.types import F32, F64
 from ...ref.fused import fma
 from ...ref.numerics import Array
 from ...ref.ops.elementwise import DIRECT, TRANSCENDENTAL
@@ -158,6 +158,26 @@ def fused_multiply_add(profile: Profile, x: Interval, y: Interval, z: Interval) 
     return where(x.must_be_nan | y.must_be_nan | z.must_be_nan, not_a_number(x.type), result)
 
 
+def _fast_error(opcode: str, x: Interval, end: Array) -> Array | float:
+    """What CUDA's `__expf` and `__logf` lose beyond a few ULPs."""
+    if opcode == "exponential":  # The argument is rounded again when it is scaled to base 2.
+        return 1.173 * np.fmin(x.magnitude, F32.finfo.maxexp) * spacing(end, F32)
+    return 2.0**-21.41 if opcode == "log" else 0.0
+
+
+def _approximated(
+    opcode: str, last: Interval, low: Array, high: Array, ulps: float
+) -> tuple[Array, Array]:
+    """Zeros and infinities stay exact, and so does a division by a power of two."""
+    is_exact = (opcode == "divide") & last.is_point & (np.frexp(last.magnitude)[0] == 0.5)
+
+    def moved(end: Array, direction: int) -> Array:
+        far = end + direction * ulps * spacing(end, F32)
+        return np.where(is_exact | (end == 0), end, np.where(far * end < 0, 0 * end, far))
+
+    return moved(low, -1), moved(high, 1)
+
+
 def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
     element, outward = operands[0].type, not profile.rounds_each_op
     is_composed = opcode in profile.composed
@@ -186,12 +206,16 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
 
         def error(end: Array) -> Array:
             own = ulps * spacing(end, wide) + by_way_of_f16 * np.fmin(np.abs(end), largest)
+            if profile.fast_narrow_functions and element.bits <= 16:
+                own = own + _fast_error(opcode, operands[0], end)
             return own + floor + _REFERENCE_ULPS * spacing(end, F64)
 
         # A result that only just overflows may be computed as finite. A true infinity may not.
         lowest = np.where(low < 2 * largest, np.minimum(low, largest) - error(low), low)
         highest = np.where(high > -2 * largest, np.maximum(high, -largest) + error(high), high)
         low, high = np.maximum(lowest, 0) if opcode in _NOT_NEGATIVE else lowest, highest
+    elif ulps := profile.inexactness(opcode, element):
+        low, high = _approximated(opcode, operands[-1], low, high, ulps)
     elif outward and element is F64 and opcode in ("add", "subtract", "multiply", "divide", "sqrt"):
         rounds = ~_is_exact_in_f64(opcode, operands, low)
         low = np.where(rounds & np.isfinite(low), np.nextafter(low, -np.inf), low)

@@ -3,6 +3,9 @@
 Errors mostly cancel, so a sum of n terms errs by about √n roundings, where a sound bound has to
 admit n. An op of many steps has its operands shaken instead of each step, as in a backward error
 analysis, so the noise follows the op's own conditioning.
+
+Tensor cores are the exception: they truncate, so their errors add up, and shrink a sum. Each run
+stands for one card, which shrinks every product alike, and some runs do not truncate at all.
 """
 
 import math
@@ -23,17 +26,19 @@ from ...ir.ops.external import PASS_THROUGH_TARGETS, is_python_callback
 from ...ir.types import F32, ElementType
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
-from ...ref.numerics import Array, accumulator_type, convert, make_complex, native, type_of
+from ...ref.numerics import Array, accumulator_type, convert, make_complex, native, type_of, widest
 from ...ref.ops.collective import group_of
 from ...ref.ops.elementwise import TRANSCENDENTAL
 from ...ref.scalar import monoids
 from ..bounds import Profile
 from ..bounds.algorithms import factor_cut, sum_type
+from ..bounds.convolutions import may_be_transformed, over_whole_images
 from ..bounds.interval import is_inexact, unit_roundoff, working_type
-from ..bounds.kernels import FP8_UNIT, is_shifted_exponential
+from ..bounds.kernels import is_shifted_exponential
 from ..bounds.pieces import blocks, in_pieces
 from ..bounds.reduction import can_round
 from ..bounds.rewrites import products_in
+from ..bounds.tensor_cores import Truncation, least_normal, truncation_of
 from ..transform.flows import Flows, flows_of
 from .identities import aligned, has_free_signs, routine_of
 
@@ -44,12 +49,20 @@ _ONE_ROUNDING = 1.25
 """Unit roundoffs. Less would never move a value at the bottom of its binade."""
 _ROUNDS = frozenset("add subtract multiply divide sqrt fma convert".split()) | set(TRANSCENDENTAL)
 _PRODUCTS = frozenset("dot dot-general ragged-dot scaled-dot convolution".split())
+_TRUNCATING = (1.0, 0.0, 0.5, 0.75, 0.25, 1.25, 0.125, 0.625)
+"""How strongly each run's tensor cores truncate. 1 is about an A100, and 0 is a sum that rounds."""
 _WINDOWS = ("reduce-window", "select-and-scatter")
 
 
 def careful(profile: Profile) -> Profile:
     """Without the liberties that a backend takes only now and then, and that cost many digits."""
-    return replace(profile, sums_narrow_floats_in_f32=True, narrow_dots=frozenset(), tf32=None)
+    return replace(
+        profile,
+        sums_narrow_floats_in_f32=True,
+        narrow_dots=frozenset(),
+        tf32=None,
+        transforms_convolutions=False,
+    )
 
 
 def _are_small_whole_numbers(x: Array) -> bool:
@@ -154,6 +167,8 @@ class Noisy(Interpreter):
         if element.bits == 16:
             own = unit_roundoff(element) * (3 if op.opcode in profile.composed else 1)
             share = (native(convert(value, element)) != value) * np.float32(own)
+        elif ulps := profile.inexactness(op.opcode, element):  # Even a / a may be off.
+            share = max(2.5, 0.42 * ulps) * unit_roundoff(wide)
         elif element.is_float:  # What ends in many zero bits has seldom been rounded.
             share = (_lowest_bits(value) & 0xFF != 0) * np.float32(share)
         return convert(self._shaken(value, share, op.opcode), element)
@@ -201,17 +216,72 @@ class Noisy(Interpreter):
         accumulator, profile = self._accumulator(op), self.profile
         unit = unit_roundoff(accumulator)
         share = max(0.52 * math.sqrt(steps), _ONE_ROUNDING) * unit
-        if op.opcode in _PRODUCTS:
-            is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
-            cut = factor_cut(op, profile)
-            share += 2 * cut.unit if cut else 0
-            share += 16 * FP8_UNIT * bool(profile.fp8_sums and profile.fp8_sums(op))
-            # Truncation errs in one direction, once for each few products.
-            share += steps / 16 * unit * (profile.tensor_cores and (bool(cut) or not is_f32))
+        if op.opcode in _PRODUCTS and (cut := factor_cut(op, profile)):
+            share += 2 * cut.unit
+        if truncation := self._truncation(op):
+            # The partial sums change sign, so what they lose is partly unrelated to the result.
+            depth = min(steps, truncation.run)
+            wander = max(0.52 * math.sqrt(depth), 4) if truncation.is_short else depth / 32
+            share += wander * truncation.unit
         if profile.partial_sums and op.shape.type.is_float:
             share += unit_roundoff(op.shape.type)
         # Equal terms all round the same way.
         return share + steps / 4 * unit / self.gain * (self.gain >= LOUD)
+
+    def _truncation(self, op: Instruction) -> Truncation | None:
+        """Tensor cores take f32 factors only if they may cut them, or if they were fp8."""
+        if op.opcode not in _PRODUCTS or not (found := truncation_of(op, self.profile)):
+            return None
+        is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
+        return found if found.is_short or not is_f32 or factor_cut(op, self.profile) else None
+
+    def _unrounded(self, op: Instruction, operands: Sequence[Any]) -> Array:
+        return super().apply(
+            replace(op, shape=replace(op.shape, type=working_type(op.shape.type))), operands
+        )
+
+    def _loss(self, op: Instruction, given: Sequence[Any], total: Array, steps: float) -> Any:
+        """The share of each element that a card which truncates loses, on average."""
+        cut, truncation = factor_cut(op, self.profile), self._truncation(op)
+        loss = cut.bias if cut else 0.0
+        if not truncation:
+            return loss
+        # A cut loses half a unit of a sum that has half its final size, and 0.72 of a binade's top.
+        each = 0.18 * min(steps, truncation.run) * truncation.unit
+        # Cards of this kind keep one more bit of a term than of the sum, which they cut per block.
+        of_terms, of_sums = (each, each / 16) if truncation.is_short else (each / 2, each / 4)
+        if of_terms > 4 * unit_roundoff(op.shape.type) and op.opcode in ("dot", "convolution"):
+            # The losses of positive and negative terms cancel as the terms do.
+            size = self._unrounded(op, [np.abs(native(x)) for x in given])
+            of_terms = of_terms * np.nan_to_num(np.abs(total) / size, posinf=0)
+        return loss + of_terms + of_sums
+
+    def _worn(self, op: Instruction, side: int, x: Array, share: float) -> Array:
+        """A subnormal factor loses up to this share of the least normal number."""
+        size = np.asarray(np.abs(x))
+        least = least_normal(op, side, size, self.profile)
+        if not (is_subnormal := (size < least) & (size > 0)).any():
+            return x
+        lost = np.minimum(share * least * np.abs(self._draw(size, "worn", True)), size)
+        return np.where(is_subnormal, x - np.sign(x) * lost, x).astype(x.dtype)
+
+    def _product(self, op: Instruction, given: list[Any], steps: float, share: float) -> Any:
+        strength = _TRUNCATING[self.number % len(_TRUNCATING)] * self.gain
+        inexact = [n for n in range(2) if is_inexact(op.operands[n].shape.type)]
+        if strength and (truncation := self._truncation(op)):
+            for n in inexact:
+                given[n] = self._worn(op, n, native(given[n]), 4 * strength * truncation.unit)
+        # Shaking either factor shakes every term, and the smaller is less work.
+        for n in sorted(inexact, key=lambda n: given[n].size)[:1]:
+            given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
+        total = self._unrounded(op, given)
+        if strength and np.any(loss := self._loss(op, given, total, steps)):
+            total = (total / (1 + strength * np.asarray(loss, np.float64))).astype(total.dtype)
+        if may_be_transformed(op, self.profile):
+            peak = np.sqrt(over_whole_images(op, *(widest(native(x)) ** 2 for x in given)))
+            reach = np.nan_to_num(32 * self.gain * unit_roundoff(type_of(total)) * peak, posinf=0)
+            total = (total + reach * self._draw(total, "transform", True)).astype(total.dtype)
+        return convert(np.asarray(total), op.shape.type)
 
     def _accumulated(self, op: Instruction, operands: Sequence[Any], steps: float) -> Any:
         share, given = min(self._share(op, steps), 1), list(operands)
@@ -219,13 +289,14 @@ class Noisy(Interpreter):
         reducer = monoids(op.attr("to_apply")) if op.attr("to_apply") else None
         is_sum = op.opcode in _PRODUCTS or reducer == ["add"]
         is_wide = self._accumulator(op).component.bits >= 32
+        if truncation := self._truncation(op):
+            is_wide = is_wide and not truncation.is_short
+        is_wide = is_wide and not may_be_transformed(op, self.profile)
         if is_sum and is_wide and all(_are_small_whole_numbers(given[n]) for n in inexact):
             return super().apply(op, operands)
         if op.opcode in _PRODUCTS:
-            # Shaking either factor shakes every term, and the smaller is less work.
-            for n in sorted((n for n in inexact if n < 2), key=lambda n: given[n].size)[:1]:
-                given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
-        elif reducer and op.opcode in ("reduce", "reduce-window"):
+            return self.shaken(self._product(op, given, steps, share), share, "result", True)
+        if reducer and op.opcode in ("reduce", "reduce-window"):
             for n in (n for n in inexact if n < len(reducer) and reducer[n] == "add"):
                 given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
         else:

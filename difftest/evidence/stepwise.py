@@ -27,6 +27,7 @@ from ..bounds.pieces import assembled, blocks
 from ..bounds.rewrites import may_be_bypassed
 from ..oracle.verdict import Verdict
 from ..process.progress import doing
+from ..transform.flows import annotates
 from ..transform.runs import DeviceArgs
 from ..transform.segments import segments
 from ..transform.surgery import is_in_flight, leafwise, returning, with_entry, without_calls
@@ -115,7 +116,8 @@ class _Walk(StepJudge):
         if not self.outward or not self.module.entry.users[op]:
             return returned
         is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
-        is_stored = is_stored or op.opcode == "custom-call"
+        is_call = op.opcode == "custom-call" and not annotates(op)
+        is_stored = is_stored or is_call
         is_copied = self.profile.recomputes_reductions and op.opcode in ("reduce", "reduce-window")
         # A reduction of one element is simplified away.
         is_copied |= op.opcode == "reduce" and op.shape.size == op.operands[0].shape.size
@@ -125,7 +127,7 @@ class _Walk(StepJudge):
                 return actual
             if is_copied or (self.profile.rewrites_algebra and may_be_bypassed(self.flows, op)):
                 return bound
-            if bound.type.is_complex or op.opcode == "custom-call":
+            if bound.type.is_complex or is_call:
                 return computed(actual) if is_stored else bound
             # Even a dot may be a mere product, which is then fused with an add.
             if not is_stored and bound.type.bits >= 32:

@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ...ir import Computation, Instruction, Module
+from ...ir.manual import TO_GLOBAL, TO_LOCAL
+from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ref.numerics import Array, widest
 
 _MOVES_FIRST_OPERAND = frozenset(
@@ -33,6 +35,12 @@ _IDENTITIES = {
 """The operand that leaves the other as it is, and where it may stand."""
 _MOST_SOURCES = 64
 """A long chain of selects or updates would otherwise take quadratic time."""
+
+
+def annotates(op: Instruction) -> bool:
+    """Whether this is a custom call that a compiler removes, such as a sharding constraint."""
+    target = op.attr("custom_call_target")
+    return target in PASS_THROUGH_TARGETS or target in TO_LOCAL + TO_GLOBAL
 
 
 class Origin(NamedTuple):
@@ -100,7 +108,7 @@ class Flows:
         return values[computation.root]
 
     def _apply(self, op: Instruction, operands: list[_Leaves]) -> _Leaves:
-        if op.opcode == "tuple":
+        if op.opcode == "tuple" or annotates(op):
             return [leaf for x in operands for leaf in x]
         if op.opcode == "get-tuple-element":
             first, end = self._offsets(op.operands[0])[op.attr("index") : op.attr("index") + 2]
