@@ -94,43 +94,59 @@ class _Stored:
             return keys_by_name(self.name, parameters, self.arrays)
         return self._numbered("arr_" if "arr_0" in self.arrays else "arg", shapes)
 
-    def _check_untyped(self, key: str, shape: Shape) -> None:
-        """A byte may be of any of the types that NumPy lacks. Its high bits rule some out."""
+    def _untyped_as(self, key: str, shape: Shape) -> np.dtype[Any]:
+        """Find the type of an array that np.save wrote as raw bytes, as it does for ml_dtypes.
+
+        Only bf16 has two bytes. A single byte may be of many types, and its high bits rule some
+        of them out.
+        """
+        array, wanted = self.arrays[key], shape.type
+        if array.itemsize == 2:
+            return TYPES["bf16"].dtype
         lost = f"{self.name}: np.save did not keep the type of {key}"
         remedy = 'name the types in the .npz, as with arg_types=["int4", "float32"]'
-        bits = int(self.arrays[key].view(np.uint8).max(initial=0)).bit_length()
-        is_narrower = shape.type.bits == 8 and 0 < bits <= 4 and self.arrays[key].size > 1
-        if bits > shape.type.bits or is_narrower or shape.type.dtype.kind in "biu":
-            raise InputError(f"{lost}, and its bytes do not look like {shape.type}; {remedy}")
-        warnings.warn(f"{lost}, which is taken to be {shape.type}; {remedy}", stacklevel=1)
+        bits = int(array.view(np.uint8).max(initial=0)).bit_length() if array.itemsize == 1 else 99
+        is_narrower = wanted.bits == 8 and 0 < bits <= 4 and array.size > 1
+        if bits > wanted.bits or is_narrower or np.dtype(wanted.dtype).kind != "V":
+            raise InputError(f"{lost}, and its bytes do not look like {wanted}; {remedy}")
+        warnings.warn(f"{lost}, which is taken to be {wanted}; {remedy}", stacklevel=1)
+        return wanted.dtype
 
     def _typed(self, key: str, shape: Shape, declared: Any) -> Array:
         array = self.arrays[key]
-        # np.save writes the types of ml_dtypes as untyped bytes.
-        dtype = shape.type.dtype if array.dtype.kind == "V" else array.dtype
-        dtype = dtype if declared is None else _DTYPES.get(str(declared))
+        if declared is not None:
+            dtype = _DTYPES.get(str(declared))
+        elif array.dtype.kind == "V" and array.dtype.type is np.void and not array.dtype.names:
+            dtype = self._untyped_as(key, shape)
+        else:
+            dtype = array.dtype
         if (
             dtype is None
             or dtype.itemsize != array.itemsize
+            # Only raw bytes and unsigned integers stand for the bits of another type.
+            or not (array.dtype.kind in "uV" or array.dtype.name == dtype.name)
             or array.dtype.names
+            or (array.dtype.kind == "V" and dtype != shape.type.dtype)
             or (self.devices and array.shape[:1] != (self.devices,))
         ):
             stated = f", stated to be {declared}" * (declared is not None)
+            own = dtype if declared is None else array.dtype
             raise InputError(
-                f"{self.name}: {key} is {array.dtype}{list(array.shape)}{stated}, but the module "
+                f"{self.name}: {key} is {own}{list(array.shape)}{stated}, but the module "
                 f"needs {shape}{f' for each of {self.devices} devices' * bool(self.devices)}"
             )
-        if declared is None and array.dtype.kind == "V" and array.itemsize == 1:
-            self._check_untyped(key, shape)
         native = array.astype(array.dtype.newbyteorder("="), copy=False)
         return native.view(dtype.newbyteorder("="))
 
     def _by_device(
         self, prefix: str, keys: list[str], shapes: Sequence[Shape]
     ) -> list[list[Array]]:
-        declared = iter(np.ravel(self.arrays.get(f"{prefix}_types", [])).tolist())
-        pairs = zip(keys, shapes, strict=True)
-        leaves = [self._typed(key, shape, next(declared, None)) for key, shape in pairs]
+        declared = np.ravel(self.arrays.get(f"{prefix}_types", [None] * len(keys))).tolist()
+        if len(declared) != len(keys):
+            raise InputError(
+                f"{self.name}: {prefix}_types names {len(declared)} types for {len(keys)} arrays"
+            )
+        leaves = list(map(self._typed, keys, shapes, declared))
         return [[x[device, ...] for x in leaves] for device in range(self.devices)] or [leaves]
 
     def _has_device_axis(self, keys: list[str], shapes: Sequence[Shape]) -> bool:

@@ -8,16 +8,13 @@ import numpy as np
 from ..ir import InputError, element_type
 from .storage import Array
 
-_CLOSE = {"f64": 1e-10, "f32": 1e-4, "f16": 4e-3, "bf16": 2e-2}
-"""Relative errors that another right implementation's rounding may cause."""
-
 
 def _ordinal(x: Array) -> Array:
     bits, sign = x.view(f"u{x.itemsize}").astype(object), 1 << element_type(x.dtype).bits - 1
     return np.where(bits < sign, bits, sign - bits)
 
 
-def _float_matches(actual: Array, expected: Array, kind: str, limit: float) -> tuple[Array, Array]:
+def _float_matches(actual: Array, expected: Array, kind: str, limit: float) -> Array:
     got, want = actual.astype(np.float64), expected.astype(np.float64)
     equal, error = (got == want) | (np.isnan(got) & np.isnan(want)), np.abs(got - want)
     scale = np.abs(want).max(initial=0, where=np.isfinite(want))
@@ -26,13 +23,13 @@ def _float_matches(actual: Array, expected: Array, kind: str, limit: float) -> t
     elif kind != "eq":
         distance = np.abs(_ordinal(actual) - _ordinal(expected)) if kind == "ulp" else error
         equal |= np.isfinite(error) & (distance <= limit * (scale if kind == "scaled" else 1))
-    slack = 0 if kind in ("bits", "scaled") else _CLOSE.get(element_type(expected.dtype).name, 0)
-    return equal, equal | (error < slack * np.maximum(np.abs(want), scale / 100))
+    return equal
 
 
 def compare(
     actual: Array, expected: Array, check: str
-) -> tuple[Literal["pass", "close", "fail"], str]:
+) -> tuple[Literal["pass", "miss", "fail"], str]:
+    """Return `miss` if only floats differ, under a check that other rounding may excuse."""
     asked = re.fullmatch(r"(bits|eq)|(ulp|abs|scaled):(\d+\.?\d*(?:e[-+]?\d+)?)", check)
     if not asked:
         raise InputError(f"check must be bits, eq, ulp:N, abs:X or scaled:X, not {check!r}")
@@ -47,17 +44,13 @@ def compare(
         np.ascontiguousarray(x).reshape(-1).view(element.dtype) for x in (actual, expected)
     )
     with np.errstate(all="ignore"):
-        right, close = (
-            _float_matches(got, want, asked[1] or asked[2], float(asked[3] or 0))
-            if element.is_float
-            else [got == want] * 2
-        )
+        kind, limit = asked[1] or asked[2], float(asked[3] or 0)
+        right = _float_matches(got, want, kind, limit) if element.is_float else got == want
     if right.all():
         return "pass", ""
-    wrong = ~right if close.all() else ~close
-    first = int(wrong.argmax())
+    first = int(right.argmin())
     return (
-        "close" if close.all() else "fail",
-        f"{wrong.sum()} of {wrong.size} values differ under {check}; "
+        "miss" if element.is_float and kind not in ("bits", "scaled") else "fail",
+        f"{(~right).sum()} of {right.size} values differ under {check}; "
         f"at {first}, got {got[first]} for {want[first]}",
     )

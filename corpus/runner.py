@@ -1,14 +1,11 @@
-"""Runs folders of cases on an executor that it is handed."""
+"""Runs folders of cases on an executor."""
 
 import fnmatch
-import multiprocessing
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +23,6 @@ from ..ir import (
     VerifyError,
     verify,
 )
-from ..ir.limiting import Limits, current_limits, limits
 from ..ir.outputs import protect_input
 from ..ir.values import flatten
 from .case import Case, load_case
@@ -35,8 +31,8 @@ from .checks import compare
 Executor = Callable[[Module, Sequence[Sequence[Any]]], Sequence[Any]]
 """Gives one result for each device's arguments."""
 
-_FEW_CASES = 8
-"""Too few to be worth starting workers for."""
+Objection = Callable[[Case, Sequence[Any]], str]
+"""Says why results that miss a case's check are wrong, or nothing if rounding explains them."""
 
 BUNDLED = Path(__file__).with_name("cases")
 
@@ -53,9 +49,6 @@ class Outcome:
     """Each opcode with each element type that it works on."""
 
 
-_Work = Callable[[tuple[str, Path]], Outcome | None]
-
-
 def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
     """By name: a case's path from the folder that was given, that folder's name included."""
     found = {}
@@ -64,7 +57,10 @@ def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
     ):
         if not root.exists():
             raise InputError(f"there is no {root}")
-        for path in sorted(root.rglob("*.hlo")) if root.is_dir() else [root]:
+        files = sorted(root.rglob("*.hlo")) if root.is_dir() else [root]
+        if not files:
+            raise InputError(f"there is no case in {root}")
+        for path in files:
             name = path.relative_to(root.parent).with_suffix("").as_posix()
             found[name if found.get(name, path) == path else str(path.with_suffix(""))] = path
             protect_input(path, path.with_suffix(".npz"))
@@ -100,9 +96,15 @@ def _typed_opcodes(module: Module) -> Iterator[tuple[str, str]]:
         yield from ((op.opcode, name) for name in names)
 
 
-def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]) -> Outcome | None:
-    """None if the case uses none of the opcodes that were asked for."""
+def run_case(
+    execute: Executor,
+    opcodes: frozenset[str],
+    named: tuple[str, Path],
+    objection: Objection | None = None,
+) -> Outcome | None:
+    """Return None if the case uses none of the opcodes. Only an `objection` can give `close`."""
     (name, path), used, typed, started = named, (), (), time.perf_counter()
+    reason = ""
     try:
         case = load_case(path)
         verify(case.module)
@@ -110,7 +112,12 @@ def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]
         if opcodes and opcodes.isdisjoint(used):
             return None
         typed = tuple(sorted(set(_typed_opcodes(case.module))))
-        status, detail = _worst_difference(case, execute(case.module, case.device_args))
+        results = execute(case.module, case.device_args)
+        status, detail = _worst_difference(case, results)
+        if status == "miss" and objection and not (reason := objection(case, results)):
+            status = "close"
+        elif status == "miss":
+            status, detail = "fail", f"{detail}; {reason}" if reason else detail
     except UnsupportedError as error:
         status, detail = "unsupported", str(error)
     except (InputError, ParseError, VerifyError, LimitError) as error:
@@ -120,50 +127,25 @@ def run_case(execute: Executor, opcodes: frozenset[str], named: tuple[str, Path]
     return Outcome(name, status, detail, used, time.perf_counter() - started, typed)
 
 
-def _within(in_force: Limits, work: _Work, named: tuple[str, Path]) -> Outcome | None:
-    with limits(**asdict(in_force)):
-        return work(named)
-
-
-def _in_workers(work: _Work, cases: list[tuple[str, Path]], jobs: int) -> Iterator[Outcome | None]:
-    """If a worker dies, the next case is run alone, to learn whether it was the cause."""
-    work, done, is_suspect = partial(_within, current_limits(), work), 0, False
-    while done < len(cases):
-        batch = cases[done : done + 1] if is_suspect else cases[done:]
-        pool = ProcessPoolExecutor(min(jobs, len(batch)), multiprocessing.get_context("spawn"))
-        try:
-            for outcome in pool.map(work, batch):
-                done += 1
-                yield outcome
-            is_suspect = False
-        except BrokenProcessPool:
-            if is_suspect:
-                done += 1
-                yield Outcome(batch[0][0], "fail", "the process that ran it died")
-            is_suspect = not is_suspect
-        finally:
-            pool.shutdown(cancel_futures=True)
+def as_reported(outcome: Outcome, expected_failures: Sequence[str], strict: bool) -> Outcome:
+    """Apply the list of expected failures. With `strict`, a case that is only close fails."""
+    status = "fail" if strict and outcome.status == "close" else outcome.status
+    if status != "invalid" and matches(outcome.name, expected_failures):
+        status = "unexpected-pass" if status in ("pass", "close") else "expected-fail"
+    return replace(outcome, status=status)
 
 
 def run_cases(
     cases: dict[str, Path],
     execute: Executor,
     *,
-    jobs: int = 1,
     opcodes: Iterable[str] = (),
     expected_failures: Sequence[str] = (),
-    strict: bool = False,
 ) -> Iterator[Outcome]:
-    """With several `jobs`, the executor must be picklable. With `strict`, close is not enough."""
-    work, named = partial(run_case, execute, frozenset(opcodes)), list(cases.items())
-    is_parallel = jobs > 1 and len(named) > _FEW_CASES
-    for outcome in filter(
-        None, _in_workers(work, named, jobs) if is_parallel else map(work, named)
-    ):
-        status = "fail" if strict and outcome.status == "close" else outcome.status
-        if status != "invalid" and matches(outcome.name, expected_failures):
-            status = "unexpected-pass" if status in ("pass", "close") else "expected-fail"
-        yield replace(outcome, status=status)
+    """Run cases in this process. Each is held to its own check, so none is `close`."""
+    for outcome in map(partial(run_case, execute, frozenset(opcodes)), cases.items()):
+        if outcome:
+            yield as_reported(outcome, expected_failures, strict=True)
 
 
 def by_opcode(outcomes: Iterable[Outcome]) -> dict[str, Counter[str]]:
@@ -181,10 +163,6 @@ _JUNIT_TAGS = {
     "unsupported": "skipped",
     "expected-fail": "skipped",
 }
-
-
-def junit_xml(outcomes: Sequence[Outcome], suite: str) -> bytes:
-    return junit_suites({suite: outcomes})
 
 
 def junit_suites(suites: Mapping[str, Sequence[Outcome]]) -> bytes:

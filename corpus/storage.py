@@ -23,7 +23,15 @@ def _read_array(file: IO[bytes], path: Path, bytes_so_far: int) -> Array:
     """The header comes first, since it may claim any size."""
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    dims, _, dtype = read_header(file)
+    try:
+        dims, _, dtype = read_header(file)
+    except ValueError as error:
+        if "'<f1'" not in str(error):
+            raise
+        raise ValueError(
+            "NumPy cannot read back the float8_e5m2 arrays that it saves; save x.view(np.uint8), "
+            'and name the types in the .npz, as with arg_types=["float8_e5m2"]'
+        ) from None
     if dtype.hasobject:
         raise ValueError("it is not a plain .npz or .npy file, but holds pickled objects")
     size = bytes_so_far + math.prod(dims) * dtype.itemsize

@@ -3,6 +3,7 @@
 pytest loads this file on every run, so it imports the rest of hlocheck only once it meets a case.
 """
 
+import zipfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -52,8 +53,25 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(str(error)) from None
 
 
+def _is_case(path: Path, is_asked_for: bool) -> bool:
+    """Any project may have a module beside its inputs. Only a case also has its results."""
+    try:
+        with zipfile.ZipFile(path.with_suffix(".npz")) as archive:
+            names = set(archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        # If it is a damaged case, it has to fail and not vanish.
+        from .findings.records import is_finding
+
+        return is_asked_for or is_finding(path)
+    return "out0.npy" in names or {"version.npy", "structure.npy", "check.npy"} <= names
+
+
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.suffix == ".hlo" and file_path.with_suffix(".npz").is_file():
+    if file_path.suffix != ".hlo" or not file_path.with_suffix(".npz").is_file():
+        return None
+    is_named = parent.session.isinitpath(file_path)
+    is_asked_for = any(_setting(parent.config, name) for name in _LISTS)
+    if is_named or _is_case(file_path, is_asked_for):
         return CaseFile.from_parent(parent, path=file_path)
     return None
 
@@ -111,11 +129,11 @@ class CaseItem(pytest.Item):
             pytest.fail(detail, pytrace=False)
 
     def _compare(self) -> tuple[str, str]:
-        from ..corpus.runner import run_case
         from .backends import get_backend
+        from .judging.cases import run_judged
 
         backend = get_backend(self.name, **_options(self.config))
-        outcome = run_case(backend.run, frozenset(), (self.path.stem, self.path))
+        outcome = run_judged(backend, frozenset(), (self.path.stem, self.path))
         assert outcome
         return outcome.status, outcome.detail
 

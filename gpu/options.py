@@ -84,7 +84,7 @@ class Options:
                     f"{name} must be one of {', '.join(map(str, choices))}, "
                     f"not {getattr(self, name)!r}"
                 )
-        for name in ("tf32", "fp8", "autotune", "partition"):
+        for name in (x.name for x in fields(self) if x.type in (bool, bool | None)):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.host_size is not None and (
@@ -102,10 +102,15 @@ class Options:
         for name in settings.keys() - known:
             raise InputError(f"unknown gpu option {name!r}; the options are {', '.join(known)}")
         disable = settings.get("disable", ())
+        names = (
+            disable
+            if isinstance(disable, list | tuple | set | frozenset)
+            else str(disable).split(",")
+        )
         return Options(
             **{
                 **settings,
-                "disable": tuple(disable.split(",") if isinstance(disable, str) else disable),
+                "disable": tuple(filter(None, map(str.strip, names))),
             }
         )
 

@@ -106,18 +106,18 @@ def implied_devices(module: Module) -> int:
             replicas = max(replicas, -(-count // partitions))
         elif "channel_id" not in op.attributes or op.opcode in HAS_GLOBAL_IDS:
             replicas = max(replicas, count)
-    _require_few_devices(module, replicas * partitions)
+    require_few_devices(module, replicas * partitions)
     return replicas * partitions
 
 
-def _require_few_devices(module: Module, devices: int) -> None:
+def require_few_devices(module: Module, devices: int) -> None:
     what = f"{module.name} would run on {{}} devices"
     current_limits().require("max_devices", devices, what, module.location)
 
 
 def device_grid(module: Module, devices: int) -> tuple[int, int]:
     """The replicas and partitions of a run on this many devices."""
-    _require_few_devices(module, devices)
+    require_few_devices(module, devices)
     replicas, extra = divmod(devices, module.num_partitions)
     if extra or replicas < 1 or module.replica_count not in (1, replicas):
         raise InputError(

@@ -2,13 +2,15 @@
 
 import os
 import re
+import time
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from hlocheck import corpus, ir, ref
+from hlocheck import corpus, ir
 from hlocheck.corpus.runner import BUNDLED
+from hlocheck.difftest.backends import GpuBackend, ReferenceBackend
 from hlocheck.gpu.codegen import nvrtc
 
 
@@ -46,5 +48,29 @@ def judged(examples, check, most):
     return sum(map(bool, verdicts)) / len(verdicts)
 
 
-def die_on_the_first(module, device_args):
-    return os._exit(1) if module.name == "case0" else ref.run_replicated(module, device_args)
+class Unreliable(ReferenceBackend):
+    """Its process dies on a module named case0, and hangs on one named case2."""
+
+    def run(self, module, device_args):
+        if module.name == "case0":
+            os._exit(1)
+        time.sleep(1000 * (module.name == "case2"))
+        return super().run(module, device_args)
+
+
+class WrongWhenFused(GpuBackend):
+    """Each kernel adds 1 to its result, unless fusion is disabled."""
+
+    def run_observed(self, module, device_args, observe):
+        is_wrong = len(module.entry.root.operands) == 1 and "fusion" not in self.options.get(
+            "disable", ()
+        )
+
+        def tampered(op, operands, result):
+            observe(op, operands, result + is_wrong)
+
+        (result,) = super().run_observed(module, device_args, observe and tampered)
+        return [result + 1 if is_wrong else result]
+
+    def describe_kernel(self, op):
+        return f"kernel, which has {len(op.attr('calls').instructions)} instructions"

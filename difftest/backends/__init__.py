@@ -10,6 +10,8 @@ from .base import Backend
 from .command import CommandBackend
 from .iree import IreeBackend
 from .local import GpuBackend, ReferenceBackend
+from .options import checked_truth
+from .pass_names import with_checked_passes
 from .pjrt import PjrtBackend
 from .xla import XlaBackend
 from .xla_gpu import XlaGpuBackend
@@ -28,8 +30,8 @@ def _reference(**options: Any) -> Backend:
 _BUILT_IN: dict[str, Callable[..., Backend]] = {
     "gpu": lambda **options: GpuBackend(options),
     "ref": _reference,
-    "xla": XlaBackend,
-    "xla-gpu": XlaGpuBackend,
+    "xla": with_checked_passes(XlaBackend, "llvm-optimization"),
+    "xla-gpu": with_checked_passes(XlaGpuBackend, "llvm-optimization", "triton-gemm"),
     "iree": IreeBackend,
     "pjrt": PjrtBackend,
     "command": CommandBackend,
@@ -46,7 +48,7 @@ def get_backend(backend: str | Backend, **options: Any) -> Backend:
     """
     if not isinstance(backend, str):
         return backend
-    if options.pop("isolated", False):
+    if checked_truth("isolated", options.pop("isolated", False)):
         from .isolated import IsolatedBackend
 
         return IsolatedBackend.of(backend, **options)

@@ -199,4 +199,5 @@ class HasScript(Protocol):
 
 
 def split_names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(filter(None, names.split(",") if isinstance(names, str) else names))
+    listed = names if isinstance(names, list | tuple | set | frozenset) else str(names).split(",")
+    return tuple(filter(None, map(str.strip, listed)))

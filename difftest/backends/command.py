@@ -1,23 +1,22 @@
 """Any program that takes a module and its arguments in files, and writes the results to one."""
 
-import contextlib
 import os
 import re
 import shlex
 import shutil
-import signal
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ...corpus.case import Case, load_results, save_arrays
 from ...ir import ExecutionError, InputError, Module, UnsupportedError
+from ...ir.devices import require_few_devices
 from ...ir.readers.jax_bridge import with_device_counts
 from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import checked_arguments
 from ..bounds.profile import profile_named
-from ..process.supervisor import WorkerLostError, death
+from ..process.programs import run_program
+from ..process.supervisor import death
 from .base import DeviceArgs, Traits
 from .foreign import DEFAULT_TIMEOUT, MLIR_PATTERNS, checked_timeout
 from .xla import XlaBackend
@@ -57,7 +56,7 @@ class CommandBackend:
             self.words = shlex.split(str(run))
         except ValueError as error:
             raise InputError(f"cannot read run={run}: {error}") from None
-        if self.words and not _PLACES.search(run):
+        if self.words and not _PLACES.search(str(run)):
             self.words += ["{module}", "{inputs}", "{outputs}"]
         self.suffix, self.timeout = _one_of("format", format, _SUFFIXES), checked_timeout(timeout)
         self.profile, self.device = profile_named(profile), " ".join(self.words[:1])
@@ -74,36 +73,17 @@ class CommandBackend:
         # In a process of its own, since the converter aborts on some modules.
         return with_device_counts(XlaBackend().to_stablehlo(str(portable(module))), module)
 
-    def _call(self, paths: dict[str, Path], log: Path) -> int:
-        words = [_PLACES.sub(lambda found: str(paths[found[1]]), word) for word in self.words]
-        with log.open("wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            try:
-                process = subprocess.Popen(words, start_new_session=True, **streams)
-            except OSError as error:
-                raise InputError(f"cannot run {words[0]}: {error.strerror}") from None
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            raise WorkerLostError("hang", f"no answer within {self.timeout:g} s") from None
-        finally:
-            with contextlib.suppress(OSError, AttributeError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.wait()
-
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         self.require_available()
+        require_few_devices(module, max(len(device_args), module.num_partitions))
         arrays = [flat_arguments(checked_arguments(module, args)) for args in device_args]
         with tempfile.TemporaryDirectory() as folder:
             names = {"module": f"module{self.suffix}", "inputs": "in.npz", "outputs": "out.npz"}
-            paths, log = (
-                {key: Path(folder, name) for key, name in names.items()},
-                Path(folder, "log"),
-            )
+            paths = {key: Path(folder, name) for key, name in names.items()}
             paths["module"].write_text(self._text(module), encoding="utf-8")
             save_arrays(paths["inputs"], Case(module, arrays))
-            status, said = self._call(paths, log), log.read_text("utf-8", "replace")
+            words = [_PLACES.sub(lambda found: str(paths[found[1]]), word) for word in self.words]
+            status, said = run_program(words, self.timeout)
             if status == _REFUSED:
                 raise UnsupportedError(said.strip()[-2000:] or f"{self.device} refuses it")
             if status:

@@ -1,7 +1,6 @@
 """What the backends share whose compiler runs in a process of its own, under any Python."""
 
 import ast
-import atexit
 import contextlib
 import os
 import shutil
@@ -64,13 +63,6 @@ def shared_process(runner: str, python: str, environment: dict[str, str]) -> Run
     # A forked process must not talk over its parent.
     key = (os.getpid(), runner, python, *sorted(environment.items()))
     return _processes.setdefault(key, RunnerProcess(runner, python, environment, [RUNNERS]))
-
-
-@atexit.register
-def _stop_processes() -> None:
-    for (owner, *_), process in list(_processes.items()):
-        if owner == os.getpid():
-            process.stop()
 
 
 def runner_source(runner: str, *unwanted: str) -> str:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from ...gpu.options import CHOICES, Options, Topology
 from ...gpu.passes import OPTIONAL_PASSES, run_passes
 from ...gpu.passes.dynamic import is_dynamic
 from ...gpu.program import PartitionedProgram
-from ...ir import Module, UnsupportedError, parse
+from ...ir import InputError, Module, UnsupportedError, parse
 from ...ir.devices import is_sharded
+from ...ir.outputs import write_output
 from ..bounds import Profile
 from .base import Backend, DeviceArgs, Traits, split_names
+from .options import checked_truth
 from .plans import draw_options
 
 
@@ -85,6 +88,10 @@ class GpuBackend:
         return {**vars(self), "_last": None}
 
     def __post_init__(self) -> None:
+        checked_truth("simulator_peer_access", self.options.get("simulator_peer_access", False))
+        for name in ("simulator_seed", "simulator_nccl_version"):
+            if not isinstance(value := self.options.get(name) or 0, Integral):
+                raise InputError(f"{name} must be a whole number, not {value!r}")
         tf32 = partial(may_use_tf32, setting=self.options.get("tf32"))
         self.profile = replace(
             self.profile,
@@ -121,7 +128,7 @@ class GpuBackend:
     def dump(self, module: Module, device_args: DeviceArgs, folder: Path) -> None:
         for n, (name, stage, _) in enumerate(_stages(module, self.options)):
             file = folder / f"module_0000.{n:04}.gpu.after_{name}.before_the-next.txt"
-            file.write_text(str(stage), "utf-8")
+            write_output(file, str(stage))
 
     def preview(self) -> Backend:
         return _AfterPasses(options=self.options)

@@ -7,19 +7,29 @@ from typing import Any
 from ...ir import InputError
 
 _TRUTH = {"true": True, "false": False}
+_LISTS = {"disable": ",", "xla_disable_hlo_passes": ",", "flags": " "}
+"""Options that add up when they are repeated, with their separators. Of others, the last wins."""
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     options = {}
     for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not (name and equals):
             raise InputError(f"write NAME=VALUE, not {pair!r}")
-        words = {"true": True, "false": False}
-        options[name.replace("-", "_")] = (
-            int(text) if text.isdecimal() else words.get(text.lower(), text)
-        )
+        name = name.replace("-", "_")
+        if name in _LISTS:
+            options[name] = _LISTS[name].join(filter(None, [options.get(name), text]))
+        else:
+            options[name] = int(text) if text.isdecimal() else _TRUTH.get(text.lower(), text)
     return options
+
+
+def checked_truth(name: str, value: Any) -> bool:
+    """Refuse words such as `no` and `off`, which Python would take for true."""
+    if value not in (False, True):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 def parse_backend(text: str) -> tuple[str, dict[str, Any]]:

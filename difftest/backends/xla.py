@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ExecutionError, HloError, InputError, Module, UnsupportedError, parse
-from ...ir.devices import device_grid, is_global
+from ...ir.devices import device_grid, is_global, require_few_devices
 from ...ir.ops.external import callback_index, is_python_callback
 from ...ir.readers.portable import flat_arguments, nested_result, portable
 from ...ir.values import array_leaves, checked_arguments, flatten
@@ -185,6 +185,7 @@ class XlaBackend:
         is_whole = count == 1 and module.num_partitions > 1 and is_global(module)
         if is_whole:
             grid = 1, module.num_partitions
+            require_few_devices(module, module.num_partitions)
         else:
             grid = device_grid(module, count) if count > 1 else (1, 1)
         is_partitioned = grid[1] > 1 and not is_whole

@@ -1,6 +1,8 @@
 """`hlocheck corpus`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,13 @@ import click
 
 from ...corpus import runner
 from ...ir import InputError
+from ...ir.ops import RULES
 from ...ir.outputs import write_output
-from ..backends import get_backend
+from ...ir.readers.contents import read_text
+from ...ir.scanner import suggestion
+from ..backends import backend_names, get_backend
 from ..backends.options import parse_backend
+from ..judging.cases import run_in_workers
 from ..report.conformance import Conformance, write_conformance
 from .common import (
     Status,
@@ -34,11 +40,24 @@ _STATUSES = {
 }
 
 
-def _expected_of(backend: str, lines: Sequence[str]) -> list[str]:
-    """A line that starts with `NAME: ` is for that backend alone."""
-    entries = (line.partition("#")[0].strip().rpartition(": ") for line in lines)
-    owners = ("", backend, backend.split()[0])
-    return [glob.strip() for owner, _, glob in entries if glob and owner in owners]
+def _expected_failures(path: Path, cases: Collection[str]) -> list[tuple[str, str]]:
+    """Read each entry's backend, which may be empty, and its glob.
+
+    An entry that fits no case is named, because a misspelt one would do nothing in silence.
+    """
+    entries = []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        owner, _, glob = re.sub(r"(^|\s)#.*", "", line).strip().rpartition(": ")
+        if not (glob := glob.strip().strip("\"',").replace("\\", "/")):
+            continue
+        glob, name = re.sub(r"^\./|\.(hlo|npz)$", "", glob), owner.strip().partition(" ")[0]
+        if name and ":" not in name and name not in backend_names():
+            hint = suggestion(name, backend_names())
+            raise InputError(f"{path}:{number}: there is no backend {name!r}{hint}")
+        if not any(runner.matches(case, [glob]) for case in cases):
+            click.echo(f"{path}:{number}: {glob!r} fits no case in these folders", err=True)
+        entries.append((owner.strip(), glob))
+    return entries
 
 
 def _to_json(result: Conformance) -> dict[str, Any]:
@@ -94,7 +113,7 @@ def _print(result: Conformance, by_opcode: bool) -> None:
 )
 @click.option(
     "--expected-failures",
-    type=click.File(encoding="utf-8-sig", errors="replace"),
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
     help="A file of case names or globs, one a line.",
 )
 @click.option("--strict", is_flag=True, help="Fail a case that is only close.")
@@ -104,6 +123,14 @@ def _print(result: Conformance, by_opcode: bool) -> None:
     "--html",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write a table of conformance by opcode and type.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="A case that takes longer fails.",
 )
 @jobs_option
 @json_option
@@ -115,40 +142,47 @@ def corpus(
     patterns: tuple[str, ...],
     exclude: tuple[str, ...],
     ops: tuple[str, ...],
-    expected_failures: Any,
+    expected_failures: Path | None,
+    strict: bool,
+    jobs: int,
+    timeout: float,
     by_opcode: bool,
     junit: Path | None,
     html: Path | None,
     as_json: bool,
-    **how: Any,
 ) -> Status:
     """Run folders of cases, or the project's own, on one backend or several."""
 
-    executors = {}
+    for opcode in (opcode for opcode in ops if opcode not in RULES):
+        raise InputError(f"there is no opcode {opcode!r}{suggestion(opcode, RULES)}")
+    chosen = {}
     for text in backends:
         name, own = parse_backend(text)
-        executors[text] = get_backend(name, **options | own)
-        executors[text].require_available()
+        executor = get_backend(name, **options | own)
+        executor.require_available()
+        chosen[text] = name, options | own, executor.device
     wanted, unwanted = (
         [f"*{pattern}*" for pattern in given] for given in (patterns or ["*"], exclude)
     )
+    every = runner.find_cases(folders)
     cases = {
         name: path
-        for name, path in runner.find_cases(folders).items()
+        for name, path in every.items()
         if runner.matches(name, wanted) and not runner.matches(name, unwanted)
     }
-    lines, results = list(expected_failures or ()), []
-    for text, executor in executors.items():
-        known, outcomes = _expected_of(text, lines), []
-        with progress(len(cases)) as update:
-            for outcome in runner.run_cases(
-                cases, executor.run, opcodes=ops, expected_failures=known, **how
-            ):
-                outcomes.append(outcome)
+    entries, results = _expected_failures(expected_failures, every) if expected_failures else [], []
+    for text, (name, settings, device) in chosen.items():
+        known, outcomes = [glob for owner, glob in entries if owner in ("", text, name)], []
+        found = run_in_workers(
+            cases, name, settings, jobs=jobs, timeout=timeout, opcodes=frozenset(ops)
+        )
+        with progress(len(cases)) as update, closing(found):
+            for outcome in found:
+                outcomes.append(runner.as_reported(outcome, known, strict))
                 update(len(outcomes), f"{text}: {len(outcomes):,} of {len(cases):,} cases")
         if not outcomes:
             raise InputError("no case was found that fits")
-        results.append(Conformance(text, executor.device, outcomes))
+        results.append(Conformance(text, device, outcomes))
         if not as_json:
             _print(results[-1], by_opcode)
     if junit:

@@ -29,6 +29,7 @@ from .common import (
 from .limits import limit_options
 from .loading import module_and_inputs
 from .progress import activity
+from .saving import save_pair, saving_on_interrupt
 
 
 def _page(
@@ -92,10 +93,14 @@ def diff(
                     subject, device_args, executor, policy, against=against, **made_up
                 )
             row, text = {"file": file, **asdict(verdict)}, str(verdict)
-            if out and verdict.verdict == "fail" and not original:
-                finding = record(
-                    Run(module, device_args, options), backend, verdict, out, policy=policy
-                )
+            if out and verdict.verdict == "fail" and against:
+                run = Run(subject, device_args, options)
+                row["replay"] = save_pair(run, against, backend, policy, out)
+                text += f"\nsaved both modules, not reduced; replay with\n  {row['replay']}"
+            elif out and verdict.verdict == "fail":
+                with saving_on_interrupt(out, backend, policy):
+                    run = Run(module, device_args, options)
+                    finding = record(run, backend, verdict, out, policy=policy)
                 row["finding"] = asdict(finding)
                 write_lone_bug_report(finding)
                 text += (

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from ... import corpus, ir
-from ...ir import Module, Source
+from ...ir import InputError, Module, Source
 from ...ir.demands import require_small_arrays
 from ...ir.devices import device_grid
 from ...ir.errors import SymbolicShapeError
@@ -46,7 +46,10 @@ def module_and_inputs(
         require_small_arrays(module)
         module = with_filled_constants(module, seed)
     if inputs:
-        return module, inputs_for(module, inputs)
+        device_args = inputs_for(module, inputs)
+        if devices not in (None, len(device_args)):
+            raise InputError(f"--devices is {devices}, but {inputs} is for {len(device_args)}")
+        return module, device_args
     if devices and devices > 1:
         device_grid(module, devices)
     return module, None

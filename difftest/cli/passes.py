@@ -11,7 +11,7 @@ import click
 
 from ...ir import InputError, Module
 from ..backends import get_backend
-from ..passes.dumps import dumped_modules
+from ..passes.dumps import dumped_modules, what_is_missing
 from ..passes.search import PassVerdict, first_wrong_pass, through_backend
 from ..process.progress import listening
 from .common import (
@@ -47,6 +47,10 @@ def _of_folder(
             continue
         with activity(name) as say, listening(say):
             found = first_wrong_pass(name, stages, arguments, seed, devices)
+        if found.verdict == "pass" and (missing := what_is_missing(stages)):
+            found = PassVerdict(
+                name, "inconclusive", f"{missing}; as far as it goes, {found.message}"
+            )
         yield found
 
 
@@ -74,6 +78,8 @@ def passes(
     files, so it may come from any hardware.
     """
     made_up = {"seed": given["seed"], "devices": given["devices"]}
+    if backend and only:
+        raise InputError("--module chooses from a dump; for one of a file's, write FILE#name")
     if backend:
         executor = get_backend(backend, **options)
         with activity(path) as say, listening(say):

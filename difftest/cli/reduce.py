@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ...corpus import load_case
-from ...corpus.case import save_case
 from ...ir import HloError, InputError, UnsupportedError
 from ..backends import Backend, get_backend
 from ..evidence.policy import Policy
@@ -19,14 +19,16 @@ from ..inputs.arguments import make_inputs
 from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..reducer.edits import much_smaller
-from ..reducer.predicates import CommandTest, as_case
+from ..reducer.predicates import CommandTest
 from ..reducer.search import LARGE, shrink
 from ..transform.runs import Run
 from .common import Status, backend_options, input_options, json_option, policy_options, print_json
 from .limits import limit_options
 from .loading import module_and_inputs
+from .saving import save_reduced, saving_on_interrupt
 
-_COMMAND_SECONDS = 60
+_PATIENCE_SECONDS = 600
+"""Without --timeout, this is how long the command may take on the original module."""
 _ELEMENTS_PER_SECOND = 200_000
 """Roughly, of a check that fails, with its search for the culprit."""
 
@@ -36,15 +38,26 @@ def _left(seconds: float, started: float) -> float:
     return max(seconds - (time.monotonic() - started), seconds / 4)
 
 
-def _by_command(run: Run, command: str, repeat: int, seconds: float, out: Path) -> dict[str, Any]:
-
-    test, started = CommandTest(command, min(seconds, _COMMAND_SECONDS), repeat), time.monotonic()
+def _by_command(
+    run: Run, command: str, repeat: int, seconds: float, timeout: float | None, out: Path
+) -> dict[str, Any]:
+    started = time.monotonic()
+    test = CommandTest(command, timeout or max(seconds, _PATIENCE_SECONDS), repeat)
     if (status := test.failure(run)) is None:
         raise InputError(f"there is nothing to reduce: `{command}` exits with 0, and must fail")
+    if timeout is None:
+        if status == "hang":
+            raise InputError(
+                f"`{command}` has not ended after {test.timeout:g} s; if that is the failure, "
+                "say with --timeout after how many seconds it counts as a hang"
+            )
+        # An edit may make the command hang, which is not the failure that is being kept.
+        test.timeout = 10 + 10 * (time.monotonic() - started)
     run = shrink(run, lambda candidate: test.failure(candidate) == status, _left(seconds, started))
-    path = out / f"reduced-{run.fingerprint().hex()[:10]}.hlo"
-    save_case(path, as_case(run))
-    return {"file": str(path), "failure": f"exit status {status}", "run": run}
+    if not run.operations:
+        click.echo(f"`{command}` fails with no instruction left, so suspect the command", err=True)
+    failure = status if isinstance(status, str) else f"exit status {status}"
+    return {"file": str(save_reduced(run, out)), "failure": failure, "run": run}
 
 
 def _failure(
@@ -96,6 +109,12 @@ def _by_backend(
     help="Keep to this command's exit status instead. {} is the module, {inputs} its arrays.",
 )
 @click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="With --test, a run that takes longer is a hang, which counts as a failure.",
+)
+@click.option(
     "--time",
     "seconds",
     type=click.FloatRange(0, min_open=True),
@@ -119,6 +138,7 @@ def reduce(
     options: dict[str, Any],
     policy: Policy,
     command: str | None,
+    timeout: float | None,
     seconds: float,
     out: Path,
     as_json: bool,
@@ -126,17 +146,25 @@ def reduce(
 ) -> Status:
     """Shrink a failing module to a minimal reproducer."""
 
-    started = time.monotonic()
+    started, source = time.monotonic(), click.get_current_context().get_parameter_source("backend")
+    if command is None and timeout:
+        raise InputError("--timeout goes with --test; for a backend, write -O timeout=SECONDS")
+    judges = source != ParameterSource.DEFAULT or options or replace(policy, repeat=None).flags()
+    if command is not None and judges:
+        raise InputError("--test alone decides what fails, so give no backend or tolerance with it")
     module, device_args = module_and_inputs(file, **given)
     made_up = given["seed"], given["devices"]
     out.mkdir(parents=True, exist_ok=True)
     if command is not None:
         run = Run(module, device_args or make_inputs(module, *made_up), options)
-        found = _by_command(run, command, policy.repeat or 1, seconds, out)
+        test = ["--test", command, *policy.flags(), *[f"--timeout={timeout}"] * bool(timeout)]
+        with saving_on_interrupt(out, backend, policy, test):
+            found = _by_command(run, command, policy.repeat or 1, seconds, timeout, out)
     else:
         run, executor = Run(module, device_args or [], options), get_backend(backend, **options)
         failing, verdict = _failure(run, executor, policy, made_up, seconds)
-        found = _by_backend(failing, verdict, backend, policy, _left(seconds, started), out)
+        with saving_on_interrupt(out, backend, policy):
+            found = _by_backend(failing, verdict, backend, policy, _left(seconds, started), out)
     small = found.pop("run")
     if as_json:
         sizes = {"instructions": small.operations, "original_instructions": run.operations}

@@ -30,6 +30,10 @@ class Stage(NamedTuple):
     """The pass has not finished, so the module need not make sense yet."""
 
     def load(self) -> Module:
+        text = read_bytes(str(self.file))
+        # XLA prints the entry last, and what precedes it would pass for a whole module.
+        if b"entry_computation_layout=" in text and b"ENTRY" not in text:
+            raise InputError(f"{self.file} was cut short: it has no ENTRY computation")
         module = load(self.file)
         twin = self.file.with_name(re.sub(r"\.txt(\.gz)?$", ".hlo.pb", self.file.name))
         if elided_constant_error(module) and twin != self.file and twin.exists():
@@ -78,6 +82,19 @@ def dumped_modules(folder: Path) -> dict[str, list[Stage]]:
             "--xla_dump_large_constants'"
         )
     return {module: list(_stages(files)) for module, files in groups.items()}
+
+
+def what_is_missing(stages: Sequence[Stage]) -> str:
+    """Say why these stages are not a whole compilation, or return an empty string."""
+    first, last = (_NAME.fullmatch(stage.file.name) for stage in (stages[0], stages[-1]))
+    if not (last and last["last"]):
+        return (
+            f"the dump was cut short: it ends with {stages[-1].file.name}, and has no "
+            "after_optimizations file"
+        )
+    if not (first and first["first"]):
+        return "the dump has no before_optimizations file, so its first passes cannot be judged"
+    return ""
 
 
 def changing(stages: Sequence[Stage]) -> Iterator[Stage]:

@@ -1,8 +1,9 @@
-"""`python serve.py MODULE FOLDER` answers calls to a module's functions, over its standard streams.
+"""`python serve.py MODULE [FOLDER…]` answers calls to a module's functions, on standard streams.
 
 It imports nothing of hlocheck, so it runs under any Python. Importing a compiler takes a second,
 and compilers abort often under a fuzzer. So on Linux a child does the work, and this process
-reports its death and forks another. It also kills them all if its owner goes away.
+reports its death and forks another. If its owner goes away, it removes their temporary files and
+kills them all.
 """
 
 import contextlib
@@ -12,8 +13,10 @@ import json
 import mmap
 import os
 import select
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -72,6 +75,8 @@ def _fork(serve: Callable[[], None], requests: IO[bytes], replies: IO[bytes], bu
         hang_ups.register(watched, 0)
         hang_ups.register(requests, 0)
         if any(descriptor != watched for descriptor, _ in hang_ups.poll()):
+            os.kill(child, signal.SIGKILL)
+            shutil.rmtree(tempfile.tempdir or "", ignore_errors=True)
             os.killpg(0, signal.SIGKILL)
         os.close(watched)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -90,6 +95,8 @@ def main() -> None:
     # What the work prints or reads must not touch the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # A process that is killed cannot clean up, so all its temporary files go in one folder.
+    tempfile.tempdir = os.environ.pop("HLOCHECK_SCRATCH")
     try:
         wire = importlib.import_module("wire")
         sys.path[:1] = sys.argv[2:]

@@ -1,7 +1,9 @@
 """A process that is reused, and whose crash or hang is an exception here. `serve.py` runs in it."""
 
+import atexit
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import ExecutionError, UnsupportedError
+from ...ir.readers.contents import decode
 from . import wire
 from .crashes import last_words
 
@@ -30,6 +33,17 @@ def death(status: int, log: str, who: str = "the process") -> WorkerLostError:
     names = {-number: number.name for number in signal.Signals}
     cause, words = names.get(status, f"exit status {status}"), last_words(log, status < 0)
     return WorkerLostError("crash", f"{who} died ({cause}){words}", cause)
+
+
+_running: set["Supervisor"] = set()
+if hasattr(os, "register_at_fork"):  # A forked process must leave its parent's workers alone.
+    os.register_at_fork(after_in_child=_running.clear)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for supervisor in list(_running):
+        supervisor.stop()
 
 
 class Supervisor:
@@ -53,20 +67,26 @@ class Supervisor:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Afresh. Raises OSError, or UnsupportedError if the runner cannot be imported."""
+        """Start anew. Raises OSError, or UnsupportedError if the runner cannot be imported."""
         self.stop()
         # Another interpreter must not import this one's packages.
         foreign = ("PYTHONPATH", "PYTHONHOME") if self.command[0] != sys.executable else ()
         inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONSAFEPATH", *foreign)}
         self._log, self.calls = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
-        self._process = subprocess.Popen(
-            self.command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**inherited, **self.environment},
-            start_new_session=True,
-        )
+        self._scratch = tempfile.mkdtemp(prefix="hlocheck-")
+        try:
+            self._process = subprocess.Popen(
+                self.command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**inherited, **self.environment, "HLOCHECK_SCRATCH": self._scratch},
+                start_new_session=True,
+            )
+        except OSError:
+            os.rmdir(self._scratch)
+            raise
+        _running.add(self)
         self._exchange(None, START_SECONDS)
 
     def call(
@@ -95,6 +115,11 @@ class Supervisor:
                     raise
             return reply["result"]
 
+    def output(self) -> str:
+        """Return what the process has printed since the start of the last call."""
+        self._log.seek(0)
+        return decode(self._log.read())
+
     def interrupt(self) -> None:
         """Kill it and its children. Any thread may call this, any number of times."""
         if (process := self._process) and process.returncode is None:
@@ -111,6 +136,8 @@ class Supervisor:
                 process.__exit__(None, None, None)
             process.wait()
             self._log.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            _running.discard(self)
             self._process = None
 
     def _exchange(self, request: Any, timeout: float) -> dict[str, Any]:
@@ -142,5 +169,4 @@ class Supervisor:
             raise UnsupportedError(reply["refused"])
         if "error" in reply:
             raise ExecutionError(reply["error"])
-        self._log.seek(0)
-        raise death(reply["died"], self._log.read().decode(errors="replace"))
+        raise death(reply["died"], self.output())

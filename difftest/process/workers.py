@@ -12,7 +12,7 @@ from typing import Any
 
 from .supervisor import START_SECONDS, Supervisor, WorkerLostError
 
-ask: Callable[[], Any] | None = None
+ask: Callable[..., Any] | None = None
 """In a worker, `serve.py` sets this."""
 _preparation: Callable[[], object] | None = None
 
@@ -34,6 +34,12 @@ def heartbeat() -> None:
     """In a worker, says that the call is getting on, so that its patience starts again."""
     if ask:
         ask()
+
+
+def tell_owner(*values: Any) -> None:
+    """In a worker, passes values to the `listen` function of the call, and waits for it."""
+    assert ask
+    ask(pickle.dumps(values))
 
 
 def abandon(reason: str) -> None:
@@ -90,15 +96,32 @@ class Worker:
                 self.stop()
                 raise
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], patience: float) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        patience: float,
+        listen: Callable[..., None] | None = None,
+    ) -> Any:
         """Raises what the function raises, or WorkerLostError."""
         self.start()
-        return self._call(function, args, patience)
+        return self._call(function, args, patience, listen)
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], patience: float) -> Any:
+    def _call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        patience: float,
+        listen: Callable[..., None] | None = None,
+    ) -> Any:
+        def answer(told: bytes = b"") -> None:
+            if told and listen:
+                listen(*pickle.loads(told))
+
         request = pickle.dumps((function, args))
         try:
-            value, error = pickle.loads(self._process.call("perform", patience, request=request))
+            reply = self._process.call("perform", patience, answer, request=request)
+            value, error = pickle.loads(reply)
         except WorkerLostError:
             self.stop()  # The child that takes its place has not been prepared.
             raise

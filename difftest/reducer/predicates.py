@@ -1,7 +1,6 @@
 """Reduces a failure while keeping to that failure, however seldom it shows."""
 
 import shlex
-import subprocess
 import tempfile
 import time
 from dataclasses import replace
@@ -16,8 +15,11 @@ from ..evidence.policy import QUICK, Blame, Effort, Policy
 from ..judging import judge
 from ..oracle.verdict import Verdict
 from ..process.crashes import complaint, manner_of_death, source_lines
+from ..process.programs import run_program
+from ..process.supervisor import WorkerLostError
 from ..transform.runs import Run
 from .edits import RESPELT
+from .rescue import note_failing
 from .search import LARGE, shrink
 
 _TRIES_FOR_FLAKINESS = 3
@@ -69,6 +71,7 @@ def reduce_failure(
     run: Run, backend: str | Backend, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
 ) -> Run:
     """Shrink a run that got this verdict."""
+    note_failing(run)
     if seconds <= 0:
         return run
     started = time.monotonic()
@@ -100,16 +103,13 @@ class CommandTest:
     def _status(self, path: Path) -> int | str:
         inputs = str(path.with_suffix(".npz"))
         words = [word.replace("{inputs}", inputs).replace("{}", str(path)) for word in self.words]
-        quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
         try:
-            return subprocess.call(words, timeout=self.timeout, **quiet)  # pyright: ignore
-        except subprocess.TimeoutExpired:
-            return "timeout"
-        except OSError as error:
-            raise InputError(f"cannot run {words[0]}: {error.strerror}") from None
+            return run_program(words, self.timeout).status
+        except WorkerLostError as error:
+            return error.failure
 
     def failure(self, run: Run) -> int | str | None:
-        """The first exit status that is not 0."""
+        """Return the first exit status that is not 0, or `hang` if the timeout passed."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "case.hlo")
             save_case(path, as_case(run))

@@ -14,6 +14,7 @@ from ..transform.surgery import without_calls
 from .aliases import with_aliases_of
 from .edits import DETAILS, STRUCTURE, Attempt, Editor, around, much_smaller
 from .naming import plainly_named
+from .rescue import note_failing
 from .sharding_edits import has_whole_regions
 
 LARGE = 1 << 18
@@ -53,6 +54,8 @@ def shrink(
             return False
         tried.add(fingerprint)
         found = has_whole_regions(candidate.module) >= is_whole and still_fails(candidate)
+        if found:
+            note_failing(candidate)
         if size > LARGE:
             seconds_per_element = (time.monotonic() - started) / size
         return found
@@ -70,6 +73,7 @@ def shrink(
     def not_large(run: Run) -> Run:
         return (run.elements > LARGE and first_success(much_smaller(run), run)) or run
 
+    note_failing(run)
     if seconds <= 0:
         return run
     with limits(**_loop_limits(run)):

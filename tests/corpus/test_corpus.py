@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import make_corpus
 import numpy as np
 import pytest
-from support import bundled, die_on_the_first
+from support import bundled
 
 from hlocheck import corpus, ir
 from hlocheck.corpus import runner
@@ -52,10 +52,10 @@ def test_the_opcode_cases_match_their_source():
         ("bits", [0.0, 8], "fail"),
         ("eq", [0.0, 8], "pass"),
         ("ulp:1", [0, 8.000001], "pass"),
-        ("ulp:1", [0, 8.0001], "close"),
-        ("abs:0.1", [0, 8.2], "fail"),
+        ("ulp:1", [0, 8.0001], "miss"),
+        ("abs:0.1", [0, 8.2], "miss"),
         ("scaled:0.01", [0.07, 8], "pass"),
-        ("abs:9", [np.nan, 8], "fail"),
+        ("abs:9", [np.nan, 8], "miss"),
     ],
 )
 def test_checks(check, got, status):
@@ -71,7 +71,7 @@ def test_expected_failures_filters_and_junit():
     }
     outcomes = list(corpus.run_cases(cases, broken, opcodes=["add"], expected_failures=["*_zeros"]))
     assert [outcome.status for outcome in outcomes] == ["fail", "expected-fail"]
-    suite = ElementTree.fromstring(runner.junit_xml(outcomes, "s"))
+    suite = ElementTree.fromstring(runner.junit_suites({"s": outcomes}))
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("2", "1", "1")
     (fixed,) = corpus.run_cases(
         cases, ReferenceBackend().run, opcodes=["or"], expected_failures=["or_bits"]
@@ -91,11 +91,3 @@ def test_bad_input_files(tmp_path, arrays, words):
     np.savez(tmp_path / "x.npz", **arrays)
     with pytest.raises(ir.InputError, match=words):
         corpus.load_inputs(tmp_path / "x.npz", bundled("opcodes/add_wraps").module)
-
-
-def test_a_case_that_kills_its_worker_fails_alone(tmp_path):
-    for n in range(9):
-        module = ir.parse(f"HloModule case{n}\nx = s32[] constant({n})")
-        corpus.save_case(tmp_path / f"{n}.hlo", corpus.Case(module, [()], [[np.int32(n)]]))
-    outcomes = corpus.run_cases(corpus.find_cases([tmp_path]), die_on_the_first, jobs=2)
-    assert [outcome.status for outcome in outcomes] == ["fail"] + ["pass"] * 8

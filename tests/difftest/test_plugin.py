@@ -82,3 +82,14 @@ def test_findings_fail_until_the_fault_is_fixed_or_muted(tmp_path):
 def test_a_bad_backend_is_a_usage_error(tmp_path):
     status, text = run_pytest(tmp_path, "--hlo-backend", "gppu")
     assert (status, "unknown backend 'gppu'" in text) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_another_projects_module_and_inputs_are_left_alone(tmp_path):
+    for name in ("model", "pointer"):
+        (tmp_path / f"{name}.hlo").write_text(str(binary("add")))
+    np.savez(tmp_path / "model.npz", x=X, y=Y)
+    (tmp_path / "pointer.npz").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "test_own.py").write_text("def test_own(): pass")
+    assert run_pytest(tmp_path) == (0, {"test_own test_own": []})
+    status, tests = run_pytest(tmp_path, "--hlo-backend=ref")
+    assert (status, sorted(tests)) == (1, ["pointer.hlo ref", "test_own test_own"])

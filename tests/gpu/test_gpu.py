@@ -247,7 +247,10 @@ def test_the_cache_survives_racing_writers_and_damage(device, tmp_path, monkeypa
         patch.setattr(nvrtc, "_compile", None)
         results.append(run(0))
     (tmp_path / "cache.db").write_text("not a database" * 100)
-    assert [*results, run(0)] == [(normal(64) ** 2).tolist()] * 8
+    with pytest.warns(UserWarning, match="was damaged"):
+        results.append(run(0))
+    monkeypatch.setattr(nvrtc, "_compile", None)
+    assert [*results, run(0)] == [(normal(64) ** 2).tolist()] * 9
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from support import hlo
 from hlocheck import corpus, gpu, ir, ref
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.judging.cases import run_in_workers
 from hlocheck.ir.limiting import NAMES, Limits, current_limits
 from tests.ir.readers.test_files import hlocheck
 
@@ -125,7 +126,7 @@ def test_limits_reach_every_device_but_no_other_thread():
 def test_limits_reach_worker_processes():
     cases = corpus.find_cases([BUNDLED / "models"])
     with ir.limits(max_array_bytes=1):
-        outcomes = list(corpus.run_cases(cases, ref.run_replicated, jobs=2))
+        outcomes = list(run_in_workers(cases, "ref", {}, jobs=1, timeout=600))
     assert {(o.status, "--max-array-bytes" in o.detail) for o in outcomes} == {("invalid", True)}
 
 

@@ -18,7 +18,10 @@ bfloat16 complex64 complex128 float8_e5m2 float8_e4m3fn float8_e4m3b11fnuz float
 float8_e4m3fnuz int4 uint4 - int2 uint2 float8_e4m3 float8_e3m4 float8_e8m0fnu float4_e2m1fn int1
 uint1 float6_e2m3fn float6_e3m2fn""".split()
 _EXECUTE_OPTIONS = (
-    "sends receives send_count receive_count launch:int undonated undonated_size context"
+    # All are left zero, but XLA's plugins refuse a structure that ends before `incarnations`.
+    "sends receives send_count receive_count launch:int undonated undonated_size context "
+    "call_location task_count tasks incarnations multi_slice is_major_to_minor output_callbacks "
+    "output_callback_count"
 )
 _LAYOUT = "tiled_size tiled_extensions order order_size tiles tile_sizes tile_count type:int"
 _RUN_BACKEND_ONLY = b"\x1a\x02\x58\x01"

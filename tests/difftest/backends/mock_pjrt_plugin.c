@@ -1,5 +1,6 @@
 // A PJRT plugin with two devices. Whatever it is asked to compile, it negates each f32 argument.
 // The client option `fault` makes it refuse (1), crash (2), or get the last element wrong (3).
+// Like XLA's plugins, it refuses a structure that is smaller than pjrt_c_api.h 0.114 requires.
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,8 @@ static Error* fail(word code, const char* text) {
   *error = (Error){code, text};
   return error;
 }
+#define REQUIRE(structure, bytes) \
+  if (((word*)(structure))[0] < (bytes)) return fail(13, "Unexpected size of " #structure)
 static Error* give(word* into, const char* text) { into[0] = (word)text, into[1] = strlen(text); return 0; }
 static Buffer* copy_of(Buffer model, const void* data) {
   Buffer* buffer = memcpy(malloc(sizeof model), &model, sizeof model);
@@ -27,13 +30,14 @@ static Buffer* copy_of(Buffer model, const void* data) {
 FUNCTION(nothing) { return 0; }
 FUNCTION(error_message) { return give(&ARG(1), ((Error*)ARG(0))->text); }
 FUNCTION(error_code) { ARG(1) = ((Error*)ARG(0))->code; return 0; }
-FUNCTION(create) { fault = ARG(1) ? ((word*)ARG(0))[5] : 0; ARG(6) = fault + 1; return 0; }
+FUNCTION(create) { if (ARG(1)) REQUIRE(ARG(0), 56); fault = ARG(1) ? ((word*)ARG(0))[5] : 0; ARG(6) = fault + 1; return 0; }
 FUNCTION(name) { return give(&ARG(1), "mock"); }
 FUNCTION(version) { return give(&ARG(1), "1.0"); }
 FUNCTION(all_devices) { ARG(1) = (word)devices, ARG(2) = 2; return 0; }
 FUNCTION(used_devices) { ARG(1) = (word)devices, ARG(2) = used; return 0; }
 FUNCTION(compile) {
   word* program = (word*)ARG(1);
+  REQUIRE(program, 48);
   fault = ARG(0) - 1;
   if (fault == 1) return fail(12, "no such op here");
   if (fault == 2) abort();
@@ -53,6 +57,10 @@ FUNCTION(upload) {
   return 0;
 }
 FUNCTION(execute) {
+  word* options = (word*)ARG(1);
+  REQUIRE(options, 112);
+  // XLA reads through each of these that is not zero.
+  for (word n = 2; n < options[0] / sizeof(word); ++n) if (options[n]) return fail(13, "stray option");
   for (word device = 0; device < ARG(3); ++device) {
     Buffer* given = ((Buffer***)ARG(2))[device][0];
     Buffer* result = ((Buffer***)ARG(5))[device][0] = copy_of(*given, given->data);
@@ -67,18 +75,26 @@ FUNCTION(dimensions) { ARG(1) = (word)((Buffer*)ARG(0))->dims, ARG(2) = ((Buffer
 FUNCTION(download) {
   Buffer* buffer = (Buffer*)ARG(0);
   word* layout = (word*)ARG(1);
+  REQUIRE(layout, 76);
+  REQUIRE(layout + 2, 56);
   if (ARG(3) < buffer->bytes || layout[5] != buffer->rank) return fail(13, "the host's array does not fit");
   memcpy((void*)ARG(2), buffer->data, buffer->bytes);
   return 0;
 }
 
-#define AT(place) [5 + (place)] = (word)
+// The place of each function in the table, and the size of its argument.
+#define FUNCTIONS(X) \
+  X(0, nothing, 24) X(1, error_message, 40) X(2, error_code, 28) X(3, nothing, 16) \
+  X(4, nothing, 32) X(5, nothing, 24) X(8, nothing, 24) X(10, create, 88) \
+  X(12, name, 40) X(14, version, 40) X(16, all_devices, 40) X(20, compile, 56) \
+  X(22, upload, 120) X(40, nothing, 24) X(44, count_outputs, 32) X(50, nothing, 24) \
+  X(51, nothing, 32) X(52, used_devices, 40) X(55, execute, 80) X(58, destroy_buffer, 24) \
+  X(59, element_type, 28) X(60, dimensions, 40) X(70, download, 56)
+#define CHECKED(place, function, bytes) FUNCTION(at_##place) { REQUIRE(header, bytes); return function(header); }
+#define ENTRY(place, function, bytes) [5 + (place)] = (word)at_##place,
+FUNCTIONS(CHECKED)
+
 word* GetPjrtApi(void) {
-  static word table[80] = {
-      sizeof table, [4] = (word)40 << 32, AT(0) nothing, AT(1) error_message, AT(2) error_code,
-      AT(3) nothing, AT(4) nothing, AT(5) nothing, AT(8) nothing, AT(10) create, AT(12) name,
-      AT(14) version, AT(16) all_devices, AT(20) compile, AT(22) upload, AT(40) nothing,
-      AT(44) count_outputs, AT(50) nothing, AT(51) nothing, AT(52) used_devices, AT(55) execute,
-      AT(58) destroy_buffer, AT(59) element_type, AT(60) dimensions, AT(70) download};
+  static word table[80] = {sizeof table, [4] = (word)40 << 32, FUNCTIONS(ENTRY)};
   return table;
 }
