@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError, UnsupportedError
+from ...ir import ExecutionError, InputError, UnsupportedError
 from ...ir.types import ElementType
 from ...ir.values import flatten
 from .. import sim
@@ -66,7 +66,8 @@ class Simulator(Device):
 
     An allocation of more than `memory_limit` bytes fails, as on a GPU that is full. With
     `on_discarded_read`, a read of garbage is a fault only if it changes a result; that function is
-    told of the harmless ones that are out of bounds.
+    told of the harmless ones that are out of bounds. `approximation_seed` draws the results of
+    `.approx` instructions from within their documented error.
     """
 
     name, arch, is_simulated = "PTX simulator", "sm_90", True
@@ -78,7 +79,13 @@ class Simulator(Device):
         nccl_version: int = 22700,
         memory_limit: int | None = None,
         on_discarded_read: Callable[[KernelFault], None] | None = None,
+        approximation_seed: int | None = None,
     ) -> None:
+        if approximation_seed is not None and type(approximation_seed) is not int:
+            raise InputError(
+                f"the seed of approximations must be an integer, not {approximation_seed!r}"
+            )
+        self.approximation_seed = approximation_seed
         self.seed, self.peer_access, self.nccl_version = seed, peer_access, nccl_version
         self.memory_limit, self.on_discarded_read = memory_limit, on_discarded_read
         self._variables: WeakKeyDictionary[Binary, dict[str, sim.Allocation]] = WeakKeyDictionary()
@@ -167,6 +174,7 @@ class Simulator(Device):
                 profile=measure,
                 variables=self._variables.setdefault(binary, {}),
                 discarded=(lambda error: tell(_fault(error, name))) if tell else None,
+                approximation_seed=self.approximation_seed,
                 **peers,
             )
         return dataclasses.asdict(counters) if measure else {}
@@ -188,7 +196,11 @@ class Simulator(Device):
     def cluster(self, count: int) -> Cluster:
         if count not in self._clusters:
             devices = [
-                Simulator(memory_limit=self.memory_limit, on_discarded_read=self.on_discarded_read)
+                Simulator(
+                    memory_limit=self.memory_limit,
+                    on_discarded_read=self.on_discarded_read,
+                    approximation_seed=self.approximation_seed,
+                )
                 for _ in range(count)
             ]
             cluster = Cluster(

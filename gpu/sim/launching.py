@@ -180,12 +180,16 @@ def launch(
     schedule: random.Random | None = None,
     variables: dict[str, Allocation] | None = None,
     discarded: Callable[[SanitizerError], None] | None = None,
+    approximation_seed: int | None = None,
 ) -> Counters:
     """Run a kernel to its end, with `shared_bytes` of dynamic shared memory for each block.
 
     A kernel that is given memory shared with peers runs block by block, in an order drawn from
     `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its
     device's. `variables` keeps the module's global variables from one launch to the next.
+
+    With `approximation_seed`, `.approx` instructions give results from anywhere within their
+    documented error. Without it they round correctly.
 
     With `discarded`, a read of garbage is an error only if it changes a result, and one that is out
     of bounds but changes nothing is passed to that function.
@@ -201,6 +205,7 @@ def launch(
         (max_steps, shared_bytes, budget or Budget()),
     )
     state = LaunchState(kernel, grid, block, regions, parameters, *limits, variables, tensor_maps)
+    state.approximation_seed = approximation_seed
     runs: list[_CheckedRun] = []
 
     def run(strays: StrayReads | None = None) -> _CheckedRun:

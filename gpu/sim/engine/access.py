@@ -5,19 +5,20 @@ from collections.abc import Callable
 import numpy as np
 
 from ..errors import PtxError
-from ..ptx.forms import HELD_AS_BITS, SHARED, Form
+from ..ptx.forms import DTYPES, HELD_AS_BITS, SHARED, U64, Form
 from ..ptx.program import Address, NamedValue, Operand, Statement, elements
-from .addressing import fetch, locate, put
+from .addressing import fetch, locate, put, space_at
 from .arithmetic.floats import Array
 from .arithmetic.operations import operation
 from .events import ATOMIC, READ, WRITE, Manner
 from .memory import MemoryRegion
-from .operands import Step, address_reader, readers, writers
+from .operands import Step, address_reader, reader, readers, writer, writers
 from .state import Threads
 
 _HINTS = frozenset(
     """nc ca cg cs lu cv wb wt weak L2::64B L2::128B L2::256B L1::no_allocate
-    L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last""".split()
+    L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L2::evict_normal
+    L2::evict_first L2::evict_last L2::cache_hint""".split()
 )
 
 
@@ -32,9 +33,33 @@ def _manner(form: Form, kind: int, count: int) -> Manner:
         form.take("cta cluster gpu sys"),
     )
     form.finish()
-    if form.dtype.itemsize * count not in (1, 2, 4, 8, 16):
+    if form.dtype.itemsize * count not in (1, 2, 4, 8, 16, 32):
         raise form.unknown()
     return Manner(kind, space and space.partition(":")[0], ordering, scope)
+
+
+def unhinted(statement: Statement) -> list[Operand]:
+    """The operands, without the cache policy that a hint adds."""
+    return list(statement.operands[: -1 if "L2::cache_hint" in statement.parts else None])
+
+
+def cache_policy(statement: Statement) -> Step:
+    """There is no cache here, so a policy may be any value."""
+    write = writer(statement.operands[0])
+    return lambda t: write(t, np.zeros(1, U64))
+
+
+def space_test(statement: Statement) -> Step:
+    form, (target, address) = Form(statement.opcode), statement.operands
+    space = form.one_of("global local const param shared shared::cta").partition(":")[0]
+    form.finish(types=0)
+    write, read = writer(target), reader(address, DTYPES["s64"])
+
+    def step(t: Threads) -> None:
+        addresses, rows = np.unique(read(t), return_inverse=True)
+        write(t, np.array([space_at(t, address) == space for address in addresses.tolist()])[rows])
+
+    return step
 
 
 def _parameter(address: Operand, manner: Manner) -> tuple[str, int] | None:
@@ -49,7 +74,7 @@ def _parameter(address: Operand, manner: Manner) -> tuple[str, int] | None:
 
 
 def load(statement: Statement) -> Step:
-    form, (targets, address) = Form(statement.opcode), statement.operands
+    form, (targets, address) = Form(statement.opcode), unhinted(statement)
     dtype, writes = form.dtype, writers(targets)
     manner, addresses_of = _manner(form, READ, len(writes)), address_reader(address)
     if parameter := _parameter(address, manner):
@@ -75,7 +100,7 @@ def load(statement: Statement) -> Step:
 
 
 def store(statement: Statement) -> Step:
-    form, (address, sources) = Form(statement.opcode), statement.operands
+    form, (address, sources) = Form(statement.opcode), unhinted(statement)
     reads = readers(sources, form.dtype)
     manner, addresses_of = _manner(form, WRITE, len(reads)), address_reader(address)
 
@@ -146,7 +171,7 @@ def _update(form: Form, kind: str, region: MemoryRegion) -> Callable[[Array, Arr
 
 
 def atomic(statement: Statement) -> Step:
-    form, operands = Form(statement.opcode), list(statement.operands)
+    form, operands = Form(statement.opcode), unhinted(statement)
     writes = writers(operands.pop(0)) if form.name == "atom" else []
     kind = form.one_of([*_UPDATES, "cas"])
     dtype, count = form.dtype, len(elements(operands[1]))
@@ -154,7 +179,8 @@ def atomic(statement: Statement) -> Step:
         form.require("noftz")
     manner = _manner(form, ATOMIC, count)
     is_float = dtype.kind == "f" or form.types[0] in HELD_AS_BITS
-    if len(operands) != 2 + (kind == "cas") or (is_float and kind != "add"):
+    kinds = ("add", "min", "max") if count > 1 and dtype.kind != "f" else ("add",)
+    if len(operands) != 2 + (kind == "cas") or (is_float and kind not in kinds):
         raise form.unknown()
     addresses_of, reads = address_reader(operands[0]), [readers(x, dtype) for x in operands[1:]]
 

@@ -18,6 +18,11 @@ def _window(address: int) -> int:
     return address + (1 << shift - 1) >> shift << shift
 
 
+def space_at(t: Threads, address: int) -> str | None:
+    region = t.regions.get(_window(address))
+    return region and region.space.replace("static", "global")
+
+
 def _resolve(
     t: Threads, addresses: Array, threads: Array, width: int, manner: Manner
 ) -> Iterator[tuple[MemoryAccess, Any, Array | None]]:

@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import PtxError, SanitizerError
 from ..ptx.forms import PRED, U8, U32, Form
 from ..ptx.program import Negated, Operand, Register, Statement
+from .access import unhinted
 from .addressing import fetch, touch, write_cells
 from .arithmetic.floats import Array
 from .events import ISSUE, LANDING, READ, WRITE, Manner
@@ -52,9 +53,10 @@ def _source_size(operand: Operand, width: int) -> Reader:
 
 
 def _start(statement: Statement, form: Form) -> Step:
-    operands = statement.operands
+    operands = unhinted(statement)
     level, width = form.take("ca cg"), integer(operands[2])
     form.take("L2::64B L2::128B L2::256B")
+    form.take("L2::cache_hint")
     form.require("async", "shared::cta" if "shared::cta" in form.modifiers else "shared", "global")
     form.finish(types=0)
     if level is None or width not in ((16,) if level == "cg" else (4, 8, 16)):

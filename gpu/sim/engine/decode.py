@@ -19,15 +19,18 @@ from ..ptx.program import (
     per_function,
 )
 from . import access
-from .arithmetic.operations import comparison, operation, with_carry
+from .arithmetic.approximations import variation
+from .arithmetic.integers import with_carry
+from .arithmetic.operations import comparison, operation
 from .async_copies import asynchronous_copy
 from .barriers import Wait, mbarrier, named_barrier
 from .bulk_copies import bulk_copy
 from .events import MemoryFence, ProxyFence
-from .lanes import AMONG_MEMBERS, warp_barrier
+from .lanes import AMONG_MEMBERS, active_mask, warp_barrier
 from .operands import Reader, Step, reader, readers, writer, writers
 from .state import Threads
 from .tensor_cores import move_matrix, multiply_accumulate, transpose_matrix
+from .warp_matrices import warp_matrix_instruction
 from .warpgroups import warpgroup_instruction
 
 _ALL_LANES = reader(Immediate(-1), U32)
@@ -37,16 +40,29 @@ _FENCE = re.compile(
 _NO_EFFECT = re.compile(
     # Kernels run one after another here.
     r"fence\.mbarrier_init\.release\.cluster|griddepcontrol\.(wait|launch_dependents)"
-    r"|prefetch(\.(global|const|param))?\.(L1|L2|tensormap)|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
+    r"|(prefetchu?|applypriority|cp\.async\.bulk\.prefetch)\..*|nanosleep\.u32|pmevent(\.mask)?"
+    r"|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
 )
 _PROXY_FENCE = re.compile(r"fence\.proxy\.async(?:\.(global)|\.(shared)::(?:cta|cluster))?")
-_BARRIER = re.compile(r"(?:bar|barrier)(?:\.cta)?\.(sync|arrive)(\.aligned)?")
+_BARRIER = re.compile(
+    r"(?:bar|barrier)(?:\.cta)?\.(sync|arrive|red\.(?:popc|and|or))(\.aligned)?(?:\.u32|\.pred)?"
+)
 _CONTROL = frozenset("bra brx ret exit trap call bar barrier".split())
-_MEMORY = {"ld": access.load, "st": access.store, "atom": access.atomic, "red": access.atomic}
+_PLAIN = {
+    "ld": access.load,
+    "ldu": access.load,
+    "st": access.store,
+    "atom": access.atomic,
+    "red": access.atomic,
+    "isspacep": access.space_test,
+    "createpolicy": access.cache_policy,
+    "activemask": active_mask,
+}
 _WARP_WIDE = {
     "ldmatrix": move_matrix,
     "stmatrix": move_matrix,
     "movmatrix": transpose_matrix,
+    "wmma": warp_matrix_instruction,
     "mma": multiply_accumulate,
 }
 
@@ -66,7 +82,7 @@ def _pack(statement: Statement) -> Step:
     (target, source), dtype = statement.operands, Form(statement.opcode).dtype
     unpacks = isinstance(target, OperandList)
     count = len(elements(target if unpacks else source))
-    if statement.opcode not in ("mov.b16", "mov.b32", "mov.b64"):
+    if statement.opcode not in ("mov.b16", "mov.b32", "mov.b64", "mov.b128"):
         raise Form(statement.opcode).unknown()
     part = np.dtype(f"u{dtype.itemsize // count}")
     if unpacks:
@@ -90,7 +106,9 @@ def _arithmetic(statement: Statement) -> Step:
     if name in ("setp", "set"):
         dtypes, compute = comparison(opcode, len(elements(statement.operands[0])))
     else:
-        dtypes, compute = with_carry(opcode) if carries else operation(opcode)
+        dtypes, compute = (
+            with_carry(opcode) if carries else operation(opcode, len(statement.operands) - 1)
+        )
     target, *sources = statement.operands
     writes = writers(target)
     reads = [reader(source, dtype) for source, dtype in zip(sources, dtypes, strict=True)]
@@ -113,6 +131,14 @@ def _arithmetic(statement: Statement) -> Step:
                 t.assign("carry", carry)
 
         return chained
+    if vary := variation(opcode):
+
+        def approximate(t: Threads) -> None:
+            operands, seed = [read(t) for read in reads], t.launch.approximation_seed
+            result = compute(*operands)
+            write(t, result if seed is None else vary(seed, result, *operands))
+
+        return approximate
     if len(reads) == 1:
         (only,) = reads
         return lambda t: write(t, compute(only(t)))
@@ -155,12 +181,14 @@ def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
     if opcode == "call":
         has_results = isinstance(operands[0], OperandList)
         results, (callee,), arguments, *_ = *[[]] * (not has_results), *map(_names, operands), []
+        if callee == "__assertfail":
+            return Decoded("trap", None, guard)
         return Decoded("call", None, guard, (callee, arguments, results))
     if barrier := _BARRIER.fullmatch(opcode):
         if len(statement.operands) == 1 and barrier[1] == "sync":
             is_aligned = opcode.startswith("bar.") or bool(barrier[2])
             return Decoded("barrier", reader(statement.operands[0], U32), guard, is_aligned)
-        step, wait = named_barrier(statement, waits=barrier[1] == "sync")
+        step, wait = named_barrier(statement, barrier[1].removeprefix("red."))
         return Decoded("warp", step, guard, _ALL_LANES, wait)
     return None
 
@@ -168,8 +196,8 @@ def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
 def _decode(statement: Statement) -> Decoded:
     opcode, name, guard = statement.opcode, statement.name, statement.guard
     guard = guard and reader(guard, PRED)
-    if name in _MEMORY:
-        return Decoded(None, _MEMORY[name](statement), guard)
+    if name in _PLAIN:
+        return Decoded(None, _PLAIN[name](statement), guard)
     if name in _CONTROL and (found := _control(statement, guard)):
         return found
     if name in AMONG_MEMBERS:
@@ -190,7 +218,7 @@ def _decode(statement: Statement) -> Decoded:
         if isinstance(action, Wait):
             return Decoded("wait", None, guard, wait=action)
         return Decoded(None, action, guard)
-    if name == "cp":
+    if name == "cp" and "prefetch" not in statement.parts:
         make = bulk_copy if opcode.startswith("cp.async.bulk") else asynchronous_copy
         return Decoded(None, make(statement), guard)
     if name == "fence" and (fence := _PROXY_FENCE.fullmatch(opcode)):

@@ -1,11 +1,14 @@
 """Instructions through which the lanes of a warp exchange values."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..errors import PtxError
-from ..ptx.forms import PRED, U32, Form
+from ..ptx.forms import F32, PRED, U32, Form
 from ..ptx.program import Statement
-from .arithmetic.floats import Array
+from .arithmetic.floats import Array, with_hardware_nans
+from .arithmetic.reals import extreme
 from .events import WarpBarrier
 from .operands import Reader, Step, reader, writer, writers
 from .state import WARP, Threads
@@ -16,6 +19,11 @@ _POISON = 0xDEADBEEF
 
 def _everywhere(t: Threads, value: Array) -> Array:
     return np.broadcast_to(value, (t.count,))
+
+
+def _of_warp(t: Threads, value: Array) -> Array:
+    """For each thread, a row with the values of all its warp's lanes."""
+    return np.repeat(_everywhere(t, value).reshape(-1, WARP), WARP, 0)
 
 
 def _shuffle(statement: Statement, form: Form) -> Step:
@@ -102,9 +110,51 @@ _REDUCERS = {
 }
 
 
+def _reduce_floats(statement: Statement, choose: Callable[..., Array]) -> Step:
+    target, source, members = statement.operands
+    write, value_of, members_of = writer(target), reader(source, F32), reader(members, U32)
+
+    def step(t: Threads) -> None:
+        own = _everywhere(t, value_of(t))
+        if t.lanes is None and (members_of(t) == 0xFFFFFFFF).all():
+            values = own.reshape(-1, WARP)
+        else:  # A thread's own value stands in for those of the lanes that take no part.
+            values = np.where(_members(t, members_of), _of_warp(t, own), own[:, None])
+        while values.shape[1] > 1:
+            values = choose(*np.split(values, 2, 1))
+        write(t, with_hardware_nans(np.repeat(values, t.count // len(values))))
+
+    return step
+
+
+def _match(statement: Statement, form: Form) -> Step:
+    (targets, source, members), mode = statement.operands, form.one_of("any all")
+    writes, value_of, members_of = (
+        writers(targets),
+        reader(source, form.dtype),
+        reader(members, U32),
+    )
+
+    def step(t: Threads) -> None:
+        own, present = _everywhere(t, value_of(t)), warp_bits(t.active) & members_of(t)
+        equal = np.packbits(_of_warp(t, own) == own[:, None], bitorder="little").view(U32) & present
+        results = (equal,) if mode == "any" else (present * (equal == present), equal == present)
+        for write, result in zip(writes, results, strict=False):
+            write(t, result)
+
+    return step
+
+
+def active_mask(statement: Statement) -> Step:
+    (write,) = writers(*statement.operands)
+    return lambda t: write(t, warp_bits(t.active))
+
+
 def _reduce(statement: Statement, form: Form) -> Step:
     target, source, members = statement.operands
     kind, dtype = form.one_of(_REDUCERS), form.dtype
+    if dtype == F32 and kind in ("min", "max"):
+        return _reduce_floats(statement, extreme(form, kind))
     if form.types[0] not in ("s32", "u32", "b32"):
         raise form.unknown()
     write, value_of = writer(target), reader(source, dtype)
@@ -112,11 +162,17 @@ def _reduce(statement: Statement, form: Form) -> Step:
     start = {"min": limits.max, "max": limits.min, "and": limits.max}.get(kind, 0)
 
     def step(t: Threads) -> None:
-        values = np.repeat(_everywhere(t, value_of(t)).reshape(-1, WARP), WARP, 0)
+        values = _of_warp(t, value_of(t))
         chosen = _members(t, members_of)
         write(t, _REDUCERS[kind].reduce(values, 1, dtype, where=chosen, initial=start))
 
     return step
 
 
-AMONG_MEMBERS = {"shfl": _shuffle, "vote": _vote, "elect": _elect, "redux": _reduce}
+AMONG_MEMBERS = {
+    "shfl": _shuffle,
+    "vote": _vote,
+    "elect": _elect,
+    "redux": _reduce,
+    "match": _match,
+}

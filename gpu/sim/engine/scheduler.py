@@ -225,6 +225,9 @@ class Execution:
     ) -> Iterator[None]:
         t = self.t
         callee, callers = self.function.module.functions.get(name), (*self.callers, self.function)
+        if callee is None and name == "vprintf":  # Nothing is printed.
+            t.parameters |= dict.fromkeys(results, np.zeros((1, 4), np.uint8))
+            return
         if callee is None:
             raise PtxError(f"cannot call {name}")
         if callee in callers:

@@ -39,6 +39,7 @@ class LaunchState:
     """The module's global variables, which outlive the launch."""
     tensor_maps: dict[str, tuple[TensorMap, int]]
     """By parameter, with the tensor's address."""
+    approximation_seed: int | None = None
 
 
 class PendingCopy(NamedTuple):
@@ -132,8 +133,11 @@ class Threads:
             return np.divmod(self.rank, WARP)[family == "%laneid"].astype(np.uint32)
         if family.startswith("%lanemask_") and family[10:] in _LANE_MASKS:
             return _LANE_MASKS[family[10:]](np.uint32(1) << (self.rank % WARP).astype(np.uint32))
-        if name == "%dynamic_smem_size":
-            return np.array([self.launch.shared_bytes], np.uint32)
+        if name in ("%dynamic_smem_size", "%total_smem_size"):
+            static = self.launch.kernel.shared_variables if "total" in name else []
+            return np.array([self.launch.shared_bytes + sum(v.size for v in static)])
+        if name in ("%clock", "%clock64", "%globaltimer"):  # Time only has to pass.
+            return np.array([self.steps])
         if family not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
             raise PtxError(f"unknown register {name}")
         extents, n = self.launch.block if "tid" in family else self.launch.grid, "xyz".index(axis)

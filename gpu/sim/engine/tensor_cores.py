@@ -4,28 +4,28 @@ One register of each of a warp's threads makes a tile of 8 rows of 16 bytes: lan
 holds word `n` of that row. Every operand is a few such tiles.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..errors import SanitizerError
-from ..ptx.forms import F32, F64, U8, U16, U32, Form
+from ..ptx.forms import F64, U16, U32, Form
 from ..ptx.program import Statement, elements
 from .addressing import fetch, put
 from .arithmetic import floats
 from .arithmetic.floats import Array
-from .arithmetic.small_floats import FORMATS, halves, paired
+from .arithmetic.matrix_units import MatrixUnit
 from .events import READ, WRITE, Manner
-from .operands import Reader, Step, address_reader, reader, readers, writer, writers
+from .operands import Reader, Step, Writer, address_reader, reader, readers, writer, writers
 from .state import WARP, Threads
 
 _ROW_READ, _ROW_WRITE = Manner(READ, "shared", team=WARP), Manner(WRITE, "shared")
 _ROWS, _WORDS = 8, 4
-_STEPS_PER_MMA = 100
+STEPS_PER_MMA = 100
 """What one costs the simulator, in ordinary instructions."""
 
 
-def _require_whole_warps(t: Threads) -> None:
+def require_whole_warps(t: Threads) -> None:
     if t.lanes is not None:
         present = t.active.reshape(-1, WARP).sum(1)
         if (partial := present % WARP != 0).any():
@@ -54,7 +54,7 @@ def move_matrix(statement: Statement) -> Step:
     writes, reads = writers(registers) if loads else [], readers(registers, U32)
 
     def rows_of(t: Threads) -> list[Array]:
-        _require_whole_warps(t)
+        require_whole_warps(t)
         both = addresses_of(t), t.running
         return [values.reshape(-1, WARP)[:, : _ROWS * len(names)].ravel() for values in both]
 
@@ -81,61 +81,33 @@ def transpose_matrix(statement: Statement) -> Step:
     write, read = writer(target), reader(source, U32)
 
     def step(t: Threads) -> None:
-        _require_whole_warps(t)
+        require_whole_warps(t)
         write(t, t.spread(_transposed(np.ascontiguousarray(t.of_active(read(t)))).ravel()))
 
     return step
 
 
-_ELEMENTS: dict[str, tuple[int, Callable[[Array], Array]]] = {
-    # How many a word holds, and their values.
-    "f16": (2, lambda words: FORMATS["f16"].decode(words.view(U16))),
-    "bf16": (2, lambda words: FORMATS["bf16"].decode(words.view(U16))),
-    "e4m3": (4, lambda words: FORMATS["e4m3"].decode(words.view(U8))),
-    "e5m2": (4, lambda words: FORMATS["e5m2"].decode(words.view(U8))),
-    "tf32": (1, lambda words: (words & floats.TF32_BITS).view(F32).astype(F64)),
-    "s8": (4, lambda words: words.view(np.int8).astype(F64)),
-    "u8": (4, lambda words: words.view(U8).astype(F64)),
-}
-_FAMILIES = (
-    # Types that can be multiplied together, and those of their sums.
-    ({"f16"}, {"f32", "f16"}),
-    ({"bf16"}, {"f32"}),
-    ({"tf32"}, {"f32"}),
-    ({"e4m3", "e5m2"}, {"f32", "f16"}),
-    ({"s8", "u8"}, {"s32"}),
-)
+def as_matrices(registers: Array, rows: int) -> Array:
+    """Turns accumulator registers, a row for each, into matrices whose warps hold 16 rows each."""
+    # For every 8 columns, a lane has two neighbours in the upper rows and two in the lower.
+    if registers.dtype == U16:
+        by_lane = registers.reshape(len(registers) // 2, 2, -1, _ROWS, _WORDS, 2).transpose(
+            2, 1, 3, 0, 4, 5
+        )
+    else:
+        by_lane = registers.reshape(len(registers) // 4, 2, 2, -1, _ROWS, _WORDS).transpose(
+            3, 1, 4, 0, 5, 2
+        )
+    return by_lane.reshape(-1, rows, by_lane.shape[3] * _ROWS)
 
 
-class Arithmetic:
-    """Tensor cores round sums toward zero. They also cut each term short, which this does not."""
-
-    def __init__(self, form: Form, total: str, a: str, b: str) -> None:
-        if not any({a, b} <= factors and total in totals for factors, totals in _FAMILIES):
-            raise form.unknown()
-        self.is_integer, self.per_register = total == "s32", 2 if total == "f16" else 1
-        self._saturates = self.is_integer and form.take("satfinite")
-        (self.per_word, self._a), (_, self._b) = _ELEMENTS[a], _ELEMENTS[b]
-
-    def product(self, a: Array, b: Array) -> Array:
-        """Both are words, in rows along the summed dimension."""
-        return self._a(a) @ self._b(b).swapaxes(1, 2)
-
-    def accumulated(self, product: Array, before: Array) -> Array:
-        """Add each warp's 16 rows to its registers, which are a row of words each."""
-        # For every 8 columns, a lane has two neighbours in the upper rows and two in the lower.
-        by_lane = product.reshape(len(product), 2, _ROWS, -1, _WORDS, 2)
-        if self.per_register == 2:
-            terms = by_lane.transpose(3, 1, 0, 2, 4, 5).reshape(-1, 2)
-            total = terms + FORMATS["f16"].decode(halves(before.ravel()))
-            return paired(FORMATS["f16"].encode(total)).reshape(before.shape)
-        terms = by_lane.transpose(3, 1, 5, 0, 2, 4).reshape(before.shape)
-        if self.is_integer:
-            total = terms + before.view(np.int32)
-            total = total.clip(-(2**31), 2**31 - 1) if self._saturates else total
-            return total.astype(np.int64).astype(np.int32)
-        truncated = ((terms + before.view(F32)).view(np.int64) & -1 << 29).view(F64).astype(F32)
-        return floats.with_hardware_nans(truncated.ravel()).reshape(before.shape)
+def write_matrices(t: Threads, writes: list[Writer], matrices: Array) -> None:
+    """This undoes `as_matrices`."""
+    by_lane = matrices.reshape(-1, 2, _ROWS, matrices.shape[2] // _ROWS, _WORDS, 2)
+    order = (3, 1, 0, 2, 4, 5) if matrices.itemsize == 2 else (3, 1, 5, 0, 2, 4)
+    registers = np.ascontiguousarray(by_lane.transpose(order)).reshape(len(writes), -1).view(U32)
+    for write, values in zip(writes, registers, strict=True):
+        write(t, t.spread(values))
 
 
 def fragment_words(t: Threads, registers: Sequence[Reader], tiles_down: int) -> Array:
@@ -161,8 +133,8 @@ def _multiply_doubles(statement: Statement, form: Form) -> Step:
     writes = writers(statement.operands[0])
 
     def step(t: Threads) -> None:
-        _require_whole_warps(t)
-        t.steps += _STEPS_PER_MMA
+        require_whole_warps(t)
+        t.steps += STEPS_PER_MMA
         left, right = ([t.of_active(r(t)).reshape(-1, _ROWS, _WORDS) for r in x] for x in (a, b))
         totals = [t.of_active(read(t)) for read in c]
         for n, write in enumerate(writes):
@@ -184,24 +156,28 @@ def multiply_accumulate(statement: Statement) -> Step:
     if set(form.types) == {"f64"}:
         return _multiply_doubles(statement, form)
     targets, a_names, b_names, c_names = map(elements, statement.operands)
-    arithmetic = Arithmetic(form, *form.types[:3])
-    form.require(f"m16n8k{len(b_names) * _WORDS * arithmetic.per_word}")
+    total, left, right, _ = form.types
+    form.take("kind::f8f6f4")
+    unit = MatrixUnit(
+        statement, total, left, right, saturates=total == "s32" and bool(form.take("satfinite"))
+    )
+    form.require(f"m16n8k{len(b_names) * _WORDS * unit.per_word}")
     form.finish(types=4)
     if (
         form.types[0] != form.types[3]
         or (len(a_names), len(b_names)) not in ((4, 2), (2, 1))
-        or not len(targets) == len(c_names) == 4 // arithmetic.per_register
+        or not len(targets) == len(c_names) == unit.sums.itemsize
     ):
         raise form.unknown()
     a, b, c = (readers(operand, U32) for operand in statement.operands[1:])
     writes = writers(statement.operands[0])
 
     def step(t: Threads) -> None:
-        _require_whole_warps(t)
-        t.steps += _STEPS_PER_MMA
-        product = arithmetic.product(fragment_words(t, a, 2), fragment_words(t, b, 1))
-        before = np.array([t.of_active(read(t)) for read in c])
-        for write, total in zip(writes, arithmetic.accumulated(product, before), strict=True):
-            write(t, t.spread(total))
+        require_whole_warps(t)
+        t.steps += STEPS_PER_MMA
+        before = as_matrices(np.array([t.of_active(read(t)) for read in c]).view(unit.sums), 16)
+        write_matrices(
+            t, writes, unit.multiply(fragment_words(t, a, 2), fragment_words(t, b, 1), before)
+        )
 
     return step

@@ -1,5 +1,6 @@
 """`wgmma`, in which four warps multiply matrices from shared memory in the background."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -9,11 +10,12 @@ from ..ptx.forms import DTYPES, PRED, U8, U32, U64, Form
 from ..ptx.program import OperandList, Statement, registers_in
 from .addressing import fetch
 from .arithmetic.floats import Array
+from .arithmetic.matrix_units import MatrixUnit
 from .events import READ, START, Arrival, Manner, Passage, PhaseEnd, RegistersHeld, WorkDone
 from .memory import swizzled
 from .operands import Reader, Step, integer, reader, readers, writers
 from .state import WARP, Threads
-from .tensor_cores import Arithmetic, fragment_words
+from .tensor_cores import as_matrices, fragment_words, write_matrices
 
 _GROUP, _ROWS, _DEPTH_BYTES, _CHUNK = 4 * WARP, 64, 32, 16
 _SWIZZLES = (0, 128, 64, 32)
@@ -67,16 +69,23 @@ def _multiply(statement: Statement, form: Form) -> Step:
     targets, left, right, adds, *numbers = statement.operands
     if len(form.types) != 3:
         raise form.unknown()
-    arithmetic, writes = Arithmetic(form, *form.types), writers(targets)
-    columns, in_registers = 2 * len(writes) * arithmetic.per_register, isinstance(left, OperandList)
+    total, a_type, b_type = form.types
+    unit = MatrixUnit(
+        statement, total, a_type, b_type, total == "s32" and bool(form.take("satfinite"))
+    )
+    writes = writers(targets)
+    columns, in_registers = 8 * len(writes) // unit.sums.itemsize, isinstance(left, OperandList)
     form.require(f"m{_ROWS}n{columns}k{_DEPTH_BYTES // DTYPES[form.types[1]].itemsize}")
     form.finish(types=3)
     settings = [integer(number) for number in numbers]
-    scales = 0 if arithmetic.is_integer else 2
+    scales = 0 if total == "s32" else 2
     layouts = (2 - in_registers) * (form.types[1] in ("f16", "bf16"))
     if len(settings) != scales + layouts or not set(settings[:scales]) <= {1, -1}:
         raise form.unknown()
-    sign, (a_transposed, b_transposed) = np.prod(settings[:scales]), [0, 0, *settings[scales:]][-2:]
+    sign, (a_transposed, b_transposed) = (
+        math.prod(settings[:scales]),
+        [0, 0, *settings[scales:]][-2:],
+    )
     a, b = readers(left, U32 if in_registers else U64), reader(right, U64)
     adds_of, totals = reader(adds, PRED), readers(targets, U32)
     held = RegistersHeld("wgmma", statement.written, registers_in(left if in_registers else None))
@@ -91,12 +100,12 @@ def _multiply(statement: Statement, form: Form) -> Step:
             if in_registers
             else _shared_words(t, a[0], _ROWS, bool(a_transposed))
         )
-        product = arithmetic.product(rows, _shared_words(t, b, columns, bool(b_transposed))) * sign
-        before = np.stack([t.of_active(read(t)) for read in totals])
+        before = np.array([t.of_active(read(t)) for read in totals])
         before[:, ~t.of_active(adds_of(t))] = 0
-        after = arithmetic.accumulated(product.reshape(-1, 16, columns), before)
-        for write, total in zip(writes, after, strict=True):
-            write(t, t.spread(total))
+        right = _shared_words(t, b, columns, bool(b_transposed))
+        write_matrices(
+            t, writes, unit.multiply(rows, right, as_matrices(before.view(unit.sums), _ROWS), sign)
+        )
         t.emit(held)
 
     return step

@@ -7,7 +7,9 @@ import numpy as np
 
 from ..errors import PtxError
 
-PAIRS = frozenset(["f16x2", "bf16x2", "s16x2", "u16x2", "e4m3x2", "e5m2x2"])
+_BYTE_PAIRS = ["e4m3x2", "e5m2x2", "e3m2x2", "e2m3x2", "ue8m0x2"]
+_BYTES = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1"]
+PAIRS = frozenset(["f32x2", "f16x2", "bf16x2", "s16x2", "u16x2", "e2m1x2", *_BYTE_PAIRS])
 DTYPES: dict[str, np.dtype[Any]] = {
     **{
         f"{ptx}{n}": np.dtype(f"{kind}{n // 8}")
@@ -15,17 +17,18 @@ DTYPES: dict[str, np.dtype[Any]] = {
         for n in (8, 16, 32, 64)
     },
     **{f"f{n}": np.dtype(f"f{n // 8}") for n in (32, 64)},
-    **dict.fromkeys(["e4m3", "e5m2"], np.dtype("u1")),
-    **dict.fromkeys(["f16", "bf16", "e4m3x2", "e5m2x2"], np.dtype("u2")),
+    **dict.fromkeys([*_BYTES, "e2m1x2"], np.dtype("u1")),
+    **dict.fromkeys(["f16", "bf16", *_BYTE_PAIRS], np.dtype("u2")),
     **dict.fromkeys(["tf32", "f16x2", "bf16x2", "s16x2", "u16x2"], np.dtype("u4")),
+    "f32x2": np.dtype("u8"),
+    "b128": np.dtype("V16"),
     "pred": np.dtype(bool),
 }
-HELD_AS_BITS = PAIRS | {"f16", "bf16", "tf32", "e4m3", "e5m2"}
+HELD_AS_BITS = PAIRS | {"f16", "bf16", "tf32", *_BYTES}
 """Nothing may do integer arithmetic on these by mistake."""
 U8, U16, U32, U64, F32, F64, PRED = map(DTYPES.__getitem__, "u8 u16 u32 u64 f32 f64 pred".split())
 ROUNDINGS = frozenset(["rn", "rz", "rm", "rp"])
 SHARED = "shared shared::cta shared::cluster"
-"""A cluster here is one block."""
 
 
 class Operation(NamedTuple):

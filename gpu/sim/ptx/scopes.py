@@ -18,7 +18,7 @@ from .program import (
 
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _NAME = re.compile(r"[%$_a-zA-Z][\w$.:]*")
-_REGISTERS = re.compile(r"\.reg\s*\.(pred|(?:[bsuf]|bf)(8|16|32|64)(x2)?)\s+(.*)", re.S)
+_REGISTERS = re.compile(r"\.reg\s*\.(pred|(?:[bsuf]|bf)(8|16|32|64|128)(x2)?)\s+(.*)", re.S)
 
 
 def immediate(text: str) -> Immediate:

@@ -12,7 +12,7 @@ from hlocheck.difftest.backends import GpuBackend
 from hlocheck.difftest.evidence.measures import worst_error
 from hlocheck.gpu.analysis.masks import MaskAnalysis
 from hlocheck.gpu.analysis.tiling import FusionRegion, axis
-from hlocheck.gpu.sim.engine.tensor_cores import Arithmetic
+from hlocheck.gpu.sim.engine.arithmetic.matrix_units import MatrixUnit
 from hlocheck.ir.values import flatten
 from tests.gpu.devices.test_cuda_device import machine  # noqa: F401 - a fixture
 
@@ -191,9 +191,9 @@ def test_masked_tiles_are_taken_in_after_all_where_they_would_count(device, opti
 
 
 def test_causal_attention_does_few_more_than_half_the_products(monkeypatch):
-    products, multiply = [], Arithmetic.product
+    products, multiply = [], MatrixUnit.multiply
     monkeypatch.setattr(
-        Arithmetic, "product", lambda *args: products.append((x := multiply(*args)).size) or x
+        MatrixUnit, "multiply", lambda *args: products.append((x := multiply(*args)).size) or x
     )
     totals = []
     for mask in ("copy(causal)", "compare(i, j), direction=NE"):

@@ -178,6 +178,17 @@ def from_bfloat16(bits: Array) -> Array:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def to_float16(x: Array) -> Array:
+    return np.where(np.isnan(x), np.uint16(0x7FFF), x.astype(np.float16).view(np.uint16))
+
+
+def from_float16(bits: Array) -> Array:
+    return bits.view(np.float16).astype(np.float32)
+
+
+HALVES = {"f16": (from_float16, to_float16), "bf16": (from_bfloat16, to_bfloat16)}
+
+
 def to_tf32(x: Array, mode: str) -> Array:
     """The bits of an f32 rounded to ten bits of fraction. With `rna`, ties go away from zero."""
     bits = x.view(np.uint32)

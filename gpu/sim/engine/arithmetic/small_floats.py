@@ -1,4 +1,4 @@
-"""The floats of 16 and 8 bits, which registers hold as bits."""
+"""The floats of 16 bits and fewer, which registers hold as bits."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +13,7 @@ class FloatFormat(NamedTuple):
     exponent: int
     mantissa: int
     has_infinity: bool = True
+    has_nan: bool = True
 
     @property
     def sign(self) -> int:
@@ -25,10 +26,10 @@ class FloatFormat(NamedTuple):
     @property
     def largest(self) -> int:
         """The bits of the largest finite value."""
-        return self.sign - 1 - (1 << self.mantissa if self.has_infinity else 1)
+        return self.sign - 1 - (1 << self.mantissa if self.has_infinity else self.has_nan)
 
     def decode(self, bits: Array) -> Array:
-        return _values(self).take(bits)
+        return _values(self).take(bits, mode="wrap")
 
     def encode(self, x: Array, mode: str = "rn", saturates: bool = False) -> Array:
         """Round f64 values. Every NaN becomes the one that hardware makes."""
@@ -63,6 +64,9 @@ FORMATS = {
     "bf16": FloatFormat(8, 7),
     "e5m2": FloatFormat(5, 2),
     "e4m3": FloatFormat(4, 3, has_infinity=False),
+    "e3m2": FloatFormat(3, 2, has_infinity=False, has_nan=False),
+    "e2m3": FloatFormat(2, 3, has_infinity=False, has_nan=False),
+    "e2m1": FloatFormat(2, 1, has_infinity=False, has_nan=False),
 }
 
 
