@@ -170,6 +170,24 @@ class _Stored:
         shapes = array_leaves(module.entry.root.shape)
         return self._by_device("out", self._numbered("out", shapes), shapes)
 
+    def recorded_results(self, module: Module, devices: int) -> list[list[Array]]:
+        """`out0`, …; `arr_0`, … or `.npy` files; or other names, where shapes tell them apart."""
+        shapes = array_leaves(module.entry.root.shape)
+        self.devices = devices * (devices > 1)
+        if "out0" in self.arrays or "version" in self.arrays:
+            return self.results(module)
+        if stem := next((x for x in ("arr_", "arg") if f"{x}0" in self.arrays), None):
+            return self._by_device("out", self._numbered(stem, shapes), shapes)
+        keys = {x.shape[bool(self.devices) :]: key for key, x in self.arrays.items()}
+        if len(keys) < len(self.arrays) or sorted(keys) != sorted(x.dims for x in shapes):
+            return self.results(module)  # This raises, and lists the names that are needed.
+        return self._by_device("out", [keys[shape.dims] for shape in shapes], shapes)
+
+
+def load_outputs(paths: Sequence[FilePath], module: Module, devices: int) -> list[list[Array]]:
+    """Each device's result arrays, from files that a user saved after running the module."""
+    return _Stored(*map(Path, paths)).recorded_results(module, devices)
+
 
 def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:
     """Each device's arguments, from a case's `.npz`, a plain one, `.npy`s or safetensors."""

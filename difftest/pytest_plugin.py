@@ -19,6 +19,12 @@ _LISTS = {
     "option": "A backend option, as NAME=VALUE.",
     "xfail": "A glob on the cases that are expected to fail.",
 }
+_WATCH_OPTIONS = {
+    "out": (str, "The folder for the page and the findings.  [default: hlocheck-watch]"),
+    "calls": (int, "Record this many different calls of each program.  [default: 8]"),
+    "megabytes": (float, "The most disk that the recorded calls may take.  [default: 1024]"),
+    "time": (float, "Seconds for judging, once the tests have ended.  [default: 1800]"),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,6 +32,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, text in _LISTS.items():
         group.addoption(f"--hlo-{name}", action="append", metavar=name.upper(), help=text)
         parser.addini(f"hlo_{name}", text, type="linelist")
+    text = "Judge each distinct JAX program that the tests run."
+    group.addoption("--hlocheck", action="store_true", help=text)
+    for name, (kind, text) in _WATCH_OPTIONS.items():
+        group.addoption(f"--hlocheck-{name}", type=kind, metavar=name.upper(), help=text)
 
 
 def _setting(config: pytest.Config, name: str) -> list[str]:
@@ -41,6 +51,10 @@ def _options(config: pytest.Config) -> dict[str, Any]:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "hlo_case: an HLO module with its expected result")
     config.addinivalue_line("markers", "hlo_finding: a fault that hlocheck once found")
+    if config.option.hlocheck and not hasattr(config, "workerinput"):
+        from .watch.pytest_hooks import WatchPlugin
+
+        config.pluginmanager.register(WatchPlugin(config))
     if _setting(config, "backend") or _setting(config, "option"):
         from ..ir import HloError
         from .backends import get_backend

@@ -11,6 +11,7 @@ _COMMANDS = {
     "verify": "Parse and verify modules.",
     "run": "Run one module.",
     "diff": "Compare a backend with the reference.",
+    "watch": "Judge each program that an unedited job runs.",
     "numerics": "Say where the first NaN is made, and where accuracy is lost.",
     "passes": "Name the first pass that changes a module's meaning.",
     "reduce": "Shrink a failing module to a minimal reproducer.",

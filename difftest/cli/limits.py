@@ -28,17 +28,22 @@ def _restore(variable: str, value: str | None) -> None:
         os.environ[variable] = value
 
 
-def _set_limit(context: click.Context, option: click.Parameter, text: str | None) -> None:
-    if text is None:
-        return
+def parsed_amount(text: str, kilo: int) -> float:
+    """Read a number such as `16G`, in which K stands for `kilo`."""
     amount = _AMOUNT.fullmatch(text.strip())
     if not amount:
         raise click.BadParameter(f"write a number such as 5000, 1e9, 16G or inf, not {text!r}")
+    return float(re.sub("[_,]", "", amount[1])) * kilo ** " kmgt".index((amount[2] or " ").lower())
+
+
+def _set_limit(context: click.Context, option: click.Parameter, text: str | None) -> None:
+    if text is None:
+        return
     name = str(option.name)
-    unit = (1024 if name.endswith("bytes") else 1000) ** " kmgt".index((amount[2] or " ").lower())
+    amount = parsed_amount(text, 1024 if name.endswith("bytes") else 1000)
     variable = f"HLOCHECK_{name.upper()}"
     context.find_root().call_on_close(partial(_restore, variable, os.environ.get(variable)))
-    os.environ[variable] = str(float(re.sub("[_,]", "", amount[1])) * unit)
+    os.environ[variable] = str(amount)
 
 
 def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,13 +3,16 @@
 import os
 import sys
 import warnings
+from typing import Any
 
 from ... import corpus, ir
+from ...corpus.case import load_outputs
 from ...ir import InputError, Module, Source
 from ...ir.demands import require_small_arrays
 from ...ir.devices import device_grid
 from ...ir.errors import SymbolicShapeError
 from ...ir.readers.files import only_module
+from ..backends.observed import checked_result
 from ..inputs.arguments import with_filled_constants
 from ..transform.runs import DeviceArgs
 
@@ -19,6 +22,10 @@ def _paths(inputs: str) -> list[str]:
 
 
 def inputs_for(module: Module, inputs: str) -> DeviceArgs:
+    if inputs.endswith(".pb"):
+        if snapshot := only_module(inputs).snapshot(module):
+            return snapshot.device_args
+        raise InputError(f"{inputs} is not a snapshot, and holds no arguments")
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always")
         device_args = corpus.load_inputs(_paths(inputs), module)
@@ -27,10 +34,19 @@ def inputs_for(module: Module, inputs: str) -> DeviceArgs:
     return device_args
 
 
+def outputs_for(module: Module, outputs: str, devices: int) -> list[Any]:
+    """Each device's result, nested as the module's is."""
+    by_device = load_outputs(_paths(outputs), module, devices)
+    try:
+        return [checked_result(module, arrays) for arrays in by_device]
+    except InputError as error:
+        raise InputError(f"{outputs}: {error}") from None
+
+
 def module_and_inputs(
     file: str | Source, inputs: str | None, seed: int, devices: int | None, fill_constants: bool
 ) -> tuple[Module, DeviceArgs | None]:
-    """With no inputs named, they are left for the caller to make up."""
+    """With no inputs named, they are a snapshot's own, or are left for the caller to make up."""
     source = only_module(file) if isinstance(file, str) else file
     paths = _paths(inputs) if inputs else []
     try:
@@ -50,6 +66,8 @@ def module_and_inputs(
         if devices not in (None, len(device_args)):
             raise InputError(f"--devices is {devices}, but {inputs} is for {len(device_args)}")
         return module, device_args
+    if snapshot := source.snapshot(module):
+        return module, snapshot.device_args
     if devices and devices > 1:
         device_grid(module, devices)
     return module, None

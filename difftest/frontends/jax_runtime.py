@@ -18,6 +18,7 @@ _EFFORTS = (
     "exec_time_optimization_effort",
     "memory_fitting_effort",
 )
+_EFFORT_O2 = 29
 _PLUMBING = ("logging", "cuda_data_dir", "cache", "parallelism")
 """Options with these words in their names do not change the compiled code."""
 
@@ -26,6 +27,7 @@ def compile_options(given: Iterable[tuple[str, Any]] = ()) -> dict[str, Any]:
     """The XLA options that JAX's configuration flags imply, overridden by a jit's own options."""
     ours = compiler.get_compile_options(1, 1).executable_build_options
     plain = _jax.CompileOptions().executable_build_options
+    plain.memory_fitting_level = _EFFORT_O2  # This is JAX's own default.
     flags = [x for x in dir(plain.debug_options) if x.startswith("xla_")]
     found = {
         name: getattr(own, name)

@@ -81,7 +81,7 @@ def judge_program(
     found = _judged(program, backend_for(program, backend), policy, **given)
     if program.options and not isinstance(backend, TakesCompileOptions):
         names = ", ".join(program.options)
-        return noted(found, f"{backend.name} compiled it afresh without the XLA options {names}")
+        return noted(found, f"{backend.name} ran it without the XLA options {names}")
     return found
 
 

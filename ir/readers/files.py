@@ -25,6 +25,7 @@ from .contents import (
 from .jax_bridge import Arguments
 from .mlir import MlirFile
 from .pasted import Piece, pieces
+from .snapshots import Snapshot
 from .strings import parse_piece
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
@@ -38,6 +39,8 @@ class Source(NamedTuple):
     """A path, with `#2` or `#name` for one of a file's several modules. `load` takes it."""
     load: Callable[..., Module]
     """It may be given the arguments, as `load` may."""
+    snapshot: Callable[[Module], Snapshot | None] = lambda _: None
+    """Given the loaded module, it reads the run that the file records, if there is one."""
 
 
 def _fail(error: HloError, _: Arguments = None) -> NoReturn:
@@ -135,13 +138,16 @@ def _in_file(path: str, only_one: bool = False) -> list[Source]:
     if is_exported(data):
         return [Source(name, partial(jax_bridge.from_exported, data, name))]
     if is_proto(data) and not data.startswith(MLIR_BYTECODE):
-        return [Source(name, lambda _=None: jax_bridge.from_proto(data, name))]
+        readers = jax_bridge.from_proto, jax_bridge.snapshot_in_proto
+        return [Source(name, *(partial(read, data, name) for read in readers))]
     return _chosen(list(_choices(data, name)), path, name, wanted, only_one)
 
 
 def _holds_hlo(path: Path) -> bool:
     """A dump has reports in `.txt` files too, and may have each module as text and as a proto."""
     name = _COMPRESSED.sub("", path.name)
+    if name.endswith(".pb") and "snapshot." in name:
+        return True
     if name.endswith(".hlo.pb"):
         twin = name.removesuffix(".hlo.pb") + ".txt"
         return not any(path.with_name(twin + suffix).exists() for suffix in ("", ".gz"))

@@ -21,6 +21,7 @@ from ..values import flatten, require_executable
 from .dialects import ELIDED
 from .mlir import MlirModule, bytecode_of, imported
 from .portable import portable
+from .snapshots import Snapshot, read_snapshot
 from .strings import parse
 
 Arguments = Sequence[Any] | None
@@ -106,17 +107,26 @@ def refined(module: Module, file: str, arguments: Arguments) -> Module:
     return from_stablehlo(source, file, arguments)
 
 
-def from_proto(data: bytes, file: str) -> Module:
+def _module_in_proto(data: bytes, file: str) -> tuple[Any, int]:
+    """jaxlib's HloModule, and how many messages deep it lay."""
     purpose = f"{file} is binary, and reading it as an HLO proto"
     hlo = imported("jaxlib._hlo", purpose)
     first_field = imported("google.protobuf.wrappers_pb2", purpose).BytesValue.FromString
     # An HloSnapshot holds an HloProto in its first field, and that an HloModuleProto in its own.
     with suppress(imported("google.protobuf.message", purpose).DecodeError):
-        for _ in range(3):
+        for depth in range(3):
             with suppress(RuntimeError):
-                return _reparse(hlo.HloModule.from_serialized_hlo_module_proto(data), file)
+                return hlo.HloModule.from_serialized_hlo_module_proto(data), depth
             data = first_field(data).value
     raise ParseError(f"{file} is neither text, StableHLO bytecode nor a serialised HLO proto")
+
+
+def from_proto(data: bytes, file: str, _: Arguments = None) -> Module:
+    return _reparse(_module_in_proto(data, file)[0], file)
+
+
+def snapshot_in_proto(data: bytes, file: str, module: Module) -> Snapshot | None:
+    return read_snapshot(data, file, _module_in_proto(data, file)[1], module)
 
 
 def _as_called(

@@ -1,0 +1,1 @@
+"""Records the programs that a job runs, and judges them. The job imports this file too."""
