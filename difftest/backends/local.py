@@ -69,7 +69,7 @@ class _AfterPasses(ReferenceBackend):
         return super().run(stages[-1][1], device_args)
 
 
-_SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version")
+_SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version", "approximation_seed")
 
 
 @dataclass

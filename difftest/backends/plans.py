@@ -43,4 +43,6 @@ def draw_options(
             for name, value in rare.items()
             if source.random() < (0.4 if name == "host_size" else 0.15)
         }
+    if source.random() < 0.3:
+        options["simulator_approximation_seed"] = source.getrandbits(16)
     return options | {k: v for k, values in CHOICES.items() for v in values if f"{k}={v}" in wanted}

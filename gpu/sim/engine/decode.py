@@ -40,7 +40,7 @@ _FENCE = re.compile(
 _NO_EFFECT = re.compile(
     # Kernels run one after another here.
     r"fence\.mbarrier_init\.release\.cluster|griddepcontrol\.(wait|launch_dependents)"
-    r"|(prefetchu?|applypriority|cp\.async\.bulk\.prefetch)\..*|nanosleep\.u32|pmevent(\.mask)?"
+    r"|(prefetchu?|applypriority|cp\.async\.bulk\.prefetch)\..*|nanosleep\.u32"
     r"|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
 )
 _PROXY_FENCE = re.compile(r"fence\.proxy\.async(?:\.(global)|\.(shared)::(?:cta|cluster))?")

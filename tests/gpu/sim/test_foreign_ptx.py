@@ -93,6 +93,46 @@ def test_a_jump_table():
         ("szext.wrap.s32 %r0, 0x1f, 5", 2**32 - 1),
         ("redux.sync.add.s32 %r0, %i, -1", 496),
         ("elect.sync %r1|%p0, -1; vote.sync.ballot.b32 %r0, %p0, -1", 1),
+        ("add.sat.s32 %r0, 0x7ffffff0, 99", 0x7FFFFFFF),
+        ("sub.sat.s32 %r0, -2, 0x7fffffff", 0x80000000),
+        ("mul24.lo.s32 %r0, 0x1ffffff, 3", 2**32 - 3),
+        ("mul24.hi.u32 %r0, 0xffffff, 0x10000", 0xFFFFFF),
+        ("mad24.hi.sat.s32 %r0, 0x7fffff, 0x7fffff, 0x7fffffff", 0x7FFFFFFF),
+        ("cvt.pack.sat.s16.s32 %r0, -99999, 5", 0x80000005),
+        ("cvt.pack.sat.u8.s32.b32 %r0, 300, -1, 0x1234", 0x1234FF00),
+        ("cvt.pack.sat.s4.s32.b32 %r0, -1, 9, 1", 0x1F7),
+        ("prmt.b32.f4e %r0, 0x33221100, 0x77665544, 1", 0x44332211),
+        ("fns.b32 %r0, 0xaaaaaaaa, 2, 2", 5),
+        ("fns.b32 %r0, 0xaaaaaaaa, 2, -1", 1),
+        ("slct.u32.f32 %r0, 1, 2, 0f80000000", 1),
+        ("min.xorsign.abs.f32 %r0, -3.0, 2.0", 0xC0000000),
+        ("max.f32 %r0, 1.0, 0f7FC00000, 2.0", 0x40000000),
+        ("mov.b16 %h0, 0x4040; sub.f32.bf16 %r0, %h0, 1.0", 0x40000000),
+        (
+            "mov.b64 %rd0, {0f3F800000, 0f40000000}; fma.rn.f32x2 %rd0, %rd0, %rd0, %rd0; mov.b64 {_, %r0}, %rd0",
+            0x40C00000,
+        ),
+        (
+            "cvt.rn.f32.u32 %r1, %i; neg.f32 %r1, %r1; redux.sync.max.abs.f32 %r0, %r1, -1",
+            0x41F80000,
+        ),
+        ("cvt.rn.satfinite.e2m1x2.f32 %h0, 100.0, -0.75; cvt.u32.u16 %r0, %h0", 0x7A),
+        ("mov.b16 %h0, 0x7a; cvt.rn.f16x2.e2m1x2 %r0, %h0", 0x4600BC00),
+        ("cvt.rp.satfinite.ue8m0x2.f32 %h0, 3.0, 1.0; cvt.rn.bf16x2.ue8m0x2 %r0, %h0", 0x40803F80),
+        (
+            "isspacep.global %p0, %out; isspacep.shared %p1, %out; selp.b32 %r0, 1, 0, %p0; @%p1 trap",
+            1,
+        ),
+        (
+            "createpolicy.fractional.L2::evict_last.b64 %rd0, 1.0; st.global.L2::cache_hint.b32 [%mine], 7, %rd0; ld.global.L2::cache_hint.b32 %r0, [%mine], %rd0",
+            7,
+        ),
+        # Cards depart from the manual on these.
+        ("sub.cc.u32 %r1, 1, 2; addc.u32 %r0, 0, 0", 0),
+        ("sub.cc.u32 %r1, 1, 2; subc.u32 %r0, 5, 2", 2),
+        ("bfe.u64 %rd0, 255, 256, 8; cvt.u32.u64 %r0, %rd0", 0),
+        ("bfe.u32 %r0, 255, 256, 8", 255),
+        ("cvt.rp.ftz.f16.f32 %h0, 0f00000001; cvt.u32.u16 %r0, %h0", 1),
     ],
 )
 def test_instructions(instruction, expected):
@@ -102,18 +142,16 @@ def test_instructions(instruction, expected):
 @pytest.mark.parametrize(
     "instruction",
     [
-        "add.f32.f16 %r0, %h0, %r1",
-        "add.sat.s32 %r0, %r1, %r2",
+        "frobnicate.b32 %nothing, [%r1]",
+        "tex.1d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%a, {%r4}]",
+        "add.sat.u32 %r0, %r1, %r2",
         "mul.s32 %r0, %r1, %r2",
-        "min.xorsign.abs.f32 %r0, %r1, %r2",
-        "prmt.b32.f4e %r0, %r1, %r2, %r3",
         "cvt.rs.f16x2.f32 %r0, %r1, %r2",
         "ld.global.v4.b32 {%r0, %r1}, [%out]",
         "ld.mmio.relaxed.sys.b32 %r0, [%out]",
         "atom.global.max.f32 %r0, [%out], %r1",
         "fence.proxy.alias",
         "bra.far L; L: ret",
-        "bar.red.popc.u32 %r0, 0, %p0",
         "barrier.cluster.wait",
         "mbarrier.arrive.noComplete.shared.b64 %rd0, [%s], 1",
         "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%s], [%a, {0}], [%s], %h0",
@@ -121,7 +159,7 @@ def test_instructions(instruction, expected):
     ],
 )
 def test_what_is_not_implemented_is_refused(instruction):
-    with pytest.raises(sim.PtxError, match="does not implement"):
+    with pytest.raises(sim.PtxError, match=f"does not implement {instruction.split()[0]}"):
         run(f"{instruction};", 4)
 
 

@@ -201,8 +201,10 @@ def test_an_endless_kernel_is_stopped():
 
 
 def test_an_unknown_instruction_is_an_error():
-    with pytest.raises(ir.UnsupportedError, match="does not implement nanosleep"):
-        launch(gpu.Simulator(), "__nanosleep(5); out[i] = 0;", 32)
+    with pytest.raises(ir.UnsupportedError, match="does not implement vabsdiff"):
+        launch(
+            gpu.Simulator(), 'asm("vabsdiff.s32.s32.s32 %0, %1, %1;" : "=r"(out[i]) : "r"(i));', 32
+        )
 
 
 def test_counters():
