@@ -241,6 +241,7 @@ def save_arrays(path: Path, case: Case) -> None:
 
 def save_case(path: FilePath, case: Case) -> None:
     """Write `path`, which ends in `.hlo`, and the `.npz` beside it."""
-    require_not_an_input(path)
+    text = str(case.module).encode()
+    require_not_an_input(path, text)
     save_arrays(Path(path).with_suffix(".npz"), case)
-    write_output(path, str(case.module))
+    write_output(path, text)

@@ -1,6 +1,7 @@
 """What hlocheck refuses to take on, so that no input can exhaust the machine."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,11 @@ from functools import lru_cache
 
 from .errors import InputError, LimitError, Location
 
+_AMOUNT = re.compile(
+    # A comma only separates thousands, so that 1,5G is not taken for 15G.
+    r"(inf|\d+(?:_\d+|,\d{3})*(?:\.\d*)?(?:e[-+]?\d+)?)\s*(?:([kmgt])(?:i?b)?)?",
+    re.I,
+)
 _FRAMES_PER_LEVEL = 10
 """Of Python's stack, for each level that a module nests."""
 
@@ -73,14 +79,21 @@ def _with_stack_for(chosen: Limits) -> Limits:
     return chosen
 
 
+def read_amount(name: str, text: str) -> float | None:
+    """Read a limit's value, such as `5000`, `1e9`, `16G` or `inf`. Return None for other text."""
+    if not (amount := _AMOUNT.fullmatch(text.strip())):
+        return None
+    unit = (1024 if name.endswith("bytes") else 1000) ** " kmgt".index((amount[2] or " ").lower())
+    return float(re.sub("[_,]", "", amount[1])) * unit
+
+
 @lru_cache(maxsize=8)
 def _from_environment(*texts: str | None) -> Limits:
     values = {}
     for name, variable, text in zip(NAMES, _VARIABLES, texts, strict=True):
-        try:
-            values[name] = float(text) if text else getattr(Limits, name)
-        except ValueError:
-            raise InputError(f"{variable} must be a number, not {text!r}") from None
+        values[name] = read_amount(name, text) if text else getattr(Limits, name)
+        if values[name] is None:
+            raise InputError(f"{variable} must be a number such as 5000 or 16G, not {text!r}")
     return _with_stack_for(Limits(**values))
 
 

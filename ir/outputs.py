@@ -41,8 +41,13 @@ def protect_input(*paths: FilePath | int) -> None:
         inputs.update(filter(None, map(_identity, paths)))
 
 
-def require_not_an_input(path: FilePath) -> None:
-    if _identity(path) in (_inputs.get() or ()):
+def _is_input(path: FilePath) -> bool:
+    return _identity(path) in (_inputs.get() or ())
+
+
+def require_not_an_input(path: FilePath, contents: bytes | None = None) -> None:
+    """Raise if the path is a protected input, unless it already has these contents."""
+    if _is_input(path) and (contents is None or Path(path).read_bytes() != contents):
         raise InputError(f"{path} is an input of this command, so choose another name to write to")
 
 
@@ -76,8 +81,10 @@ def write_output(path: FilePath, contents: bytes | str) -> None:
     A link is followed, an existing file keeps its mode, and a pipe or device is written to and
     not replaced. `InputError` is raised if the file cannot be written, or is a protected input.
     """
-    require_not_an_input(path)
     data = contents.encode(errors="replace") if isinstance(contents, str) else contents
+    if _is_input(path):
+        require_not_an_input(path, data)
+        return
     streams = [n for n in (1, 2) if _identity(n) and _identity(n) == _identity(path)]
     try:
         if streams:  # The path is /dev/stdout, say, and the shell has redirected that to a file.

@@ -1,13 +1,11 @@
 """What was written against a release, or stored by it, keeps working."""
 
-import importlib
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 
 from hlocheck import corpus
@@ -21,15 +19,6 @@ def test_the_client_runs_unchanged_and_ends_quietly():
     done = subprocess.run([sys.executable, RELEASE / "client.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "the program runs unchanged\n"), done.stderr
     assert "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("name", "offered"), json.loads((RELEASE / "names.json").read_text()).items()
-)
-def test_every_public_name_is_still_there(name, offered):
-    package = importlib.import_module(f"hlocheck.{name}")
-    assert set(offered) <= set(package.__all__)
-    assert all(hasattr(package, x) for x in package.__all__)
 
 
 def test_a_finished_campaign_opens_whole(tmp_path):

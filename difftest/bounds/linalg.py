@@ -31,7 +31,7 @@ from .interval import (
     where,
     working_type,
 )
-from .sums import of_partial_sums, partial_type, roundings
+from .sums import of_partial_sums, partial_type
 from .tensor_cores import least_normal, lifted, truncation_of
 
 Contract = Callable[[Array, Array], Array]
@@ -118,7 +118,7 @@ def _bilinear(
     tiny = float(info.smallest_subnormal)
     if run.profile.flushes_subnormals:
         tiny = max(tiny, 2 * float(accumulator.finfo.smallest_normal))
-    error = roundings(run.profile, steps, summed) * (unit + 4 * unit_roundoff(F64)) * size
+    error = steps * (unit + 4 * unit_roundoff(F64)) * size
     centre, aligned, exact_unit, lost = contract(a.centre, b.centre), size, unit, 0
     if truncation := truncation_of(op, run.profile):
         factors = [
@@ -129,7 +129,7 @@ def _bilinear(
             aligned = contract(*factors)
         # No partial sum outgrows the terms of one sign.
         reach = size if accumulator.is_complex else (size + np.abs(centre) + spread) / 2
-        lost = truncation.error(op, roundings(run.profile, steps, summed), reach, aligned - size)
+        lost = truncation.error(op, steps, reach, aligned - size)
         error = error + lost if truncation.is_short else np.maximum(error, lost)
         exact_unit = max(unit, truncation.unit / 2)
     error = error + steps * tiny
@@ -274,7 +274,7 @@ def _step_error(run: IntervalInterpreter, op: Instruction, order: int) -> float:
     element = (
         working_type(op.shape.type) if run.profile.sums_narrow_floats_in_f32 else op.shape.type
     )
-    steps = roundings(run.profile, order + 2, element) * (4 if element.is_complex else 1)
+    steps = (order + 2) * (4 if element.is_complex else 1)
     return steps * (unit_roundoff(element) + 2 * unit_roundoff(F64))
 
 

@@ -69,8 +69,6 @@ class Profile:
     """Whether this product of 8-bit floats may keep only 13 bits in each run of 128 terms."""
     long_fp8_sums: Callable[[Instruction], bool] | None = None
     """Whether it may keep only 13 bits over its whole depth."""
-    typical: bool = False
-    """Not sound: n roundings in f32 or wider add up as √n."""
     defines_dynamic_padding: bool = True
     """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
     computes_f8_in_f16: bool = False

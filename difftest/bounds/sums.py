@@ -53,11 +53,6 @@ def _counter(
     return lambda measure: fold("add", [np.asarray(measure(x), np.float64) for x in terms])
 
 
-def roundings(profile: Profile, count: Any, accumulator: ElementType) -> Any:
-    """How many roundings' worth of error so many steps can give."""
-    return np.sqrt(count) if profile.typical and accumulator.component.bits >= 32 else count
-
-
 def of_partial_sums(
     profile: Profile, element: ElementType, accumulator: ElementType, size: Array
 ) -> Any:
@@ -85,7 +80,7 @@ def _sum(
     size = total(lambda x: np.maximum(np.abs(finite(x.low)), np.abs(finite(x.high))))
     count = total(lambda x: x.magnitude != 0)
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
-    steps = roundings(profile, np.maximum(count - 1, 0), accumulator)
+    steps = np.maximum(count - 1, 0)
     drift = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64))
     # No partial sum outgrows the terms of one sign, but by the error so far. Each is off by half
     # its ULP at most, and the last one's rounding comes below.
@@ -93,7 +88,7 @@ def _sum(
         total(lambda x: np.maximum(finite(x.high), 0)),
         total(lambda x: np.maximum(-finite(x.low), 0)),
     )
-    inner_steps = np.maximum(steps - (accumulator is element and not profile.typical), 0)
+    inner_steps = np.maximum(steps - (accumulator is element), 0)
     by_ulps = inner_steps * spacing(one_sign + drift * size, accumulator) / 2
     error = np.minimum(drift * size, by_ulps + 2 * count * unit_roundoff(F64) * size)
     # If every term is on a grid so coarse that no partial sum outgrows the significand, none

@@ -439,7 +439,7 @@ def test_iree_does_not_inherit_xlas_algebra():
 
 def test_every_liberty_of_a_profile_is_a_row_of_the_table_and_of_the_manual():
     plain, listed = Profile(), {allowance.setting for allowance in ALLOWANCES}
-    assert set(vars(plain)) - listed == {"typical", "excluded_rewrites"}
+    assert set(vars(plain)) - listed == {"excluded_rewrites"}
     assert replace(with_only(XLA_GPU, []), excluded_rewrites=frozenset()) == plain
     page = (Path(__file__).parents[3] / "docs/bounds.md").read_text(encoding="utf-8")
     assert [a.name for a in ALLOWANCES if f"| {a.name} | {a.effect} |" not in page] == []
