@@ -12,7 +12,7 @@ from ..bounds.interval import is_inexact, unit_roundoff
 from ..evidence.following import TrackingInterpreter, happens_once, values_of
 from ..process.progress import doing
 from ..transform.runs import DeviceArgs
-from .computers import WrittenEvaluator, wider
+from .evaluators import WrittenEvaluator, wider
 from .study import Study, studied
 
 _MOST_KEPT, _MOST_ROUNDS = 24, 12

@@ -24,7 +24,7 @@ from ..transform.sources import original, source_of
 from ..transform.surgery import without_calls
 from . import page, text
 from .advice import default_target, widening
-from .computers import BackendEvaluator, Copies, WrittenEvaluator, wider
+from .evaluators import BackendEvaluator, Copies, WrittenEvaluator, wider
 from .results import Advice, Kept, Loss, NonFiniteOrigin, OutputError
 from .study import Study, studied
 

@@ -15,7 +15,7 @@ from ..bounds.interval import is_inexact
 from ..evidence.following import TrackingInterpreter, happens_once, is_shared, only_moves, values_of
 from ..evidence.measures import norm
 from ..process.progress import doing
-from .computers import BackendEvaluator, WrittenEvaluator, as_operands
+from .evaluators import BackendEvaluator, WrittenEvaluator, as_operands
 from .steps import Evaluation, Shadowed, gap, unmasked_error
 from .tape import Tape
 

@@ -15,7 +15,7 @@ from ...ref.running import on_devices
 from ..evidence.following import InstructionEvaluator
 from ..evidence.measures import norm
 from ..transform.runs import DeviceArgs
-from .computers import WrittenEvaluator
+from .evaluators import WrittenEvaluator
 from .kinds import Kind
 from .shadow import Reading, ShadowInterpreter
 from .steps import HUGE, Shadowed, gap, inner, size_of, unmasked, unmasked_error
