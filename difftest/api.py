@@ -7,7 +7,8 @@ from typing import Any
 
 from ..ir import InputError, Module, UnsupportedError
 from ..ir.values import checked_arguments
-from .accuracy.analysis import Numerics, analysed
+from .accuracy.analysis import Numerics
+from .accuracy.subject import numerics_of
 from .backends import Backend, get_backend
 from .backends.base import traits_of
 from .bounds import Profile
@@ -156,18 +157,17 @@ def numerics(
     backend: str | Backend | None = None,
     target: float | None = None,
     seed: int = 0,
+    source_folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     **options: Any,
 ) -> Numerics:
-    """Say where a module or a JAX function makes its first NaN, and where it loses accuracy.
+    """Say where a program makes its first NaN, loses accuracy, or rests on a compiler's choice.
 
-    With a backend, it is of what that computes. `target` is the error that advice aims for.
+    With no backend, a function is called and a module runs on the reference. `target` is the error
+    that advice aims for. The page quotes the code that this process traced, and Python files in
+    `source_folders`.
     """
     if options and not backend:
         raise InputError(f"{', '.join(options)} would be an option of a backend, but none is named")
     executor = get_backend(backend, **options) if backend else None
-    program = load_program(module, args, kwargs, traits_of(executor).jax_platform)
-    subject, arrays, names = program.module, program.args, program.names
-    executor = executor and backend_for(program, executor)
-    return analysed(
-        subject, None if arrays is None else [arrays], executor, target, seed, names=names
-    )
+    folders = [source_folders] if isinstance(source_folders, str | os.PathLike) else source_folders
+    return numerics_of(module, args, kwargs, executor, target, seed, folders)

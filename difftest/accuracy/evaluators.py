@@ -1,25 +1,40 @@
-"""The ways of working out an instruction: in f64, as the module is written, and on a backend."""
+"""The ways to evaluate an instruction: in f64, as the module is written, and on a backend."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...ir import Builder, Computation, Instruction, Module, UnsupportedError
+from ...ir.limiting import Limits, current_limits
 from ...ir.types import F32, F64, ElementType, element_type
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
-from ...ref.numerics import Array, convert, type_of, widest
+from ...ref.numerics import Array, convert, native, type_of, widest
 from ...ref.ops.reduction import as_rows, cumulative_axis
 from ...ref.precision import in_f64
+from ...ref.running import on_devices
 from ...ref.scalar import monoids
 from ..backends.base import Backend
 from ..bounds.interval import is_inexact
-from ..evidence.following import InstructionEvaluator, crosses_region, happens_once, only_moves
+from ..bounds.subnormals import FLUSHING
+from ..evidence.following import (
+    InstructionEvaluator,
+    TrackingInterpreter,
+    crosses_region,
+    happens_once,
+    only_moves,
+    values_of,
+)
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import is_in_flight, returning, with_entry
+from .footprint import bytes_returned
+
+_twins: WeakKeyDictionary[Module, dict[Instruction, Computation]] = WeakKeyDictionary()
+"""Each instruction of a module by itself, in f64."""
 
 
 def widened(value: Any) -> Any:
@@ -41,39 +56,63 @@ def wider(element: ElementType) -> ElementType:
 
 @dataclass
 class F64Evaluator(InstructionEvaluator):
-    _twins: dict[Instruction, Computation] = field(default_factory=dict)
+    """The base of evaluators that also need to know what an instruction gives in f64."""
 
     @cached_property
     def plain(self) -> Interpreter:
         return Interpreter(self.module, self.device, self.rendezvous)
 
     def exactly(self, op: Instruction, operands: Sequence[Any]) -> list[Any]:
-        """The leaves of the result, with no rounding but that of f64."""
+        """Return the leaves of the result, with no rounding but that of f64."""
         given, plain = widened(list(operands)), self.plain
         if op.opcode == "reduce-precision":
             return list(given)
         if only_moves(op) or crosses_region(op):
             return flatten(plain.apply(op, given))
-        if op not in self._twins:
+        twins = _twins.setdefault(self.module, {})
+        if op not in twins:
             b = Builder()
             alone = b.build(b.copy(op, [b.parameter(x.shape) for x in op.operands]))
-            self._twins[op] = in_f64(with_entry(self.module, alone)).entry
-        return flatten(plain.call(self._twins[op], given))
+            twins[op] = in_f64(with_entry(self.module, alone)).entry
+        return flatten(plain.call(twins[op], given))
 
 
-def _summed_in_order(op: Instruction, operands: Sequence[Any]) -> Array | None:
-    """The reference sums in f64, which would hide what an accumulator of few bits loses."""
-    if op.opcode not in ("reduce", "reduce-window") or monoids(op.attr("to_apply")) != ["add"]:
-        return None
+def is_plain_sum(op: Instruction) -> bool:
+    return op.opcode in ("reduce", "reduce-window") and monoids(op.attr("to_apply")) == ["add"]
+
+
+def summed_in_order(
+    op: Instruction, operands: Sequence[Any], backwards: bool = False, run: int | None = None
+) -> Array | None:
+    """Add a sum's terms one by one in their own type, where the reference would use f64.
+
+    With `run`, a reduction adds that many terms at a time and then adds those totals. The result
+    is None for an empty sum, and for a window that is not a running total.
+    """
     x, init = operands
-    if not (type_of(x).is_float and type_of(x).bits < 32 and x.size):
+    if not x.size:
         return None
     if op.opcode == "reduce":
-        return np.asarray(np.add.accumulate(as_rows(x, op.attr("dimensions")), -1)[..., -1] + init)
+        rows = as_rows(x, op.attr("dimensions"))[..., :: -1 if backwards else 1]
+        while run and (length := rows.shape[-1]) > run:
+            rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % run)])
+            rows = np.add.accumulate(rows.reshape(*rows.shape[:-1], -1, run), -1)[..., -1]
+        return np.asarray(np.add.accumulate(rows, -1)[..., -1] + init)
     if running := cumulative_axis(x.shape, op.attr("window")):
         flipped = (running[0],) * running[1]
         return np.flip(np.add.accumulate(np.flip(x, flipped), running[0]), flipped) + init
     return None
+
+
+def without_subnormals(value: Any) -> Any:
+    """Flush a value to zero as hardware does, which leaves f16 and narrower types alone."""
+    if isinstance(value, tuple):
+        return tuple(map(without_subnormals, value))
+    if value is None or type_of(value).name not in ("bf16", "f32", "f64"):
+        return value
+    x = native(value)
+    is_tiny = (np.abs(x) < np.finfo(x.dtype).tiny) & (x != 0)
+    return np.where(is_tiny, x * 0, x).astype(value.dtype) if is_tiny.any() else value
 
 
 @dataclass
@@ -84,8 +123,16 @@ class WrittenEvaluator(F64Evaluator):
     """
 
     kept: frozenset[Instruction] = frozenset()
+    narrow_sums: bool = True
+    """A sum of floats of under 32 bits rounds to their type after each term."""
+    flushes: bool = False
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        if self.flushes and op.opcode in FLUSHING:
+            return without_subnormals(self._apply(op, without_subnormals(tuple(operands))))
+        return self._apply(op, operands)
+
+    def _apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         declared = [leaf.type for x in op.operands for leaf in x.shape.leaves()]
         pairs = zip(flatten(tuple(operands)), declared, strict=True) if self.kept else ()
         wide = [type_of(x) for x, own in pairs if x is not None and type_of(x) is not own]
@@ -96,12 +143,39 @@ class WrittenEvaluator(F64Evaluator):
             if op in self.kept or only_moves(op):
                 types = list(map(wider, types))
             return op.shape.nest(map(_converted, self.exactly(op, operands), types))
-        total = _summed_in_order(op, operands)
+        is_narrow = self.narrow_sums and is_plain_sum(op) and types[0].is_float
+        total = summed_in_order(op, operands) if is_narrow and types[0].bits < 32 else None
         return self.plain.apply(op, operands) if total is None else total
 
 
 def _converted(x: Array | None, element: ElementType) -> Array | None:
     return x if x is None else convert(x, element)
+
+
+@dataclass
+class _Held:
+    value: Any
+
+
+class _EvaluatorRun(TrackingInterpreter):
+    def given(self, parameter: Instruction, array: Any) -> _Held:
+        return _Held(array)
+
+    def step(self, op: Instruction, operands: Sequence[Any]) -> list[Any]:
+        return list(map(_Held, flatten(self.evaluator.apply(op, values_of(list(operands))))))
+
+
+def results_of(
+    module: Module,
+    device_args: DeviceArgs,
+    evaluator_type: Callable[..., InstructionEvaluator],
+    limits: Limits | None = None,
+) -> list[list[Any]]:
+    """Run a module with an evaluator, and return the leaves of each device's result."""
+    options = {"evaluator_type": evaluator_type, "limits": limits or current_limits()}
+    return [
+        flatten(values_of(x)) for x in on_devices(module, device_args, _EvaluatorRun, **options)
+    ]
 
 
 class Copies:
@@ -112,6 +186,11 @@ class Copies:
         self.has_one_device = len(device_args) == 1
         self.conditions = {op.attr("condition") for op in module.entry.walk()}
         self.of_entry = self.run(module.entry, device_args)
+
+    @staticmethod
+    def bytes_needed(module: Module, devices: int) -> int:
+        """The values are held twice while they come in from the backend's process."""
+        return 2 * devices * bytes_returned(module.entry, _is_returned)
 
     def run(self, computation: Computation, device_args: DeviceArgs) -> list[dict[Any, Any]]:
         if computation not in self._copies:
@@ -138,7 +217,10 @@ def _is_returned(op: Instruction) -> bool:
 
 @dataclass
 class BackendEvaluator(WrittenEvaluator):
-    """On several devices, what goes on inside loops and branches is the reference's."""
+    """Gives the values that a backend's copies return.
+
+    With several devices, the reference computes the values inside loops and branches.
+    """
 
     copies: Copies | None = None
     returned: dict[Instruction, Any] = field(default_factory=dict)

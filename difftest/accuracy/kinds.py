@@ -6,7 +6,7 @@ import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops import RULES
-from ...ref.numerics import Array, type_of, widest
+from ...ref.numerics import Array, convert, native, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.reduction import can_round
 from ..evidence.measures import norm
@@ -14,6 +14,7 @@ from .steps import HUGE, Evaluation, gap, unmasked_error
 
 Kind = Literal[
     "rounding",
+    "rounded constant",
     "overflow",
     "underflow",
     "absorption",
@@ -25,6 +26,7 @@ Kind = Literal[
 
 MEANINGS: dict[Kind, str] = {
     "rounding": "its result has few digits",
+    "rounded constant": "a number in the source does not fit its type",
     "overflow": "its result is too large for its type",
     "underflow": "its result is too small for its type",
     "absorption": "the smaller operand is lost in the larger",
@@ -35,11 +37,11 @@ MEANINGS: dict[Kind, str] = {
 }
 
 _CANCELLING = 16
-"""How many times a relative error has to grow."""
+"""A step cancels if it multiplies a relative error by this much."""
 _ABSORBED = 8
 """An error of this fraction of the smaller operand has lost it."""
 _BEYOND = 256
-"""Roundings."""
+"""A backend that errs by more than this many roundings is taken to be wrong."""
 _SUMS = frozenset(
     "reduce reduce-window scatter select-and-scatter all-reduce reduce-scatter scan".split()
 )
@@ -49,6 +51,17 @@ _JUMPS = frozenset("floor ceil round-nearest-even round-nearest-afz sign".split(
 def _adds_up(op: Instruction) -> bool:
     reducer = op.attr("scatter") or op.attr("to_apply")
     return op.opcode in _SUMS and can_round(reducer)
+
+
+def rounded_constant(op: Instruction) -> str:
+    """If the op converts a number to a float type that cannot hold it, say what that becomes."""
+    if op.opcode != "convert" or op.operands[0].opcode != "constant" or not op.shape.is_scalar:
+        return ""
+    written = np.asarray(op.operands[0].attr("value"))
+    with np.errstate(all="ignore"):
+        before, after = (native(x).item() for x in (written, convert(written, op.shape.type)))
+    is_rounded = op.shape.type.is_float and before == before != after
+    return f"{before:.7g} becomes {after:.7g} in {op.shape.type}" if is_rounded else ""
 
 
 def _mostly(credits: Array, is_so: Any) -> bool:
@@ -65,7 +78,7 @@ def _terms(step: Evaluation, dims: tuple[int, ...]) -> list[Array]:
 
 
 def own_kind(step: Evaluation, leaf: int, credits: Array, may_be_wrong: bool) -> Kind:
-    """Of the step's own rounding, by the elements that have most of the blame."""
+    """Classify the step's own rounding, by the elements that have most of the blame."""
     value, exact = step.results[leaf].value, step.exact[leaf]
     if not is_inexact(type_of(value)):
         return "beyond rounding" if may_be_wrong else "rounding"
@@ -78,6 +91,8 @@ def own_kind(step: Evaluation, leaf: int, credits: Array, may_be_wrong: bool) ->
         return "overflow"
     if _mostly(credits, (size < float(info.smallest_normal)) & (error <= size)):
         return "underflow"
+    if rounded_constant(step.op):
+        return "rounded constant"
     if is_sum and _mostly(credits, error > 2 * unit * size):
         return "narrow sum"
     usual = norm(exact) / np.sqrt(exact.size)
@@ -93,7 +108,7 @@ def own_kind(step: Evaluation, leaf: int, credits: Array, may_be_wrong: bool) ->
 
 
 def magnifying_kind(step: Evaluation, leaf: int, credits: Array) -> Kind | None:
-    """`credits` are those that it passes on to its operands."""
+    """Say how the step magnifies earlier errors. It passes `credits` on to its operands."""
     result, op = step.results[leaf], step.op
     floats = [x for x in step.operands if x.shadow is not None and is_inexact(type_of(x.value))]
     if not floats or op.opcode in ("while", "conditional"):

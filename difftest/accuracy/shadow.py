@@ -21,7 +21,7 @@ from .tape import Tape
 
 
 class Reading(NamedTuple):
-    """Of one instruction, at its worst."""
+    """An instruction's worst error, and how many steps from the arguments it arose."""
 
     error: float
     depth: int
@@ -36,7 +36,8 @@ def _distance(xs: Sequence[Any], ys: Sequence[Any]) -> float:
 class ShadowInterpreter(TrackingInterpreter):
     tapes: Sequence[Tape] = ()
     readings: dict[Instruction, Reading] = field(default_factory=dict)
-    """Shared by the devices."""
+    trip_errors: dict[Instruction, list[float]] = field(default_factory=dict)
+    """The devices share this and `readings`."""
     keeps_excess: bool = False
 
     def _exactly(self, op: Instruction, leaves: Sequence[Any]) -> list[Any]:
@@ -61,7 +62,8 @@ class ShadowInterpreter(TrackingInterpreter):
             if truth is None or not result.value.shape == x.shape == truth.shape:
                 continue
             if gap(result.value, truth).any():
-                result.shadow, error = truth, max(error, unmasked_error(result.value, truth))
+                result.shadow, result.error = truth, unmasked_error(result.value, truth)
+                error = max(error, result.error)
         if any(x.shadow is not None for x in results):
             self.tapes[self.device].add(
                 Evaluation(op, self.trips, operands, results, exact, evaluate)
@@ -109,6 +111,15 @@ class ShadowInterpreter(TrackingInterpreter):
             before = np.where(convert(exact[0], element) == values[0], exact[0], widest(values[0]))
             (results[0].unrounded,) = self._recorded(op, leaves, [before], exact, truths, evaluate)
         return results
+
+    def run_trip(self, op: Instruction, state: Any) -> Any:
+        """Note the worst error of what the trip changed, over all runs of the loop."""
+        trip, after = self.trips[-1][1], super().run_trip(op, state)
+        pairs = zip(flatten(after), flatten(state), strict=True)
+        errors = self.trip_errors.setdefault(op, [])
+        errors += [0.0] * (trip + 1 - len(errors))
+        errors[trip] = max([errors[trip], *(x.error for x, old in pairs if x is not old)])
+        return after
 
     def departure(self, op: Instruction, selector: Shadowed, operands: Sequence[Any]) -> Any:
         """Where the shadow would choose otherwise, it goes its own way to the end of the op."""

@@ -17,6 +17,8 @@ HUGE = 1e100
 """The distance of a NaN or an infinity from anything else. Its square is still finite."""
 
 _MASK = 5e3
+_STEP_BYTES = 1024
+"""What Python's own objects take for one step."""
 _numbers = itertools.count()
 
 
@@ -72,6 +74,7 @@ class Shadowed:
     """What a run in f64 has in its place, unless that is the same."""
     unrounded: "Shadowed | None" = None
     """What a backend that keeps excess precision may hand on instead."""
+    error: float = 0.0
     depth: int = 0
     number: int = field(default_factory=lambda: next(_numbers))
 
@@ -99,4 +102,6 @@ class Evaluation(NamedTuple):
     @property
     def nbytes(self) -> int:
         arrays = [*self.exact, *(y for x in self.results for y in (x.value, x.shadow))]
-        return sum(x.nbytes for x in arrays if x is not None)
+        # An operand that has an error is counted with the step that made it.
+        arrays += [x.value for x in self.operands if x.shadow is None]
+        return _STEP_BYTES + sum(x.nbytes for x in arrays if x is not None)

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import Instruction, Module
-from ...ir.limiting import current_limits
 from ...ir.values import flatten
 from ...ref.numerics import Array, type_of, widest
 from ...ref.running import on_devices
 from ..evidence.following import InstructionEvaluator
 from ..evidence.measures import norm
 from ..transform.runs import DeviceArgs
-from .evaluators import WrittenEvaluator
 from .kinds import Kind
 from .shadow import Reading, ShadowInterpreter
 from .steps import HUGE, Shadowed, gap, inner, size_of, unmasked, unmasked_error
@@ -33,7 +31,7 @@ class Truth(NamedTuple):
     number: int
     value: Array
     size: float
-    """What its error is measured against."""
+    """The norm that the array's error is relative to."""
     changed: Instruction | None
     """The parameter that it is a small update of. Its size is then that of the update."""
 
@@ -44,7 +42,7 @@ class Truth(NamedTuple):
 
 
 def _truth(device: int, number: int, x: Array, arguments: Sequence[tuple[Any, Any]]) -> Truth:
-    """An update that is wholly lost leaves the weights nearly right, and is yet a disaster."""
+    """Measure a small update against its own size, since losing it leaves weights nearly right."""
     found = Truth(device, number, x, size_of(x), None)
     for parameter, given in arguments if type_of(x).is_float else ():
         if given.shape == x.shape and type_of(given).is_float:
@@ -58,7 +56,7 @@ def _truth(device: int, number: int, x: Array, arguments: Sequence[tuple[Any, An
 
 
 def _seed(x: Shadowed, truth: Truth) -> Array:
-    """The square of the array's error is shared out, so that the worst array counts most."""
+    """Return a result's adjoint. It shares out the squared error, so the worst array leads."""
     apart = x.gap
     is_stray = np.abs(apart) >= HUGE
     weights = np.where(
@@ -74,15 +72,17 @@ class Contribution(NamedTuple):
     share: float
     kind: Kind
     magnified: list[Instruction]
-    """The instructions whose rounding it makes much of, the worst first."""
+    """The instructions whose rounding this one magnifies, the worst first."""
 
 
 class Study(NamedTuple):
     results: list[list[Any]]
-    """The leaves of each device's."""
+    """The leaves of each device's result."""
     truths: list[Truth]
     credits: list[Credit]
     readings: dict[Instruction, Reading]
+    trip_errors: dict[Instruction, list[float]]
+    """For each loop, the error of its state after each trip."""
 
     def worst_error(self, results: Sequence[Sequence[Any]]) -> float:
         return max((x.error(results[x.device][x.number]) for x in self.truths), default=0.0)
@@ -121,17 +121,16 @@ class Study(NamedTuple):
 def studied(
     module: Module,
     device_args: DeviceArgs,
-    evaluator_type: Callable[..., InstructionEvaluator] = WrittenEvaluator,
+    evaluator_type: Callable[..., InstructionEvaluator],
+    tape_bytes: float,
     keeps_excess: bool = False,
     may_be_wrong: bool = False,
 ) -> Study:
     count = max(len(device_args), module.num_partitions)
-    most_bytes = current_limits().max_array_bytes / 4 / count
-    tapes, readings = [Tape(n, most_bytes, may_be_wrong) for n in range(count)], {}
+    tapes = [Tape(n, tape_bytes / count, may_be_wrong) for n in range(count)]
+    shared: dict[str, Any] = {"readings": {}, "trip_errors": {}}
     walk = partial(ShadowInterpreter, evaluator_type=evaluator_type, keeps_excess=keeps_excess)
-    results = list(
-        map(flatten, on_devices(module, device_args, walk, tapes=tapes, readings=readings))
-    )
+    results = list(map(flatten, on_devices(module, device_args, walk, tapes=tapes, **shared)))
     truths, credits = [], []
     for device, (leaves, args) in enumerate(zip(results, device_args, strict=True)):
         arguments = [
@@ -147,4 +146,4 @@ def studied(
             if x.shadow is not None:
                 seeds[x] = _seed(x, truths[-1]) + seeds.get(x, 0)
         credits += tapes[device].credits(seeds)
-    return Study([[x.value for x in leaves] for leaves in results], truths, credits, readings)
+    return Study([[x.value for x in leaves] for leaves in results], truths, credits, **shared)

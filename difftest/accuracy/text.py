@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from ..evidence.nonfinite import NonFinite
 from .kinds import MEANINGS
-from .results import Advice, Loss, NonFiniteOrigin, OutputError
+from .results import Advice, Hazard, LoopError, Loss, NonFiniteOrigin, OutputError
 
 MOST_ROWS = 10
+_MOST_LOOPS, _TRIPS_SHOWN = 3, 8
 
 
 class Findings(NamedTuple):
@@ -16,6 +17,8 @@ class Findings(NamedTuple):
     first_nonfinite: NonFiniteOrigin | None
     outputs: Sequence[OutputError]
     losses: Sequence[Loss]
+    loops: Sequence[LoopError]
+    hazards: Sequence[Hazard]
     target: float
     advice: Advice | None
     notes: Sequence[str]
@@ -25,7 +28,7 @@ class Findings(NamedTuple):
         if self.first_nonfinite:
             return str(self.first_nonfinite)
         if any(x.nans or x.infinities for x in self.outputs):
-            return "no instruction is seen to make what is not finite in the result: it is given"
+            return "the result is not all finite, but no instruction was seen to cause that"
         return "no NaN or infinity reaches the result"
 
     @property
@@ -33,10 +36,18 @@ class Findings(NamedTuple):
         if self.advice:
             return str(self.advice)
         if any(x.error > self.target for x in self.outputs):
-            return f"the reference is within {self.target:.2g}, so the rest is the backend's doing"
+            return (
+                f"as written, the program is within {self.target:.2g}, "
+                "so the rest of the error comes from how it was compiled"
+            )
         if self.first_nonfinite:
-            return "a run in f64 has it too, so a wider type is no cure"
+            return "a run in f64 is not finite either, so a wider type is no cure"
         return f"every error is under the target of {self.target:.2g}"
+
+    @property
+    def worst_loops(self) -> list[LoopError]:
+        loops = [x for x in self.loops if any(x.errors)]
+        return sorted(loops, key=lambda x: -max(x.errors))[:_MOST_LOOPS]
 
     def worst_outputs(self, most: int) -> list[OutputError]:
         worst = sorted(self.outputs, key=lambda x: (not (x.nans or x.infinities), -x.error))[:most]
@@ -60,6 +71,15 @@ def _rest(count: int, what: str) -> list[str]:
     return [f"  and {count:,} more {what}"] * (count > 0)
 
 
+def _trips(loop: LoopError) -> list[str]:
+    """Show trips that are spread evenly over the loop, and the worst one."""
+    errors, last = loop.errors, len(loop.errors) - 1
+    spread = {round(last * n / (_TRIPS_SHOWN - 1)) for n in range(_TRIPS_SHOWN)}
+    trips = sorted(spread | {errors.index(max(errors))})
+    rows = [["trip", *map(str, trips)], ["error", *(f"{errors[n]:.2g}" for n in trips)]]
+    return ["", f"error after each of the {len(errors):,} trips of {loop}:", *_columns(rows)]
+
+
 def plain(found: Findings) -> str:
     outputs, losses = found.worst_outputs(MOST_ROWS), found.losses[:MOST_ROWS]
     lines = [found.about_non_finite, "", f"error of {found.computed_by} against a run in f64:"]
@@ -70,6 +90,8 @@ def plain(found: Findings) -> str:
         lines += ["", *_columns([("share", "kind", "error", "instruction", "source"), *rows])]
         lines += _rest(len(found.losses) - len(losses), "instructions")
         if (worst := losses[0]).kind != "rounding":
-            detail = f"; it {worst.detail}" * bool(worst.detail)
+            detail = f"; {worst.detail}" * bool(worst.detail)
             lines += ["", f"%{worst.instruction}: {MEANINGS[worst.kind]}{detail}"]
+    lines += [line for loop in found.worst_loops for line in _trips(loop)]
+    lines += [line for hazard in found.hazards for line in ("", str(hazard))]
     return "\n".join([*lines, "", found.about_advice, *(f"note: {x}" for x in found.notes)])

@@ -1,6 +1,7 @@
 """Draws a computation as a graph. Graphviz places the boxes and edges, but sees no text."""
 
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 from markupsafe import Markup
@@ -54,10 +55,11 @@ def _edge(spline: str) -> list[Markup]:
 
 def _node(op: Instruction, labels: list[str], centre: str, is_culprit: bool) -> Markup:
     kind = "culprit" if is_culprit else "work" if op.operands else "source"
+    shown = {k: v for k, v in op.attributes.items() if k != "metadata"}  # It holds whole paths.
     (x, y), width = map(float, centre.split(",")), _width(labels)
     return tag(
         f"g.{kind}",
-        tag("title", instruction_text(op)[:_LONGEST_TIP]),
+        tag("title", instruction_text(replace(op, attributes=shown))[:_LONGEST_TIP]),
         tag("rect", x=x - width / 2, y=y - _HEIGHT / 2, width=width, height=_HEIGHT, rx=6),
         tag("text.opcode", labels[0], x=x, y=y - 3),
         tag("text.shape", labels[1], x=x, y=y + 12),

@@ -14,6 +14,8 @@ from .mlir import imported
 _NEEDS_A_DEVICE = "is different from the lowering platform"
 """JAX says this when it lowers a Python callback for a platform that the machine lacks."""
 
+_traced_files: set[str] = set()
+
 
 class JaxTrace(NamedTuple):
     traced: Any
@@ -149,8 +151,23 @@ def trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JaxT
         return _trace_plain(jax, function, args, kwargs, is_array)
 
 
+def _note_files(jaxpr: Any, seen: set[int]) -> None:
+    seen.add(id(jaxpr))
+    for stack in {x.source_info.traceback for x in jaxpr.eqns} - {None}:
+        _traced_files.update(code.co_filename for code in stack.raw_frames()[0])
+    for inner in imported("jax._src.core", "tracing").subjaxprs(jaxpr):
+        if id(inner) not in seen:
+            _note_files(inner, seen)
+
+
+def was_traced(file: str) -> bool:
+    """Say whether code from this file made an op of a function that this process has lowered."""
+    return file in _traced_files
+
+
 def lower(traced: Any, platform: str | None = None) -> Any:
     """Lower for a platform such as `cuda`, or by default for the device that a call would use."""
+    _note_files(traced.jaxpr.jaxpr, set())
     with _showing_jax_frames():
         try:
             return traced.lower(lowering_platforms=(platform,) if platform else None)

@@ -1,6 +1,7 @@
 """`numerics` on modules, from the command line and as a page."""
 
 import json
+import tracemalloc
 from html.parser import HTMLParser
 
 import numpy as np
@@ -105,3 +106,40 @@ def test_a_failing_diff_writes_the_page(tmp_path):
     assert hlocheck("diff", before, "-b", "ref", "--html", page)[0] == 0 and not page.exists()
     assert hlocheck("diff", after, "--against", before, "-b", "ref", "--html", page)[0] == 1
     assert "<svg" in page.read_text("utf-8")
+
+
+def test_the_page_quotes_a_modules_source_only_from_a_named_folder(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (secret := tmp_path / "settings.py").write_text("token = 'kept back'\n")
+    (folder / "model.py").write_text("back = total - big\n")
+    (folder / "link.py").symlink_to(secret)
+
+    def page(file, *options):
+        place = f'subtract(total, big), metadata={{source_file="{file}" source_line=1}}'
+        (path := tmp_path / "m.hlo").write_text(CANCELLING.replace("subtract(total, big)", place))
+        assert hlocheck("numerics", path, "--html", tmp_path / "m.html", *options)[0] == 0
+        return (tmp_path / "m.html").read_text("utf-8")
+
+    assert "total - big" not in page(folder / "model.py")
+    quoting = page(folder / "model.py", "--source-folder", folder)
+    assert "total - big" in quoting and str(tmp_path) not in quoting
+    for outside in (secret, folder / "link.py", folder / ".." / "settings.py"):
+        assert "kept back" not in page(outside, "--source-folder", folder)
+
+
+@pytest.mark.parametrize("element", ["f32", "bf16"])
+def test_it_keeps_to_the_limit_on_memory_or_refuses(element):
+    shape = f"{element}[{1 << 17}]"
+    lines = [f"v0 = {shape} parameter(0)"]
+    lines += [f"v{n + 1} = {shape} multiply(v{n}, v0)" for n in range(12)]
+    module = ir.parse("\n".join([*lines, f"y = {shape} log(v12)"]))
+    x = normal(1 << 17).astype(module.entry.root.shape.type.dtype)
+    with ir.limits(max_array_bytes=8 << 20), pytest.raises(ir.LimitError, match="in f64"):
+        difftest.numerics(module, x)
+    tracemalloc.start()
+    try:
+        with ir.limits(max_array_bytes=24 << 20):
+            assert "NaN" in str(difftest.numerics(module, x))
+        assert tracemalloc.get_traced_memory()[1] < 24 << 20
+    finally:
+        tracemalloc.stop()

@@ -1,11 +1,12 @@
 """Classic troubles, as people write them in JAX. Each marks the line that should be named."""
 
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hlocheck import difftest
+from hlocheck import difftest, ir
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -190,7 +191,9 @@ def test_the_first_non_finite_value_is_traced_to_its_line(function):
 @pytest.mark.parametrize("function", LOSSES, ids=lambda f: f.__name__)
 def test_the_worst_loss_has_its_line_and_kind(function):
     kind, args = LOSSES[function]
-    found = difftest.numerics(function, *args)
+    # XLA:CPU keeps this sum in f32, so only the module as written loses it.
+    program = ir.from_jax(function, *args) if function is narrow_sum else function
+    found = difftest.numerics(program, *args)
     worst = found.losses[0]
     assert worst.kind == kind, found
     assert worst.source.startswith(marked_line(function, "# lost")), found
@@ -226,3 +229,70 @@ def test_with_a_backend_the_table_is_of_what_that_computed(function):
     found = difftest.numerics(function, *args, backend="xla")
     assert found.computed_by.startswith("xla") and found.losses[0].kind == kind
     assert found.losses[0].source.startswith(marked_line(function))
+
+
+def test_a_function_is_explained_as_its_call_computes_it():
+    def entropy(x):
+        p = jax.nn.softmax(x)
+        return -(p * jnp.log(p)).sum()  # here
+
+    x = np.float32([0, 1, -95])
+    assert difftest.numerics(ir.from_jax(entropy, x), x).first_nonfinite is None
+    found = difftest.numerics(entropy, x)
+    assert found.first_nonfinite.source.startswith(marked_line(entropy))
+    assert found.losses[0].kind == "underflow" and found.advice.after < 1e-6
+    rows = LOSSES[narrow_sum][1][0]
+    truth, real = np.float64(rows).sum(0) / 2, np.float64(jax.jit(narrow_sum)(rows))
+    error = np.linalg.norm(real - truth) / np.linalg.norm(truth)
+    assert difftest.numerics(jax.jit(narrow_sum), rows).error == pytest.approx(error)
+
+
+def test_the_outputs_are_the_calls_own_where_no_copy_can_show_its_values():
+    mesh, spec = jax.make_mesh((1,), ("x",)), jax.sharding.PartitionSpec()
+    function = jax.jit(jax.shard_map(jnp.log, mesh=mesh, in_specs=spec, out_specs=spec))
+    found = difftest.numerics(function, np.float32([1e-40, 1]))
+    assert found.first_nonfinite.opcode == "log" and found.outputs[0].infinities == 1
+
+
+def test_a_nan_in_an_argument_is_blamed_only_where_it_is_the_cause():
+    def step(scale, weights):
+        return scale * jax.grad(lambda w: w.max(-1).sum())(weights)
+
+    x = np.float32([[1, 2], [3, np.nan]])
+    origin = difftest.numerics(step, np.float32(2), x).first_nonfinite
+    assert (origin.opcode, origin.source, origin.index) == ("parameter", "weights", (1, 1))
+    found = difftest.numerics(lambda padded: jnp.log(jnp.nansum(padded) - 7), x)
+    assert found.first_nonfinite.opcode == "log"
+    assert found.notes == ["the argument padded already holds a NaN"]
+
+
+@jax.jit
+def decay(v):
+    return jax.lax.fori_loop(0, 50, lambda _, v: 0.999 * v, v)
+
+
+def test_a_constant_that_rounds_shows_in_each_trip():
+    v = np.ones(2, BF16)
+    before = decay.lower(v).as_text()
+    found = difftest.numerics(decay, v)
+    expected = [0.999**-n - 1 for n in range(1, 51)]
+    assert found.loops[0].errors == pytest.approx(expected, rel=1e-3)
+    assert found.error == pytest.approx(expected[-1], rel=1e-3)
+    worst = found.losses[0]
+    assert (worst.kind, worst.constant) == ("rounded constant", "0.999 becomes 1 in bf16")
+    assert "each of the 50 trips" in str(found) and "<polyline" in found.html()
+    assert decay.lower(v).as_text() == before
+
+
+def test_a_function_that_traces_differently_the_second_time_keeps_its_own_module():
+    factors = [0.999]
+    function = jax.jit(lambda v: factors[0] * v)
+    function(v := np.ones(2, BF16))
+    factors[0] = 0.3
+    assert difftest.numerics(function, v).error == 0
+
+
+def test_the_page_quotes_traced_code_and_shows_no_folder():
+    page = difftest.numerics(log_of_softmax, *NOT_FINITE[log_of_softmax]).html()
+    assert "return jnp.log(probabilities)" in page
+    assert Path(__file__).name in page and str(Path(__file__).parent) not in page
