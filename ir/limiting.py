@@ -79,11 +79,11 @@ def _with_stack_for(chosen: Limits) -> Limits:
     return chosen
 
 
-def read_amount(name: str, text: str) -> float | None:
-    """Read a limit's value, such as `5000`, `1e9`, `16G` or `inf`. Return None for other text."""
+def read_amount(text: str, kilo: int) -> float | None:
+    """Read `5000`, `1e9`, `inf` or `16G`, where K stands for `kilo`. Other text gives None."""
     if not (amount := _AMOUNT.fullmatch(text.strip())):
         return None
-    unit = (1024 if name.endswith("bytes") else 1000) ** " kmgt".index((amount[2] or " ").lower())
+    unit = kilo ** " kmgt".index((amount[2] or " ").lower())
     return float(re.sub("[_,]", "", amount[1])) * unit
 
 
@@ -91,7 +91,8 @@ def read_amount(name: str, text: str) -> float | None:
 def _from_environment(*texts: str | None) -> Limits:
     values = {}
     for name, variable, text in zip(NAMES, _VARIABLES, texts, strict=True):
-        values[name] = read_amount(name, text) if text else getattr(Limits, name)
+        kilo = 1024 if name.endswith("bytes") else 1000
+        values[name] = read_amount(text, kilo) if text else getattr(Limits, name)
         if values[name] is None:
             raise InputError(f"{variable} must be a number such as 5000 or 16G, not {text!r}")
     return _with_stack_for(Limits(**values))

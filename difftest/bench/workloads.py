@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import ir
+from ...ir.readers.contents import read_text
 
 BUNDLED = Path(__file__).with_name("modules")
 PLANS_FILE = "xla_gpu_plans.json"
@@ -69,7 +70,7 @@ def _xla_plan(module_path: Path, plans_path: Path) -> dict[str, int] | None:
     """A plan counts only for the very text that it was made from."""
     digest = hashlib.sha256(module_path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     try:
-        entries = json.loads(plans_path.read_text(encoding="utf-8"))["modules"].values()
+        entries = json.loads(read_text(plans_path))["modules"].values()
         entry: dict[str, Any] = next((e for e in entries if e["sha256"] == digest), {})
         plans = [plan for plan in entry.values() if isinstance(plan, dict) and "error" not in plan]
         return (

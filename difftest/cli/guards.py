@@ -14,6 +14,8 @@ from ...ir.outputs import protect_input, protecting_inputs, require_not_an_input
 
 _OUTPUTS = ("out", "html", "junit", "dump")
 """The parameters that name what a command writes. A file named by any other is an input."""
+_OWN_FILES = ("mute",)
+"""These name files of findings, which a campaign keeps up to date."""
 
 
 def _possible_files(value: Any) -> Iterator[str | int]:
@@ -66,7 +68,8 @@ def guarded(command: click.Command) -> click.Command:
 
     def callback(**given: Any) -> Any:
         with protecting_inputs(), _ending_cleanly():
-            protect_input(*_possible_files([v for k, v in given.items() if k not in _OUTPUTS]))
+            inputs = [value for name, value in given.items() if name not in _OUTPUTS + _OWN_FILES]
+            protect_input(*_possible_files(inputs))
             for path in filter(None, map(given.get, _OUTPUTS)):
                 require_not_an_input(path)  # Refuse now, and not after the work is done.
             return function(**given)

@@ -1,12 +1,13 @@
 """The options that change limits. They set variables, which worker processes inherit."""
 
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import click
+
+from ...ir.limiting import read_amount
 
 _HELP = {
     "max-file-bytes": "Of one file, once decompressed.",
@@ -18,7 +19,6 @@ _HELP = {
     "max-loop-seconds": "Of one loop whose trips cannot be counted ahead.",
     "max-simulated-work": "Of one run on the simulator, in instructions times threads.",
 }
-_AMOUNT = re.compile(r"(inf|\d[\d_,]*\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(?:i?b)?)?", re.I)
 
 
 def _restore(variable: str, value: str | None) -> None:
@@ -30,10 +30,9 @@ def _restore(variable: str, value: str | None) -> None:
 
 def parsed_amount(text: str, kilo: int) -> float:
     """Read a number such as `16G`, in which K stands for `kilo`."""
-    amount = _AMOUNT.fullmatch(text.strip())
-    if not amount:
+    if (amount := read_amount(text, kilo)) is None:
         raise click.BadParameter(f"write a number such as 5000, 1e9, 16G or inf, not {text!r}")
-    return float(re.sub("[_,]", "", amount[1])) * kilo ** " kmgt".index((amount[2] or " ").lower())
+    return amount
 
 
 def _set_limit(context: click.Context, option: click.Parameter, text: str | None) -> None:

@@ -102,6 +102,7 @@ def test_no_bits_are_taken_for_another_type(arrays, element, words):
         ("-b gpu -O deterministic=no", "true or false"),
         ("-b gpu -O simulator_peer_access=off", "true or false"),
         ("-b gpu -O simulator_seed=x", "whole number"),
+        ("-b ref --max-array-bytes 1,5G", "write a number"),
         ("-b ref -O isolated=no", "true or false"),
         ("-b ref -O isolated=true -O timeout=soon", "positive number"),
         ("-b ref --inputs in.npy --devices 2", "--devices is 2"),
@@ -167,6 +168,15 @@ def test_a_slow_command_is_a_failure_only_past_its_own_timeout():
     assert status == 2 and "exits with 0" in said
     status, said = hlocheck("reduce m.hlo --time 0.1 --timeout 0.1 --test", slow)
     assert status == 0 and "\nhang\n" in said
+
+
+def test_a_reduced_case_can_be_reduced_again_in_its_folder():
+    test = shlex.join(
+        [sys.executable, "-Sc", "import sys; sys.exit('negate' in open(sys.argv[1]).read())"]
+    )
+    file = json.loads(hlocheck("reduce m.hlo --json --test", test)[1])["file"]
+    status, said = hlocheck(f"reduce {file} --inputs {file[:-3]}npz --json --test", test)
+    assert (status, json.loads(said)["file"]) == (0, file)
 
 
 STUCK = """import os, subprocess, sys, time
