@@ -56,15 +56,19 @@ def _inexact(generator: np.random.Generator, shape: Shape, style: str, role: Rol
     values = np.asarray(_floats(generator, dims, style))
     if element.is_complex:
         values = make_complex(values, _floats(generator, dims, style))
-    if role.solved and len(dims) > 1 and dims[-1] == dims[-2]:
+    if role.solved == "matrix" and len(dims) > 1 and dims[-1] == dims[-2]:
         values = _well_conditioned(values)
+    elif role.solved in ("diagonal", "off diagonal"):
+        values = values / (np.abs(values).max(initial=0) or 1) + 4 * (role.solved == "diagonal")
     elif element.is_float and (role.positive or element.name.endswith("fnu")):
         values = np.abs(values) + (values == 0)
     with np.errstate(all="ignore"):
         return convert(values, element)
 
 
-def _array(generator: np.random.Generator, shape: Shape, style: str, role: Role = _NO_ROLE) -> Any:
+def made_up_array(
+    generator: np.random.Generator, shape: Shape, style: str, role: Role = _NO_ROLE
+) -> Any:
     element, dims = shape.type, shape.dims
     if not shape.is_array:
         return None
@@ -95,7 +99,9 @@ def _arguments(module: Module, seed: int, style: str, devices: int) -> list[tupl
         for n, leaf in enumerate(parameter.shape.leaves()):
             steers = leaf.is_scalar and not (leaf.type.is_float or leaf.type.is_complex)
             leaves.append(
-                _array(shared if steers else generator, leaf, style, role_of(module, parameter, n))
+                made_up_array(
+                    shared if steers else generator, leaf, style, role_of(module, parameter, n)
+                )
             )
         return parameter.shape.nest(leaves)
 
@@ -143,7 +149,9 @@ def with_filled_constants(module: Module, seed: int = 0, by_shape: bool = False)
         return b.copy(
             op,
             (),
-            value=op.shape.nest(_array(generator, leaf, "normal") for leaf in op.shape.leaves()),
+            value=op.shape.nest(
+                made_up_array(generator, leaf, "normal") for leaf in op.shape.leaves()
+            ),
         )
 
     return rewrite_module(module, fill)

@@ -1,5 +1,6 @@
 """What a module does with each array of its arguments, so that made-up values can suit it."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ..transform.flows import Flows, Origin, Use, flows_of
 _KEEPS_SIGN = frozenset("add maximum minimum clamp reduce sqrt all-reduce".split())
 _NEEDS_POSITIVE = {("log", 0), ("sqrt", 0), ("rsqrt", 0), ("power", 0), ("divide", 1)}
 _CLAMPS = ("gather", "scatter", "dynamic-slice", "dynamic-update-slice")
+_SOLVER = re.compile(r"lapack_|(cu|hip)(solver_|hybrid_|sparse_gtsv2|_cholesky_update)")
 _MOST_STEPS = 4
 
 
@@ -18,8 +20,9 @@ class Role(NamedTuple):
     distinct: bool = False
     ascending: bool = False
     positive: bool = False
-    solved: bool = False
-    """It is factorised or inverted, so it should be well conditioned."""
+    solved: str | None = None
+    """It is the `matrix` of a system that should be well conditioned, or the `diagonal` or an
+    `off diagonal` of a tridiagonal one."""
     counts_up: bool = False
     """A loop counts from it to a bound, which it must not start beyond."""
     is_clamped: bool = False
@@ -39,9 +42,8 @@ def _uses(flows: Flows, source: Origin) -> Iterator[Use]:
     for _ in range(_MOST_STEPS):
         uses = [use for x in edge for use in flows.uses[x]]
         yield from uses
-        edge = list(
-            {Origin(use.op): None for use in uses if _keeps_sign(flows, *use)}.keys() - seen
-        )
+        results = dict.fromkeys(Origin(use.op) for use in uses if _keeps_sign(flows, *use))
+        edge = [x for x in results if x not in seen]
         seen.update(edge)
 
 
@@ -61,11 +63,24 @@ def _as_index(op: Instruction, position: int) -> Role | None:
     return None
 
 
-def _is_solved(op: Instruction, position: int) -> bool:
-    is_lapack = str(op.attr("custom_call_target")).startswith(
-        ("lapack_", "cusolver_", "hipsolver_")
-    )
-    return position == 0 and (is_lapack or op.opcode in ("cholesky", "triangular-solve"))
+def is_index(flows: Flows, op: Instruction, position: int) -> bool:
+    """Whether the value of this operand also serves as an index somewhere."""
+    sources = flows.sources[Use(op, position)]
+    return any(_as_index(*use) for source in sources for use in _uses(flows, source))
+
+
+def is_solver(op: Instruction) -> bool:
+    """Whether it factorises its first operand, or solves a system of equations."""
+    is_library = _SOLVER.match(str(op.attr("custom_call_target")))
+    return bool(is_library) or op.opcode in ("cholesky", "triangular-solve")
+
+
+def _part_of_system(op: Instruction, position: int) -> str | None:
+    if not is_solver(op):
+        return None
+    if "gtsv" in str(op.attr("custom_call_target")):
+        return {0: "off diagonal", 1: "diagonal", 2: "off diagonal"}.get(position)
+    return "matrix" if position == 0 else None
 
 
 def _counts_up(flows: Flows, source: Origin) -> bool:
@@ -85,7 +100,7 @@ def role_of(module: Module, parameter: Instruction, leaf: int) -> Role:
         any(role.distinct for role in indices),
         any(role.ascending for role in indices),
         any((op.opcode, position) in _NEEDS_POSITIVE for op, position in uses),
-        any(_is_solved(*use) for use in uses),
+        next(filter(None, (_part_of_system(*use) for use in uses)), None),
         _counts_up(flows, source),
         bool(indices) and all(op.opcode in _CLAMPS for op, n in uses if _as_index(op, n)),
     )

@@ -1,122 +1,144 @@
-"""Checks a module that comes without arguments, on several kinds of made-up ones.
+"""Checks a module that comes without arguments, on made-up ones that cover it.
 
-They are chosen for what they can expose, and not for how tightly the result can be held.
+The first draw has to give evidence for the result. Each later draw can fail the module or cast
+doubt on it, and what it covers counts only if its own check passes.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ...ir import ExecutionError, LimitError, Module, limits
-from ...ir.values import flatten
-from ...ref.numerics import Array, native, type_of
-from ..backends.base import Backend
-from ..backends.local import ReferenceBackend
-from ..blame.explaining import listed
-from ..bounds.interval import is_inexact
-from ..evidence.policy import Effort, Policy
+from ...ir import ExecutionError, Module, limits
+from ..backends.base import Backend, traits_of
+from ..evidence.policy import Blame, Effort, Policy
 from ..evidence.room import require_room
-from ..inputs.arguments import DENSE_STYLES, default_devices, exact_draws, make_inputs
+from ..inputs.arguments import default_devices
+from ..inputs.ledger import Draw, Ledger
+from ..inputs.search import DrawSearch
 from ..oracle.check import Check
 from ..oracle.verdict import Verdict
 from ..process.progress import doing
 from ..transform.runs import DeviceArgs
-from ..transform.surgery import takes_arguments
-from .checking import concluded, prepared
+from ..transform.sources import describe
+from .checking import concluded, prepared, same_signature
 
-_LIVELY_ENOUGH = 0.25
-_SAMPLE = 4096
-_STYLES_FOR_LARGE = 3
-
-
-def liveliness(x: Array) -> float:
-    """The share of the elements that are not zero, saturated or NaN. What is not finite also
-    counts against the rest, since it spreads."""
-    step = max(1, x.size // _SAMPLE) | 1
-    values = native(x.flat[::step])
-    finite = values[np.isfinite(values)]
-    kinds, counts = np.unique(finite, return_counts=True)
-    is_dead = (kinds == 0) | ((counts > 1) & (counts == counts.max(initial=0)))
-    if not (kinds != 0).any():
-        return 0.0 if values.size else 1.0
-    return max(counts[~is_dead].sum(), 0.5) / values.size * (finite.size / values.size) ** 4
+_ROUNDS, _CHEAP_ROUNDS = 3, 16
+"""Rounds of extreme draws for a small module, and the same on a backend whose runs are cheap."""
+_NO_EVIDENCE_EITHER_WAY = ("ill-conditioned", "unspecified")
+_MOST_NAMED = 5
 
 
-def _scores(check: Check, varying: Sequence[bool]) -> dict[int, float]:
-    """For each float array that the arguments can reach."""
-    results = [flatten(result) for result in check.expected.reference]
-    return {
-        n: max(liveliness(own[n]) for own in results)
-        for n, x in enumerate(results[0])
-        if varying[n] and x is not None and is_inexact(type_of(x))
-    }
+def _some(items: Sequence[str], separator: str) -> str:
+    rest = len(items) - _MOST_NAMED
+    return separator.join([*items[:_MOST_NAMED], *[f"and {rest:,} more"] * (rest > 0)])
 
 
-def _merit(scores: dict[int, float]) -> float:
-    capped = np.minimum([*scores.values(), _LIVELY_ENOUGH], _LIVELY_ENOUGH)
-    return float(np.log(capped + 1e-9).sum())
+def _unreached(ledger: Ledger) -> tuple[str, ...]:
+    found = (x for x in ledger.unreached() if not x.is_excused)
+    return tuple(dict.fromkeys(f"{describe(x.module, x.op)}, {x.lack}" for x in found))
 
 
-def _liveliest(draw: Callable[[str], Check], varying: Sequence[bool]) -> tuple[Check, list[int]]:
-    """Also gives the arrays that it leaves unexercised."""
-    tried: dict[str, dict[int, float]] = {}
-    errors = []
-    for style in DENSE_STYLES:
-        check = draw(style)
-        if check.expected.is_large and not (tried or check.expected.has_loop):
-            check.run_ahead()
-        try:
-            tried[style] = _scores(check, varying)
-        except ExecutionError as error:
-            if isinstance(error, LimitError) and style == DENSE_STYLES[0]:
-                raise
-            errors.append(error)
-            continue
-        if min(tried[style].values(), default=1) >= _LIVELY_ENOUGH:
-            return check, []
-        if check.expected.is_large and len(tried) == _STYLES_FOR_LARGE:
-            break
-        del check
-    if not tried:
-        raise errors[0]
-    # The earlier styles have mixed signs, so a later one has to be clearly better.
-    best = max(tried, key=lambda style: _merit(tried[style]) - 0.5 * DENSE_STYLES.index(style))
-    return draw(best), [n for n, score in tried[best].items() if not score]
+def _complaint(ledger: Ledger, names: Sequence[str]) -> str:
+    """Say what the draws left unexercised, if anything."""
+    lines = []
+    if lifeless := [names[n] for n in ledger.lifeless()]:
+        lines.append(
+            f"the made-up inputs gave nothing but a constant, zeros, NaNs or infinities in "
+            f"{_some(lifeless, ', ')}, which is no evidence"
+        )
+    if unreached := _unreached(ledger):
+        lines.append(f"no made-up input reached this code: {_some(unreached, '; ')}")
+    return "; ".join([*lines, "try real inputs, with --inputs"]) if lines else ""
 
 
-def _no_evidence(names: Sequence[str]) -> str:
-    return (
-        f"{listed(names)}: nothing but zeros, NaNs or infinities on made-up inputs, which is no "
-        "evidence; try real ones, with --inputs"
-    )
+def _with_note(verdict: Verdict, note: str) -> Verdict:
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, note])))
 
 
-def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
-    """The liveliest first. Also says which results they leave unexercised, if any."""
-
-    def draw(style: str) -> Check:
-        args = make_inputs(module, seed, devices, style)
-        return prepared(module, args, ReferenceBackend(), Policy())
-
-    require_room(module, devices or default_devices(module))
-    check, unexercised = _liveliest(draw, takes_arguments(module))
-    expected = check.expected
-    others = [] if expected.is_large else exact_draws(module, seed)
-    draws = [expected.device_args, *(make_inputs(module, n, devices, x) for x, n in others)]
-    return draws, _no_evidence([expected.names[n] for n in unexercised]) if unexercised else ""
-
-
-def _unexercised(verdict: Verdict, names: Sequence[str]) -> Verdict:
+def _with_coverage(verdict: Verdict, ledger: Ledger, names: Sequence[str]) -> Verdict:
+    if guards := list(dict.fromkeys(f"%{x.op.name}" for x in ledger.unreached() if x.is_excused)):
+        note = f"no draw tripped these guards, which may be out of reach: {_some(guards, ', ')}"
+        verdict = _with_note(verdict, note)
+    if not (complaint := _complaint(ledger, names)):
+        return verdict
+    unreached = _unreached(ledger)
+    affected = {names[n] for n in ledger.affected_results()}
     outputs = tuple(
         replace(x, verdict="inconclusive", evidence=None, reason="unexercised")
-        if x.name in names and x.verdict == "pass"
+        if x.name in affected and x.verdict == "pass"
         else x
         for x in verdict.outputs
     )
-    message = "\n".join(filter(None, [_no_evidence(names), verdict.message]))
-    return replace(verdict, verdict="inconclusive", outputs=outputs, message=message)
+    message = "\n".join(filter(None, [complaint, verdict.message]))
+    facts = {"outputs": outputs, "message": message, "unreached": unreached}
+    return replace(verdict, verdict="inconclusive", **facts)
+
+
+def _is_off(verdict: Verdict) -> bool:
+    """Whether an inconclusive result differs from the reference in a way that nothing explains."""
+    reasons = (x.reason for x in verdict.outputs if x.verdict == "inconclusive")
+    return any(reason not in _NO_EVIDENCE_EITHER_WAY for reason in reasons)
+
+
+def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
+    """Draws that cover a module, with the liveliest first, and what they leave unexercised."""
+    require_room(module, devices or default_devices(module))
+    search = DrawSearch(module, seed, devices)
+    search.ledger.credit(first := search.first())
+    draws = [first.device_args]
+    for draw in search.others(rounds=1):
+        search.ledger.credit(draw)
+        draws.append(draw.device_args)
+    count = len(module.entry.root.shape.leaves())
+    return draws, _complaint(
+        search.ledger, [f"result{f' {n}' * (count > 1)}" for n in range(count)]
+    )
+
+
+@dataclass
+class _Checker:
+    """Checks one module on one backend, for any draw."""
+
+    module: Module
+    backend: Backend
+    policy: Policy
+    against: Module | None
+    names: Sequence[str]
+    is_large: bool = False
+    _ahead: tuple[DeviceArgs, Check] | None = None
+
+    def _prepared(self, device_args: DeviceArgs, policy: Policy) -> Check:
+        return prepared(self.module, device_args, self.backend, policy, self.against, self.names)
+
+    def run_ahead(self, device_args: DeviceArgs) -> None:
+        """Meet a limit of the backend's before the reference spends long on a large module."""
+        check = self._prepared(device_args, self.policy)
+        self.is_large, self.names = check.expected.is_large, check.expected.names
+        if self.is_large and not check.expected.has_loop:
+            check.run_ahead()
+            self._ahead = device_args, check
+
+    def check(self, draw: Draw, policy: Policy) -> Check:
+        ahead, self._ahead = self._ahead, None
+        is_ahead = ahead and ahead[0] is draw.device_args
+        check = ahead[1] if ahead and is_ahead else self._prepared(draw.device_args, policy)
+        check.expected.reference = draw.coverage.results
+        return check
+
+    def later_verdict(self, draw: Draw, is_needed: bool) -> Verdict:
+        """Most draws pass a quick check. Any other gets the caller's own policy."""
+        policy = replace(self.policy, repeat=1, blame=Blame.BRIEF)
+        # A large module's bounds are worked out only where they help, and only at full effort.
+        quick = (
+            policy if self.is_large else replace(policy, effort=min(policy.effort, Effort.QUICK))
+        )
+        verdict = self.check(draw, quick).verdict()
+        if verdict.failure:
+            return min(
+                concluded(self.check(draw, self.policy)), verdict, key=lambda x: not x.failure
+            )
+        if verdict.verdict != "inconclusive" or not is_needed:
+            return verdict
+        return concluded(self.check(draw, policy))
 
 
 def check_made_up(
@@ -128,31 +150,40 @@ def check_made_up(
     against: Module | None = None,
     names: Sequence[str] = (),
 ) -> tuple[Verdict, DeviceArgs]:
-    """The verdict, and the arguments that gave it."""
+    """Return the verdict, and the arguments that gave it."""
     meant = against or module
-
-    def draw(style: str, seed: int = seed, policy: Policy = policy) -> Check:
-        doing("making up inputs")
-        args = make_inputs(meant, seed, devices, style)
-        return prepared(module, args, backend, policy, against, names)
-
     require_room(meant, devices or default_devices(meant))
-    check, unexercised = _liveliest(draw, takes_arguments(meant))
-    verdict = concluded(check)
-    expected = check.expected
+    checker = _Checker(module, backend, policy, against, names)
+    search = DrawSearch(meant, seed, devices)
+    doing("making up inputs")
+    first = search.first(checker.run_ahead)
+    verdict = concluded(checker.check(first, policy))
     if verdict.verdict in ("fail", "unsupported"):
-        return verdict, expected.device_args
-    for kind in [] if expected.is_large or policy.has_tolerance else exact_draws(meant, seed):
-        with suppress(ExecutionError), limits(max_loop_trips=64 + 8 * expected.longest_loop):
-            other = draw(*kind, replace(policy, effort=Effort.QUICK, repeat=1))
-            if (found := other.verdict()).failure:
-                found = min(concluded(draw(*kind)), found, key=lambda x: not x.failure)
-                note = "this is on made-up inputs of small whole numbers; others gave no failure"
-                found = replace(found, message="\n".join(filter(None, [found.message, note])))
-                return found, other.expected.device_args
-            if found:
-                scores = _scores(other, [True] * len(expected.names)) if unexercised else {}
-                unexercised = [n for n in unexercised if not scores[n]]
-    if unexercised and verdict.outputs:
-        verdict = _unexercised(verdict, [expected.names[n] for n in unexercised])
-    return verdict, expected.device_args
+        return verdict, first.device_args
+    if meant is not module and same_signature(module, meant):
+        search.also_cover(module, first)
+    search.ledger.credit(first)
+    del first
+
+    # A tolerance suits values of ordinary size, so it gets only the draws that coverage needs.
+    rounds = _CHEAP_ROUNDS if traits_of(backend).is_cheap_to_repeat else _ROUNDS
+    doubt: tuple[Verdict, DeviceArgs] | None = None
+    for draw in search.others(0 if policy.has_tolerance else rounds):
+        doing(f"checking made-up inputs with {draw.description}")
+        try:
+            with limits(max_loop_trips=64 + 8 * draw.coverage.longest_loop):
+                found = checker.later_verdict(draw, bool(verdict) and not doubt)
+        except ExecutionError:
+            continue
+        if found.failure or _is_off(found):
+            note = (
+                f"this is on made-up inputs with {draw.description}; ordinary ones do not show it"
+            )
+            if found.failure:
+                return _with_note(found, note), draw.device_args
+            doubt = _with_note(found, note), draw.device_args
+        if found or doubt or not verdict:
+            search.ledger.credit(draw)
+        del draw
+    verdict, device_args = doubt or (verdict, search.first_arguments())
+    return _with_coverage(verdict, search.ledger, checker.names), device_args

@@ -83,6 +83,8 @@ class Verdict:
     optimised module, run with its own schedule) or `interpreted`. It is empty if nothing ran."""
     judged: str = ""
     """The same in words, such as "the jitted function's own call"."""
+    unreached: tuple[str, ...] = ()
+    """With made-up inputs, the branches and choices that no draw reached."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":

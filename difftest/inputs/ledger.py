@@ -1,0 +1,135 @@
+"""Keeps account of what the checked draws have covered, and of what they have not."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ...ir import Instruction, Module
+from ..transform.runs import DeviceArgs
+from .coverage import Coverage
+from .decisions import EQUAL, Decision, Decisions, Need, Site
+
+
+class Clarity(IntEnum):
+    """How well a draw's result shows what its decisions did. A NaN hides what came before it."""
+
+    NONE = 0
+    NON_FINITE_ARGUMENTS = 1
+    NON_FINITE_RESULTS = 2
+    CLEAR = 3
+
+
+@dataclass
+class Draw:
+    """One set of made-up arguments, with what the reference did on them."""
+
+    device_args: DeviceArgs
+    description: str
+    coverage: Coverage
+    clarity: Clarity
+    signs: dict[int, set[Any]]
+    """The signs of life in each array of the result."""
+
+
+class Unreached(NamedTuple):
+    module: Module
+    op: Instruction
+    lack: str
+    is_excused: bool
+    """It is a guard, or the draws came exactly to its threshold and could not cross it."""
+
+
+@dataclass
+class Ledger:
+    analyses: Sequence[Decisions]
+    """The module's own comes first."""
+    _clarity: dict[tuple[Site, str], Clarity] = field(default_factory=dict)
+    _executed: set[Site] = field(default_factory=set)
+    _signs: dict[int, set[Any]] = field(default_factory=lambda: defaultdict(set))
+
+    def credit(self, draw: Draw) -> None:
+        for goal in draw.coverage.outcomes:
+            self._clarity[goal] = max(draw.clarity, self._clarity.get(goal, Clarity.NONE))
+        if draw.clarity > Clarity.NON_FINITE_ARGUMENTS:
+            self._executed.update(site for site, _ in draw.coverage.outcomes)
+        for n, signs in draw.signs.items():
+            self._signs[n] |= signs
+
+    def _has(self, site: Site, outcomes: Any, least: Clarity) -> bool:
+        return any(self._clarity.get((site, x), Clarity.NONE) >= least for x in outcomes)
+
+    def _is_met(self, decision: Decision, need: Need) -> bool:
+        is_control = decision.op.opcode in ("while", "conditional")
+        least = Clarity.CLEAR if is_control else Clarity.NON_FINITE_RESULTS
+        return self._has(decision.site, need.outcomes, least)
+
+    def _is_stuck(self, test: Decision) -> bool:
+        return not all(self._is_met(test, side) for side in test.sides)
+
+    def _is_at_threshold(self, test: Decision) -> bool:
+        """A variance, for example, can be 0 but not less, though no range shows that."""
+        is_ordering = test.op.attr("direction") not in ("EQ", "NE")
+        return is_ordering and self._has(test.site, [EQUAL], Clarity.NON_FINITE_RESULTS)
+
+    def unmet(self) -> Iterator[tuple[Decisions, Decision, Need]]:
+        """Code inside a branch that never ran is left out, because the branch stands for it."""
+        for analysis in self.analyses:
+            for decision in analysis.by_site.values():
+                for need in decision.needs if decision.site in self._executed else ():
+                    if not self._is_met(decision, need):
+                        yield analysis, decision, need
+
+    def is_guard(self, analysis: Decisions, decision: Decision) -> bool:
+        tests = analysis.tests_of(decision)
+        others_are_free = not any(self._is_stuck(x) for x in tests if not x.is_guard)
+        return decision.is_guard or (any(x.is_guard for x in tests) and others_are_free)
+
+    def _is_excused(self, analysis: Decisions, decision: Decision) -> bool:
+        stuck = [x for x in analysis.tests_of(decision) if self._is_stuck(x)]
+        at_thresholds = stuck and all(x.is_guard or self._is_at_threshold(x) for x in stuck)
+        return self.is_guard(analysis, decision) or bool(at_thresholds)
+
+    def unreached(self) -> list[Unreached]:
+        found = []
+        for analysis, decision, need in self.unmet():
+            is_excused = self._is_excused(analysis, decision)
+            if not (
+                is_excused and self._has(decision.site, need.outcomes, Clarity.NON_FINITE_ARGUMENTS)
+            ):
+                found.append(Unreached(analysis.module, decision.op, need.lack, is_excused))
+        return found
+
+    def lifeless(self) -> list[int]:
+        """The arrays of the result that a constant could have stood in for."""
+        return [n for n, signs in self._signs.items() if len(signs) < 2]
+
+    def affected_results(self) -> set[int]:
+        """The arrays of the result that are lifeless, or that unreached code may affect."""
+        unmet = (x for analysis, x, _ in self.unmet() if not self._is_excused(analysis, x))
+        masks = {decision.sources for decision in unmet}
+        results = enumerate(self.analyses[0].result_sources)
+        # An array that depends on a decision depends on all that decision's sources.
+        behind = {n for n, sources in results if any(sources & x == x for x in masks)}
+        return {*self.lifeless(), *(behind or self._signs if masks else ())}
+
+    def untried(self) -> list[tuple[Decisions, Decision]]:
+        """The decisions with an outcome that no draw had, though none may be needed."""
+        return [
+            (analysis, decision)
+            for analysis in self.analyses
+            for site, decision in analysis.by_site.items()
+            if site in self._executed
+            and any((site, outcome) not in self._clarity for outcome in decision.outcomes)
+        ]
+
+    def meets_a_need(self, draw: Draw) -> bool:
+        trial = Ledger(self.analyses)
+        trial.credit(draw)
+        return any(draw.signs.get(n, set()) - self._signs[n] for n in self.lifeless()) or any(
+            trial._is_met(decision, need) for _, decision, need in self.unmet()
+        )
+
+    def is_novel(self, draw: Draw) -> bool:
+        return not self._clarity.keys() >= draw.coverage.outcomes
