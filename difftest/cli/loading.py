@@ -36,6 +36,11 @@ def inputs_for(module: Module, inputs: str) -> DeviceArgs:
 
 def outputs_for(module: Module, outputs: str, devices: int) -> list[Any]:
     """Each device's result, nested as the module's is."""
+    if outputs.endswith(".pb"):
+        snapshot = only_module(outputs).snapshot(module)
+        if snapshot is None or snapshot.result is None:
+            raise InputError(f"{outputs} is not a snapshot that holds a result")
+        return [snapshot.result]
     by_device = load_outputs(_paths(outputs), module, devices)
     try:
         return [checked_result(module, arrays) for arrays in by_device]

@@ -111,7 +111,7 @@ def judge_recording(
     policy = replace(policy, repeat=1)
     found = judge(program.module, device_args, backend, policy, names=program.names, **given)
     is_guess = not (profile or copies) and found.verdict.verdict in ("fail", "inconclusive")
-    return noted(found, _DEFAULT_PROFILE_NOTE * is_guess)
+    return noted(found, _DEFAULT_PROFILE_NOTE * is_guess, *program.notes)
 
 
 def judge_result(
@@ -127,5 +127,5 @@ def judge_result(
         raise InputError("a result can only be judged together with the arguments that gave it")
     args = checked_arguments(program.module, program.args or [])
     nested = checked_result(program.module, program.result_leaves(result), program.names)
-    what = "the result that was given"
+    what, program = "the result that was given", replace(program, notes=())
     return judge_recording(program, [args], [nested], profile, copies, policy, what, **given)

@@ -113,11 +113,12 @@ def _module_in_proto(data: bytes, file: str) -> tuple[Any, int]:
     hlo = imported("jaxlib._hlo", purpose)
     first_field = imported("google.protobuf.wrappers_pb2", purpose).BytesValue.FromString
     # An HloSnapshot holds an HloProto in its first field, and that an HloModuleProto in its own.
-    with suppress(imported("google.protobuf.message", purpose).DecodeError):
+    # The module's first field is its name, which does not start with the tag of a first field.
+    with suppress(RuntimeError, imported("google.protobuf.message", purpose).DecodeError):
         for depth in range(3):
-            with suppress(RuntimeError):
+            if not (inner := first_field(data).value).startswith(b"\n"):
                 return hlo.HloModule.from_serialized_hlo_module_proto(data), depth
-            data = first_field(data).value
+            data = inner
     raise ParseError(f"{file} is neither text, StableHLO bytecode nor a serialised HLO proto")
 
 
