@@ -105,7 +105,8 @@ class CaseFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         from ..corpus.runner import matches
         from ..ir import HloError
-        from .findings.records import is_finding, load_finding
+        from .findings.ownership import is_finding
+        from .findings.records import load_finding
 
         try:
             finding = load_finding(self.path) if is_finding(self.path) else None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import trials
+from hlocheck.difftest.findings.records import failure_of, record
 from hlocheck.ir import ExecutionError, UnsupportedError
 from hlocheck.ir.rewrite import rewrite_module
 
@@ -109,6 +110,14 @@ def broken_generator():
         return 1 // 0 if number == 3 else draw_candidate(settings, number, *rest)
 
     trials.draw_candidate = broken
+
+
+def first_finding(settings, most):
+    """Checks unsteered modules one by one in this process, and reduces the first that fails."""
+    checked = (trial for n in range(most) for trial in trials.run_trials(settings, [n]))
+    trial = next(trial for trial in checked if failure_of(trial.verdict))
+    seconds = settings.shrink_seconds
+    return record(trial.run, settings.backend, trial.verdict, settings.folder, seconds)
 
 
 def start_a_child():

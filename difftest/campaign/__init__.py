@@ -3,7 +3,5 @@
 from .coordinator import run_campaign
 from .journal import open_campaign
 from .settings import Settings
-from .summary import Report
-from .tasks import check_one
 
-__all__ = ["Report", "Settings", "check_one", "open_campaign", "run_campaign"]
+__all__ = ["Settings", "open_campaign", "run_campaign"]

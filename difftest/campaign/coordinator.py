@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from ...ir import ExecutionError, HloError
 from ..findings.catalogue import Catalogue
@@ -17,29 +18,29 @@ from ..generate.guidance import Guidance
 from ..process.supervisor import WorkerLostError
 from ..process.workers import Worker
 from .journal import Journal
-from .page import write_report
+from .page import report_file, write_report
 from .pool import Executor, Pool, Task
 from .settings import Settings
 from .state import Feedback, State
 from .summary import Report
 from .tasks import Checked, check_batch, device_name, module_text
-from .triage import Suspect, Triaged, repeated_cause, triage
+from .triage import Suspect, Triaged, repeated_finding, triage
 from .trials import Recipe
 
 _CHECKPOINT_SECONDS, _REPORT_SECONDS = 5, 120
 _BACKLOG_PER_WORKER = 4
 _LATE_SHRINK_SECONDS = 15
-"""The most that a reduction gets once the campaign's time is up."""
+"""The time that a reduction gets once the campaign's own time is up."""
 _TRIAGE_SHARE = 0.3
-"""Of the workers' time. Beyond it, only what is not recognised gets reduced."""
+"""Once triage has had this share of the workers' time, no repeat is reduced."""
 _MOST_SET_ASIDE = 20
 _MOST_NODES_LOST = 3
-"""A task that has been on more may be what takes them down."""
+"""A task that has lost more nodes than this may be what takes them down."""
 _MOST_REFUSALS = 200
 
 
 def _described(error: Exception) -> tuple[str, str]:
-    """In one line, and in full."""
+    """Describes an error in one line, and in full."""
     if isinstance(error, WorkerLostError):
         return f"a worker was lost: {error.message.splitlines()[0]}", error.message
     first_line = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -47,10 +48,17 @@ def _described(error: Exception) -> tuple[str, str]:
 
 
 def _tally(counts: Counter[str], message: str, most: int) -> int:
-    """Count it, in a table of bounded size. Returns its count."""
+    """Counts a message in a table of bounded size, and returns its count."""
     message = message if message in counts or len(counts) < most else "others"
     counts[message] += 1
     return counts[message]
+
+
+class _Death(NamedTuple):
+    """A worker died or hung in a batch, and none of the modules has yet failed by itself."""
+
+    error: WorkerLostError
+    batch: Sequence[int]
 
 
 class _Coordinator:
@@ -61,6 +69,7 @@ class _Coordinator:
         self.retries = deque([self.probing()])
         self.in_triage: set[int] = set()
         self.recipes: dict[int, Recipe | None] = {}
+        self.deaths: list[_Death] = []
         self.started = time.monotonic() - state.seconds
 
     def report(self) -> Report:
@@ -118,10 +127,10 @@ class _Coordinator:
         self.journal.save(self.state)
 
     def publish(self) -> None:
-        write_report(Report.of(self.state, self.catalogue), self.settings.folder / "report.html")
+        write_report(Report.of(self.state, self.catalogue), report_file(self.settings.folder))
 
     def next_task(self) -> Task | None:
-        """Failures wait for half of the workers: one that is reduced makes its repeats cheap."""
+        """Triage gets at most half of the workers, since one reduction makes repeats cheap."""
         if self.retries:
             return self.retries.popleft()
         waiting = [n for n in self.state.pending if n not in self.in_triage]
@@ -138,7 +147,7 @@ class _Coordinator:
     # Checking
 
     def checking(self, numbers: Sequence[int], guidance: Guidance, again: bool = False) -> Task:
-        """A module that is tried again runs apart, so that what it does becomes its verdict."""
+        """A second try runs the backend in its own process, so that a death is a verdict."""
         settings, patience = self.settings, self.settings.timeout
         if again and not settings.traits.has_own_process:
             settings = replace(settings, options={**settings.options, **self.isolation})
@@ -159,14 +168,17 @@ class _Coordinator:
 
     @property
     def long_patience(self) -> float:
-        """For work that guards each of its runs by itself."""
+        """The timeout for a task that has its own timeout on each run of the backend."""
         return 5 * max(self.settings.timeout, 60)
 
-    def batch_failed(self, numbers: Sequence[int], guidance: Guidance, _: Exception) -> None:
+    def batch_failed(self, numbers: Sequence[int], guidance: Guidance, error: Exception) -> None:
+        if isinstance(error, WorkerLostError):
+            self.deaths.append(_Death(error, numbers))
         self.retries.extend(self.checking([n], guidance, again=True) for n in numbers)
 
     def module_failed(self, numbers: Sequence[int], guidance: Guidance, error: Exception) -> None:
         (number,) = numbers
+        self.deaths = [death for death in self.deaths if number not in death.batch]
         self.state.add(number, Feedback("error"))
         if self.note_error(number, error):
             keep = partial(self.journal.set_module_aside, "errors", number)
@@ -177,7 +189,7 @@ class _Coordinator:
             )
 
     def note_error(self, number: int, error: Exception, suspect: Suspect | None = None) -> bool:
-        """Count a fault of hlocheck's own. Says whether it was kept in full."""
+        """Counts a fault of hlocheck's own, and says whether its message is new."""
         line, text = _described(error)
         is_new = _tally(self.state.errors, line, _MOST_SET_ASIDE) == 1
         if suspect:
@@ -198,6 +210,13 @@ class _Coordinator:
             elif refusal := checked.refusals.get(number):
                 _tally(self.state.refusals, refusal, _MOST_REFUSALS)
             self.state.add(number, feedback)
+        fatal = {n for n, suspect in suspects.items() if suspect.failure in ("crash", "hang")}
+        self.deaths = [death for death in self.deaths if fatal.isdisjoint(death.batch)]
+        for death in [x for x in self.deaths if all(map(self.state.is_checked, x.batch))]:
+            self.deaths.remove(death)
+            text = f"{death.error.message}\nThe worker was checking modules {list(death.batch)}."
+            self.journal.set_aside("unconfirmed", death.batch[0], text)
+            self.state.unconfirmed[death.error.failure] += 1
 
     def suspect(self, suspect: Suspect, feedback: Feedback) -> None:
         if suspect.failure not in ("crash", "hang") and "isolated" not in self.settings.options:
@@ -206,8 +225,8 @@ class _Coordinator:
                 options = {k: v for k, v in options.items() if k not in self.isolation}
             suspect = replace(suspect, run=replace(suspect.run, options=options))
         signature = suspect.signature(self.settings.backend)
-        if signature.complaint and (cause := repeated_cause(signature, self.report().known)):
-            self.state.counts[cause.finding.name] += 1
+        if signature.complaint and (earlier := repeated_finding(signature, self.report().known)):
+            self.state.counts[earlier.finding.name] += 1
         else:
             self.journal.save_suspect(suspect, feedback)
             self.state.pending.append(suspect.number)
@@ -221,7 +240,10 @@ class _Coordinator:
         seconds = min(settings.shrink_seconds, max(self.seconds_left, _LATE_SHRINK_SECONDS))
         is_thrifty = self.state.triage_seconds > _TRIAGE_SHARE * self.state.seconds * self.pool.size
         known = [
-            c for c in self.report().known if c.may_recognise(settings.backend, suspect.failure)
+            cause
+            for cause in self.report().known
+            if any(e.finding.failure == suspect.failure for e in cause.examples)
+            and cause.finding.backend == settings.backend
         ]
         return Task(
             triage,
@@ -319,4 +341,4 @@ def run_campaign(
             coordinator.checkpoint()
         coordinator.publish()
     report = Report.of(state, coordinator.catalogue)
-    return replace(report, resumed=state is earlier, interrupted=not state.finished)
+    return replace(report, resumed=state is earlier)

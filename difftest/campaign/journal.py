@@ -1,4 +1,4 @@
-"""A campaign's files. `docs/campaigns.md` describes them.
+"""Reads and writes a campaign's files. `docs/campaigns.md` describes them.
 
 Every write is atomic, and they come in an order that leaves a whole record at any moment: a failure
 is saved before the state counts it, and is deleted only after the state has its finding.
@@ -8,8 +8,9 @@ import contextlib
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,8 +20,9 @@ from ...ir import HloError, InputError, parse
 from ...ir.outputs import write_output
 from ..backends import backend_names
 from ..findings.catalogue import REPEATS, Catalogue
-from ..findings.damage import Repairs, salvaged
+from ..findings.damage import Repairs
 from ..findings.legacy import symptoms_in
+from ..findings.ownership import is_finding, salvaged, state_files
 from ..findings.records import NewerFormatError, read_json, write_json
 from ..oracle.verdict import Verdict
 from ..transform.runs import Run
@@ -30,14 +32,13 @@ from .summary import Report
 from .triage import Suspect
 
 FORMAT_VERSION = 2
-_STATES = "campaigns/*/state.json"
 _SETTINGS, _KEPT_APART = "settings.json", ("settings", "handling", "most_modules", "most_seconds")
 """A second copy of what a campaign cannot go on without."""
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def _remains(path: Path) -> State | None:
-    """What can be made of a state that is damaged or gone."""
+    """Rebuilds what it can of a state whose file is damaged or gone."""
     stored = salvaged(path.with_name(_SETTINGS)) | salvaged(path)
     guesses = (Settings(name, _seed_in(path.parent.name)) for name in backend_names())
     usual = (s.identity() for s in guesses if Journal(s).path.name == path.parent.name)
@@ -49,7 +50,7 @@ def _remains(path: Path) -> State | None:
         return None
     if not state.counts:
         records = (*path.parents[2].glob("*.json"), *path.parents[2].glob(f"{REPEATS}/*.json"))
-        origins = {record.stem: salvaged(record).get("origin") or {} for record in records}
+        origins = {x.stem: salvaged(x).get("origin") or {} for x in records if is_finding(x)}
         state.counts.update(
             name for name, o in origins.items() if o.get("seed") == settings["seed"]
         )
@@ -57,7 +58,7 @@ def _remains(path: Path) -> State | None:
 
 
 def load_state(path: Path) -> State | None:
-    """One that is damaged is set aside, and rebuilt if its settings are known."""
+    """Reads a state. A damaged one is set aside, and rebuilt if its settings are known."""
     try:
         return State.from_json(read_json(path, FORMAT_VERSION))
     except NewerFormatError:
@@ -69,17 +70,12 @@ def load_state(path: Path) -> State | None:
         outcome = f"the campaign was rebuilt, and goes on from module {state.learnt:,}"
     if Repairs(path.parents[2]).set_aside(path, outcome) and state:
         _write_state(path, state)
-        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # It is no later for that.
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # The order of campaigns stays.
     return state
 
 
 def _write_state(path: Path, state: State) -> None:
     write_json(path, {"version": FORMAT_VERSION, **state.to_json()}, None)
-
-
-def state_files(folder: Path) -> list[Path]:
-    """Of the folder's campaigns, the latest first."""
-    return sorted(folder.glob(_STATES), key=lambda path: -path.stat().st_mtime_ns)
 
 
 def _with_pending(state: State, campaign: Path) -> State:
@@ -96,36 +92,39 @@ def _with_pending(state: State, campaign: Path) -> State:
     return state
 
 
-def _latest(folder: Path) -> State | None:
+def _states(folder: Path) -> Iterator[State]:
     for path in state_files(folder):
         if state := load_state(path):
-            return _with_pending(state, path.parent)
-    return None
+            yield _with_pending(state, path.parent)
 
 
 def latest_state(folder: Path) -> State:
-    if state := _latest(folder):
+    if state := next(_states(folder), None):
         return state
     raise InputError("; ".join([f"there is no campaign in {folder}", *Repairs(folder).notes()]))
 
 
 def open_campaign(folder: Path, mutes: Sequence[str] = ()) -> Report:
-    """The folder's latest campaign, which may be running. It changes only what is damaged."""
-    state = _latest(folder) or State({}, finished=True)
+    """Sums up a folder: all of its findings, and the progress of its latest campaign.
+
+    That campaign may be running. Only damaged files are changed.
+    """
+    state, *earlier = list(_states(folder)) or [State({}, finished=True)]
     catalogue = Catalogue(folder, [*mutes, *state.handling.get("mute", ())])
+    counts = sum((each.counts for each in earlier), state.counts.copy())
+    counts |= Counter(finding.name for finding in catalogue.findings)
     if not state.settings:
-        state.counts.update(finding.name for finding in catalogue.findings)
         state.pending = [0 for _ in folder.glob("campaigns/*/pending/*.json")]
-        if not (state.counts or state.pending):
+        if not (counts or state.pending):
             notes = catalogue.repairs.notes()
             raise InputError(
                 "; ".join([f"there is no campaign and no finding in {folder}", *notes])
             )
-    return replace(Report.of(state, catalogue), interrupted=not state.finished)
+    return replace(Report.of(state, catalogue, counts), earlier=earlier)
 
 
 def unfinished_seed(settings: Settings) -> int | None:
-    """The seed of a campaign that has all these settings but that one, and was cut short."""
+    """Finds an unfinished campaign with these settings and any seed, and returns its seed."""
     for path in state_files(settings.folder):
         journal = Journal(settings.updated({"seed": _seed_in(path.parent.name)}))
         if journal.path == path.parent and not ((state := load_state(path)) and state.finished):
@@ -140,7 +139,7 @@ def _seed_in(name: str) -> int:
 
 
 class Journal:
-    """The files of one campaign: those that are not findings."""
+    """The files of one campaign, other than its findings."""
 
     def __init__(self, settings: Settings) -> None:
         self.identity, self._is_locked, self._has_saved = settings.identity(), False, False
@@ -166,7 +165,7 @@ class Journal:
             lock.release()
 
     def load(self, even_finished: bool) -> State | None:
-        """The state to go on from, with the failures that were saved after it."""
+        """Returns the state to resume from, with the failures that were saved after it."""
         path = self.path / "state.json"
         state = load_state(path) if path.exists() else None
         if not state and any(self.path.glob("pending/*.json")):
@@ -203,7 +202,7 @@ class Journal:
         _write_state(self.path / "state.json", state)
         waiting = set(map(str, state.pending))
         for path in self.path.glob("pending/*"):
-            if path.stem not in waiting:
+            if path.stem.isdecimal() and path.stem not in waiting:
                 path.unlink()
 
     def save_suspect(self, suspect: Suspect, feedback: Feedback) -> None:
@@ -226,7 +225,8 @@ class Journal:
         verdict = stored["verdict"]
         if stored["version"] == 1:
             verdict |= symptoms_in(verdict["failure"], verdict["message"])
-        return Suspect(number, run, Verdict.from_json(verdict))
+        current = {f.name: verdict[f.name] for f in fields(Verdict) if f.name in verdict}
+        return Suspect(number, run, Verdict.from_json(current))
 
     def set_aside(self, kind: str, number: int, text: str, run: Run | None = None) -> None:
         """Keep something that is no finding, for a person to look at."""
@@ -237,5 +237,5 @@ class Journal:
         write_output(path, text.encode())
 
     def set_module_aside(self, kind: str, number: int, text: str) -> None:
-        # Not `.hlo`, since the folder's `.hlo` files are a corpus.
+        # The suffix is not `.hlo`, because every such file under the folder is read as a case.
         write_output(self.path / kind / f"{number}.module", text.encode())

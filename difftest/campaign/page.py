@@ -11,13 +11,16 @@ from ...ir import HloError, Module, load
 from ...ir.outputs import write_output
 from ..findings.causes import Cause
 from ..findings.markdown import write_bug_report
+from ..findings.ownership import contents, own_path
 from ..findings.records import load_pictures
 from ..report.charts import coverage_table, duration, over_time, wrong_elements
 from ..report.graph import MOST_NODES, graph
 from ..report.markup import Content, document, listing, table, tag
+from ..transform.privacy import with_file_names_only, without_paths
 from .summary import Report
 
 _MOST_LISTED = 200
+_HEADING = tag("h1", "hlocheck campaign")
 _TABULATED = ("opcodes", "types", "opcode_types")
 
 
@@ -38,6 +41,7 @@ def _evidence(cause: Cause) -> Content:
         module, pictures = load(finding.file), list(map(wrong_elements, load_pictures(finding)))
     except (HloError, KeyError, TypeError, ValueError) as error:
         return tag("p.note", f"The files of {finding.name} cannot be read: {error}")
+    message, module = without_paths(finding.message, module), with_file_names_only(module)
     facts = {
         **cause.facts(),
         "Replay": finding.replay,
@@ -46,7 +50,7 @@ def _evidence(cause: Cause) -> Content:
         else "",
     }
     return [
-        listing(finding.message),
+        listing(message),
         tag("dl", ((tag("dt", k), tag("dd", tag("code", v))) for k, v in facts.items() if v)),
         tag("div.figures", tag("div.figures", _graphs(module, finding.culprit)), pictures),
         listing(str(module)),
@@ -170,20 +174,26 @@ def _subtitle(report: Report) -> str:
     return " · ".join([place, f"seed {settings['seed']}", *limits, standing])
 
 
+def report_file(folder: Path) -> Path:
+    """Returns the default place of the page, which is never a file of the user's."""
+    return own_path(folder / "report.html", lambda path: _HEADING.encode() in contents(path))
+
+
 def write_report(report: Report, path: Path) -> None:
-    """Also brings each cause's bug report up to date, where its folder can be written."""
+    """Writes the page, and updates each cause's bug report if its folder can be written."""
     for cause in (cause for cause in report.known if not cause.muted):
         with suppress(HloError, OSError):
             write_bug_report(cause)
     text = document(
         f"hlocheck: {_subtitle(report)}",
-        tag("h1", "hlocheck campaign"),
+        _HEADING,
         tag("p.note", _subtitle(report)),
         _totals(report) if report.state.settings else None,
         (tag("p.alarm", warning) for warning in report.warnings),
+        (tag("p.alarm", f"Not settled: {doubt}.") for doubt in report.doubts()),
         tag("h2", "Findings", id="findings"),
         _findings(report),
         _progress(report),
         _coverage(report),
     )
-    write_output(path, text.encode(errors="replace"))
+    write_output(path, text)

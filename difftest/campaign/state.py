@@ -33,17 +33,17 @@ class State:
     finished: bool = False
     seconds: float = 0.0
     triage_seconds: float = 0.0
-    """Summed over the workers."""
+    """This is summed over the workers."""
     workers_lost: int = 0
     verdicts: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
-    """By finding's name, the modules that showed its fault."""
+    """The number of modules that showed each finding, by its name."""
     unconfirmed: Counter[str] = field(default_factory=Counter)
-    """By failure, those that did not happen again."""
+    """The number of failures of each kind that did not happen again."""
     errors: Counter[str] = field(default_factory=Counter)
-    """By message, the modules on which hlocheck itself broke."""
+    """The number of modules on which hlocheck itself broke, by message."""
     refusals: Counter[str] = field(default_factory=Counter)
-    """By message, the refusals that were not taken for findings."""
+    """The number of refusals that were not taken for findings, by message."""
     pending: list[int] = field(default_factory=list)
     """The modules that failed, and await triage."""
     again: list[int] = field(default_factory=list)
@@ -53,13 +53,22 @@ class State:
     learnt: int = 0
     """The modules below this number are checked, and `guidance` has their feedback."""
     feedback: dict[int, Feedback] = field(default_factory=dict)
-    """Those of the later modules that are checked."""
+    """The feedback of the checked modules from `learnt` on."""
     guidance: Guidance = field(default_factory=Guidance)
     earlier_guidance: Guidance = field(default_factory=Guidance)
-    """As it was one epoch before."""
+    """The guidance as it was one epoch before."""
 
     def is_checked(self, number: int) -> bool:
         return (number < self.learnt or number in self.feedback) and number not in self.again
+
+    def loose_ends(self) -> list[str]:
+        """Describes the failures that are neither findings nor known to be harmless."""
+        counts = {
+            "failures await triage": len(self.pending) + len(self.again),
+            "failures did not happen again, and are in unconfirmed/": self.unconfirmed.total(),
+            "modules could not be checked, and are in errors/": self.errors.total(),
+        }
+        return [f"{count:,} {words}" for words, count in counts.items() if count]
 
     def uncheck(self, number: int) -> None:
         self.pending.remove(number)
@@ -119,7 +128,7 @@ class State:
 
     @staticmethod
     def salvaged(stored: Mapping[str, Any]) -> "State":
-        """From the first members of its file. It keeps its tallies, and learns afresh."""
+        """Builds a state from the start of a damaged file. The guidance starts afresh."""
         blank = {**State({}).to_json(), "settings": stored["settings"]}
         has_tallies = "pending" in stored
         wanted = itertools.takewhile(

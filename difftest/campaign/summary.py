@@ -1,4 +1,4 @@
-"""What a campaign has come to."""
+"""Sums up a campaign: its causes, its totals, and what keeps it from being a success."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,18 +18,22 @@ class Report:
     known: list[Cause]
     """Every cause in the folder, whether or not this campaign met it, the worst first."""
     resumed: bool = False
-    interrupted: bool = False
     warnings: Sequence[str] = ()
-    """Of damaged files, and of mutes that match nothing."""
+    """These tell of damaged files, and of mutes that match nothing."""
     lost: int = 0
-    """The modules that showed a finding whose own module is damaged."""
+    """The number of modules that showed a finding whose own module is damaged."""
+    earlier: Sequence[State] = ()
+    """The folder's other campaigns, where the whole folder is summed up."""
 
     @staticmethod
-    def of(state: State, catalogue: Catalogue) -> "Report":
-        lost = sum(state.counts[name] for name in catalogue.lost(state.counts))
-        return Report(
-            state, catalogue.causes(state.counts), warnings=catalogue.warnings(), lost=lost
-        )
+    def of(state: State, catalogue: Catalogue, counts: Counter[str] | None = None) -> "Report":
+        counts = counts or state.counts
+        lost = sum(counts[name] for name in catalogue.lost(counts))
+        return Report(state, catalogue.causes(counts), warnings=catalogue.warnings(), lost=lost)
+
+    @property
+    def interrupted(self) -> bool:
+        return not self.state.finished
 
     @property
     def verdicts(self) -> Counter[str]:
@@ -45,7 +49,7 @@ class Report:
 
     @property
     def coverage(self) -> Counter[Feature]:
-        """For each kind of thing and each such thing, the modules that had it."""
+        """The number of modules that had each feature."""
         return self.state.coverage()
 
     @property
@@ -58,14 +62,34 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each cause."""
+        """The most general finding of each cause."""
         return [cause.finding for cause in self.causes]
 
     def first_met(self, cause: Cause) -> float:
-        """The seconds into the campaign; 0 for a cause that an earlier one found."""
+        """Returns the seconds into the campaign, or 0 if an earlier campaign found the cause."""
         origins = [example.finding.origin or {} for example in cause.examples]
         own = [o["seconds"] for o in origins if o.get("seed") == self.state.settings["seed"]]
         return min(self.seconds, *own) if len(own) == len(origins) else 0
+
+    def doubts(self) -> list[str]:
+        """Lists the reasons why a lack of findings would not show that the backend is right."""
+        state, verdicts = self.state, self.verdicts
+        found = state.loose_ends()
+        for other in self.earlier:
+            found += [f"with seed {other.settings['seed']}, {x}" for x in other.loose_ends()]
+        if self.lost:
+            found.append(f"{self.lost:,} modules showed a finding that was lost")
+        if not state.settings:
+            return found
+        if self.interrupted:
+            limit = f" of {state.most_modules:,}" if state.most_modules else ""
+            found.append(f"the campaign has not finished, after {self.modules:,}{limit} modules")
+        unjudged = verdicts["unsupported"] + verdicts["inconclusive"]
+        if 2 * unjudged > self.modules:
+            found.append(f"{unjudged:,} of {self.modules:,} modules were refused or inconclusive")
+        elif not verdicts["pass"]:
+            found.append("no module passed")
+        return found
 
     def unusual_counts(self) -> dict[str, int]:
         counts = {
@@ -97,6 +121,7 @@ class Report:
             "muted": [cause.to_json() for cause in self.muted],
             "pending": len(state.pending) + len(state.again),
             "lost": self.lost,
+            "doubts": self.doubts(),
             "warnings": list(self.warnings),
             "unconfirmed": state.unconfirmed,
             "errors": state.errors,

@@ -1,13 +1,12 @@
-"""What the coordinator asks of a worker, but for triage."""
+"""The tasks, other than triage, that the coordinator gives to a worker."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ...ir import parse
 from ..backends import get_backend
-from ..findings.records import Finding, failure_of, record, verdict_of
+from ..findings.records import failure_of, verdict_of
 from ..findings.signatures import complaint_in
 from ..generate.guidance import Guidance
 from ..process.workers import abandon, heartbeat
@@ -23,7 +22,7 @@ class Checked:
     feedback: dict[int, Feedback] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)
-    """Those that are not to be findings."""
+    """By module number, the messages of the refusals that are only tallied."""
 
 
 def _still_runs(settings: Settings) -> bool:
@@ -35,7 +34,7 @@ def _still_runs(settings: Settings) -> bool:
 def check_batch(
     settings: Settings, numbers: Sequence[int], guidance: Guidance, seconds: float
 ) -> Checked:
-    """Stops early if the seconds run out."""
+    """Checks the numbered modules, and stops early if the seconds run out."""
     checked, deadline = Checked(), time.monotonic() + seconds
     for trial in run_trials(settings, numbers, guidance):
         heartbeat()
@@ -55,7 +54,7 @@ def check_batch(
 
 
 def device_name(settings: Settings) -> str:
-    """What the backend runs on where the workers are. Raises if it cannot run there."""
+    """Describes the device that this worker has, or raises an error if the backend cannot run."""
     backend = get_backend(settings.backend, **settings.options)
     backend.require_available()
     return backend.device
@@ -63,19 +62,3 @@ def device_name(settings: Settings) -> str:
 
 def module_text(settings: Settings, number: int, guidance: Guidance) -> str:
     return str(numbered_run(settings, number, guidance).module)
-
-
-class CheckedOne(NamedTuple):
-    verdict: str
-    findings: list[Finding]
-
-
-def check_one(settings: Settings, number: int) -> CheckedOne:
-    """Check one module in this process, unsteered, and save it if it fails."""
-    (trial,) = run_trials(settings, [number])
-    if not failure_of(trial.verdict):
-        return CheckedOne(trial.verdict.verdict, [])
-    finding = record(
-        trial.run, settings.backend, trial.verdict, settings.folder, settings.shrink_seconds
-    )
-    return CheckedOne(trial.verdict.verdict, [finding])

@@ -1,25 +1,19 @@
-"""A worker's study of one failure: is it a known fault, does it happen again, how small is it?"""
+"""Studies one failure in a worker: recognises it, or else confirms and reduces it."""
 
 import contextlib
 import itertools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ...ir import Builder, HloError, Instruction
+from ...ir import HloError, Instruction
 from ...ir.types import F32, S32
 from ..backends import get_backend
 from ..evidence.policy import QUICK
-from ..findings.causes import Cause
+from ..findings.causes import Cause, Instance
 from ..findings.records import Evidence, failure_of, investigate, verdict_of
-from ..findings.signatures import (
-    Signature,
-    essential_ops,
-    is_known_at_compile_time,
-    kind_of,
-    working_type,
-)
+from ..findings.signatures import Signature
+from ..findings.suspects import essential_ops, is_known_at_compile_time, kind_of, working_type
 from ..generate.choices import Choices
 from ..generate.mutation import NoMutantError
 from ..judging import judge
@@ -28,10 +22,11 @@ from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import symptom
 from ..reducer.sharding_edits import has_whole_regions
+from ..transform.extract import extract
 from ..transform.retyping import retyped
 from ..transform.runs import Run
-from ..transform.shardings import parameter_for, unsharded
-from ..transform.surgery import entry_values, with_entry, without_calls
+from ..transform.shardings import unsharded
+from ..transform.surgery import entry_values, without_calls
 from .trials import Recipe
 
 _MOST_EXCERPTS = 6
@@ -47,7 +42,7 @@ class Suspect:
     run: Run
     verdict: Verdict
     recipe: Recipe | None = None
-    """It is not stored, so a failure that is pending at an interruption goes without."""
+    """The recipe is not stored, so it is None for a failure that was read back from disk."""
 
     @property
     def failure(self) -> str:
@@ -59,7 +54,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Triaged:
-    """With neither field, the failure did not happen again."""
+    """The outcome of triage. If neither field is set, the failure did not happen again."""
 
     repeats: str | None = None
     """The name of a finding with the same cause."""
@@ -67,7 +62,7 @@ class Triaged:
 
 
 def _cone(root: Instruction, opcodes: Collection[str]) -> frozenset[Instruction]:
-    """The root, and what leads to it through these opcodes or from constants."""
+    """Returns the root and what leads to it through these opcodes or from constants."""
     inside, frontier = {root}, [root]
     while frontier:
         for x in frontier.pop().operands:
@@ -78,38 +73,28 @@ def _cone(root: Instruction, opcodes: Collection[str]) -> frozenset[Instruction]
     return frozenset(inside)
 
 
-def _excerpt(
-    run: Run, cone: Collection[Instruction], values: Sequence[Mapping[Instruction, Any]]
-) -> Run:
-    """These instructions alone, on their actual inputs."""
-    entry = run.module.entry
-    b, copies, inputs = Builder(entry.name), {}, []
-    for op in (op for op in entry.instructions if op in cone):
-        for x in dict.fromkeys(x for x in op.operands if x not in copies):
-            copies[x] = parameter_for(b, x)
-            inputs.append(x)
-        copies[op] = b.copy(op, [copies[x] for x in op.operands])
-    args = [tuple(own[x] for x in inputs) for own in values]
-    return replace(run, module=with_entry(run.module, b.build()), device_args=args)
-
-
 def _likely_excerpts(suspect: Suspect, backend: str, known: Sequence[Cause]) -> list[Run]:
-    """The parts of a module that look like known faults, the likeliest first."""
+    """Cuts out the parts of a module that look like known faults, the likeliest first."""
     run = replace(suspect.run, module=without_calls(suspect.run.module))
     ops, cones = run.module.entry.instructions, {}
     for opcodes in dict.fromkeys(frozenset(e.finding.opcodes) for c in known for e in c.examples):
-        cones.update(dict.fromkeys(_cone(op, opcodes) for op in ops if op.opcode in opcodes))
+        cones |= {_cone(op, opcodes): op for op in ops if op.opcode in opcodes}
     blamed = [cone for cone in cones if any(op.name == suspect.verdict.culprit for op in cone)]
     values = entry_values(run.module, run.device_args) if cones else []
     ranked = []
     for cone in blamed or cones:
-        excerpt = _excerpt(run, cone, values)
+        module, inputs = extract(run.module, cone, cones[cone])
+        excerpt = Run(module, [tuple(own[x] for x in inputs) for own in values], run.options)
         if not has_whole_regions(excerpt.module):
             continue
         signature = replace(suspect, run=excerpt).signature(backend)
-        if causes := [cause for cause in known if cause.explains(signature)]:
-            rank = max((cause.has_sort(signature), cause.count) for cause in causes)
-            ranked.append((rank, -len(cone), len(ranked), excerpt))
+        if ranks := [
+            (example.signature.explains(signature, strictly=True), cause.count)
+            for cause in known
+            for example in cause.examples
+            if example.signature.explains(signature)
+        ]:
+            ranked.append((max(ranks), -len(cone), len(ranked), excerpt))
     return [excerpt for *_, excerpt in sorted(ranked, reverse=True)[:_MOST_EXCERPTS]]
 
 
@@ -125,7 +110,7 @@ def _again(suspect: Suspect, run: Run, backend: str) -> Suspect | None:
 
 
 def _failing_excerpt(suspect: Suspect, backend: str, known: Sequence[Cause]) -> Suspect | None:
-    """This takes a run or two, where a reduction takes hundreds."""
+    """Finds an excerpt that fails alike. That takes a run or two, and a reduction hundreds."""
     executor = get_backend(backend, **suspect.run.options)
     wanted = symptom(suspect.verdict, executor)
     try:
@@ -143,7 +128,7 @@ def _size(run: Run) -> tuple[int, int]:
 
 
 def _shrunk(suspect: Suspect, recipe: Recipe, backend: str, seconds: float) -> Suspect:
-    """By Hypothesis, which can simplify what an op is given, where the reducer can only cut."""
+    """Shrinks with Hypothesis, which can simplify an op's operands. The reducer can only cut."""
     from ..generate.engine import shrink  # Hypothesis is slow to import.
 
     executor, best = get_backend(backend, **suspect.run.options), suspect
@@ -184,7 +169,7 @@ def _wrong_opcode(suspect: Suspect) -> str | None:
 
 
 def _other_failing_types(suspect: Suspect, backend: str) -> list[str]:
-    """Shows whether the fault depends on the sort of number, and so which findings share it."""
+    """Tries other kinds of number, to learn which findings may share the fault."""
     ops = essential_ops(suspect.run.module)
     if not ops or suspect.failure == "hang" or suspect.signature(backend).complaint:
         return []
@@ -196,15 +181,14 @@ def _other_failing_types(suspect: Suspect, backend: str) -> list[str]:
     return found
 
 
-def repeated_cause(
+def repeated_finding(
     signature: Signature, known: Sequence[Cause], is_thrifty: bool = False
-) -> Cause | None:
-    cause = next((c for c in known if c.explains(signature)), None)
-    return cause if cause and (is_thrifty or not cause.wants_reduced(signature)) else None
+) -> Instance | None:
+    return next(filter(None, (cause.repeated(signature, is_thrifty) for cause in known)), None)
 
 
 def _without_needless_shardings(suspect: Suspect, backend: str) -> Suspect:
-    """So that a fault which has nothing to do with them is recognised as itself."""
+    """Drops the shardings if it fails without them, so that it matches unsharded findings."""
     run = suspect.run
     if suspect.verdict.only_sharded or not is_run_sharded(run.module, run.device_args):
         return suspect
@@ -215,11 +199,11 @@ def _without_needless_shardings(suspect: Suspect, backend: str) -> Suspect:
 def triage(
     suspect: Suspect, backend: str, known: Sequence[Cause], seconds: float, is_thrifty: bool = False
 ) -> Triaged:
-    """If it `is_thrifty`, nothing that is recognised gets reduced."""
+    """Spends up to `seconds` on a reduction. If it `is_thrifty`, no repeat is reduced."""
     reruns, suspect = 0, _without_needless_shardings(suspect, backend)
     if excerpt := _failing_excerpt(suspect, backend, known):
-        if cause := repeated_cause(excerpt.signature(backend), known, is_thrifty):
-            return Triaged(repeats=cause.finding.name)
+        if earlier := repeated_finding(excerpt.signature(backend), known, is_thrifty):
+            return Triaged(repeats=earlier.finding.name)
         suspect = excerpt
     else:
         most = 1 if suspect.failure == "hang" else _MOST_RERUNS
@@ -227,6 +211,9 @@ def triage(
             reruns += 1
         if reruns == most and suspect.failure in _MAY_BE_THE_MACHINE:
             return Triaged()
+        signature = suspect.signature(backend)
+        if signature.complaint and (earlier := repeated_finding(signature, known, is_thrifty)):
+            return Triaged(repeats=earlier.finding.name)
     started = time.monotonic()
     if suspect.recipe and seconds and not reruns and suspect.failure != "hang":
         suspect = _shrunk(suspect, suspect.recipe, backend, seconds / 4)

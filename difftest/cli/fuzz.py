@@ -13,12 +13,13 @@ from ... import ir
 from ..campaign import Settings, run_campaign
 from ..campaign.cluster import ray_workers
 from ..campaign.journal import Journal, latest_state, unfinished_seed
-from ..campaign.page import write_report
+from ..campaign.page import report_file, write_report
 from ..campaign.tasks import device_name
 from ..findings.baseline import Baseline
 from ..findings.catalogue import Catalogue
 from ..generate.mutation import Original
 from ..generate.usage import RARE_SHARE
+from ..transform.privacy import with_file_names_only
 from .common import (
     Status,
     backend_options,
@@ -60,7 +61,7 @@ def _originals(paths: tuple[str, ...]) -> tuple[str, ...]:
             try:
                 ir.verify(module := source.load())
                 Original(module)
-                texts.append(str(module))
+                texts.append(str(with_file_names_only(module)))
             except ir.HloError as error:
                 left_out.append(error)
         if len(texts) == before[0]:
@@ -135,7 +136,7 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     "--rare",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Of the modules, those that may have types and ops which programs seldom use.  "
+    help="The share of modules that may have types and ops which programs seldom use.  "
     f"[default: {RARE_SHARE}]",
 )
 @click.option(
@@ -164,7 +165,7 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
 @click.option(
     "--refusals/--no-refusals",
     default=None,
-    help="Take a refusal for a finding.  [default: but for xla and iree]",
+    help="Take a refusal for a finding.  [default: on, except for other projects' compilers]",
 )
 @click.option(
     "--timeout",
@@ -235,7 +236,7 @@ def fuzz(
             lambda r: update(r.modules if examples else r.seconds, tally(r)),
             resume,
         )
-    html = settings.folder / "report.html"
+    html = report_file(settings.folder)
     if baseline and not report.interrupted:
         compare_with(baseline, settings.folder)
         report = replace(
@@ -245,6 +246,6 @@ def fuzz(
     if as_json:
         print_json({**report.to_json(), "jobs": jobs, "report": str(html)})
     else:
-        print_summary(report, html)
+        print_summary(report, settings.folder, html)
     print_warnings(report.warnings)
     return status_of(report)

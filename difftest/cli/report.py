@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from ..backends.options import parse_backend
-from ..campaign import Report, open_campaign
-from ..campaign.page import write_report
+from ..campaign import open_campaign
+from ..campaign.page import report_file, write_report
+from ..campaign.summary import Report
 from ..findings.baseline import Baseline
 from ..findings.catalogue import Catalogue
 from .common import Status, json_option, print_json
@@ -63,7 +64,7 @@ def print_warnings(warnings: Sequence[str]) -> None:
         click.echo(f"warning: {warning}", err=True)
 
 
-def print_summary(report: Report, html: Path) -> None:
+def print_summary(report: Report, folder: Path, html: Path) -> None:
     for cause in report.causes:
         finding = cause.finding
         click.echo(f"\n{cause.title} (found {cause.count}×, {finding.instructions} instructions)")
@@ -74,23 +75,24 @@ def print_summary(report: Report, html: Path) -> None:
             click.echo(f"bug report: {bug_report}")
         click.echo(f"replay: {finding.replay}\n")
     for cause in report.muted:
-        click.echo(f"muted: {cause.title} (found {cause.count}×)")
+        here = (e.finding for e in cause.examples if folder in Path(e.finding.file).parents)
+        kept = next(here, cause.finding)
+        click.echo(f"muted: {cause.title} (found {cause.count}×, such as {kept.file})")
     for message, count in report.state.errors.items():
         click.echo(f"hlocheck could not check {count:,} modules: {message}")
     click.echo(f"{'interrupted after ' * report.interrupted}{tally(report)}")
     kinds = report.coverage_by_kind().items()
     if covered := ", ".join(f"{len(names)} {kind.replace('_', ' ')}" for kind, names in kinds):
         click.echo(f"covered {covered}")
+    for doubt in report.doubts():
+        click.echo(f"not settled: {doubt}")
     click.echo(f"report: {html}")
 
 
 def status_of(report: Report) -> Status:
-    state = report.state
     if report.causes:
         return Status.FAILED
-    is_open = state.errors or state.pending or state.again or report.lost
-    has_evidence = report.verdicts["pass"] or not state.settings
-    return Status.PASSED if has_evidence and not is_open else Status.UNJUDGED
+    return Status.UNJUDGED if report.doubts() else Status.PASSED
 
 
 @click.command()
@@ -108,9 +110,9 @@ def status_of(report: Report) -> Status:
 def report(
     folder: Path, mute: tuple[str, ...], baseline: Baseline | None, html: Path | None, as_json: bool
 ) -> Status:
-    """Sum up a folder of findings, and write its HTML report."""
+    """Sum up the findings of every campaign in a folder, and write an HTML report."""
 
-    summary, html = open_campaign(folder, mute), html or folder / "report.html"
+    summary, html = open_campaign(folder, mute), html or report_file(folder)
     if baseline:
         compare_with(baseline, folder)
         summary = open_campaign(folder, mute)
@@ -118,6 +120,6 @@ def report(
     if as_json:
         print_json({**summary.to_json(), "report": str(html)})
     else:
-        print_summary(summary, html)
+        print_summary(summary, folder, html)
     print_warnings(summary.warnings)
     return status_of(summary)

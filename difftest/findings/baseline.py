@@ -8,15 +8,17 @@ from typing import Any
 from ...ir import HloError, InputError
 from ..backends import get_backend
 from ..backends.base import traits_of
-from .damage import salvaged
+from .ownership import own_path, salvaged, starts_with_keys
 from .records import FORMAT_VERSION, Finding, read_json, replay, write_json
 
-BASELINE = "baseline.json"
+
+def baseline_file(folder: Path) -> Path:
+    return own_path(folder / "baseline.json", lambda x: starts_with_keys(x, "backend", "options"))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What the baseline makes of one cause."""
+    """The baseline's verdicts on the examples of one cause."""
 
     backend: str
     device: str
@@ -28,12 +30,8 @@ class Comparison:
         return "pass" in self.verdicts.values()
 
     def __str__(self) -> str:
-        place, verdicts = f"{self.backend} ({self.device})", list(self.verdicts.values())
-        if not self.is_regression:
-            return f"{' or '.join(dict.fromkeys(verdicts))} on {place}"
-        right = [name for name, verdict in self.verdicts.items() if verdict == "pass"]
-        is_mixed = len(right) < len(verdicts)
-        return f"right on {place}" + f", but only {', '.join(right)} of its examples" * is_mixed
+        outcomes = ["right"] if self.is_regression else dict.fromkeys(self.verdicts.values())
+        return f"{' or '.join(outcomes)} on {self.backend} ({self.device})"
 
 
 @dataclass(frozen=True)
@@ -45,25 +43,25 @@ class Baseline:
 
     @staticmethod
     def of(backend: str, options: Mapping[str, Any]) -> "Baseline":
-        """Raises if it cannot run here."""
+        """Raises an error if the backend cannot run on this machine."""
         executor = get_backend(backend, **options)
         executor.require_available()
         return Baseline(backend, dict(options), executor.device)
 
     @staticmethod
     def stored_in(folder: Path) -> "Baseline | None":
-        if not (folder / BASELINE).exists():
+        if not (path := baseline_file(folder)).exists():
             return None
-        stored = read_json(folder / BASELINE, FORMAT_VERSION)
+        stored = read_json(path, FORMAT_VERSION)
         try:
             options, verdicts = dict(stored["options"]), dict(stored["verdicts"])
             return Baseline(stored["backend"], options, stored["device"], verdicts)
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{folder / BASELINE} is damaged: {error!r}") from None
+            raise InputError(f"{path} is damaged: {error!r}") from None
 
     @staticmethod
     def last_given(folder: Path) -> "Baseline | None":
-        stored = salvaged(folder / BASELINE)
+        stored = salvaged(baseline_file(folder))
         return Baseline.of(stored["backend"], stored["options"]) if "options" in stored else None
 
     def _verdict(self, finding: Finding) -> str:
@@ -78,7 +76,7 @@ class Baseline:
         return verdict.failure or verdict.verdict
 
     def judge(self, findings: Iterable[Finding], folder: Path) -> Iterator[int]:
-        """Counts them off. The verdicts take the place of any earlier baseline's."""
+        """Yields how many are done. The verdicts replace those of any earlier baseline."""
         try:
             for done, finding in enumerate(findings, start=1):
                 self.verdicts[finding.name] = self._verdict(finding)
@@ -87,7 +85,13 @@ class Baseline:
             self.save(folder)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / BASELINE, {"version": FORMAT_VERSION, **asdict(self)})
+        write_json(baseline_file(folder), {"version": FORMAT_VERSION, **asdict(self)})
+
+    @property
+    def cures(self) -> dict[str, bool]:
+        """By name, whether it gets a finding right. Those without a clear verdict are left out."""
+        unclear = ("error", "inconclusive", "unsupported")
+        return {name: x == "pass" for name, x in self.verdicts.items() if x not in unclear}
 
     def comparison(self, names: Iterable[str]) -> Comparison | None:
         verdicts = {name: self.verdicts[name] for name in names if name in self.verdicts}

@@ -1,8 +1,9 @@
 """Groups findings by cause, and ranks the causes."""
 
 import fnmatch
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,9 +14,14 @@ from .known import KnownFault, recognised
 from .records import Finding
 from .signatures import Signature
 
+_DEATHS = ("crash", "hang")
+"""Unrelated faults end a process alike, so a mute covers these only in the same op and line."""
+
 
 @dataclass(frozen=True)
 class Instance:
+    """A finding, with what is needed to group and rank it."""
+
     finding: Finding
     signature: Signature
     reach: Audience
@@ -33,6 +39,18 @@ class Instance:
             finding, signature, reach, recognised(signature, finding.device, finding.options)
         )
 
+    def answers_to(self, mute: str) -> bool:
+        """Says whether the mute is its name or one of its titles, or a glob on one."""
+        name, titles = self.finding.name, [self.signature.title, self.signature.short_title]
+        titles.append(f"{titles[0]}, {name}")
+        # A stored list of mutes may have `N` for the line number in a crash's title.
+        titles += [re.sub(r"(\.[a-z]+):\d+", r"\1:N", title) for title in titles]
+        return any(x == mute or fnmatch.fnmatchcase(x, mute) for x in (name, *titles))
+
+    def mutes(self, other: Signature) -> bool:
+        """Says whether muting this finding mutes the other failure too."""
+        return self.signature.explains(other, strictly=self.finding.failure in _DEATHS)
+
 
 @dataclass
 class Cause:
@@ -40,10 +58,10 @@ class Cause:
 
     examples: list[Instance] = field(default_factory=list)
     count: int = 0
-    """The campaign's modules that showed it."""
+    """The number of generated modules that showed it."""
     muted: bool = False
     title: str = ""
-    """No other cause of its folder has it."""
+    """It is unique in the folder."""
     comparison: Comparison | None = None
 
     @property
@@ -56,7 +74,7 @@ class Cause:
 
     @property
     def known(self) -> KnownFault | None:
-        """A baseline that has the corpus's fault, and not this one, shows them to be two."""
+        """It is not the corpus's fault if the baseline has that fault and passes this one."""
         known, seen = self.examples[0].known, self.comparison
         is_right = seen and seen.verdicts.get(self.finding.name) == "pass"
         return None if known and seen and is_right and seen.device in known.fails_on else known
@@ -67,12 +85,12 @@ class Cause:
 
     @property
     def rank(self) -> tuple[Any, ...]:
-        """Less is more worth a maintainer's time."""
-        worst = min(harm(e.signature, e.reach) for e in self.examples)
+        """A sort key, which puts first what is most worth a maintainer's time."""
+        worst = min(harm(e.finding, e.reach) for e in self.examples)
         return *worst, not self.is_regression, bool(self.known), -self.count, self.title
 
     def facts(self) -> dict[str, str]:
-        """What every form of report says of it, beside its verdict."""
+        """Returns what every form of report says of it, beside its verdict."""
         finding = self.finding
         facts = {
             "Types and ops": str(self.reach),
@@ -85,38 +103,25 @@ class Cause:
         }
         return {name: text for name, text in facts.items() if text}
 
-    def answers_to(self, mute: str) -> bool:
-        """Whether this is, or is a glob on, one of its titles or its findings' names."""
-        names = [self.title]
-        for example in self.examples:
-            names += [example.finding.name, example.signature.title, example.signature.short_title]
-        return any(name == mute or fnmatch.fnmatchcase(name, mute) for name in names)
+    def repeated(self, failure: Signature, is_thrifty: bool = False) -> Instance | None:
+        """Returns the example that a new failure repeats, or None if it needs a reduction.
 
-    def explains(self, signature: Signature) -> bool:
-        return any(example.signature.explains(signature) for example in self.examples)
-
-    def may_recognise(self, backend: str, failure: str) -> bool:
-        return any(
-            (e.finding.backend, e.finding.failure) == (backend, failure) for e in self.examples
-        )
-
-    def has_sort(self, signature: Signature) -> bool:
-        """Whether it has all the edge cases of one of the examples."""
-        return any(
-            example.signature.edge_cases <= signature.edge_cases for example in self.examples
-        )
-
-    def wants_reduced(self, signature: Signature) -> bool:
-        """Whether a repeat is worth a reduction, in case it is another fault in the same ops.
-
-        The allowance grows as the logarithm of the count, so a frequent fault costs little.
+        Some repeats are reduced all the same, in case they are another fault in the same ops. Their
+        number grows as the logarithm of the count, and is nil if the campaign `is_thrifty`.
         """
-        if signature.complaint:
-            return False
+        loose = [e for e in self.examples if e.signature.explains(failure)]
+        strict = [e for e in loose if e.signature.explains(failure, strictly=True)]
+        if self.muted:
+            # Every campaign keeps the first failure that a mute absorbs, as an example.
+            loose = [e for e in loose if self.count and e.mutes(failure)]
+        if not loose:
+            return None
         doublings = self.count.bit_length()
-        return len(self.examples) < (
-            doublings // 2 if self.has_sort(signature) else 1 + 2 * doublings
-        )
+        if failure.complaint and (strict or self.finding.failure == "unsupported"):
+            allowance = 0
+        else:
+            allowance = doublings // 2 if strict else 1 + 2 * doublings
+        return (strict or loose)[0] if is_thrifty or len(self.examples) >= allowance else None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -134,26 +139,44 @@ class Cause:
 
 def _generality(example: Instance) -> tuple[Any, ...]:
     finding, signature = example.finding, example.signature
-    found_at = finding.origin["seconds"] if finding.origin else -1
-    return signature.generality, example.reach, found_at, finding.name
+    size = (0, 0) if signature.complaint else (len(signature.needs), len(signature.marks))
+    return size, example.reach, finding.origin["seconds"] if finding.origin else -1, finding.name
 
 
-def _takes(cause: Cause, example: Instance) -> bool:
-    is_known_alike = cause.known and example.known and cause.known.case == example.known.case
-    return bool(is_known_alike) or cause.explains(example.signature)
+def _clusters(examples: Iterable[Instance], is_cured: Mapping[str, bool]) -> list[list[Instance]]:
+    def joins(example: Instance, cluster: list[Instance]) -> bool:
+        cures = {is_cured.get(e.finding.name) for e in (example, *cluster)}
+        is_known_alike = example.known and example.known is cluster[0].known
+        is_explained = any(e.signature.explains(example.signature) for e in cluster)
+        return not cures >= {True, False} and bool(is_known_alike or is_explained)
 
-
-def grouped(examples: Iterable[Instance], mutes: Sequence[str] = ()) -> list[Cause]:
-    """`mutes` are globs on names and titles."""
-    causes: list[Cause] = []
+    clusters: list[list[Instance]] = []
     for example in sorted(examples, key=_generality):
-        cause = next((c for c in causes if _takes(c, example)), None)
-        if cause is None:
-            causes.append(cause := Cause(title=example.signature.title))
-        cause.examples.append(example)
-    titles = Counter(cause.title for cause in causes)
+        cluster = next((c for c in clusters if joins(example, c)), None)
+        if cluster is None:
+            clusters.append(cluster := [])
+        cluster.append(example)
+    return clusters
+
+
+def grouped(
+    examples: Iterable[Instance], mutes: Sequence[str] = (), is_cured: Mapping[str, bool] = {}
+) -> list[Cause]:
+    """Sorts findings into causes. `mutes` are globs on names and titles.
+
+    `is_cured` says, by name, whether another version gets a finding right. A finding that it cures
+    is never grouped with one that it does not.
+    """
+    causes: list[Cause] = []
+    for cluster in _clusters(examples, is_cured):
+        named = [e for e in cluster if any(map(e.answers_to, mutes))]
+        muted = cluster if named else []
+        if any(e.finding.failure in _DEATHS for e in cluster):
+            muted = [e for e in cluster if e in named or any(n.mutes(e.signature) for n in named)]
+        causes += [Cause(muted, muted=True)] if muted else []
+        causes += map(Cause, _clusters([e for e in cluster if e not in muted], is_cured))
+    titles = Counter(cause.examples[0].signature.title for cause in causes)
     for cause in causes:
-        if titles[cause.title] > 1:
-            cause.title += f", {cause.finding.name}"
-        cause.muted = any(map(cause.answers_to, mutes))
+        title = cause.examples[0].signature.title
+        cause.title = f"{title}, {cause.finding.name}" if titles[title] > 1 else title
     return causes

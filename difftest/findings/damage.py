@@ -1,6 +1,5 @@
 """Sets damaged files aside, keeps a note of each, and rebuilds what can be rebuilt."""
 
-import json
 import re
 import zipfile
 from contextlib import suppress
@@ -10,8 +9,8 @@ from typing import Any
 
 from ...ir import HloError, InputError, LimitError, Module, load
 from ...ir.outputs import write_output
+from .ownership import FINDING_NAME, contents, own_path, salvaged
 from .records import (
-    FINDING_NAME,
     FORMAT_VERSION,
     SUFFIXES,
     Finding,
@@ -21,50 +20,43 @@ from .records import (
     write_json,
 )
 
-DAMAGED, _NOTES = "damaged", "notes.txt"
-_KEY = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
+DAMAGED = "damaged"
+_NOTES = re.compile(rb"(.+ was (damaged|missing); .+\n)+")
 _OPTIONAL = {"culprit": str, "wrong_op": str, "origin": dict}
 _REBUILT = "its record was damaged, and was rebuilt without the verdict; replay it to see that"
 
 
-def salvaged(path: Path) -> dict[str, Any]:
-    """The members of a JSON object that are whole, up to where it is cut off or spoilt."""
-    found, at = {}, 0
-    with suppress(OSError, ValueError, RecursionError):
-        text = path.read_text("utf-8-sig", "replace")
-        while key := _KEY.match(text, at):
-            value, at = json.JSONDecoder().raw_decode(text, key.end())
-            if at < len(text):  # A number at the very end may have lost digits.
-                found[key[1]] = value
-    return found
-
-
 class Repairs:
-    """Of one folder. Where it may not or cannot write, the notes are only kept in memory."""
+    """The repairs of one folder. Where it may not or cannot write, notes stay in memory."""
 
     def __init__(self, folder: Path, may_write: bool = True) -> None:
         self.folder, self.may_write = folder, may_write
         self._unwritten: list[str] = []
 
+    @property
+    def _notes_file(self) -> Path:
+        path = self.folder / DAMAGED / "notes.txt"
+        return own_path(path, lambda x: bool(_NOTES.fullmatch(contents(x))))
+
     def _written(self) -> list[str]:
-        path = self.folder / DAMAGED / _NOTES
-        return path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
+        return contents(self._notes_file).decode(errors="replace").splitlines()
 
     def notes(self) -> list[str]:
         return [*self._written(), *self._unwritten]
 
     def place_of(self, path: Path) -> Path:
-        # Not `.hlo`, since the folder's `.hlo` files are a corpus.
-        return self.folder / DAMAGED / f"{'-'.join(path.relative_to(self.folder).parts)}.bad"
+        # The suffix changes because every `.hlo` file under the folder is read as a case.
+        name = f"{'-'.join(path.relative_to(self.folder).parts)}.bad"
+        return own_path(self.folder / DAMAGED / name, lambda _: False)
 
     def set_aside(self, path: Path, outcome: str, *with_it: Path) -> bool:
-        """Says whether the files are out of the way."""
+        """Moves files to `damaged/`, notes the outcome, and says whether they could be moved."""
         name = path.relative_to(self.folder).as_posix()
         note = f"{name} was {'damaged' if path.exists() else 'missing'}; {outcome}"
         with suppress(OSError, InputError):
             if self.may_write:
                 lines = "".join(f"{line}\n" for line in dict.fromkeys([*self._written(), note]))
-                write_output(self.folder / DAMAGED / _NOTES, lines.encode())
+                write_output(self._notes_file, lines.encode())
                 for each in filter(Path.exists, (path, *with_it)):
                     each.replace(self.place_of(each))
                 return True
@@ -72,16 +64,16 @@ class Repairs:
         return False
 
     def lose(self, path: Path) -> None:
-        """Set aside all the files of the finding whose module this was."""
-        others = (path.with_suffix(suffix) for suffix in (*SUFFIXES, ".md") if suffix != ".hlo")
+        """Sets aside the files of a finding whose module is gone. Its bug report stays."""
+        others = (path.with_suffix(suffix) for suffix in SUFFIXES if suffix != ".hlo")
         self.set_aside(path, "the finding is lost, but its script may still show it", *others)
 
     def has_lost(self, name: str) -> bool:
-        """Whether the finding of this name has gone with its module."""
+        """Says whether the finding of this name was set aside for lack of its module."""
         return any(re.match(rf"(\w+/)?{re.escape(name)}\.hlo ", note) for note in self.notes())
 
     def finding(self, path: Path, fallback: dict[str, Any]) -> tuple[Finding, Module] | None:
-        """`fallback` has the backend, device and options for a record that has lost its own."""
+        """Reads a finding. A rebuilt record takes its backend and options from `fallback`."""
         record, arrays = path.with_suffix(".json"), path.with_suffix(".npz")
         try:
             module = load(path)

@@ -1,4 +1,4 @@
-"""Whom a fault can hurt."""
+"""Estimates how many programs a fault can hurt, and how badly."""
 
 from collections.abc import Collection
 from enum import IntEnum
@@ -6,7 +6,8 @@ from enum import IntEnum
 from ...ir import Module
 from ..evidence.compare import SIGN_OF_ZERO
 from ..generate.usage import COMMON_TYPES, RARE_OPS
-from .signatures import Signature, essential_ops, working_type
+from .records import Finding
+from .suspects import essential_ops, working_type
 
 _OCCASIONAL_TYPES = frozenset("f64 s64 u64 s16 u16 c64 c128 f8e4m3fn f8e5m2 s4 u4".split())
 """JAX and PyTorch offer these, but a program has to ask for them."""
@@ -36,7 +37,7 @@ def reach_of(module: Module, also_fails_as: Collection[str] = ()) -> Audience:
     return Audience.OCCASIONAL if is_occasional else Audience.COMMON
 
 
-def harm(signature: Signature, reach: Audience) -> tuple[bool, Audience, bool, bool]:
-    """Less is worse. A crash is at least seen, and a refusal even says what is the matter."""
-    failure, is_slight = signature.failure, signature.nature == SIGN_OF_ZERO
+def harm(finding: Finding, reach: Audience) -> tuple[bool, Audience, bool, bool]:
+    """Returns a sort key, worst first. A silent fault is worse than a crash or a refusal."""
+    failure, is_slight = finding.failure, finding.nature == SIGN_OF_ZERO
     return failure == "unsupported", reach, is_slight, failure in ("crash", "hang")

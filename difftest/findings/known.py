@@ -1,10 +1,13 @@
-"""The faults that the bundled corpus shows. `tools/known_faults.py` measures the table."""
+"""The one table of known faults: how each version of a backend does on the bundled corpus.
+
+`tools/known_faults.py` measures it, and a test fails if it lacks a case.
+"""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,11 +15,10 @@ from typing import Any
 
 from ...corpus.runner import BUNDLED
 from ...ir import load, parse
-from .signatures import FOLDED, Signature
+from .signatures import Signature
 
+TABLE = Path(__file__).with_suffix(".json")
 _VERSION = re.compile(r"\d+(?:\.\d+)+")
-_INCIDENTAL = {"large", "constant", "odd type", "dilated", "reversed"}
-"""The edge cases that a reduction often leaves though the fault does not need them."""
 
 
 def _version(device: str) -> tuple[int, ...]:
@@ -26,16 +28,16 @@ def _version(device: str) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class KnownFault:
     case: str
-    """Its name in the corpus."""
+    """The name of its case in the corpus."""
     fails_on: tuple[str, ...]
     right_on: tuple[str, ...]
-    """Devices, which name their versions."""
+    """Both hold descriptions of devices, which include the compiler's version."""
     signatures: tuple[Signature, ...]
     flags: frozenset[str]
-    """Those of XLA's without which the case is right."""
+    """The XLA flags without which the case passes."""
 
     def may_be_on(self, device: str) -> bool:
-        """Whether the nearest version on either side of this device's has it."""
+        """Says whether the nearest measured version on either side of this one has the fault."""
         place, version = _VERSION.sub("", device), _version(device)
         tried = [d for d in (*self.fails_on, *self.right_on) if _VERSION.sub("", d) == place]
         tried.sort(key=_version)
@@ -51,19 +53,24 @@ class KnownFault:
         return f"{self.case}, which fails on {' and '.join(self.fails_on)}{right}"
 
 
+def measured(backend: str) -> list[dict[str, Any]]:
+    """Returns a row for each case and device. Unless it passed, it has `failure` or `unjudged`."""
+    return [row for row in json.loads(TABLE.read_bytes()) if row["backend"] == backend]
+
+
 def _signature(row: dict[str, Any]) -> Signature:
     module = parse(row["module"]) if "module" in row else load(BUNDLED / f"{row['case']}.hlo")
-    said = {name: row.get(name, "") for name in ("wrong_op", "signal", "nature")}
-    shown: Any = SimpleNamespace(diagnostic="", **said)
-    signature = Signature.of(module, row["backend"], row["failure"], shown, row.get("passes"))
-    return replace(signature, complaint=row.get("complaint", ""))
+    names = ("device", "wrong_op", "diagnostic", "signal", "nature")
+    shown: Any = SimpleNamespace(**{name: row.get(name, "") for name in names})
+    backend, passes, complaint = row["backend"], row.get("passes"), row.get("complaint", "")
+    return Signature.of(module, backend, row["failure"], shown, passes, complaint=complaint)
 
 
 @cache
 def known_faults(backend: str) -> list[KnownFault]:
     by_case = defaultdict(list)
-    for row in json.loads(Path(__file__).with_suffix(".json").read_bytes()):
-        if row["backend"] == backend:
+    for row in measured(backend):
+        if "unjudged" not in row:
             by_case[row["case"]].append(row)
     return [
         KnownFault(
@@ -78,44 +85,14 @@ def known_faults(backend: str) -> list[KnownFault]:
     ]
 
 
-def _could_be(known: Signature, found: Signature) -> bool:
-    """To call a new fault known would bury it, so this asks for more than grouping does."""
-    is_pinned = bool(known.death) or known.shares_a_pass(found)
-    if is_pinned and known.opcodes == found.opcodes:
-        found = replace(found, edge_cases=found.edge_cases | (known.edge_cases & _INCIDENTAL))
-    if not known.explains(found):
-        return False
-    if known.lost_between_devices and known.lost_between_devices == found.lost_between_devices:
-        return True
-    if known.complaint:  # A verifier says the same of many faults.
-        return not known.opcodes.keys().isdisjoint(found.opcodes)
-    has_no_other_op = found.opcodes.keys() <= known.opcodes.keys()
-    return (
-        (known.edge_cases ^ found.edge_cases) <= _INCIDENTAL
-        and (FOLDED in found.details or FOLDED not in known.details or bool(known.death))
-        and (not known.rare_types or not known.rare_types.isdisjoint(found.rare_types))
-        and known.conversions <= found.conversions
-        and known.takes_extremes <= found.takes_extremes
-        and (has_no_other_op or bool(known.death) or known.shares_a_pass(found))
-    )
-
-
-def _likeness(known: Signature, found: Signature) -> int:
-    """0 if it is another fault."""
-    if not _could_be(known, found):
-        return 0
-    shared = {*known.details, *known.opcodes} & {*found.details, *found.opcodes}
-    return 1 + len(shared) + (known.opcodes == found.opcodes) + (known.passes == found.passes)
-
-
-def recognised(
-    signature: Signature, device: str, options: Collection[str] = ()
-) -> KnownFault | None:
-    likeness = {
-        n: max(_likeness(known, signature) for known in fault.signatures)
-        for n, fault in enumerate(known_faults(signature.backend))
-        # A crash says which it is, however it was reached.
-        if fault.may_be_on(device) and (signature.complaint or fault.flags.issubset(options))
-    }
-    best = max(likeness, key=likeness.__getitem__, default=None)
-    return known_faults(signature.backend)[best] if best is not None and likeness[best] else None
+def recognised(found: Signature, device: str, options: Collection[str] = ()) -> KnownFault | None:
+    """Returns the known fault that explains a failure and differs from it least, if any does."""
+    matches = [
+        (len(known.facts ^ found.facts) + (known.passes != found.passes), fault)
+        for fault in known_faults(found.backend)
+        # A complaint identifies its fault, whichever flag led to it.
+        if fault.may_be_on(device) and (found.complaint or fault.flags.issubset(options))
+        for known in fault.signatures
+        if known.explains(found, strictly=True)
+    ]
+    return min(matches, key=lambda match: match[0])[1] if matches else None

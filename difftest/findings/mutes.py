@@ -9,7 +9,7 @@ MUTED = "muted.txt"
 
 
 def listed_mutes(folder: Path) -> dict[int, str]:
-    """By the number of its line. A `#` after a space starts a comment."""
+    """Returns the mutes by line number. A `#` after a space starts a comment."""
     path = folder / MUTED
     text = read_text(path) if path.is_file() else ""
     lines = (re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'") for line in text.splitlines())

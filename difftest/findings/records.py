@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import shlex
 import time
 from collections.abc import Mapping
@@ -26,6 +25,7 @@ from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
 from ..reducer.search import LARGE
+from ..transform.privacy import with_file_names_only, without_paths, without_source_paths
 from ..transform.runs import Run
 from .legacy import upgraded_finding
 from .pictures import pictures_of
@@ -34,8 +34,7 @@ from .reproducer import standalone_script
 FORMAT_VERSION = 2
 _FLAKY_REPLAYS = 100
 SUFFIXES = (".npz", ".hlo", ".py", ".json")
-"""A finding's files. The last is written last, and says that the others are whole."""
-FINDING_NAME = re.compile(r"(?!reduced-)([a-z-]+)-[0-9a-f]{10}")
+"""The suffixes of a finding's files. The record is written last, once the others are whole."""
 
 
 class NewerFormatError(InputError):
@@ -57,28 +56,24 @@ class Finding:
     passes: list[str] = field(default_factory=list)
     """Turning off any one of these hides the fault."""
     also_fails_as: list[str] = field(default_factory=list)
-    """From a campaign: other element types with which it fails too."""
+    """Other element types with which a campaign saw it fail."""
     flaky: bool = False
     """It did not fail on every run."""
     origin: dict[str, Any] | None = None
-    """From a campaign: its `seed`, the module's `number`, and the `seconds` that had gone by."""
+    """The campaign's `seed`, the module's `number`, and the `seconds` that had gone by."""
     flags: list[str] = field(default_factory=list)
-    """Such as `--strict`, where the failure needs them."""
+    """The options of `diff`, such as `--strict`, that the failure needs."""
     wrong_op: str | None = None
     diagnostic: str = ""
     signal: str = ""
     nature: str | None = None
-    """These four are the verdict's. An older record does not say its nature."""
+    """These four are copied from the verdict. `nature` is None in a record of version 1."""
     rebuilt: bool = False
-    """Its record was damaged, and may have lost any of these."""
+    """Its record was damaged, so any field may have been lost."""
 
     @property
     def name(self) -> str:
         return Path(self.file).stem
-
-    @property
-    def cause(self) -> str:
-        return f"{self.failure}: {' '.join(self.opcodes)}"
 
     def at(self, path: Path) -> "Finding":
         """The same finding, with its module in this `.hlo` file."""
@@ -141,11 +136,12 @@ def investigate(
     deadline = time.monotonic() + seconds
     run = reduce_failure(original, backend, verdict, seconds, policy)
     is_affordable = run.elements <= LARGE or time.monotonic() + seconds / 2 < deadline
+    is_reduced, run = run is not original, replace(run, module=with_file_names_only(run.module))
     heartbeat()
     executor = get_backend(backend, **run.options)
     failure = verdict.failure or verdict.verdict
     final = verdict
-    if is_affordable or run is not original:
+    if is_affordable or is_reduced:
         final = judge(run.module, run.device_args, executor, policy.brief).verdict
     flaky = failure_of(final) != failure or max(final.runs, verdict.runs) > 1
     final = final if failure_of(final) == failure else verdict
@@ -157,7 +153,7 @@ def investigate(
         opcodes_of(run.module),
         run.instructions,
         final.culprit,
-        str(final),
+        without_paths(str(final), original.module),
         file=f"{failure.replace(' ', '-')}-{digest}.hlo",
         replay="",
         backend=backend,
@@ -167,7 +163,7 @@ def investigate(
         flaky=flaky,
         flags=policy.flags(),
         wrong_op=final.wrong_op,
-        diagnostic=final.diagnostic,
+        diagnostic=without_source_paths(final.diagnostic, original.module),
         signal=final.signal,
         nature=final.nature,
     )
@@ -189,7 +185,7 @@ def write_json(path: Path, value: Mapping[str, Any], indent: int | None = 1) -> 
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """A stored object, whose format is no newer than this."""
+    """Reads a stored object, and refuses one whose format version is above `newest`."""
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -226,15 +222,6 @@ def record(
     return save_finding(investigate(run, backend, verdict, seconds, policy), folder)
 
 
-def is_finding(path: Path) -> bool:
-    """Whether this `.hlo` file has a finding's `.json` beside it, whole or not."""
-    try:
-        stored = path.with_suffix(".json").read_bytes()
-        return b'"replay"' in stored or bool(FINDING_NAME.fullmatch(path.stem))
-    except OSError:
-        return False
-
-
 def load_finding(path: Path) -> Finding:
     """Read the finding that this is a file of, wherever it has been moved to."""
     stored = read_json(path.with_suffix(".json"), FORMAT_VERSION)
@@ -247,7 +234,7 @@ def load_finding(path: Path) -> Finding:
 
 
 def replay(finding: Finding, backend: str, options: Mapping[str, Any]) -> Verdict:
-    """A flaky finding has to pass many times."""
+    """Judges a finding again. A flaky one has to pass many times."""
     module = load(finding.file)
     device_args = load_inputs(Path(finding.file).with_suffix(".npz"), module)
     policy: dict[str, Any] = {"repeat": _FLAKY_REPLAYS} if finding.flaky else {}

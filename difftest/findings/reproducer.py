@@ -21,6 +21,7 @@ from ..bounds.interval import Interval, of
 from ..evidence.expectation import Expectation
 from ..evidence.policy import QUICK, Policy
 from ..transform.runs import Run
+from .ownership import SCRIPT_HEADER
 
 _MOST_SHOWN = 64
 
@@ -125,7 +126,7 @@ def _allowed(bounds: list[Any]) -> list[Any]:
 
 
 def standalone_script(run: Run, backend: str, runs: int = 1, policy: Policy = QUICK) -> str:
-    """It prints `right`, or fails. Empty if the backend cannot even be asked."""
+    """Returns a script that prints `right` or fails, or "" if the backend cannot take the run."""
     executor = get_backend(backend, **run.options)
     try:
         expected = Expectation(run.module, run.device_args, executor.profile, policy)
@@ -147,7 +148,7 @@ def standalone_script(run: Run, backend: str, runs: int = 1, policy: Policy = QU
     except (HloError, UndecidableError):
         return ""
     header = textwrap.dedent(f"""\
-        # A reproducer made by hlocheck. It prints "right", or says what is wrong and fails.
+        {SCRIPT_HEADER} It prints "right", or says what is wrong and fails.
         # Found on {executor.device!a}.
         import os
 

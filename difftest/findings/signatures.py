@@ -1,61 +1,50 @@
-"""What tells one fault from another."""
+"""Decides whether two failures are one fault.
+
+A reduced failure is described by its symptom, by the passes whose removal cures it, and by a set
+of facts: its ops, its kind of number, and whatever unusual the reducer could not remove. One
+failure explains another if they have the same symptom and cure, and the other has all its facts.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
-from ...ir import Computation, InputError, Instruction, Module, Shape
+from ...ir import InputError, Instruction, Module
 from ...ir.devices import is_sharded
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, UNARY_KINDS
-from ...ir.types import PRED, S32, TYPES, ElementType
+from ...ir.types import PRED, TYPES, ElementType
 from ..backends import backend_names, get_backend
 from ..backends.base import traits_of
 from ..evidence.compare import LOST_NAN, SIGN_OF_ZERO
-from ..process.crashes import STRAY_ACCESS, TYPE_NAME, Patterns, complaint, manner_of_death
-from ..transform.shardings import is_annotation
+from ..process import crashes
+from . import suspects, titles
+from .suspects import kind_of, working_type
 
-_WIRING = frozenset(
-    "parameter constant tuple get-tuple-element call fusion async-start async-done".split()
-)
-_REPAIRS = frozenset("broadcast reshape copy convert iota".split())
-"""These often stay in a reduced module only to give another op its operand."""
-_SIZING = frozenset("set-dimension-size dynamic-reshape get-dimension-size".split())
-"""And these to give it a dynamic one, or to show its size."""
-_SLICING = ("dynamic-slice", "dynamic-update-slice")
-_EXPANDED = {"gather": _SLICING[:1], "scatter": _SLICING}
-_VARIADIC = ("reduce", "reduce-window", "scatter")
-_EXTREMES = ("maximum", "minimum")
-_SELF_DESCRIBING = ("crash", "unsupported")
-FOLDED = "of constants"
-_LARGE = 128
-_EDGE_WORDS = {"odd type": "", "unsigned index": "", "constant": "constant operand"}
-"""In a title, where the types are named already."""
-_MOST_NAMED = 5
+_INCIDENTAL = frozenset({"large", "constant", "odd type", "dilated", "reversed"})
+"""Edge cases that a reduction often leaves although the fault does not need them."""
 
 
 class Symptoms(Protocol):
-    """Of a verdict or a finding."""
+    """The fields that a verdict and a finding have in common."""
 
+    @property
+    def device(self) -> str: ...
     @property
     def wrong_op(self) -> str | None: ...
-
     @property
     def diagnostic(self) -> str: ...
-
     @property
     def signal(self) -> str: ...
-
     @property
     def nature(self) -> str | None: ...
 
 
 @cache
-def _crash_patterns(backend: str) -> Patterns:
-    """Reading a finding must not import what it names, and it may outlive its backend."""
+def _crash_patterns(backend: str) -> crashes.Patterns:
+    """Reading a finding must not import what it names, and a finding may outlive its backend."""
     try:
         return traits_of(get_backend(backend)).crash_patterns if backend in backend_names() else ()
     except InputError:
@@ -63,183 +52,93 @@ def _crash_patterns(backend: str) -> Patterns:
 
 
 def complaint_in(backend: str, failure: str, diagnostic: str) -> str:
-    return complaint(diagnostic, _crash_patterns(backend)) if failure in _SELF_DESCRIBING else ""
+    """Returns the stated cause of a crash or refusal, without names, shapes and numbers."""
+    is_stated = failure in ("crash", "unsupported")
+    return crashes.complaint(diagnostic, _crash_patterns(backend)) if is_stated else ""
 
 
-def _working(computation: Computation) -> Iterator[Instruction]:
-    """Its ops and those of its loops, branches and calls, but not of reducers and comparators."""
-    for op in computation.instructions:
-        if op.opcode not in _WIRING and not is_annotation(op):
-            yield op
-        if RULES[op.opcode].family == "control":
-            for callee in op.called:
-                yield from _working(callee)
+def _is_tiny(element: ElementType) -> bool:
+    """Compilers have no arithmetic for these types, and convert to a wider one and back."""
+    return element is not PRED and element.bits < (16 if element.is_float else 8)
 
 
-def essential_ops(module: Module) -> list[Instruction]:
-    ops = list(_working(module.entry))
-    ops = [op for op in ops if op.opcode not in _SIZING] or ops
-    return [op for op in ops if op.opcode not in _REPAIRS] or ops or [module.entry.root]
+def _takes_extremes(op: Instruction) -> bool:
+    return any(x.opcode in ("maximum", "minimum") for x in (op, *(c.root for c in op.called)))
 
 
-def is_known_at_compile_time(op: Instruction) -> bool:
-    return op.opcode in ("constant", "iota") or (
-        op.opcode in _REPAIRS and all(map(is_known_at_compile_time, op.operands))
-    )
-
-
-def working_type(op: Instruction) -> ElementType:
-    """That of the data, not of a predicate or an index."""
-    arrays = (leaf.type for x in (*op.operands, op) for leaf in x.shape.leaves() if leaf.is_array)
-    return min(arrays, key=lambda element: element is PRED, default=PRED)
-
-
-def kind_of(element: ElementType) -> str:
-    return "integer" if element.is_integer else element.kind
-
-
-def _indices(op: Instruction) -> Sequence[Instruction]:
-    if op.opcode in _SLICING:
-        return op.operands[1 + _SLICING.index(op.opcode) :]
-    return [op.operands[len(op.operands) // 2]] if op.opcode in _EXPANDED else []
-
-
-def _arrays(op: Instruction) -> list[Shape]:
-    return [leaf for x in (op, *op.operands) for leaf in x.shape.leaves() if leaf.is_array]
-
-
-def _rarity(element: ElementType) -> str:
-    if element.is_float:
-        return element.name * (element.bits < 16)
-    return (
-        "complex" if element.is_complex else "sub-byte" * (element.is_integer and element.bits < 8)
-    )
-
-
-def _edge_cases(op: Instruction) -> Iterator[str]:
-    """The reducer tries to take these away, so one that is left is part of the fault."""
-    leaves = _arrays(op)
-    window, padding = op.attr("window"), op.attr("padding")
-    edges = [(w.low, w.high) for w in window] + [dim[:2] for dim in padding]
-    present = {
-        "odd type": any(
-            leaf.type is not PRED and (leaf.type.bits < 32 or leaf.type.kind == "unsigned")
-            for leaf in leaves
-        ),
-        "unsigned index": any(x.shape.type.kind == "unsigned" for x in _indices(op)),
-        "empty": any(not leaf.size for leaf in leaves),
-        "large": any(leaf.size > _LARGE for leaf in leaves),
-        "dynamic": any(leaf.is_dynamic for leaf in leaves),
-        "constant": any(x.shape.dims and is_known_at_compile_time(x) for x in op.operands),
-        "cropped": any(min(edge) < 0 for edge in edges),
-        "dilated": any(w.base_dilation * w.window_dilation > 1 for w in window)
-        or any(dim[2] for dim in padding),
-        "reversed": any(w.reversed for w in window),
-        "algorithm": op.opcode == "dot" and "algorithm" in op.attributes,
-        "variadic": op.opcode in _VARIADIC and len(op.shape.elements) > 1,
-        re.sub(r"\W", "", op.attr("custom_call_target") or ""): op.opcode == "custom-call",
-        "grouped": op.attr("feature_group_count") * op.attr("batch_group_count") > 1,
-    }
-    return (name for name, is_present in present.items() if is_present)
-
-
-def _rare_arithmetic(ops: Sequence[Instruction]) -> tuple[str, bool] | None:
-    """For one op within a type of a byte or less: that type, and whether the op is folded."""
-    (op, *others), element = ops, working_type(ops[0])
-    is_rare = element is not PRED and element.bits < (16 if element.is_float else 8)
-    if others or not is_rare or op.opcode not in UNARY_KINDS | BINARY_KINDS:
-        return None
-    return element.name, all(map(is_known_at_compile_time, op.operands))
-
-
-def _conversion(op: Instruction) -> tuple[str, str]:
-    """Rare types each have code of their own. Among the others, the kind of number decides."""
+def _conversion(op: Instruction) -> str:
     pair = op.operands[0].shape.type, op.shape.type
-    old, new = (t.name if t.bits < (32 if t.is_float else 8) else kind_of(t) for t in pair)
-    return old, new
+    return " to ".join(t.name if t.bits < (32 if t.is_float else 8) else kind_of(t) for t in pair)
 
 
-def _types_of(ops: Sequence[Instruction]) -> str:
-    names = []
-    for op in ops:
-        old, new = working_type(op), op.shape.type
-        is_changed = op.shape.is_array and new is not old and op.opcode != "compare"
-        old = op.operands[0].shape.type if op.opcode == "convert" else old
-        names.append(f"{old} to {new}" if is_changed or op.opcode == "convert" else old.name)
-    return ", ".join(dict.fromkeys(names))
+def _code_path(op: Instruction, has_died: bool, has_cure: bool) -> str:
+    """Names the code of a compiler that handles the op. Several opcodes may share one."""
+    indices = [x.shape.type for x in suspects.index_operands(op)]
+    if any(index.kind == "unsigned" for index in indices):
+        return "an unsigned index"
+    if any(index.bits < 32 for index in indices):
+        return "a narrow index"
+    if op.opcode == "convert":
+        is_tiny = any(_is_tiny(x.type) for x in suspects.arrays_of(op))
+        return "a tiny type's conversion" if is_tiny else _conversion(op)
+    if op.opcode in UNARY_KINDS | BINARY_KINDS and _is_tiny(working_type(op)):
+        return f"arithmetic in {working_type(op)}"
+    if has_died and RULES[op.opcode].family == "elementwise":
+        return "elementwise code"
+    return "a maximum or minimum" if has_cure and _takes_extremes(op) else op.opcode
 
 
-def _particulars(op: Instruction) -> Iterator[str]:
-    """What a person would say of it beyond its opcode."""
-    if RULES[op.opcode].family != "control" and op.called and op.opcode != "sort":
-        root = op.called[-1].root
-        if root.opcode not in ("parameter", "tuple"):
-            yield f"by {root.opcode}"
-    yield from (f"{x.shape.type} index" for x in _indices(op) if x.shape.type is not S32)
-    if op.operands and all(map(is_known_at_compile_time, op.operands)):
-        yield FOLDED
-
-
-def _stands_for(opcode: str, passes: Collection[str]) -> Sequence[str]:
-    """An op that goes wrong only once it is expanded, and then in another pass, stands for what
-    it is expanded to."""
-    is_expanded = len(passes) > 1 and f"{opcode}_expander" in passes
-    return _EXPANDED.get(opcode, [opcode]) if is_expanded else [opcode]
-
-
-def _culprit(module: Module, wrong_op: str | None) -> Instruction | None:
-    """The first op that is wrong on its actual inputs, unless it only holds others."""
-    for op in module.entry.walk():
-        if repr(op) == wrong_op and not is_annotation(op):
-            return op if op.opcode == "constant" or RULES[op.opcode].family != "control" else None
-    return None
-
-
-def _leading_to(culprit: Instruction) -> list[Instruction]:
-    found = [culprit]
-    for op in found:
-        found += [x for x in dict.fromkeys(op.operands) if x not in found]
-    return found
-
-
-def _without_witness(ops: list[Instruction]) -> list[Instruction]:
-    """A wrong dynamic size shows only in some later op that gives a static result."""
-
-    def is_dynamic(op: Instruction) -> bool:
-        return any(leaf.is_dynamic for leaf in op.shape.leaves())
-
-    witnesses = [op for op in ops if any(map(is_dynamic, op.operands)) and not is_dynamic(op)]
-    shown = (x for op in witnesses for x in op.operands if is_dynamic(x))
-    makers = [x for x in shown if x in ops or x.opcode in ("dynamic-reshape", *_REPAIRS)]
-    if not makers:
-        return ops
-    return list(dict.fromkeys([*(op for op in ops if op not in witnesses), *makers]))
+def _details(module: Module, ops: Collection[Instruction]) -> set[str]:
+    """Returns the facts that are too fine to group by, but that tell a new fault from an old."""
+    found = {_conversion(op) for op in module.entry.walk() if op.opcode == "convert"}
+    found |= {x.type.name for op in ops for x in suspects.arrays_of(op) if _is_tiny(x.type)}
+    return found | {"takes extremes" for op in ops if _takes_extremes(op)}
 
 
 @dataclass(frozen=True)
 class Signature:
     backend: str
-    failure: str
+    device: str
+    symptom: str
+    """How it fails: its complaint, the signal that killed it, or just the kind of failure."""
     complaint: str
-    death: str
-    """How the process ended, if it did."""
-    all_opcodes: Counter[str]
-    opcodes: Counter[str]
-    """Those that may be at fault."""
-    kinds: frozenset[str]
-    edge_cases: frozenset[str]
     passes: frozenset[str] | None
-    """None if they have not been tried."""
-    rare_arithmetic: tuple[str, bool] | None
-    rare_types: frozenset[str]
-    """Complex types count as one, and so do integers of less than a byte."""
-    conversions: frozenset[tuple[str, str]]
-    """Of all the module's converts, essential or not."""
-    takes_extremes: bool
-    """By an op of its own or by its reducer."""
-    nature: str | None
-    details: tuple[str, ...]
-    """For a title: its types, and whatever else is particular to it."""
+    """Turning off any one of these cures it. It is None if that was not tried."""
+    facts: frozenset[str]
+    """Everything that is true of the failure. The next four are subsets."""
+    needs: frozenset[str]
+    """What any failure of this fault has."""
+    core: frozenset[str]
+    """The part of that which suffices when the same pass cures both: the culprit, mainly."""
+    marks: frozenset[str]
+    """What a failure must have as well, to be muted or called known on account of this one."""
+    lines: frozenset[str]
+    """The places in the compiler's source that its complaint names."""
+    short_title: str
+    title: str
+
+    def explains(self, other: "Signature", strictly: bool = False) -> bool:
+        """Says whether the other failure, which may have more to it, is taken for this fault.
+
+        A loose match only groups two findings. Whatever would hide one must match `strictly`.
+        """
+        if (self.backend, self.symptom) != (other.backend, other.symptom):
+            return False
+        wanted = self.needs
+        if self.passes and other.passes:
+            if self.passes.isdisjoint(other.passes):
+                return False
+            wanted = self.core
+        # Where two passes make the same mistake, neither cures it. So a cure on one side only does
+        # not tell two failures apart, provided that nothing else differs.
+        is_one_sided = frozenset() in (self.passes, other.passes) and (self.passes or other.passes)
+        if is_one_sided and not other.needs <= self.facts:
+            return False
+        if strictly or (self.device and self.device == other.device):
+            wanted |= self.lines  # Line numbers move from one version to the next.
+        if strictly and not (self.marks <= other.facts and other.core <= self.facts):
+            return False
+        return wanted <= other.facts
 
     @staticmethod
     def of(
@@ -249,143 +148,81 @@ class Signature:
         shown: Symptoms,
         passes: Collection[str] | None = None,
         also_fails_as: Iterable[str] = (),
+        complaint: str = "",
     ) -> "Signature":
-        ops = essential_ops(module)
-        if culprit := _culprit(module, shown.wrong_op):
-            ops = [op for op in _leading_to(culprit) if op in ops or op is culprit]
-        all_ops, ops = ops, _without_witness(ops)
-        types = [*map(working_type, ops), *(TYPES[name] for name in also_fails_as)]
-        types += [op.shape.type for op in ops if op.opcode == "bitcast-convert"]
-        blamed = None if passes is None else frozenset(re.sub(TYPE_NAME, "TYPE", p) for p in passes)
-        edge_cases = frozenset(case for op in ops for case in _edge_cases(op))
+        """`complaint` stands in for a diagnostic that was not kept."""
+        complaint = complaint or complaint_in(backend, failure, shown.diagnostic)
+        lines = crashes.source_lines(shown.diagnostic, complaint)
+        death = crashes.manner_of_death(shown.signal, shown.diagnostic) * (failure == "crash")
+        cures = frozenset(re.sub(crashes.TYPE_NAME, "TYPE", name) for name in passes or ())
+
+        named = suspects.suspect_ops(module, shown.wrong_op)
+        ops = suspects.without_witness(named)
+        outer = [op for op in ops if op in module.entry.users] or ops
+        culprit = next((op for op in ops if repr(op) == shown.wrong_op), outer[-1])
+        edge_cases = {case for op in ops for case in suspects.edge_cases_of(op)}
         edge_cases |= {"sharded"} if is_sharded(module) else set()
-        details = [_types_of(ops), shown.nature or ""]
-        details += dict.fromkeys(x for op in ops for x in _particulars(op))
-        unsaid = edge_cases - {"constant"} if FOLDED in details else edge_cases
-        details += [_EDGE_WORDS.get(case, case) for case in sorted(unsaid)]
+        conditions = edge_cases | ({SIGN_OF_ZERO} & {shown.nature})
+        if culprit.operands and all(map(suspects.is_known_at_compile_time, culprit.operands)):
+            conditions.add("constant")
+        kinds = {kind_of(x) for x in (working_type(culprit), *(TYPES[n] for n in also_fails_as))}
+        only_kind = kinds if len(kinds) == 1 else set()
+
+        def paths(*chosen: Instruction) -> set[str]:
+            return {_code_path(op, bool(death), bool(cures)) for op in chosen}
+
+        needs = paths(*ops) | conditions | only_kind
+        core = paths(culprit) | (conditions - _INCIDENTAL)
+        # A pass matches a pattern of elementwise ops, whatever their type.
+        is_pattern = RULES[culprit.opcode].family == "elementwise"
+        core |= (
+            (paths(*ops) | {f"ends in {x}" for x in paths(culprit)}) if is_pattern else only_kind
+        )
+        marks = {op.opcode for op in outer} | _details(module, ops) | only_kind
+        places = {f"{file}:{line}" for file, line in lines.items()}
+        # A death has no culprit, so it may be due to a convert that seems only to serve an op.
+        present = [*ops, *(x for x in module.entry.walk() if death and x.opcode == "convert")]
+        facts = needs | core | marks | places | kinds | paths(*present)
+        for op in present:
+            facts |= {op.opcode, kind_of(working_type(op)), _code_path(op, False, True)}
+        facts |= {SIGN_OF_ZERO} if shown.nature is None else set()  # An old record does not say.
+
+        symptom = _symptom(failure, death, shown.nature, ops, "sharded" in edge_cases)
+        if complaint:
+            symptom, marks = f"{failure}: {complaint}", {op.opcode for op in outer}
+        if complaint or symptom.endswith("between devices"):
+            needs, core, cures = set(), set(), frozenset()  # The symptom says it all.
+
+        opcodes = sorted({op.opcode for op in named})
+        said = complaint or " ".join(opcodes)
+        for file, line in lines.items():
+            said = said.replace(f"{file}:N", f"{file}:{line}", 1)
+        brackets = (
+            titles.where_it_complained(ops)
+            if complaint
+            else titles.circumstances(ops, opcodes, edge_cases, shown.nature, death, cures)
+        )
         return Signature(
             backend,
-            failure,
-            complaint_in(backend, failure, shown.diagnostic),
-            manner_of_death(shown.signal, shown.diagnostic) if failure == "crash" else "",
-            Counter(name for op in all_ops for name in _stands_for(op.opcode, blamed or ())),
-            Counter(name for op in ops for name in _stands_for(op.opcode, blamed or ())),
-            frozenset(map(kind_of, types)),
-            edge_cases,
-            blamed,
-            _rare_arithmetic(ops),
-            frozenset(filter(None, (_rarity(x.type) for op in ops for x in _arrays(op)))),
-            frozenset(_conversion(op) for op in module.entry.walk() if op.opcode == "convert"),
-            any(x.opcode in _EXTREMES for op in ops for x in (op, *(c.root for c in op.called))),
-            shown.nature,
-            tuple(filter(None, details)),
+            shown.device,
+            symptom,
+            complaint,
+            None if passes is None else cures,
+            *map(frozenset, (facts, needs, core, marks, places)),
+            short_title=f"{failure}: {said}",
+            title=f"{failure}: {said}" + (f" ({brackets})" if brackets else ""),
         )
 
-    @property
-    def short_title(self) -> str:
-        return f"{self.failure}: {self.complaint or ' '.join(sorted(self.all_opcodes))}"
 
-    @property
-    def title(self) -> str:
-        """The short one, and in brackets what tells it from others that have those ops."""
-        opcodes = sorted(self.opcodes)
-        if self.complaint:
-            parts = [" ".join(opcodes), self.details[0]] if len(opcodes) <= _MOST_NAMED else []
-        else:
-            repeated = [f"{n}× {opcode}" for opcode in opcodes if (n := self.opcodes[opcode]) > 1]
-            death = "bad memory access" if self.death == STRAY_ACCESS else self.death
-            unnamed = [f"after {opcode}" for opcode in opcodes if opcode not in self.all_opcodes]
-            parts = [*[*self.details, *unnamed, *repeated][:_MOST_NAMED], death]
-            parts.append(f"in {' and '.join(sorted(self.passes)[:2])}" if self.passes else "")
-        said = "; ".join(filter(None, parts))
-        return f"{self.short_title} ({said})" if said else self.short_title
-
-    @property
-    def generality(self) -> tuple[float, int]:
-        """Less is more general."""
-        ops = self.opcodes.total() - self.opcodes["convert"] / 2  # Any module may have one.
-        return (0, 0) if self.complaint else (ops, len(self.edge_cases))
-
-    @property
-    def _families(self) -> set[str]:
-        return {RULES[opcode].family for opcode in self.opcodes}
-
-    @property
-    def _symptom(self) -> str:
-        """An index out of range gives a wrong value or a dead process, as luck has it."""
-        may_be_an_index = self.failure in ("wrong result", "bounds") or self.death == STRAY_ACCESS
-        if may_be_an_index and self._families == {"indexing"}:
-            return "bad index"
-        return self.death or self.failure
-
-    @property
-    def lost_between_devices(self) -> str | None:
-        """A sum with zeros moves data but for the sign of a zero, whatever op needed it moved.
-        And every maximum over devices comes to one kernel."""
-        if "sharded" not in self.edge_cases and "collective" not in self._families:
-            return ""
-        return "" if self.nature == LOST_NAN and not self.takes_extremes else self.nature
-
-    def _has_ops_of(self, other: "Signature") -> bool:
-        # No one elementwise op kills a process: that takes the code which they share.
-        is_shared = self.death and _REPAIRS.isdisjoint(self.opcodes | other.opcodes)
-        has_one = "elementwise" in self._families and self.opcodes.total() <= 2
-        is_alike = has_one or self._families == {"elementwise"}
-        if is_shared and is_alike and other._families == {"elementwise"}:
-            return True
-        # Both turn their starts into an offset with the same code.
-        is_pair = self.opcodes | other.opcodes == Counter(_SLICING)
-        if is_pair and "odd type" in self.edge_cases & other.edge_cases:
-            return True
-        return all(self.opcodes[opcode] >= min(n, 2) for opcode, n in other.opcodes.items())
-
-    def _has_other_passes(self, other: "Signature") -> bool:
-        if self.passes is None or other.passes is None or self.passes == other.passes:
-            return False
-        if self.passes and other.passes:
-            return self.passes.isdisjoint(other.passes)
-        # Two passes may each make the same mistake, so that neither is blamed.
-        return self.edge_cases != other.edge_cases
-
-    def shares_a_pass(self, other: "Signature") -> bool:
-        return bool(self.passes and other.passes and self.passes & other.passes)
-
-    def _shares_a_narrow_pass(self, other: "Signature") -> bool:
-        """A simplifier may have many faults, but a pass with one job seldom has two."""
-        passes = (self.passes or frozenset()) & (other.passes or frozenset())
-        words = {word for name in passes for word in re.split("[-_]", name)}
-        if words & self.opcodes.keys() & other.opcodes.keys():
-            return True
-        is_alike = (self.edge_cases & other.edge_cases) - {"constant", "odd type"}
-        families = self._families | other._families
-        is_one_job = len(families) == 1 and "elementwise" not in families
-        is_one_job |= self.takes_extremes and other.takes_extremes
-        return bool(passes and is_alike) and is_one_job
-
-    def explains(self, other: "Signature") -> bool:
-        """Whether the other, which may have more to it, is taken for the same fault."""
-        if self.backend != other.backend:
-            return False
-        if self.complaint or other.complaint:
-            return (self.failure, self.complaint) == (other.failure, other.complaint)
-        if self.nature == SIGN_OF_ZERO and other.nature not in (SIGN_OF_ZERO, None):
-            return False
-        if self.lost_between_devices and self.lost_between_devices == other.lost_between_devices:
-            return True
-        if self._symptom != other._symptom or "sharded" in self.edge_cases ^ other.edge_cases:
-            return False
-        if set(self.opcodes) == {"convert"} and self.conversions:
-            # It is there as often to serve another op as for its own sake.
-            is_same = self.conversions <= other.conversions and not self._has_other_passes(other)
-            is_same &= bool(self.death) or "convert" in other.opcodes
-            if is_same or not (self.rare_types and other.rare_types):
-                return is_same
-        # Such types have no arithmetic of their own, so the fault is in the way there or back.
-        if self.rare_arithmetic and self.rare_arithmetic == other.rare_arithmetic:
-            return not self._has_other_passes(other)
-        return self._shares_a_narrow_pass(other) or (
-            other._has_ops_of(self)
-            and not self.kinds.isdisjoint(other.kinds)
-            and not (self.edge_cases and self.edge_cases.isdisjoint(other.edge_cases))
-            and not self._has_other_passes(other)
-        )
+def _symptom(
+    failure: str, death: str, nature: str | None, ops: Collection[Instruction], is_sharded: bool
+) -> str:
+    families = {RULES[op.opcode].family for op in ops}
+    # Data moves between devices by a sum with zeros, and every maximum comes to one kernel.
+    is_lost = nature == SIGN_OF_ZERO or (nature == LOST_NAN and any(map(_takes_extremes, ops)))
+    if is_lost and (is_sharded or "collective" in families):
+        return f"{nature} between devices"
+    is_stray = failure in ("wrong result", "bounds") or death == crashes.STRAY_ACCESS
+    # An index out of range gives a wrong value or a dead process, as luck has it.
+    symptom = "bad index" if is_stray and families == {"indexing"} else death or failure
+    return f"{symptom} when sharded" if is_sharded else symptom

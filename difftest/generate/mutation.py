@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ... import ref
-from ...ir import Builder, Computation, HloError, InputError, Instruction, Module, Shape, verify
+from ...ir import Computation, HloError, InputError, Instruction, Module, Shape, verify
 from ...ir.builder import has_effect
 from ...ir.ops import RULES
 from ...ir.ops.elementwise import BINARY_KINDS, ELEMENTWISE
 from ...ir.values import flatten
 from ..inputs.arguments import default_devices, make_inputs, with_filled_constants
+from ..transform.extract import extract
 from ..transform.resize import resized, sizes_in
 from ..transform.surgery import is_in_flight, without_calls
 from .choices import Choices, SeededChoices, grouped
@@ -78,16 +79,11 @@ class Original:
                 is_new = x not in inside and x.opcode != "parameter"
                 if is_wanted and is_new and self._can_stand_alone(x):
                     inside.append(x)
-        b, values = Builder("mutant"), {}
-        for op in filter(set(inside).__contains__, computation.instructions):
-            is_cut = op.opcode == "get-tuple-element" and op.operands[0] not in inside
-            for x in () if is_cut else op.operands:
-                values[x] = values.get(x) or b.parameter(x.shape)
-            values[op] = (
-                b.parameter(op.shape) if is_cut else b.copy(op, [values[x] for x in op.operands])
-            )
+        # An element of a tuple that is not taken becomes a parameter of its own.
+        kept = [x for x in inside if x.opcode != "get-tuple-element" or x.operands[0] in inside]
+        part = extract(Module.of(computation), kept, root).module
         grid = {"replica_count": self.devices // self.partitions, "num_partitions": self.partitions}
-        return b.module(values[root], **grid)
+        return Module.of(part.entry, "mutant", **grid)
 
 
 def _is_result(op: Instruction) -> bool:

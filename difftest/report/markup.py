@@ -9,8 +9,6 @@ from markupsafe import Markup
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 
-GENERATOR = '<meta name="generator" content="hlocheck">'
-"""Every page holds this, which tells it from a page that somebody else wrote."""
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LONGEST_LINE, _MOST_LINES = 400, 400
 
@@ -52,7 +50,6 @@ def document(title: str, *content: Content) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        Markup(GENERATOR),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),

@@ -18,23 +18,22 @@ from hlocheck import corpus, difftest, ir
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.xla import sorted_out
+from hlocheck.difftest.findings.known import measured
 from hlocheck.difftest.process.supervisor import Supervisor, WorkerLostError
 
 JAXLIB = importlib.metadata.version("jaxlib")
-WRONG_ON_BOTH = ["xla/folded_convolution_saturates", "xla/power_with_exponent_over_63"]
-KNOWN_FAULTS = {
-    "0.10.2": WRONG_ON_BOTH
-    + """reports/atan2_of_folded_zeros reports/constant_unsigned_index_with_top_bit_set
-    reports/convolution_crop_low_pad_high reports/integer_power_with_large_exponent
-    reports/scatter_s8_index_into_longer_operand reports/update_with_shifted_slice_of_itself
-    xla/expm1_of_f16_in_steps xla/log1p_of_f64_near_minus_two_fifths""".split(),
-    "0.12.2": WRONG_ON_BOTH,
-}
+KNOWN_FAULTS = {}
+"""By version of jaxlib, the cases that XLA:CPU gets wrong."""
+for row in measured("xla"):
+    if row.get("failure") == "wrong result":
+        KNOWN_FAULTS.setdefault(row["device"].split()[1].rstrip(","), []).append(row["case"])
 INTERMITTENT = "sum_of_large_broadcast"
 REPORTS = {
     f"reports/{p.stem}" for p in (BUNDLED / "reports").glob("*.hlo") if p.stem != INTERMITTENT
 }
 EVER_WRONG = {name for names in KNOWN_FAULTS.values() for name in names}
+SAMPLE = """xla/folded_convolution_saturates xla/power_with_exponent_over_63 xla/expm1_of_f16_in_steps
+    xla/log1p_of_f64_near_minus_two_fifths""".split()
 
 needs_iree = pytest.mark.skipif(not importlib.util.find_spec("iree"), reason="needs IREE")
 
@@ -51,7 +50,7 @@ def wrong_here(name):
     return name
 
 
-@pytest.mark.parametrize("name", sorted(REPORTS | EVER_WRONG))
+@pytest.mark.parametrize("name", sorted({*REPORTS, *SAMPLE}))
 def test_xla_fails_just_the_cases_that_it_gets_wrong(name):
     verdict = check(name)
     if JAXLIB in KNOWN_FAULTS or name not in EVER_WRONG:

@@ -77,7 +77,8 @@ def test_each_fault_is_one_entry_and_its_repeats_are_not_reduced(settings, monke
 
 
 def test_once_triage_has_had_its_share_no_repeat_is_reduced(settings, monkeypatch):
-    monkeypatch.setattr(Cause, "wants_reduced", lambda *_: True)
+    repeated = Cause.repeated
+    monkeypatch.setattr(Cause, "repeated", lambda *args: repeated(*args) if args[2] else None)
     faults.two_wrong_ops()
     settings, examples = replace(settings, ops=("subtract",), types=("s32",)), []
     for share in (-1, float("inf")):

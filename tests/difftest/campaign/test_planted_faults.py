@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from campaign_faults import first_finding
 from click.testing import CliRunner
 
 from hlocheck import gpu
@@ -85,7 +86,7 @@ def test_a_planted_fault_is_found_shrunk_and_replayed(
     )
     with monkeypatch.context() as patch:
         plant(patch)
-        finding = next(f for n in range(400) for f in campaign.check_one(settings, n).findings)
+        finding = first_finding(settings, 400)
         assert finding.failure == failure
         assert finding.instructions <= 12  # The least for a reduction of two arrays at once.
         replay = shlex.split(finding.replay)[1:]

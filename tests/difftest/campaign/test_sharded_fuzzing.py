@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from campaign_faults import first_finding
 from click.testing import CliRunner
 from hypothesis import given, settings
 from support import bundled, hlo
@@ -244,9 +245,9 @@ def test_a_campaign_finds_a_fault_of_the_partitioner_and_replays_it(monkeypatch,
         devices=(2,), ops=("iota", "add"), sharded=True, folder=tmp_path, shrink_seconds=0
     )
     monkeypatch.setattr(Exchange, "offset", lambda self, *_: self.b.constant(0, "s64"))
-    finding = next(f for n in range(60) for f in campaign.check_one(chosen, n).findings)
+    finding = first_finding(chosen, 60)
     assert "only the sharded form is wrong" in finding.message
-    assert "custom-call" not in Instance.of(finding).signature.opcodes
+    assert "custom-call" not in Instance.of(finding).signature.facts
     assert CliRunner().invoke(main, finding.replay.split()[1:]).exit_code == 1
 
 

@@ -17,7 +17,7 @@ from hlocheck.difftest.campaign import open_campaign
 from hlocheck.difftest.cli import main
 from hlocheck.difftest.findings.baseline import Comparison
 from hlocheck.difftest.findings.causes import grouped
-from hlocheck.difftest.findings.known import known_faults, recognised
+from hlocheck.difftest.findings.known import known_faults, measured, recognised
 from hlocheck.difftest.findings.markdown import write_lone_bug_report
 from hlocheck.difftest.findings.records import Evidence, Finding, save_finding
 from tests.difftest.findings.test_grouping import found, unary
@@ -47,7 +47,7 @@ def finished(tmp_path):
 class Negating(ReferenceBackend):
     """Takes these opcodes for `negate`."""
 
-    name = "test_findings:Negating"
+    name = f"{__name__}:Negating"
 
     def __init__(self, ops="abs,floor"):
         super().__init__()
@@ -269,10 +269,15 @@ def test_a_regression_is_no_fault_that_the_baseline_has_too():
         assert bool(cause.known) == is_known
 
 
-def test_the_table_of_known_faults_keeps_up_with_the_corpus():
-    cases = corpus.find_cases()
+@pytest.mark.parametrize("backend", ["xla", "xla-gpu", "iree"])
+def test_every_case_that_was_found_in_a_backend_is_in_the_table(backend):
+    cases, listed = set(corpus.find_cases()), {row["case"] for row in measured(backend)}
+    missing = {name for name in cases if name.startswith(f"{backend}/")} - listed
+    assert not missing | (listed - cases), f"run tools/known_faults.py {backend} {backend}"
+
+
+def test_every_known_fault_is_recognised():
     for fault in (*known_faults("xla"), *known_faults("xla-gpu"), *known_faults("iree")):
-        assert fault.case in cases
         for signature, device in zip(fault.signatures, fault.fails_on, strict=True):
             assert recognised(signature, device, fault.flags), fault.case
 

@@ -194,6 +194,11 @@ TWO_FAULTS = {
         sliced("s32", 1, "crash", "the process died (SIGABRT): malloc(): corrupted top size"),
     ],
     "two rare types": [unary("floor", "f8e3m4"), unary("ceil", "f8e5m2")],
+    "two lines of one version": [
+        unary("abs", "f32", "crash", f"emitter.cc:{line}] Check failed: ok", device="1.0")
+        for line in (120, 977)
+    ],
+    "one pass, and other ops": [unary(x, passes=["algsimp"]) for x in ("sign", "abs")],
     "backends": [unary("sign", backend="xla"), unary("sign", "f64", backend="iree")],
     "the passes that broke a module": [
         crashed(BAD_SHAPE.format("u4[1]", "u4[2]", name)) for name in ("simplification", "expander")
@@ -205,3 +210,10 @@ TWO_FAULTS = {
 def test_grouping_in_any_order(name):
     for examples in itertools.permutations((ONE_FAULT | TWO_FAULTS)[name]):
         assert len(grouped(examples)) == (1 if name in ONE_FAULT else 2)
+
+
+def test_a_version_that_cures_one_finding_and_not_another_tells_them_apart():
+    examples = ONE_FAULT["more ops"]
+    first, second = (example.finding.name for example in examples)
+    assert len(grouped(examples, is_cured={first: True, second: False})) == 2
+    assert len(grouped(examples, is_cured={first: True})) == 1
