@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..ir import InputError, Instruction, Module
 from ..ir.demands import require_small_arrays
 from ..ir.devices import device_grid, is_global
-from ..ir.limiting import limits, trips_limited_to
+from ..ir.limiting import Limits, current_limits, limits, trips_limited_to
 from ..ir.manual import has_manual_region
 from ..ir.scanner import suggestion
 from ..ir.values import (
@@ -21,6 +22,9 @@ from ..ir.values import (
 from .interpreter import Interpreter
 from .precision import in_f64, wide_value
 from .rendezvous import Rendezvous
+
+_runnable: WeakKeyDictionary[Module, tuple[int, Limits]] = WeakKeyDictionary()
+"""The number of devices and the limits with which each module last passed `check_runnable`."""
 
 
 def run(
@@ -106,15 +110,18 @@ def execute(
         module, device_args = in_f64(module), [_widened(module, args) for args in device_args]
     arguments = [checked_arguments(module, args) for args in device_args]
     results = on_devices(module, arguments, Interpreter, **options)
-    taken = {id(leaf) for args in arguments for leaf in flatten(tuple(args))}
+    taken = {id(_memory_of(leaf)) for args in arguments for leaf in flatten(tuple(args))}
     return [_owned(result, taken) for result in results]
 
 
 def check_runnable(module: Module, devices: int = 1) -> None:
+    if _runnable.get(module) == (devices, current_limits()):
+        return
     require_executable(module)
     require_small_arrays(module, devices)
     if error := elided_constant_error(module):
         raise error
+    _runnable[module] = devices, current_limits()
 
 
 def on_devices(
@@ -141,13 +148,20 @@ def on_devices(
 
 
 def _owned(value: Any, taken: set[int]) -> Any:
-    """A result that the caller may write to without touching an input, a constant or its twin."""
+    """Return a result that shares no memory with an input, a constant or another result."""
     if isinstance(value, tuple):
         return tuple(_owned(element, taken) for element in value)
     if value is None:
         return None
-    flags = value.flags
-    if id(value) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
+    memory = _memory_of(value)
+    is_whole = isinstance(memory, np.ndarray) and memory.flags.owndata and memory.size == value.size
+    if id(memory) in taken or not (is_whole and value.flags.writeable and value.flags.c_contiguous):
         return np.array(value, order="C")
-    taken.add(id(value))
+    taken.add(id(memory))
     return value
+
+
+def _memory_of(x: Any) -> Any:
+    while isinstance(x, np.ndarray) and x.base is not None:
+        x = x.base
+    return x

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ def _is_recast(op: Instruction) -> bool:
     return op.opcode == "bitcast" and op.shape.type.bits == op.operands[0].shape.type.bits >= 8
 
 
+@lru_cache(256)
 def is_lanewise(computation: Computation) -> bool:
     """Whether it means the same when its scalars are replaced by arrays."""
     return all(

@@ -154,8 +154,8 @@ INTEGER: dict[str, Callable[..., Array]] = {
 """These take the type's width first."""
 
 
-_MOST_AT_ONCE = 1 << 18
-"""Elements of a function that is worked out in f64, whose copies would dwarf the arrays."""
+_MOST_AT_ONCE = 1 << 13
+"""A function is computed in f64 on this many elements at a time, which stay in the cache."""
 
 
 def arithmetic(opcode: str, result: ElementType, *operands: Array) -> Array:

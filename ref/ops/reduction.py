@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Computation, Instruction, WindowDim
+from ...ir import Computation, Instruction, Module, WindowDim
 from ..interpreter import Interpreter, evaluates
 from ..numerics import Array, convert, native, type_of, widest
 from ..scalar import is_lanewise, monoids, vectorize
@@ -19,6 +19,8 @@ SEQUENTIAL_LIMIT = 32
 """Rows up to this length fold from the left, as in XLA's evaluator; longer ones fold as a tree."""
 
 _LONGEST_SEQUENTIAL_SCAN = 1024
+_MOST_AT_ONCE = 1 << 16
+"""Running totals are taken in f64 on about this many elements at a time, to stay in the cache."""
 
 UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -62,15 +64,17 @@ def fold_rows(combine: Callable[..., Sequence[Any]], rows: Sequence[Any]) -> Seq
     return total
 
 
-def _arg_extreme(run: Interpreter, reducer: Computation, rows: Sequence[Array]) -> Array | None:
-    """Where the winner of each row lies, if the reducer is an argmax or an argmin.
+@functools.lru_cache(64)
+def _search_of(reducer: Computation) -> Callable[..., Array] | None:
+    """Return `np.argmax` or `np.argmin` if the reducer is one of them.
 
     A reducer that only compares like with like and selects is defined by what it does for each
     ordering of its arguments, so a few probes identify it however it is spelled.
     """
-    if len(rows) != 2 or not type_of(rows[1]).is_integer or type_of(rows[0]).is_complex:
-        return None
     values, positions = reducer.parameters[::2], reducer.parameters[1::2]
+    element, position = values[0].shape.type, positions[0].shape.type
+    if len(values) != 2 or not position.is_integer or element.is_complex:
+        return None
     for op in reducer.instructions:
         if op.opcode == "compare":
             like_with_like = any(set(op.operands) <= set(pair) for pair in (values, positions))
@@ -78,19 +82,30 @@ def _arg_extreme(run: Interpreter, reducer: Computation, rows: Sequence[Array]) 
                 return None
         elif op.opcode not in ("parameter", "select", "tuple") and op.shape.type.kind != "pred":
             return None
-    labels = rows[1][tuple(slice(None if stride else 1) for stride in rows[1].strides[:-1])]
-    if not is_lanewise(reducer) or not (labels[..., 1:] > labels[..., :-1]).all():
+    if not is_lanewise(reducer):
         return None
-    samples = [0, 1, np.nan] if type_of(rows[0]).is_float else [0, 1]
-    pairs = convert(np.array([(a, b) for a in samples for b in samples]), type_of(rows[0]))
-    first, second = np.zeros((), rows[1].dtype), np.ones((), rows[1].dtype)
-    value, winner = vectorize(run, reducer)(pairs[:, 0], first, pairs[:, 1], second)
+    samples = [0, 1, np.nan] if element.is_float else [0, 1]
+    pairs = convert(np.array([(a, b) for a in samples for b in samples]), element)
+    first, second = np.zeros((), position.dtype), np.ones((), position.dtype)
+    value, winner = vectorize(Interpreter(Module.of(reducer)), reducer)(
+        pairs[:, 0], first, pairs[:, 1], second
+    )
     for search in (np.argmax, np.argmin):
         expected = search(native(pairs), axis=1)
         picked = native(pairs[np.arange(len(pairs)), expected])
         if (winner == expected).all() and np.array_equal(native(value), picked, equal_nan=True):
-            return search(native(rows[0]), axis=-1, keepdims=True)
+            return search
     return None
+
+
+def _arg_extreme(reducer: Computation, rows: Sequence[Array]) -> Array | None:
+    """Return where the winner of each row lies, if the reducer is an argmax or an argmin."""
+    if len(rows) != 2 or not (search := _search_of(reducer)):
+        return None
+    labels = rows[1][tuple(slice(None if stride else 1) for stride in rows[1].strides[:-1])]
+    if type_of(rows[0]).is_complex or not (labels[..., 1:] > labels[..., :-1]).all():
+        return None
+    return search(native(rows[0]), axis=-1, keepdims=True)
 
 
 @evaluates("reduce")
@@ -110,7 +125,7 @@ def _reduce(run: Interpreter, op: Instruction, *operands: Array) -> Any:
             for opcode, x, init in zip(opcodes, map(native, arrays), inits, strict=True)
         )
     combine, rows = vectorize(run, reducer), [as_rows(x, axes) for x in arrays]
-    if (winners := _arg_extreme(run, reducer, rows)) is not None:
+    if (winners := _arg_extreme(reducer, rows)) is not None:
         best = [np.take_along_axis(row, winners, -1)[..., 0] for row in rows]
         # The probes do not tell which of +0 and -0 the reducer keeps.
         if not (type_of(best[0]).is_float and (best[0] == 0).any()):
@@ -151,6 +166,11 @@ def pool(opcode: str, x: Array, init: Array, window: Sequence[WindowDim]) -> Arr
     dtype = _working_dtype(opcode, x)
     if cumulative := cumulative_axis(x.shape, window):
         axis, backwards = cumulative
+        if axis and x.size > _MOST_AT_ONCE and len(x) > 1:
+            result, step = np.empty(x.shape, init.dtype), max(_MOST_AT_ONCE // x[0].size, 1)
+            for at in (slice(n, n + step) for n in range(0, len(x), step)):
+                result[at] = pool(opcode, x[at], init, window)
+            return result
         flipped = (axis,) if backwards else ()
         totals = ufunc.accumulate(np.flip(x, flipped), axis, dtype)
         return _with_init(opcode, init, np.flip(totals, flipped))

@@ -51,6 +51,12 @@ def test_results_do_not_alias_arguments():
     first, second = ref.run(hlo("x = f32[3] parameter(0)\nr = (f32[3], f32[3]) tuple(x, x)"), x)
     assert not np.shares_memory(first, x)
     assert not np.shares_memory(first, second)
+    views = """x = f32[3] parameter(0)
+    y = f32[3] negate(x)
+    r = (f32[3,1], f32[3], f32[1,3]) tuple(f32[3,1] reshape(x), y, f32[1,3] reshape(y))"""
+    for given in (x, x[:], normal(2, 3)[1]):
+        reshaped, negated, twin = ref.run(hlo(views), given)
+        assert not np.shares_memory(reshaped, given) and not np.shares_memory(negated, twin)
 
 
 def test_an_elided_constant_is_not_invented():

@@ -256,7 +256,8 @@ def test_the_outputs_are_the_calls_own_where_no_copy_can_show_its_values():
 
 def test_a_nan_in_an_argument_is_blamed_only_where_it_is_the_cause():
     def step(scale, weights):
-        return scale * jax.grad(lambda w: w.max(-1).sum())(weights)
+        is_best = weights == weights.max(-1, keepdims=True)
+        return scale * is_best / is_best.sum(-1, keepdims=True)
 
     x = np.float32([[1, 2], [3, np.nan]])
     origin = difftest.numerics(step, np.float32(2), x).first_nonfinite
@@ -277,7 +278,7 @@ def test_a_constant_that_rounds_shows_in_each_trip():
     found = difftest.numerics(decay, v)
     expected = [0.999**-n - 1 for n in range(1, 51)]
     assert found.loops[0].errors == pytest.approx(expected, rel=1e-3)
-    assert found.error == pytest.approx(expected[-1], rel=1e-3)
+    assert found.error == pytest.approx(1) and found.outputs[0].update_of
     worst = found.losses[0]
     assert (worst.kind, worst.constant) == ("rounded constant", "0.999 becomes 1 in bf16")
     assert "each of the 50 trips" in str(found) and "<polyline" in found.html()
