@@ -50,16 +50,19 @@ def _dense(ir: Any, digits: str, tensor: Any) -> Any:
     return ir.Attribute.parse(f'dense<"0x{digits}"> : {tensor}')
 
 
+def _holds_resource(ir: Any, op: Any) -> bool:
+    if not op.name.endswith(".constant") or "value" not in op.attributes:
+        return False
+    try:
+        value = op.attributes["value"]
+    except TypeError:  # The bindings cannot wrap a dense attribute of complex numbers.
+        return False
+    return not isinstance(value, ir.DenseElementsAttr) and str(value).startswith("dense_resource")
+
+
 def inline_resources(ir: Any, module: Any, file: str) -> None:
     """Turn each `dense_resource` constant into an ordinary one."""
-    constants = [
-        op
-        for op in walk(module.operation)
-        if op.name.endswith(".constant")
-        and "value" in op.attributes
-        and not isinstance(op.attributes["value"], ir.DenseElementsAttr)
-        and str(op.attributes["value"]).startswith("dense_resource")
-    ]
+    constants = [op for op in walk(module.operation) if _holds_resource(ir, op)]
     # The bindings cannot read a resource, but they can print it.
     blobs = dict(_BLOB.findall(str(module).rpartition("{-#")[2])) if constants else {}
     for op in constants:
@@ -87,8 +90,6 @@ def drop_foreign_attributes(ir: Any, module: Any, strict: Any, file: str) -> Non
     """Drop the annotations of dialects that the context `strict` does not know."""
 
     def is_known(attribute: Any) -> bool:
-        if isinstance(attribute, ir.DenseElementsAttr):
-            return True
         try:
             ir.Attribute.parse(str(attribute), strict)
         except ir.MLIRError:
@@ -98,7 +99,7 @@ def drop_foreign_attributes(ir: Any, module: Any, strict: Any, file: str) -> Non
     for op in [module.operation, *walk(module.operation)]:
         if not strict.is_registered_operation(op.name):
             raise UnsupportedError(f"{file} has the op {op.name}, which is not StableHLO's")
-        for name in list(op.attributes):
+        for name in [name for name in op.attributes if name != "value"]:
             attribute = op.attributes[name]
             if name in ("arg_attrs", "res_attrs"):
                 kept = [{x.name: x.attr for x in row if is_known(x.attr)} for row in attribute]

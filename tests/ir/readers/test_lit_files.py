@@ -109,3 +109,11 @@ def test_shardys_collectives_keep_the_global_value(saved):
       return %1 : {T}
     }}"""
     assert ref.run(ir.load(saved(text)), X).tolist() == [1, -2]
+
+
+def test_a_complex_constant_beside_a_foreign_attribute(saved):
+    text = """func.func @main() -> tensor<complex<f32>> attributes {acme.a = #acme.a<1>} {
+      %0 = stablehlo.constant dense<(1.0, 2.0)> : tensor<complex<f32>>
+      return %0 : tensor<complex<f32>>
+    }"""
+    assert ref.run(ir.load(saved(text))) == 1 + 2j
