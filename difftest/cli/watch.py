@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -22,28 +23,37 @@ _GRACE_SECONDS = 10
 
 
 def _run_job(words: Sequence[str], variables: Mapping[str, str], to_stderr: bool) -> int:
-    """The job keeps this process's terminal and streams. Ctrl-C ends only the job."""
+    """The job keeps this process's streams and terminal. Ctrl-C ends only the job.
+
+    A terminal sends its signals to the job by itself. Without one, the job gets a process group of
+    its own, so that a signal which is passed on reaches its children too.
+    """
+    has_own_group = os.name == "posix" and not any(map(os.isatty, (0, 1, 2)))
     try:
         job = subprocess.Popen(
-            words, env={**os.environ, **variables}, stdout=2 if to_stderr else None
+            words,
+            env={**os.environ, **variables},
+            stdout=2 if to_stderr else None,
+            process_group=0 if has_own_group else None,
         )
     except OSError as error:
         raise InputError(f"cannot run {words[0]}: {error.strerror}") from None
 
-    def pass_on(number: int, _: object) -> None:
-        if not any(map(os.isatty, (0, 1, 2))):  # A terminal sends it to the job by itself.
-            job.send_signal(number)
+    def send(number: int) -> None:
+        with suppress(ProcessLookupError):
+            (os.killpg if has_own_group else os.kill)(job.pid, number)
 
-    previous = signal.signal(signal.SIGINT, pass_on)
+    previous = signal.signal(signal.SIGINT, lambda number, _: has_own_group and send(number))
     try:
         return job.wait()
+    except BaseException:
+        send(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            job.wait(_GRACE_SECONDS)
+        job.kill()
+        raise
     finally:
         signal.signal(signal.SIGINT, previous)
-        job.terminate()
-        try:
-            job.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            job.kill()
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -32,12 +32,14 @@ from jaxlib import _hlo, _jax  # pyright: ignore[reportAttributeAccessIssue]
 
 from ..frontends.jax_runtime import compile_options, describe, host_copies, profile_name
 
-WATCHED_CALLS = 1024
-"""After this many calls, a program goes back to JAX's fast path, on which nothing is seen."""
+_WATCHED_CALLS, _WATCHED_CALLS_OF_AN_OP = 1024, 64
+"""After this many calls, a program goes back to JAX's fast path, on which nothing is seen. The
+second is for JAX's own small programs, of which code that runs op by op has hundreds."""
 _SMALL_BYTES = 1 << 20
 """A call whose arrays take no more than this is cheap enough to scan for NaNs every time."""
 _BLOCK_BYTES = 4096
-_HIDDEN = (os.path.dirname(jax.__file__) + os.sep, contextlib.__file__, "<frozen")
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_HIDDEN = (_JAX, contextlib.__file__, "<frozen")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts"))
 
 
@@ -47,7 +49,7 @@ class _Tally:
 
     key: str
     bytes_per_call: int
-    is_stored: bool = False
+    most_calls: int
     calls: int = 0
     digests: set[bytes] = field(default_factory=set)
     """One for the arrays of each recorded call."""
@@ -75,7 +77,7 @@ def _place() -> str:
 
 
 def _context() -> dict[str, str]:
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0].lstrip(":")
     return {"place": _place(), "test": test}
 
 
@@ -166,7 +168,7 @@ class CallRecorder:
             with self._reporting(call.name), self._lock:
                 tally = compilation.tally = compilation.tally or self._tally(compilation)
                 tally.calls += 1
-                tally.is_closed |= tally.calls > max(WATCHED_CALLS, self.calls)
+                tally.is_closed |= tally.calls > max(tally.most_calls, self.calls)
                 number, self._thread.wants_more = tally.calls, not tally.is_closed
                 may_be_wanted = self._is_due(tally, number) or tally.bytes_per_call <= _SMALL_BYTES
                 if may_be_wanted and not tally.is_closed and self._has_room(tally):
@@ -193,7 +195,9 @@ class CallRecorder:
             return self._tallies[key]
         avals = [*facts["global_in_avals"], *facts["global_out_avals"]]
         size = sum(x.size * x.dtype.itemsize for x in avals if hasattr(x, "dtype"))
-        tally = self._tallies[key] = compilation.tally = _Tally(key, size, is_closed=True)
+        source = facts["all_args_info"].debug_info.func_src_info
+        most = _WATCHED_CALLS_OF_AN_OP if _JAX in source else _WATCHED_CALLS
+        tally = self._tallies[key] = compilation.tally = _Tally(key, size, most, is_closed=True)
         setting = {
             "options": options,
             "platform": client.platform,
@@ -207,8 +211,8 @@ class CallRecorder:
             if not lowering._device_list.is_fully_addressable:
                 raise NotImplementedError("its arrays are spread over several processes")
             path = self.spool / f"{key}.hlo"
-            tally.is_stored = path.exists() or self._write(path, [_hlo_text(lowering).encode()], 1)
-            tally.is_closed = not tally.is_stored
+            is_stored = path.exists() or self._write(path, [_hlo_text(lowering).encode()], 1)
+            tally.is_closed = not is_stored
         return tally
 
     def _is_due(self, tally: _Tally, number: int) -> bool:
