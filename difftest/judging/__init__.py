@@ -9,6 +9,7 @@ from ..backends.base import Backend, origin_of
 from ..evidence.policy import THOROUGH, Policy
 from ..oracle.verdict import Verdict
 from ..transform.runs import DeviceArgs
+from .alternatives import with_alternatives
 from .checking import concluded, prepared
 from .draws import check_made_up
 
@@ -37,6 +38,10 @@ def judge(
     Without `device_args`, arguments are made up from `seed`, for this many `devices`. With
     `against`, the result is held to what that module may give. `names` are the result arrays'.
     """
+
+    def again(other: Backend, policy: Policy) -> Verdict:
+        return concluded(prepared(module, found.device_args, other, policy, against, names))
+
     try:
         if not device_args:
             found = Judgement(
@@ -50,5 +55,6 @@ def judge(
         return Judgement(refusal, device_args or [])
     if found.verdict.verdict == "unsupported":
         return found
+    verdict = with_alternatives(found.verdict, module, found.device_args, backend, policy, again)
     kind, description = origin_of(backend, module)
-    return found._replace(verdict=replace(found.verdict, origin=kind, judged=description))
+    return found._replace(verdict=replace(verdict, origin=kind, judged=description))

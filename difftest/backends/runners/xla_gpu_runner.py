@@ -1,6 +1,7 @@
 """Compiles HLO text with XLA's CUDA plugin, for a GPU that is only described."""
 
 import contextlib
+import difflib
 import functools
 import os
 import re
@@ -64,9 +65,26 @@ def _target(spec: str) -> str:
     return text_format.MessageToString(target)
 
 
+def _field_names(message: Any) -> set[str]:
+    inner = (_field_names(field.message_type) for field in message.fields if field.message_type)
+    return set(message.fields_by_name).union(*inner)
+
+
+def _require_no_misspelling(spec: str, known: set[str]) -> None:
+    """An unknown field is taken for a newer one, unless it is much like one that is missing."""
+    given = set(re.findall(r"(\w+)\s*[:{]", re.sub(r'"[^"]*"|#.*', "", spec)))
+    for name in sorted(given - known):
+        for meant in difflib.get_close_matches(name, known - given, 1, 0.9):
+            raise ValueError(f"it has no field {name}; did you mean {meant}?")
+
+
 def describe(spec: str) -> dict[str, Any]:
-    _target(spec)
-    return {"version": _PLUGIN.version, "flags": list(_FLAGS)}
+    _require_no_misspelling(
+        spec, _field_names(_message("stream_executor.GpuTargetConfigProto").DESCRIPTOR)
+    )
+    target = text_format.Parse(_target(spec), _message("stream_executor.GpuTargetConfigProto"))
+    major = target.gpu_device_info.cuda_compute_capability.major
+    return {"version": _PLUGIN.version, "flags": list(_FLAGS), "capability": major}
 
 
 def _plain(message: Any) -> dict[str, Any]:

@@ -1,68 +1,61 @@
 """The `xla-gpu` backend."""
 
-import os
 import random
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ....ir import ExecutionError, InputError, Instruction, Module, UnsupportedError, parse
+from ....ir import (
+    ExecutionError,
+    HloError,
+    InputError,
+    Instruction,
+    Module,
+    UnsupportedError,
+    parse,
+)
 from ....ir.devices import device_grid
 from ....ir.readers.jax_bridge import callbacks_of
 from ....ir.readers.portable import flat_arguments, nested_result
 from ....ir.scanner import suggestion
 from ....ir.values import checked_arguments
 from ...bounds.profile import XLA_GPU, Profile
+from ..alternatives import Choice, Screening
 from ..base import DeviceArgs, Origin, Script, Traits, split_names
 from ..foreign import DEFAULT_TIMEOUT, shared_process
 from ..partitioning import own_invalid_ops_as_crashes, require_partitioned
 from ..pjrt import pjrt_source
 from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, is_compile_option, sorted_out
+from . import autotuning
+from .autotuning import FIRST, Candidate
 from .choices import draw_options
 from .kernels import Observer
+from .origins import Origins
 from .program import XlaProgram
-from .targets import target_spec
+from .saved_tuning import MISS, NO_MISS_FLAGS
+from .screening import screen
+from .settings import XlaGpuSettings
 
 _DEFAULT_FLAGS = {
     # Both need a GPU.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_cub_radix_sort": False,
 }
-_TILE_FLAGS = ("xla_gpu_override_triton_config", "xla_gpu_override_gemm_autotuner")
 _SWITCHES = {"triton-gemm": {"xla_gpu_enable_triton_gemm": False}}
 """What is not a pass of XLA's, but can be left out like one."""
 _BAD_INPUT = re.compile(r"Failed after pipeline-start|Could not convert JSON string to proto")
 """XLA's verifier refuses the module as it came, or it was compiled for another kind of device."""
-_OWN_OPTIONS = """python target as_is flags disable timeout dump discarded_reads triton_tile
-triton_warps triton_stages triton_tma""".split()
+_OWN_ERROR = re.compile(r"UNKNOWN: .*error: |INTERNAL: RET_CHECK")
+"""Whatever words follow, these say that XLA's own code or MLIR is inconsistent."""
+_MOST_LINES = 12
+"""Of an error. MLIR prints the whole op that it refuses."""
 
 _descriptions: dict[Any, dict[str, Any]] = {}
-
-
-def _triton_config(options: dict[str, Any]) -> str:
-    if not any(name.startswith("triton_") for name in options):
-        return ""
-    tile = re.fullmatch(r"(\d+)x(\d+)x(\d+)", str(options.get("triton_tile", "64x64x32")))
-    warps, stages = options.get("triton_warps", 4), options.get("triton_stages", 1)
-    sizes = [*map(int, tile.groups()), warps] if tile else [0]
-    if not all(type(n) is int and n > 0 and n.bit_count() == 1 for n in sizes):
-        raise InputError("triton_tile must be MxNxK, and those and triton_warps powers of two")
-    if type(stages) is not int or stages < 1:
-        raise InputError(f"triton_stages must be a positive number, not {stages!r}")
-    return (
-        "block_m: {} block_n: {} block_k: {} num_warps: {} ".format(*sizes)
-        + f"num_stages: {stages} num_ctas: 1 is_tma_allowed: {_truth(options, 'triton_tma')}"
-    )
-
-
-def _truth(options: dict[str, Any], name: str) -> bool:
-    if options.get(name, False) not in (False, True):
-        raise InputError(f"{name} must be true or false, not {options[name]!r}")
-    return bool(options.get(name))
 
 
 class XlaGpuBackend:
@@ -78,51 +71,43 @@ class XlaGpuBackend:
     )
 
     def __init__(self, **options: Any) -> None:
-        for name in (x for x in options if x not in _OWN_OPTIONS and not is_compile_option(x)):
-            raise InputError(
-                f"the xla-gpu backend has no option {name!r}{suggestion(name, _OWN_OPTIONS)}; "
-                f"there are {', '.join(_OWN_OPTIONS)}, and XLA's own, which start with xla_"
-            )
-        if options.get("discarded_reads", "note") not in ("note", "fail"):
-            raise InputError(f"discarded_reads is note or fail, not {options['discarded_reads']!r}")
-        self.options, self.as_is = options, _truth(options, "as_is")
-        self.target, self._spec = target_spec(str(options.get("target", "H100")))
-        self._triton = _triton_config(options)
+        self.options, self.settings = options, XlaGpuSettings(options)
         self._xla = XlaBackend(**{k: options[k] for k in ("python", "timeout") if k in options})
         self._programs: WeakKeyDictionary[Module, XlaProgram] = WeakKeyDictionary()
         """Repeats and other inputs run one module many times."""
+        self._candidates: WeakKeyDictionary[Module, Candidate] = WeakKeyDictionary()
+        """The one that each module was compiled with, if that is not the first."""
         self._last_run: XlaProgram | None = None
 
     @property
     def profile(self) -> Profile:
-        keeps_excess = self.options.get("xla_allow_excess_precision", True)
-        return replace(XLA_GPU, skips_conversions=bool(keeps_excess))
+        keeps_excess = self.settings.flag("xla_allow_excess_precision") is not False
+        return replace(XLA_GPU, skips_conversions=keeps_excess)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self.options,)
 
-    def _environment(self) -> dict[str, str]:
-        flags = [os.environ.get("XLA_FLAGS", ""), str(self.options.get("flags", ""))]
-        # A dead process is judged by its last words, which must not be chatter.
-        return {"XLA_FLAGS": " ".join(filter(None, flags)), "TF_CPP_MIN_LOG_LEVEL": "2"}
-
     def _call(self, function: str, timeout: float, **arguments: Any) -> Any:
-        process = shared_process("xla_gpu_runner", self._xla.python, self._environment())
+        process = shared_process("xla_gpu_runner", self._xla.python, self.settings.environment())
         return process.call(function, timeout, **arguments)
 
     @property
     def _plugin(self) -> dict[str, Any]:
-        key = self._xla.python, self._spec
+        key = self._xla.python, self.settings.spec
         if key not in _descriptions:
             try:
-                _descriptions[key] = self._call("describe", DEFAULT_TIMEOUT, spec=self._spec)
+                _descriptions[key] = self._call(
+                    "describe", DEFAULT_TIMEOUT, spec=self.settings.spec
+                )
             except ExecutionError as error:
-                raise InputError(f"XLA cannot use the target {self.target}: {error}") from None
+                raise InputError(
+                    f"XLA cannot use the target {self.settings.target}: {error}"
+                ) from None
         return _descriptions[key]
 
     @property
     def device(self) -> str:
-        return f"CUDA plugin {self._plugin['version']} for {self.target}, on the simulator"
+        return f"CUDA plugin {self._plugin['version']} for {self.settings.target}, on the simulator"
 
     def require_available(self) -> None:
         try:
@@ -132,13 +117,12 @@ class XlaGpuBackend:
         except ExecutionError as error:
             raise InputError(f"XLA:GPU does not start: {error}") from None
 
-    @cached_property
-    def _on_a_gpu(self) -> XlaBackend:
+    def _on_a_gpu(self, module: Module) -> XlaBackend:
         """The same compile, on a real card."""
         known, disabled = self._plugin["flags"], split_names(self.options.get("disable", ()))
         flags: dict[str, Any] = dict(_DEFAULT_FLAGS)
-        if self._triton:
-            flags[next(name for name in _TILE_FLAGS if name in known)] = self._triton
+        flags |= self.settings.saved.flags if self.settings.saved else {}
+        flags |= self.settings.tile.flags(known) if self.settings.tile else {}
         for name in disabled:
             flags |= _SWITCHES.get(name, {})
         flags |= {name: value for name, value in self.options.items() if name.startswith("xla_")}
@@ -146,21 +130,22 @@ class XlaGpuBackend:
             raise InputError(f"{self.device} has no flag {name}{suggestion(name, known)}")
         passes = [name for name in disabled if name not in _SWITCHES]
         flags |= {name: value for name, value in self.options.items() if is_compile_option(name)}
+        flags |= self._candidates.get(module, FIRST).flags
         return XlaBackend(None, "cuda", self.options.get("flags", ""), passes, **flags)
 
     def _keeps(self, module: Module) -> bool:
         """XLA skips its passes for any module that has a schedule, and for no other."""
-        return self.as_is and bool(module.attributes.get("is_scheduled"))
+        return self.settings.as_is and bool(module.attributes.get("is_scheduled"))
 
     def _request(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
         if not self._keeps(module):
-            return self._on_a_gpu.request(module, device_args)
+            return self._on_a_gpu(module).request(module, device_args)
         count = len(device_args)
         return {
             "hlo": str(module),
             "device_args": [flat_arguments(checked_arguments(module, x)) for x in device_args],
             "grid": list(device_grid(module, count) if count > 1 else (1, 1)),
-            "options": self._on_a_gpu.compile_options(),
+            "options": self._on_a_gpu(module).compile_options(),
             "global_shapes": None,
         }
 
@@ -171,33 +156,96 @@ class XlaGpuBackend:
                 function,
                 self._xla.timeout,
                 **settings,
-                spec=self._spec,
+                spec=self.settings.spec,
                 dump=dump,
             )
         except ExecutionError as error:
             # XLA's verifier speaks alike of what it was given and of what a pass has broken.
             if _BAD_INPUT.search(error.message) and not error.signal:
                 raise UnsupportedError(error.message[:2000]) from None
+            if self.settings.saved and re.search("[Aa]utotune results", error.message):
+                raise InputError(
+                    f"XLA cannot use {self.settings.saved.path}: {error.message}"
+                ) from None
+            lines = error.message.splitlines()
+            if _OWN_ERROR.search(lines[0]) and not error.signal:
+                raise ExecutionError("\n".join(lines[:_MOST_LINES])) from None
             raise (error if "\nFailed after " in error.message else sorted_out(error)) from None
 
+    def _compile_as_tuned(self, request: dict[str, Any], dump: str | None) -> dict[str, Any]:
+        """Compile with the saved results. `untuned` names an instruction that they lack."""
+
+        def compiled(**flags: Any) -> dict[str, Any]:
+            return self._compile(
+                "compile_module", request | {"options": request["options"] | flags}, dump
+            )
+
+        # At level 0, XLA looks up only its matmul fusions.
+        strict = next(name for name in NO_MISS_FLAGS if name in self._plugin["flags"])
+        try:
+            return compiled(xla_gpu_autotune_level=4, **{strict: True})
+        except HloError as error:
+            if not (missing := MISS.search(error.message)):
+                raise
+        try:
+            return compiled(xla_gpu_autotune_level=4) | {"untuned": missing[1]}
+        except HloError:  # Without a card, XLA cannot list cuDNN's algorithms.
+            return compiled() | {"untuned": missing[1]}
+
+    def _compiled(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
+        request, dump = self._request(module, device_args), self.settings.dump_folder()
+        origins = None if self._keeps(module) else Origins(module)
+        request |= {"hlo": origins.text} if origins else {}
+        if self.settings.saved:
+            compiled = self._compile_as_tuned(request, dump)
+        else:
+            compiled = self._compile("compile_module", request, dump)
+        return compiled | {"is_kept": bool(dump), "origins": origins, "grid": request["grid"]}
+
+    @cached_property
+    def _first(self) -> "XlaGpuBackend":
+        return XlaGpuBackend(**self.options | {"candidate": "first"})
+
+    def _others(self, module: Module, first: XlaProgram) -> dict[str, Candidate]:
+        if (
+            self._keeps(module)
+            or not self.settings.autotunes
+            or (self.settings.saved and not first.untuned)
+        ):
+            return {}
+        plugin = self._plugin
+        return autotuning.other_candidates(first.module, plugin["capability"], plugin["flags"])
+
+    def _as_candidate(self, name: str, module: Module, device_args: DeviceArgs) -> XlaProgram:
+        """As a card would, this falls back on the first candidate if the named one is no option."""
+        first = self._first.program(module, device_args)
+        if not (candidate := self._others(module, first).get(name)):
+            return first
+        self._candidates[module] = candidate
+        try:
+            compiled = self._compiled(module, device_args)
+        except HloError as error:
+            # The autotuner drops what fails to compile, unless that takes the process with it.
+            if isinstance(error, ExecutionError) and error.signal:
+                raise
+        else:
+            program = XlaProgram(compiled, len(device_args), callbacks_of(module))
+            if autotuning.is_offered(name, program.module, first.module):
+                return program
+        del self._candidates[module]
+        return first
+
     def program(self, module: Module, device_args: DeviceArgs) -> XlaProgram:
-        known = self._programs.get(module)
+        known, name = self._programs.get(module), self.options.get("candidate", "first")
         if not known or known.argument_lists != len(device_args):
-            request, dump = self._request(module, device_args), self._dump_folder()
-            compiled = self._compile("compile_module", request, dump) | {"is_kept": bool(dump)}
-            self._programs[module] = XlaProgram(
-                compiled, tuple(request["grid"]), len(device_args), callbacks_of(module)
+            self._programs[module] = (
+                XlaProgram(
+                    self._compiled(module, device_args), len(device_args), callbacks_of(module)
+                )
+                if name == "first"
+                else self._as_candidate(name, module, device_args)
             )
         return self._programs[module]
-
-    def _dump_folder(self) -> str | None:
-        if not (given := self.options.get("dump") or self.options.get("xla_dump_to")):
-            return None
-        try:
-            (folder := Path(str(given)).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot dump to {given}: {error.strerror}") from None
-        return str(folder)
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         return self.run_observed(module, device_args, None)
@@ -216,6 +264,7 @@ class XlaGpuBackend:
         with own_invalid_ops_as_crashes(module, lambda plain: self.program(plain, device_args)):
             program, request = self.program(module, device_args), self._request(module, device_args)
         self._last_run = program
+        program.approximation_seed = self.options.get("simulator_approximation_seed")
         if (dims := request["global_shapes"]) is None:
             results = program.run(request["device_args"], observe)
         else:
@@ -228,14 +277,76 @@ class XlaGpuBackend:
     def describe_kernel(self, op: Instruction) -> str:
         return self._last_run.describe(op.name) if self._last_run else ""
 
+    def origins(self, op: Instruction) -> list[Instruction]:
+        known = self._last_run and self._last_run.origins
+        return known.of(op) if known else []
+
+    def _as_choice(self, module: Module, options: Mapping[str, Any]) -> Choice:
+        name = self._candidates.get(module, FIRST).description
+        if self.settings.tile:
+            name = f"the given {self.settings.tile}"
+        elif self.settings.saved and module not in self._candidates:
+            name = "the saved autotuning results"
+        return Choice(name, options, self, lambda: self._screening(module))
+
+    def choice(self, module: Module, device_args: DeviceArgs) -> Choice | None:
+        program = None if self._keeps(module) else self._programs.get(module)
+        has_choice = module in self._candidates or (
+            program
+            and (autotuning.triton_products(program.module) or self._others(module, program))
+        )
+        return self._as_choice(module, {}) if has_choice else None
+
+    def alternatives(self, module: Module, device_args: DeviceArgs) -> Iterator[Choice]:
+        if self.settings.tile or "candidate" in self.options:
+            return
+        first = self.program(module, device_args)
+        seen = [first.kernels]
+        for name in self._others(module, first):
+            other = XlaGpuBackend(**self.options | {"candidate": name})
+            other._first = self
+            with suppress(HloError):  # The judge meets this error too, and reports it.
+                if (kernels := other.program(module, device_args).kernels) in seen:
+                    continue
+                seen.append(kernels)
+            yield other._as_choice(module, {"candidate": name})
+
+    def _screening(self, module: Module) -> Screening:
+        name = self.options.get("candidate") if module in self._candidates else None
+        if not self.settings.autotunes:
+            return Screening(False, "with these flags XLA does not autotune, so nothing rejects it")
+        if not (program := self._programs.get(module)):
+            return Screening(False, "the autotuner would crash while it compiles this candidate")
+        if self.settings.saved and not (self.settings.tile or program.untuned):
+            return Screening(False, "the autotuner has compared these kernels, and kept them")
+        if name == "cublas":
+            return Screening(False, "the autotuner trusts cuBLASLt, so it would not reject this")
+        kept = {key: self.options[key] for key in ("python", "timeout") if key in self.options}
+        alone = XlaGpuBackend(**kept, as_is=True)
+        alone.settings.spec = self.settings.spec
+        fusions = autotuning.triton_fusions(program.module)
+        fusions = [
+            x for x in fusions if name == "triton" or "gemm" in str(x.attr("backend_config"))
+        ]
+        return screen(fusions, lambda fusion, args: alone.run(fusion, [args])[0])
+
     def notes(self, module: Module) -> list[str]:
         if module not in self._programs:
             return []
         program, notes = self._programs[module], []
-        if not self.as_is and module.attributes.get("is_scheduled"):
+        if not self.settings.as_is and module.attributes.get("is_scheduled"):
             notes.append("compiled afresh: -O as_is=true keeps this module's fusions and layouts")
-        elif self.as_is and not self._keeps(module):
+        elif self.settings.as_is and not self._keeps(module):
             notes.append("compiled afresh: as_is needs an optimised module, with is_scheduled=true")
+        if (
+            name := self.options.get("candidate", "first")
+        ) != "first" and module not in self._candidates:
+            notes.append(f"the autotuner has no candidate {name} here, so the first one was run")
+        if program.untuned:
+            notes.append(
+                f"the saved autotuning results have nothing for {program.untuned}, and perhaps for "
+                "other kernels; they must come from this program, this version of XLA and this card"
+            )
         if libraries := program.translation.libraries:
             notes.append(f"evaluated by their meaning, not run: {', '.join(libraries)}")
         return notes + [str(read) for read in program.discarded_reads[:1]]
@@ -265,16 +376,22 @@ class XlaGpuBackend:
         self, source: random.Random, devices: int, wanted: Collection[str]
     ) -> tuple[dict[str, Any], Collection[str]]:
         options = draw_options(source, devices, wanted, self._plugin["flags"])
-        return options, options.keys() - {"triton_tile", "discarded_reads"}
+        return options, options.keys() - {
+            "triton_tile",
+            "discarded_reads",
+            "simulator_approximation_seed",
+        }
 
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
+        with suppress(HloError):  # This settles the candidate, even if it then crashes.
+            self.program(module, device_args)
         if not self._keeps(module):
-            return self._on_a_gpu.script(module, device_args)
+            return self._on_a_gpu(module).script(module, device_args)
         # jax's own way in goes through StableHLO, which has no fusions.
         request = self._request(module, device_args)
         del request["global_shapes"]
         request |= {"plugin": "", "form": "hlo", "client_options": {"preallocate": False}}
-        return Script(pjrt_source(), request | {"as_is": True}, self._environment())
+        return Script(pjrt_source(), request | {"as_is": True}, self.settings.environment())
 
 
 def _rebuilt(options: dict[str, Any]) -> XlaGpuBackend:

@@ -4,10 +4,11 @@ import random
 from collections.abc import Collection
 from typing import Any
 
+from .autotuning import CANDIDATES
 from .targets import CARDS
 
-_TILE_SIDES = ((16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128))
-"""XLA's autotuner never gives 8-bit factors a K of 16, and Triton miscompiles that."""
+_TILE_SIDES = (16, 32, 64, 128)
+"""The autotuner tries a K as small as 16 for every type, 8-bit factors included."""
 TRITON = {"triton_warps": (2, 4, 8), "triton_stages": (1, 2, 3, 4), "triton_tma": (False, True)}
 _FLAGS: dict[str, tuple[Any, ...]] = {
     # Each keeps a module's meaning, and is one that people set.
@@ -43,10 +44,18 @@ def draw_options(
         name: source.choice(values) for name, values in choices.items() if source.random() < share
     }
     options["target"] = source.choices(list(CARDS), [2, 1, 4, 2, 2])[0]
-    if source.random() < 0.5:
-        options["triton_tile"] = "x".join(str(source.choice(sides)) for sides in _TILE_SIDES)
+    # A candidate is always named, so that no check goes on to the other ones.
+    if source.random() < 0.15:
+        options["triton_tile"] = "x".join(str(source.choice(_TILE_SIDES)) for _ in "mnk")
         options |= {name: source.choice(values) for name, values in TRITON.items()}
+    else:
+        options["candidate"] = source.choices(CANDIDATES, [3, 4, 2, 3, 2, 4])[0]
+    if source.random() < 0.3:
+        options["simulator_approximation_seed"] = source.getrandbits(16)
     if source.random() < 0.1:
         options["discarded_reads"] = "fail"
-    choices |= {**TRITON, "target": tuple(CARDS)}
-    return options | {k: v for k, values in choices.items() for v in values if f"{k}={v}" in wanted}
+    choices |= {**TRITON, "target": tuple(CARDS), "candidate": CANDIDATES}
+    kept = {k: v for k, values in choices.items() for v in values if f"{k}={v}" in wanted}
+    # A tile and a candidate exclude each other, and the one that is wanted wins.
+    rival = "triton_" if "candidate" in kept else "candidate" if kept.keys() & TRITON else None
+    return {k: v for k, v in (options | kept).items() if not (rival and k.startswith(rival))}

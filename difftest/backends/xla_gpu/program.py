@@ -15,6 +15,7 @@ from ....ir.sharding import Kind, Sharding, read_sharding
 from ....ir.values import array_leaves
 from .kernels import Observer, describe_kernel
 from .memory import Proto, from_bytes, to_bytes
+from .origins import Origins
 from .translation import Translation
 
 
@@ -47,9 +48,8 @@ def _assembled(
 
 
 class XlaProgram:
-    def __init__(
-        self, compiled: Proto, grid: tuple[int, int], argument_lists: int, callbacks: dict[int, Any]
-    ) -> None:
+    def __init__(self, compiled: Proto, argument_lists: int, callbacks: dict[int, Any]) -> None:
+        grid = tuple(compiled["grid"])
         try:
             self.module = with_callbacks(parse(compiled["hlo"]), callbacks)
         except HloError as error:
@@ -61,6 +61,15 @@ class XlaProgram:
             raise UnsupportedError("an array of dynamic size cannot be passed in or out")
         self.translation = Translation(compiled, self.module, grid, None)
         self.discarded_reads: list[KernelFault] = []
+        self.approximation_seed: int | None = None
+        self.origins: Origins | None = compiled["origins"]
+        self.untuned: str = compiled.get("untuned", "")
+        """An instruction for which the user's saved autotuning results had no entry."""
+
+    @property
+    def kernels(self) -> list[str]:
+        """The PTX, by which two compilations are told apart."""
+        return list(self._compiled["ptx"].values())
 
     def describe(self, name: str, with_stores: bool = True) -> str:
         """The kernel of this name, or that of the instruction of this name."""
@@ -85,7 +94,10 @@ class XlaProgram:
         if observe:
             translation = Translation(self._compiled, self.module, self._grid, observe)
         self.discarded_reads = []
-        device = Simulator(on_discarded_read=self.discarded_reads.append)
+        device = Simulator(
+            on_discarded_read=self.discarded_reads.append,
+            approximation_seed=self.approximation_seed,
+        )
         loaded = LoadedExecutable(translation.executable, device)
         data = [[*map(to_bytes, arrays, self._inputs)] for arrays in device_args]
         try:

@@ -14,7 +14,7 @@ class Card(NamedTuple):
     """f32 units in each multiprocessor."""
     threads: int
     shared_kib: int
-    l2_mib: int
+    l2_mib: float
     memory_gib: int
     gigabytes_per_second: int
     ghz: float
@@ -22,6 +22,7 @@ class Card(NamedTuple):
     """What each of a multiprocessor's four tensor cores does in a cycle."""
     links: int = 0
     """NVLink connections."""
+    cudnn: str = "9.10.1"
 
 
 CARDS = {
@@ -51,12 +52,12 @@ gpu_device_info {{
   device_address_bits: 64 collective_memory_granularity: 2097152
   device_interconnect_info {{ active_links: {card.links} }}
   driver_version: "12.9.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0"
-  dnn_version: "9.10.1"
+  dnn_version: "{card.cudnn}"
   matrix_unit_description {{ {rates} }}
 }}"""
 
 
-def _spec(name: str, card: Card) -> str:
+def card_spec(name: str, card: Card) -> str:
     rates = (
         f"rate_infos {{ key: {key} value {{ clock_rate_ghz: {card.ghz} units_per_core: 4 "
         f"ops_per_clock: {int(card.f16_products * rate)} }} }}"
@@ -72,7 +73,7 @@ def _spec(name: str, card: Card) -> str:
         blocks=card.threads // 64,
         shared=card.shared_kib << 10,
         opt_in=card.shared_kib - 1 << 10,
-        l2=card.l2_mib << 20,
+        l2=int(card.l2_mib * 2**20),
         memory=card.memory_gib << 30,
         bandwidth=card.gigabytes_per_second * 10**9,
         rates=" ".join(rates),
@@ -82,7 +83,7 @@ def _spec(name: str, card: Card) -> str:
 def target_spec(target: str) -> tuple[str, str]:
     """A name for reports, and XLA's `GpuTargetConfigProto` as text."""
     if card := CARDS.get(name := target.upper().replace(" ", "")):
-        return name, _spec(name, card)
+        return name, card_spec(name, card)
     path = Path(target).expanduser()
     if not path.is_file():
         raise InputError(f"target={target} is neither a spec file nor one of {', '.join(CARDS)}")

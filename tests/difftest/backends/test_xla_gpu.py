@@ -64,6 +64,9 @@ def test_a_spec_file_and_flags(tmp_path):
     assert "mul.rn.ftz" in ptx_of(get_backend("xla-gpu", xla_gpu_ftz=True), module, args)
     with pytest.raises(ir.InputError, match="no flag xla_gpu_ftzz"):
         get_backend("xla-gpu", xla_gpu_ftzz=True).require_available()
+    path.write_text(target_spec("L4")[1].replace("l2_cache_size", "l2_cach_size"))
+    with pytest.raises(ir.InputError, match="did you mean l2_cache_size"):
+        get_backend("xla-gpu", target=str(path)).require_available()
     path.write_text("platform_name: 'ROCM'")
     with pytest.raises(ir.InputError, match="needs a cuda_compute_capability"):
         get_backend("xla-gpu", target=str(path)).require_available()

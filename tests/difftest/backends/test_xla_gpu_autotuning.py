@@ -1,0 +1,122 @@
+"""The candidates of XLA:GPU's autotuner, and a user's saved results."""
+
+import re
+
+import numpy as np
+import pytest
+from support import hlo, normal
+
+from hlocheck import difftest, ir
+from hlocheck.difftest.backends import get_backend
+from hlocheck.difftest.backends.xla_gpu.backend import XlaGpuBackend
+from hlocheck.difftest.backends.xla_gpu.program import XlaProgram
+from tests.difftest.backends.test_xla_gpu import needs_plugin
+
+pytestmark = needs_plugin
+PRODUCT = """x = {0}[32,64] parameter(0)\nw = {0}[64,32] parameter(1)
+    d = {1}[32,32] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"""
+FLOATS, ARGS = hlo(PRODUCT.format("f32", "f32")), [normal(32, 64), normal(64, 32, seed=1)]
+
+
+def spoil(monkeypatch, is_wrong, scale):
+    """Scale the result of each program whose optimised module meets a test."""
+    run = XlaProgram.run
+
+    def spoilt(self, *args):
+        factor = np.float32(scale if is_wrong(str(self.module)) else 1)
+        return [[x * factor for x in own] for own in run(self, *args)]
+
+    monkeypatch.setattr(XlaProgram, "run", spoilt)
+
+
+def check(module=FLOATS, args=ARGS, **options):
+    return difftest.check(module, *args, backend="xla-gpu", **options)
+
+
+def test_a_wrong_library_candidate_fails_the_module_unless_xla_does_not_autotune(monkeypatch):
+    spoil(monkeypatch, lambda text: "__cublas" in text, 2)
+    found = check()
+    assert found.verdict == "fail"
+    assert "under the autotuner's cuBLASLt candidate (-O candidate=cublas)" in found.message
+    assert "would not reject" in found.message
+    assert re.search("it passes under: the first candidate.*the autotuner's tile", found.message)
+    assert check(candidate="first")
+    assert check(xla_gpu_autotune_level=0)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.05, "fail"), (2, "pass")])
+def test_a_wrong_tile_counts_only_if_the_autotuner_would_keep_it(monkeypatch, scale, verdict):
+    spoil(monkeypatch, lambda text: re.search('"is_tma_allowed": ?true', text), scale)
+    found = check()
+    assert found.verdict == verdict
+    assert ("would reject this kernel" in found.message) == (verdict == "pass")
+
+
+def test_the_first_tile_of_an_s8_product_is_wrong_but_the_autotuner_would_notice():
+    args = [np.int8(x * 20) for x in ARGS]
+    found = check(hlo(PRODUCT.format("s8", "s32")), args)
+    assert found.verdict == "fail"
+    assert "under the first candidate" in found.message
+    assert "would reject this kernel" in found.message
+
+
+def test_a_module_with_no_choice_is_compiled_no_more_often(monkeypatch):
+    compiled, compile_ = [], XlaGpuBackend._compile
+    monkeypatch.setattr(XlaGpuBackend, "_compile", lambda *a: compiled.append(a) or compile_(*a))
+    module, counts = hlo("x = s32[8] parameter(0)\ny = negate(x)"), []
+    for options in ({}, {"candidate": "first"}):
+        assert check(module, [np.arange(8, dtype=np.int32)], **options).message == ""
+        counts.append(len(compiled))
+    assert counts[1] == 2 * counts[0]
+
+
+def test_a_reduction_is_also_checked_as_tritons():
+    module = hlo("x = f32[32,64] parameter(0)\nr = f32[64] reduce(x, f32[] constant(0)), dimensions={0}, to_apply={a = f32[] parameter(0)\nb = f32[] parameter(1)\ns = add(a, b)}")  # fmt: skip
+    assert "Triton candidate for reductions" in check(module, ARGS[:1]).message
+    assert "has no candidate cublas" in check(module, ARGS[:1], candidate="cublas").message
+
+
+SAVED = r"""version: 3
+results {
+  device: "CUDA: 8.6, Cores: 84, GPU clock: 1.8 GHz, Memory bandwidth: 768 GB/s, L2 cache: 6 MB, DNN version: 9.8.0"
+  hlo: "{\n  tmp_0 = f32[32,64]{1,0} parameter(0)\n  tmp_1 = f32[64,32]{1,0} parameter(1)\n  ROOT tmp_2 = f32[32,32]{1,0} dot(f32[32,64]{1,0} tmp_0, f32[64,32]{1,0} tmp_1), lhs_contracting_dims={1}, rhs_contracting_dims={0}\n}"
+  result { triton { block_m: 32 block_n: 16 block_k: 32 num_stages: 2 num_warps: 4 num_ctas: 1 } }
+}"""
+
+
+def test_saved_results_choose_the_card_and_the_kernels(tmp_path):
+    (path := tmp_path / "tuned.txtpb").write_text(SAVED)
+    backend = get_backend("xla-gpu", autotune_results=str(path))
+    found = difftest.check(FLOATS, *ARGS, backend=backend)
+    assert found
+    assert "sm_86" in found.device
+    assert "passes under" not in found.message
+    assert "nothing for" not in found.message
+    assert re.search(r'"sizes": ?\["32", ?"16"\]', str(backend.program(FLOATS, [ARGS]).module))
+    other = hlo(PRODUCT.format("f16", "f16"))
+    found = difftest.check(other, *map(np.float16, ARGS), backend=backend)
+    assert "the saved autotuning results have nothing for %gemm" in found.message
+    assert "it also passes under" in found.message
+
+
+def test_unusable_saved_results_are_refused(tmp_path):
+    (path := tmp_path / "tuned.txtpb").write_text(SAVED)
+    with pytest.raises(ir.InputError, match="no card like the H100"):
+        get_backend("xla-gpu", autotune_results=str(path), target="H100")
+    path.write_text(SAVED.replace("version: 3", "version: 1"))
+    with pytest.raises(ir.InputError, match=r"cannot use .*tuned\.txtpb"):
+        get_backend("xla-gpu", autotune_results=str(path)).require_available()
+    path.write_text("version: 3")
+    with pytest.raises(ir.InputError, match="holds no autotuning results"):
+        get_backend("xla-gpu", flags=f"--xla_gpu_load_autotune_results_from={path}")
+
+
+def test_xlas_own_invalid_mlir_is_a_crash(monkeypatch):
+    def refuse(*_, **__):
+        raise ir.ExecutionError("PjrtError: UNKNOWN: <unknown>:0: error: loc(\"a\"): 'scf.if' op")
+
+    backend = get_backend("xla-gpu")
+    backend.require_available()
+    monkeypatch.setattr(backend, "_call", refuse)
+    with pytest.raises(ir.ExecutionError):
+        backend.run(hlo("x = f32[] constant(1)"), [[]])
