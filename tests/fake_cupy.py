@@ -11,6 +11,7 @@ import functools
 import inspect
 import re
 import threading
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -177,20 +178,64 @@ def asarray(values):
     return array
 
 
+def _type_code(capsule):
+    """The field of a DLPack capsule's tensor, found as dlpack.h lays the structs out."""
+
+    class Tensor(ctypes.Structure):
+        _fields_ = (("data", ctypes.c_void_p), ("device", ctypes.c_int32 * 2),
+                    ("ndim", ctypes.c_int32), ("code", ctypes.c_uint8))  # fmt: skip
+
+    class Versioned(ctypes.Structure):
+        _fields_ = (("version", ctypes.c_uint32 * 2), ("context", ctypes.c_void_p),
+                    ("deleter", ctypes.c_void_p), ("flags", ctypes.c_uint64), ("tensor", Tensor))  # fmt: skip
+
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = re.search('"(.*)"', repr(capsule))[1]
+    address = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name.encode())
+    return (
+        Tensor.from_address(address)
+        if name == "dltensor"
+        else Versioned.from_address(address).tensor
+    )
+
+
+_exporters = weakref.WeakValueDictionary()
+
+
+def from_dlpack(array):
+    """As in CuPy 13, only integers, IEEE floats, complex numbers and booleans are taken."""
+    try:
+        capsule = array.__dlpack__(stream=1, max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__(stream=1)
+    tensor = _type_code(capsule)
+    if tensor.code not in (0, 1, 2, 5, 6):
+        raise NotImplementedError(f"CuPy does not support DLPack's type {tensor.code}")
+    owner = _exporters[tensor.data]
+    view = owner.array.transpose(range(len(owner.array.shape)))
+    view.owner = owner
+    return view
+
+
 class Foreign:
     """Another library's array. That library uses its memory again as soon as nothing holds it."""
 
-    def __init__(self, values):
-        self.array = asarray(values)
+    def __init__(self, values, is_versioned=True):
+        self.code = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}.get(values.dtype.name)
+        self.array = asarray(values.view(f"u{values.itemsize}") if self.code else values)
+        self.is_versioned = is_versioned
         finish()
 
     def __dlpack_device__(self):
         return 2, 0
 
-    def __dlpack__(self):
-        view = self.array.transpose(range(len(self.array.shape)))
-        view.owner = self
-        return view
+    def __dlpack__(self, stream, **newer):
+        if newer and not self.is_versioned:
+            raise TypeError("unexpected keyword argument 'max_version'")
+        tensor = _type_code(capsule := self.array.host.__dlpack__(**newer))
+        tensor.code = self.code or tensor.code
+        _exporters[tensor.data] = self
+        return capsule
 
     def __del__(self):
         self.array.host[...] = 0
@@ -370,7 +415,7 @@ def make_cupy():
     return SimpleNamespace(
         cuda=cuda,
         ndarray=Array,
-        from_dlpack=lambda array: array.__dlpack__(),
+        from_dlpack=from_dlpack,
         RawModule=RawModule,
         clear_memo=like(cupy.clear_memo)(lambda: None),
     )

@@ -179,8 +179,8 @@ class Device(Queue):
         """The milliseconds that the device takes over what `work` queues."""
         raise UnsupportedError(f"the {self.name} says nothing about time")
 
-    def import_array(self, array: Any) -> Any:
-        """A CuPy view of an array that is already on a GPU."""
+    def import_array(self, array: Any) -> tuple[Any, Any]:
+        """A CuPy view of an array on a GPU, and its true type if the view holds only its bits."""
         raise InputError(f"{self.name} takes NumPy arrays, not arrays on a GPU")
 
     def describe_array(self, value: Any) -> str:

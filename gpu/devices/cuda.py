@@ -16,6 +16,7 @@ from . import nccl, tensor_maps
 from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span, TiledTensor
 from .cluster import Cluster
 from .copying import CopyingCommunicator
+from .dlpack import AsBits
 from .loading import LoadedKernels
 
 _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704
@@ -213,16 +214,16 @@ class CudaDevice(Device):
                 raise
             return stream.end_capture().launch
 
-    def import_array(self, array: Any) -> Any:
-        cupy = self.cupy
+    def import_array(self, array: Any) -> tuple[Any, Any]:
+        cupy, bits = self.cupy, AsBits(array)
         if not isinstance(array, cupy.ndarray):
-            array = cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else cupy.asarray(array)
+            array = cupy.from_dlpack(bits) if hasattr(array, "__dlpack__") else cupy.asarray(array)
         if array.device.id != self.ordinal:
             raise InputError(
                 f"an argument is on GPU {array.device.id}, but "
                 f"the program runs on GPU {self.ordinal}"
             )
-        return array
+        return array, bits.dtype
 
     def describe_array(self, value: Any) -> str:
         if type(value) is not self.cupy.ndarray:

@@ -50,8 +50,9 @@ def checked(executable: Executable, device: Device, args: Sequence[Any]) -> list
         shape = next(shapes)
         if not is_on_gpu(value):
             return np.asarray(value)
-        array = device.import_array(value)
-        dtype = shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype
+        array, dtype = device.import_array(value)
+        if dtype is None:
+            dtype = shape.type.dtype if array.dtype == _gpu_dtype(shape) else array.dtype
         return _OnGpu(array, dtype, array is not value)
 
     return flatten(tuple(checked_arguments(executable.module, args, as_array)))

@@ -264,6 +264,9 @@ def test_drawn_choices_compile():
         "triton_warps",
         "xla_gpu_enable_triton_gemm",
     } <= everything.keys()
+    assert {"B200", "RTX5090"} <= {options["target"] for options in draws}
+    assert {"cublas", "tile1"} <= {options.get("candidate") for options in draws}
+    del everything["candidate"]
     assert judge(module, [[normal(40, 3)]], get_backend("xla-gpu", **everything), QUICK).verdict
 
 

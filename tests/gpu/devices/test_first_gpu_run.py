@@ -117,6 +117,23 @@ def test_another_librarys_array_is_held_until_its_kernels_have_run(machine):
     assert watched() is None
 
 
+@pytest.mark.parametrize("is_versioned", [True, False])
+@pytest.mark.parametrize(("name", "other"), [("bf16", "u16"), ("f8e4m3fn", "f8e5m2")])
+def test_types_that_cupy_refuses_through_dlpack_keep_their_meaning(
+    machine, name, other, is_versioned
+):
+    device, values = machine(1)[0], normal(3, 5).astype(ir.element_type(name).dtype)
+    foreign = fake_cupy.Foreign(values, is_versioned)
+    with pytest.raises(NotImplementedError):
+        fake_cupy.from_dlpack(foreign)
+    text = "x = {}[3,5] parameter(0)\ny = f32[3,5] convert(x)"
+    result = gpu.compile(ir.parse(text.format(name)), device).run(foreign)
+    np.testing.assert_array_equal(result.get(), np.float32(values))
+    with pytest.raises(ir.InputError, match=other):
+        gpu.compile(ir.parse(text.format(other)), device).run(foreign)
+    device.synchronize()
+
+
 PIPELINE = """x = f32[4] parameter(0)\nt = token[] after-all()
     s = (f32[4], u32[], token[]) send(x, t), channel_id=1, PAIRS
     r = (f32[4], u32[], token[]) recv(t), channel_id=1, PAIRS
