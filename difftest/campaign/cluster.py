@@ -41,7 +41,7 @@ def _nodes() -> list[Resources]:
 
 
 def _room(nodes: Sequence[Resources], gpus: float) -> int:
-    """The workers that fit. None can span two nodes."""
+    """Counts the workers that fit on the nodes. A worker cannot span two nodes."""
     return sum(
         int(min(n.get("CPU", 0), n.get("GPU", 0) // gpus if gpus else math.inf)) for n in nodes
     )
@@ -55,7 +55,7 @@ def _no_room(nodes: Sequence[Resources], gpus: float) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    """A module's number means the same only to the same source."""
+    """Identifies the source, since another version gives a module's number another meaning."""
     digest = hashlib.sha256()
     for folder in ("ir", "ref", "gpu", "corpus", "difftest"):
         for path in sorted((_PACKAGE / folder).rglob("*.py")):
@@ -85,7 +85,7 @@ class _Host:
 
 
 class RayWorker:
-    """As `Worker`. One whose node goes away waits for room on another, while any could have it."""
+    """A `Worker` on Ray. If its node is lost, it waits for room while any node could hold it."""
 
     def __init__(self, prepare: Callable[[], object] | None, gpus: float) -> None:
         self._prepare, self._gpus = prepare, gpus
@@ -150,7 +150,7 @@ def _require_listener(address: str) -> None:
 
 
 def _plan(settings: Settings, jobs: int | None, nodes: Sequence[Resources]) -> tuple[int, int]:
-    """How many workers, and how many GPUs each."""
+    """Returns the number of workers, and the number of GPUs for each."""
     has_gpus = any(node.get("GPU") for node in nodes)
     each = max(settings.devices) if settings.traits.uses_gpus and has_gpus else 0
     room = _room(nodes, each)
@@ -166,7 +166,7 @@ def _plan(settings: Settings, jobs: int | None, nodes: Sequence[Resources]) -> t
 
 @contextlib.contextmanager
 def ray_workers(address: str, settings: Settings, jobs: int | None) -> Iterator[list[RayWorker]]:
-    """By default, as many as the cluster has room for."""
+    """Starts the workers. By default there are as many as the cluster has room for."""
     ray = _ray()
     _require_listener(address)
     try:

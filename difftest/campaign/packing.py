@@ -25,7 +25,7 @@ class Answered:
 
 
 def can_be_packed(run: Run) -> bool:
-    """Channels and device grids would clash, and large arrays have little to gain."""
+    """Modules with channels or partitions would clash in a pack, and large ones gain little."""
     ops = list(run.module.entry.walk())
     return (
         len(run.device_args) == 1
@@ -36,7 +36,7 @@ def can_be_packed(run: Run) -> bool:
 
 
 def side_by_side(modules: Sequence[Module]) -> Module:
-    """Takes all their arguments in turn, and gives a tuple of their results."""
+    """Returns a module that takes all their arguments, and gives a tuple of their results."""
     b, roots, aliases, first = Builder("pack"), [], [], 0
     for n, module in enumerate(modules):
         parameters = [b.parameter(p.shape) for p in module.entry.parameters]

@@ -29,7 +29,8 @@ class Settings(trials.TrialSettings):
         return wants_refusals or failure != "unsupported"
 
     def identity(self) -> dict[str, Any]:
-        """The fields that decide which modules are made and what they run on, as JSON has them."""
+        """Returns, as JSON data, the fields that decide which modules are made and what runs
+        them."""
         own = {f.name: getattr(self, f.name) for f in fields(trials.TrialSettings)}
         if self.rare is None:  # A campaign from before there was this field keeps its folder.
             del own["rare"]
@@ -38,7 +39,7 @@ class Settings(trials.TrialSettings):
         return json.loads(json.dumps({**own, "options": dict(self.options)}, default=str))
 
     def handling(self) -> dict[str, Any]:
-        """The fields that say what to do with a failure. They may change along the way."""
+        """Returns the fields that say what to do with a failure. A resume may change them."""
         names = ("shrink_seconds", "timeout", "mute", "refusals")
         return {name: getattr(self, name) for name in names}
 

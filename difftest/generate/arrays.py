@@ -90,7 +90,7 @@ def _special_integers(element: ElementType) -> list[int]:
 def _near_ties(
     generator: np.random.Generator, element: ElementType, dims: tuple[int, ...]
 ) -> Array:
-    """Halfway between two values of some narrower float, or one step of this type to a side."""
+    """Draws values that are rounding ties of a narrower float, or one ULP beside a tie."""
     kept = generator.choice([1, 2, 3, 7, 10, 23], dims)
     ties = 1 + (2 * generator.integers(0, 2, dims) + 1) * 2.0 ** -(kept + 1.0)
     nudged = ties + generator.integers(-1, 2, dims) * float(element.finfo.eps)
@@ -153,7 +153,7 @@ def draw_array(choices: Choices, shape: Shape, special: bool) -> Array:
 
 @grouped
 def draw_edges(choices: Choices, shape: Shape) -> Array:
-    """Special values and rounding ties, and little else."""
+    """Draws an array that is mostly special values and rounding ties."""
     generator, styles = choices.generator(), ("all special", "ties")
     special, ties = (_in_style(generator, shape, style) for style in styles)
     special.reshape(-1)[::3] = ties.reshape(-1)[::3]
@@ -178,7 +178,7 @@ def _in_style(generator: np.random.Generator, shape: Shape, style: str) -> Array
 def draw_notable(
     choices: Choices, element: ElementType, special: bool, sizes: Sequence[int] = ()
 ) -> Array:
-    """A scalar such as an identity, a power of two, an end of the range or one of these sizes."""
+    """Draws a scalar such as an identity, a power of two, an end of the range or a size."""
     if element is PRED:
         return np.array(choices.chance(0.5))
     is_extreme = choices.chance(0.3 if special else 0.05)
@@ -198,7 +198,7 @@ def draw_notable(
 
 @grouped
 def draw_indices(choices: Choices, shape: Shape, limit: int) -> Array:
-    """Mostly in [0, limit], with some just outside it and some at the ends of the type."""
+    """Draws indices, mostly in [0, limit], with some just outside and some at the type's ends."""
     (least, greatest), generator = shape.type.limits, choices.generator()
     wide, top = np.int64 if least else np.uint64, min(limit, greatest)
     odd = [-1, -1, -2, -limit, limit + 1, limit + 3, least, greatest, greatest // 2 + 1]

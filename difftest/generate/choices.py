@@ -27,34 +27,34 @@ _UNGROUPED = contextlib.nullcontext()
 class Choices(ABC):
     may_shrink = False
     odds: random.Random
-    """For choosing the odds of draws, and nothing else."""
+    """This may only choose the odds of draws, never an answer."""
 
     @abstractmethod
     def chance(self, probability: float) -> bool:
-        """False is simpler."""
+        """Draws a boolean, which shrinks towards False."""
 
     @abstractmethod
     def below(self, count: int, odds: Odds | None = None) -> int:
-        """Less is simpler. A number that `odds` leaves out is still a valid answer."""
+        """Draws a number that shrinks towards 0. One that `odds` leaves out is still valid."""
 
     def group(self) -> contextlib.AbstractContextManager[None]:
-        """Draws that belong together. However many it takes, the later ones keep their meaning."""
+        """Groups draws, so that later draws keep their meaning however many the group takes."""
         return _UNGROUPED
 
     def late_group(self) -> contextlib.AbstractContextManager[None]:
-        """A group that a shrinker is to leave until it has tried the others."""
+        """Makes a group that the shrinker leaves until it has tried the others."""
         return self.group()
 
     def more(self, probability: float) -> bool:
-        """Whether another group follows. If not, nothing else does in the group around them."""
+        """Draws whether another group follows. If none does, the enclosing group ends."""
         return self.chance(probability)
 
     def usually(self, probability: float) -> bool:
-        """True is simpler."""
+        """Draws a boolean, which shrinks towards True."""
         return not self.chance(1 - probability)
 
     def integer(self, least: int, most: int) -> int:
-        """Both ends are included. Nearer to 0 is simpler."""
+        """Draws an integer from an inclusive range, which shrinks towards 0."""
         n = self.below(most - least + 1)
         if least >= 0 or most <= 0:
             return least + n if least >= 0 else most - n
@@ -64,16 +64,16 @@ class Choices(ABC):
         return n - reach if most > reach else reach - n
 
     def pick(self, options: Sequence[T]) -> T:
-        """Earlier is simpler."""
+        """Draws one of the options, and shrinks towards the first."""
         return options[self.below(len(options))]
 
     def weighted(self, weights: Mapping[T, float]) -> T:
-        """As `pick`. If no option has any weight, they all have the same."""
+        """Draws an option by its weight. If all weights are 0, the options are equally likely."""
         odds = {n: weight for n, weight in enumerate(weights.values()) if weight}
         return list(weights)[self.below(len(weights), odds or None)]
 
     def shuffled(self, items: Iterable[T]) -> list[T]:
-        """Their own order is the simplest."""
+        """Draws a permutation, which shrinks towards the original order."""
         rest = list(items)
         if len(rest) > _MOST_PERMUTED_AT_ONCE:
             with self.group():
@@ -89,7 +89,7 @@ class Choices(ABC):
             return [item for item in items if self.chance(probability)]
 
     def generator(self) -> np.random.Generator:
-        """For the bulk of an array, which would not fit in Hypothesis's buffer."""
+        """Draws a seeded generator for an array's contents, which Hypothesis could not hold."""
         return np.random.default_rng(self.below(_SEEDS))
 
 

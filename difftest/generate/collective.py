@@ -39,7 +39,7 @@ def _mode(d: Draft, opcode: str) -> tuple[dict[str, Any], int, int]:
 
 @grouped
 def _groups(d: Draft, opcode: str, uneven: bool = False) -> tuple[dict[str, Any], int]:
-    """The attributes of some replica groups, and the devices in the first."""
+    """Draws replica groups, and returns their attributes and the size of the first in devices."""
     attributes, count, span = _mode(d, opcode)
     ids = d.shuffled(range(count)) if d.chance(0.7) else list(range(count))
     sizes = [n for n in (*range(1, count + 1), count, count // 2) if n]
@@ -220,7 +220,7 @@ def _transfer(d: Draft, _: str) -> None:
 
 
 def _offsets(d: Draft, sizes: Any, rows: int) -> Any:
-    """Places for chunks of these sizes, in any order and with gaps, that do not overlap."""
+    """Draws offsets for chunks of these sizes, in any order, with gaps and without overlap."""
     flat, offsets = sizes.ravel(), np.zeros(sizes.size, int)
     gaps, position = (
         np.diff(sorted(d.integer(0, rows - flat.sum()) for _ in flat), prepend=0),

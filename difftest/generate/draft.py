@@ -25,7 +25,7 @@ Redraw = Callable[[Choices], Array]
 GENERATORS: dict[str, StepFunction] = {}
 MOTIFS: dict[str, StepFunction] = {}
 PRODUCERS: dict[str, Callable[["Draft", str, Shape], Instruction | None]] = {}
-"""Each works backwards, from a wanted shape to an op that gives it, if there is one."""
+"""Each of these takes a wanted shape, and adds an op that gives it if there is one."""
 
 generates, motif, produces = registrar(GENERATORS), registrar(MOTIFS), registrar(PRODUCERS)
 
@@ -34,9 +34,9 @@ _SMALL_SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17)
 _THRESHOLDS = (31, 32, 33, 48, 64, 65, 100, 128, 129, 256, 257, 1024, 1025, 2048)
 _LARGE_SIZES = (1025, 4096, 4097, 8192, 8193, 16385, 32768, 32769, 65537, 1 << 20, (1 << 21) + 1)
 _FALLBACKS = ("f32", "s32", "u32", "pred", "c64")
-"""Where an op takes none of the types that were asked for."""
+"""These types are used for an op that takes none of those that were asked for."""
 _FIRST_STEP, _OVERRUN = 48, 16
-"""Instructions by which a step may exceed the budget."""
+"""The number of instructions by which a step may exceed the budget."""
 _EDGE_VALUES = 64
 _ATTEMPTS = 8
 _CHOOSY_ATTEMPTS = 2
@@ -51,9 +51,9 @@ _DISTANCES = {
 
 class Input(NamedTuple):
     values: Sequence[Array]
-    """One for each device, or one for all."""
+    """There is one value for each device, or one for all of them."""
     redraw: Redraw | None
-    """Gives another value, if the module stays valid with any such."""
+    """It draws another value, and is only set if any such value keeps the module valid."""
     is_wrapped: bool
     """Whether it is passed in a tuple."""
 
@@ -73,7 +73,7 @@ def _with_callees(ops: Sequence[Instruction]) -> list[Instruction]:
 
 
 def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
-    """The static arrays from which `x` is made, in at most this many ops."""
+    """Yields the static arrays from which `x` is computed in at most this many ops."""
     for operand in x.operands[:3] if depth and not is_marker(x) else ():
         if operand.shape.is_array and not operand.shape.dynamic:
             yield operand
@@ -82,7 +82,7 @@ def ancestors(x: Instruction, depth: int = 3) -> Iterator[Instruction]:
 
 @cache
 def _every_step(has_collectives: bool = True) -> list[str]:
-    """The simplest first."""
+    """Lists the names of all steps, the simplest first."""
     members = [name for family in FAMILIES for name in family.members.split()]
     names = dict.fromkeys(["parameter", *members, *MOTIFS, *GENERATORS])
     return [name for name in names if has_collectives or name not in COLLECTIVES]
@@ -122,18 +122,18 @@ class Draft:
         """Static arrays that later steps may use."""
         self.extra_results: list[Instruction] = []
         self.inputs: list[Input] = []
-        """One for each parameter of the entry."""
+        """There is one for each parameter of the entry."""
         self.taken: list[str] = []
         """The opcode or motif of each step."""
         self.counter: Instruction | None = None
-        """In the body of a loop, what counts its trips."""
+        """In the body of a loop, this is the loop's counter."""
 
     def allows(self, opcode: str) -> bool:
-        """Whether a habit may bring in this opcode beside those that the steps are about."""
+        """Says whether this opcode may appear beside those that the steps are about."""
         return not self.swarm.scope.ops or opcode in self.swarm.scope.ops
 
     def opcode(self, names: Sequence[str]) -> str:
-        """One of these; a rare one only in a module that is for such."""
+        """Draws one of these opcodes. A rare one is drawn only if the module allows rare ones."""
         return self.weighted({name: self.swarm.is_rare or name not in RARE_OPS for name in names})
 
     def keep(self, *values: Instruction) -> None:
@@ -152,7 +152,7 @@ class Draft:
     # Steps
 
     def _step_weights(self) -> Counter[str]:
-        """Some are the last step again, and more are of its family."""
+        """Weighs the next step, which often repeats the last one or stays in its family."""
         families, weights = self.swarm.families, Counter[str]()
         near = [family for family in families if self.taken and self.taken[-1] in family]
         for share, among in ((0.66, families), (0.22, near or families)):
@@ -204,7 +204,7 @@ class Draft:
     def _as_they_are(
         self, length: int, inputs: Sequence[Input]
     ) -> dict[Instruction, Callable[[], Instruction]]:
-        """How to come by the first instructions, and the later parameters once those are gone."""
+        """Maps the first `length` ops and the later parameters to functions that recover them."""
 
         def again(parameter: Instruction, given: Input) -> Instruction:
             self.inputs.append(given)
@@ -217,7 +217,7 @@ class Draft:
 
     @grouped
     def _step(self, choosy: bool) -> bool:
-        """The simplest is none at all, so that a shrinker can drop one in a single try."""
+        """Draws a step or none. None is simplest, so the shrinker can drop a step in one try."""
         names, weights = step_names(self.swarm.scope), self._step_weights()
         odds = {n: weights[name] for n, name in enumerate(names, 1) if name in weights}
         number = self.below(1 + len(names), odds)
@@ -225,7 +225,8 @@ class Draft:
 
     @grouped
     def steps(self, counts: Sequence[int], most: int | None = None) -> None:
-        """About as many as one of these counts. One that brings nothing rare may be drawn again."""
+        """Adds about as many steps as one of these counts. A step with nothing rare may be
+        redrawn."""
         done, attempts, choosy = 0, 0, False
         while done < (most or max(counts)):
             going_on = sum(n > done for n in counts) / max(1, sum(n >= done for n in counts))
@@ -241,7 +242,7 @@ class Draft:
     # Types and shapes
 
     def _one_of(self, names: Sequence[str], *weights: Mapping[str, float]) -> ElementType:
-        """By the first of these weights that any of them has."""
+        """Draws by the first of these tables of weights that has any of the options."""
         every = ({n: w[name] for n, name in enumerate(names) if name in w} for w in weights)
         return TYPES[names[self.below(len(names), next(filter(None, every), None))]]
 
@@ -265,7 +266,8 @@ class Draft:
     def any_element(
         self, names: Sequence[str], weights: Mapping[str, float] | None = None
     ) -> ElementType:
-        """One of these types, whether or not the swarm has it. By default a repeat weighs more."""
+        """Draws one of these types, whether or not the swarm has it. By default repeats weigh
+        more."""
         wanted, weights = self.swarm.scope.types or names, weights or Counter(names)
         options = [name for name in dict.fromkeys(names) if name in wanted] or names[:1]
         usual = {name: n for name, n in weights.items() if name in self.swarm.type_weights}
@@ -283,7 +285,7 @@ class Draft:
         return _THRESHOLDS if is_long else _SMALL_SIZES
 
     def up_to(self, most: int, likely: Iterable[int]) -> int:
-        """From 1."""
+        """Draws a size of at least 1."""
         most = max(1, min(most, self.swarm.scope.max_elements))
         return 1 + self.below(most, Counter(n - 1 for n in likely if 0 < n <= most) or {0: 1})
 
@@ -294,11 +296,11 @@ class Draft:
         return 0 if is_empty else size
 
     def long_size(self, most: int) -> int:
-        """At or just past a size where compilers change their method, if the limit allows one."""
+        """Draws a size at or just past one where compilers change method, if the limit allows."""
         return self.up_to(most, _THRESHOLDS)
 
     def room(self, usual: int = MOST_ELEMENTS) -> int:
-        """A limit on elements, raised in the modules that are about large arrays."""
+        """Returns a limit on elements, which is higher in modules that are about large arrays."""
         return min(usual * self.swarm.growth, self.swarm.scope.max_elements)
 
     def _dims(self, likely: Sequence[int | None], most: int) -> tuple[int, ...]:
@@ -368,19 +370,19 @@ class Draft:
 
     @grouped
     def splat(self, shape: Shape) -> Instruction:
-        """One value everywhere, of the sort that rewrites have a special case for."""
+        """Adds a splat of a value for which rewrites have a special case."""
         value = draw_notable(self.choices, shape.type, self.swarm.special_values, shape.dims)
         redraw = partial(draw_notable, element=shape.type, special=True)
         return self.b.broadcast(self.given([value], 0.85, redraw), shape.dims)
 
     @grouped
     def indices(self, shape: Shape, limit: int) -> Instruction:
-        """Mostly in [0, limit], and the same on every device."""
+        """Adds indices that are mostly in [0, limit], and the same on every device."""
         draw = partial(draw_indices, shape=shape, limit=limit)
         return self.given([draw(self.choices)], max(self.swarm.constant_share, 0.3), draw)
 
     def near(self, names: Iterable[str], share: float = 0.5) -> str | None:
-        """One of these opcodes that a habit may bring in; in this share, one of the swarm's own."""
+        """Draws one of these opcodes. `share` is the extra weight of the swarm's own."""
         weights = dict.fromkeys(filter(self.allows, names), 1 - share)
         own = [name for family in self.swarm.families for name in family if name in weights]
         for name in own:
@@ -389,7 +391,7 @@ class Draft:
 
     @grouped
     def produced(self, shape: Shape) -> Instruction:
-        """The result of some op, so that every operand of a step can meet every producer."""
+        """Adds some op as an operand, so that every operand of a step can meet every producer."""
         for _ in range(3):
             if (name := self.near(PRODUCERS)) and (x := PRODUCERS[name](self, name, shape)):
                 return x
@@ -397,11 +399,12 @@ class Draft:
 
     @grouped
     def source(self, shape: Shape) -> Instruction:
-        """A value that owes nothing to earlier steps."""
+        """Adds a value that depends on no earlier step."""
         return self.produced(shape) if self.chance(0.15) else self.fresh(shape)
 
     def recent(self, wanted: Callable[[Shape], bool] = lambda _: True) -> Instruction | None:
-        """A value chosen by its distance from the end, so that deleting a step disturbs little."""
+        """Picks an earlier value by its distance from the end, so deleting a step disturbs
+        little."""
         candidates = [x for x in reversed(self.pool) if wanted(x.shape)]
         distance = self.below(len(_DISTANCES[False]), _DISTANCES[self.swarm.is_chain])
         return candidates[min(distance, len(candidates) - 1)] if candidates else None

@@ -69,7 +69,7 @@ def _comparison(d: Draft, _: str, shape: Shape) -> Instruction | None:
 
 @grouped
 def _condition(d: Draft, x: Instruction, y: Instruction) -> Instruction:
-    """Often a test of the very values that it chooses between, or of their positions."""
+    """The predicate often tests the very values that it chooses between, or their positions."""
     habits, dims = {"any": 8, "both": 5, "first": 4, "positions": 3}, x.shape.dims
     habit = d.weighted(habits) if d.allows("compare") else "any"
     if habit == "both":
@@ -113,7 +113,7 @@ def _clamp(d: Draft, _: str) -> None:
 
 @grouped
 def _other_type(d: Draft, near: ElementType) -> ElementType:
-    """Often of the same sort, since only then may a conversion lose nothing."""
+    """The target is often the same kind of number, since only then may a convert be exact."""
     names = _STANDARD_TYPES if d.usually(0.7) else ARRAY_TYPES
     alike = [n for n in names if TYPES[n].is_integer == near.is_integer and n != "pred"]
     return d.element() if d.chance(0.2) else d.any_element(alike if d.chance(0.5) else names)

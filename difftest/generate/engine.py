@@ -48,7 +48,7 @@ def _possible(probability: float) -> float:
 
 
 class _DrawnChoices(Choices):
-    """With no marks, which would treble the cost of an example that is not going to be shrunk."""
+    """Draws without marks, which would treble the cost of an example that is never shrunk."""
 
     def __init__(self, data: ConjectureData) -> None:
         self._data = data
@@ -75,7 +75,7 @@ class _MarkedChoices(_DrawnChoices):
         super().__init__(data)
         self._levels = levels
         self._ahead: _Mark | None = None
-        """Read, but not yet acted on."""
+        """The mark that has been read but not yet acted on."""
 
     def _mark(self, of_draw: float, of_group: float) -> _Mark:
         if self._ahead is None:
@@ -187,7 +187,7 @@ def seeded_data(seed: int) -> ConjectureData:
 
 
 def generate(make: Callable[[Choices], T], seed: int) -> T:
-    """One example, which depends on nothing but the seed."""
+    """Returns an example that depends on nothing but the seed."""
     return seeded_data(seed).draw(ChoiceStrategy(make, choices_of=_DrawnChoices))
 
 

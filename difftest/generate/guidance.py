@@ -16,7 +16,7 @@ _BLAMABLE = ("opcodes", "types", "opcode_types", "attributes", "shapes", "group_
 _ENOUGH_BLAME = 1.5
 _ENOUGH_FAILURES = 4
 _FAILING_SHARE = 0.35
-"""Above the campaign's own share of failures."""
+"""A feature's share of failures is measured above that of the whole campaign."""
 _RARE_SHARE = 0.002
 
 
@@ -76,7 +76,7 @@ class Guidance:
         return self.refused.get(feature, 0) >= _ENOUGH_BLAME
 
     def _mostly_fails(self, feature: Feature) -> bool:
-        """Its fault has been found, and further cases would only take time from the search."""
+        """Says whether the feature fails so often that more cases would only waste time."""
         count = self.failed[feature]
         return (
             count >= _ENOUGH_FAILURES
@@ -87,14 +87,14 @@ class Guidance:
         return self._is_lacking(feature) or self._mostly_fails(feature)
 
     def lacking(self) -> list[str]:
-        """What the backend has been seen not to support."""
+        """Lists the features that the backend has been seen not to support."""
         return sorted(name for _, name in filter(self._is_lacking, self.refused))
 
     def is_rare(self, feature: Feature) -> bool:
         return self.seen[feature] <= _RARE_SHARE * self.modules
 
     def aims(self, source: random.Random) -> list[Feature]:
-        """A seldom seen opcode, or what best predicts a pass or emitter that seldom fires."""
+        """Picks a rare opcode, or the features that best predict a pass that seldom fires."""
         kind = _FIRED if self.fired_with and source.random() < 0.7 else "opcodes"
         goals = sorted(feature for feature in self.seen if feature[0] == kind)
         if not (goals := [goal for goal in goals if not self.avoids(goal)]):

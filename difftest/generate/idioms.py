@@ -58,7 +58,7 @@ def _by_rows(d: Draft, name: str) -> None:
 
 @motif("put-along-axis")
 def _put_along_axis(d: Draft, _: str) -> None:
-    """One element into each row, as in the gradient of picking each row's label."""
+    """Scatters one element into each row, as the gradient of picking each row's label does."""
     x = MotifValue(d, d.operand(NUMBER, rank=1, most=d.room(1024)))
     if not x.shape.size:
         return
@@ -136,7 +136,7 @@ def _shifted(d: Draft, name: str) -> None:
 
 @motif("top-by-sort")
 def _top_by_sort(d: Draft, _: str) -> None:
-    """The first few of an argsort."""
+    """Takes the first few indices of an argsort."""
     x = MotifValue(d, d.operand(REAL, rank=1, most=min(d.room(), 1 << 16)))
     axis, element, b = x.some_axis(), x.shape.type, Builder("before")
     arrays = [x.op, x.positions(S32, axis).op][: d.integer(1, 2)]

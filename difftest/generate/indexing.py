@@ -23,7 +23,7 @@ _INDEX_ARITHMETIC = "add add subtract multiply clamp maximum minimum remainder a
 
 @grouped
 def _indices(d: Draft, shape: Shape, limit: int) -> Instruction:
-    """Given outright, or computed from a loop's counter, an iota or an earlier value."""
+    """Draws an index that is given, or computed from a loop's counter, an iota or a value."""
     earlier = d.recent(lambda s: s.type.is_integer and s.size > 0)
     habits = {"given": 70, "splat": 8, "iota": 10, "earlier": 12, "counter": 150 * bool(d.counter)}
     habit = d.weighted(habits)

@@ -23,7 +23,7 @@ _ALGORITHMS = """f32_f32_f32 tf32_tf32_f32 tf32_tf32_f32_x3 bf16_bf16_f32 bf16_b
 
 @grouped
 def _result_type(d: Draft, element: ElementType) -> ElementType:
-    """Its own, or a wider one of its kind."""
+    """Draws the result's type, which is the operands' or a wider one of the same kind."""
     wider = [t for t in TYPES.values() if t.kind == element.kind and t.bits > max(element.bits, 8)]
     if not d.chance(0.75 if element.bits < 16 else 0.25):
         return element
@@ -77,7 +77,7 @@ def _dot_operands(
 
 @grouped
 def _dot_with(d: Draft, x: Instruction) -> tuple[Instruction, Instruction, dict[str, Any]]:
-    """Operands of which one is `x` as it is, so that its producer can be folded into the dot."""
+    """Draws operands of which one is `x` itself, so that its producer can fold into the dot."""
     dims, axes = x.shape.dims, d.shuffled(range(x.shape.rank))
     count = d.pick([1, 1, 1, 1, 1, 0, 2])
     inner, batch = axes[:count], d.subset(axes[count:], 0.3)
@@ -128,7 +128,7 @@ def _scaled_dot(d: Draft, opcode: str) -> None:
 
 @generates("dot-general")
 def _dot_general(d: Draft, opcode: str) -> None:
-    """A depth of `count` blocks, of which each side may store a part and may scale each block."""
+    """Draws a depth of `count` blocks. Each side may store only a part, and scale each block."""
     element, operands, extra = d.element("float"), [], []
     count, block, group = (d.pick(sizes) for sizes in ([1, 2, 4], [1, 2, 4], [2, 4]))
     scalings, sparsities, inner = [], [], [d.below(2), d.below(2)]
@@ -245,7 +245,7 @@ def _convolution(d: Draft, opcode: str) -> None:
 
 
 def _dominant_matrices(d: Draft, element: ElementType) -> Instruction:
-    """Hermitian and well conditioned, but for noise in one triangle, which must not be read."""
+    """Draws a well conditioned Hermitian matrix, with noise in the triangle that is not read."""
     order, generator = (
         d.size(min(d.room(40), 130) if d.chance(0.2) or d.swarm.growth > 1 else 8),
         d.choices.generator(),

@@ -39,7 +39,7 @@ class _Course(NamedTuple):
 
 @grouped
 def _course(d: Draft, element: ElementType) -> _Course:
-    """Mostly plain counting; also odd strides, limits between two steps, and wrapping around."""
+    """Draws a counter. Some have odd strides, limits between two steps, or wrap around."""
     least, greatest = element.limits if element.is_integer else (-(1 << 20), 1 << 20)
 
     def wrapped(value: int) -> int:
@@ -83,7 +83,7 @@ def _condition(
 
 
 def _row_by_row(body: Draft, counter: Instruction, x: Instruction) -> Instruction:
-    """As a scan does: rewrites the row of `x` that the counter picks."""
+    """Rewrites the row of `x` that the counter picks, as a scan does."""
     b, axis = body.b, body.below(x.shape.rank)
     zero = b.constant(0, counter.shape.type)
     starts = [counter if n == axis else zero for n in range(x.shape.rank)]

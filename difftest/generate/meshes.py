@@ -33,13 +33,13 @@ def _device_order(choices: Choices, devices: int) -> list[int]:
 
 @dataclass
 class Meshes:
-    """Those of one module, and how its shardings are spelled."""
+    """The meshes of one module, and how its shardings are spelled."""
 
     choices: Choices
     by_name: dict[str, Mesh]
     is_shardy: bool
     uneven_weight: float
-    """Of a split that does not divide its dimension."""
+    """The weight of a split that does not divide its dimension."""
 
     @staticmethod
     def draw(choices: Choices, devices: int) -> "Meshes":
@@ -58,7 +58,7 @@ class Meshes:
         return self.by_name[MESH_NAMES[0]]
 
     def spec(self, axes: Sequence[tuple[str, int]], dims: Sequence[int], is_even: bool) -> Spec:
-        """Each axis splits one dimension or, more simply, none."""
+        """Draws a sharding in which each axis splits one dimension, or none."""
         spec: list[list[tuple[str, int]]] = [[] for _ in dims]
         with self.choices.group():
             for axis in self.choices.shuffled(axes):

@@ -17,7 +17,7 @@ def _activations(d: Draft, rank: int = 0, most: int = 4096) -> MotifValue:
 
 
 def _tile_size(d: Draft) -> int:
-    """A matrix's side: often a whole number of the tiles that matrix units work on."""
+    """Draws a matrix's side, which is often a multiple of a matrix unit's tile."""
     return 8 * d.pick([1, 2, 2, 3, 4, 8]) if d.chance(0.5) else d.size(min(d.room(65), 257))
 
 

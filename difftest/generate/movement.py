@@ -36,7 +36,7 @@ def _refactored(d: Draft, size: int) -> list[int]:
 
 @grouped
 def _regrouped(d: Draft, shape: Shape) -> list[int]:
-    """As programs mostly reshape: a unit dimension more or less, two merged, or one split."""
+    """Reshapes as programs do: adds or drops a unit dimension, merges two, or splits one."""
     dims, habit = list(shape.dims), d.pick(["unit", "merge", "split", "any"])
     axis = d.below(len(dims) or 1)
     if habit == "unit" and 1 in dims and d.chance(0.6):
@@ -250,7 +250,7 @@ def _padded(d: Draft, _: str, shape: Shape) -> Instruction | None:
 
 @grouped
 def _pieces(d: Draft, x: Instruction, axis: int) -> list[Instruction]:
-    """`x` cut up along an axis, with some pieces overlapping, strided or out of order."""
+    """Cuts `x` along an axis, with some pieces overlapping, strided or out of order."""
     size = x.shape.dims[axis]
     cuts = sorted({0, size, *(d.integer(0, size) for _ in range(d.integer(1, 3)))})
     pieces = []

@@ -27,7 +27,7 @@ _ATTEMPTS = 30
 _MOST_TRIPS = 64
 _SEEDS = 1 << 16
 _DROPPED_ATTRIBUTES = ("unique_indices", "indices_are_sorted", "sharding", "backend_config")
-"""Promises that an edit may break, and what ties an op to its place in the whole module."""
+"""An edit may break these promises, or they tie an op to its place in the whole module."""
 
 Edit = Callable[[Draft, Instruction, list[Instruction]], Instruction | None]
 
@@ -66,7 +66,7 @@ class Original:
         )
 
     def window(self, choices: Choices) -> Module:
-        """An instruction and its nearest producers. What they take becomes parameters."""
+        """Extracts an instruction and its nearest producers. Their operands become parameters."""
         # A small module, such as a compiler's own test, is about all that it has.
         last = len(self._places) - 1
         is_whole = choices.chance(0.7 * (last < _WINDOW_SIZES[-1] // 2))
@@ -95,7 +95,7 @@ def _is_result(op: Instruction) -> bool:
 
 
 def _programs(computation: Computation) -> list[Computation]:
-    """It, and the bodies and branches within it; not reducers and the like."""
+    """Returns the computation with its loop bodies and branches, but not its reducers."""
     inner = [
         callee
         for op in computation.instructions
@@ -113,7 +113,7 @@ def _elements(module: Module) -> int:
 
 
 def _within(module: Module, limit: int, choices: Choices) -> Module:
-    """With its largest sizes cut down. Raises if they then do not fit together."""
+    """Cuts the module's largest sizes down, and raises an error if they no longer fit."""
     while _largest_array(module) > limit:
         old, before = sizes_in(module)[0], _elements(module)
         module = resized(module, old, choices.pick([n for n in (1, 4, 8, 17, 33) if n < old][-3:]))
@@ -223,7 +223,7 @@ def _attempt(choices: Choices, original: Original, scope: Scope, guidance: Guida
 def draw_mutant(
     choices: Choices, original: Original, scope: Scope, guidance: Guidance | None = None
 ) -> Generated:
-    """A variation that the reference can run, in a few trips of any loop."""
+    """Draws a variation that the reference can run within a few trips of any loop."""
     scope, reason = scope._replace(devices=original.devices), None
     for _ in range(_ATTEMPTS):
         try:

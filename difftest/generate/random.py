@@ -32,7 +32,7 @@ def _rng_bit_generator(d: Draft, opcode: str) -> None:
 
 @generates("rng")
 def _rng(d: Draft, opcode: str) -> None:
-    """The values are not specified, so what goes on is whether they are in range."""
+    """The values are not specified, so later steps use only whether they are in range."""
     if not d.may_communicate:  # Its state is an effect, which an uncertain branch must not have.
         return
     shape, start = (

@@ -23,7 +23,7 @@ NOT_GENERATED = {
 
 MOST_STEPS = 12
 _STEP_COUNTS = (1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8, MOST_STEPS)
-"""Mostly few: each further op may hide a wrong value, and widens the bounds."""
+"""Most modules have few steps, since each op may hide a wrong value and widens the bounds."""
 _MOST_HUGE_STEPS = 2
 _MOST_RESULTS = 6
 
@@ -43,7 +43,7 @@ class Generated(NamedTuple):
         return [tuple(argument(given, n) for given in self.inputs) for n in range(self.devices)]
 
     def with_other_inputs(self, seed: int) -> "Generated":
-        """Rich in special values. Another run costs far less than another compile."""
+        """Redraws the inputs, rich in special values. A run costs far less than a compile."""
 
         def other(given: Input) -> Input:
             if not given.redraw:
@@ -98,7 +98,7 @@ def _header(d: Draft, parameters: Sequence[Shape], result: Shape) -> dict[str, A
 
 @grouped
 def chosen_results(d: Draft) -> list[Instruction]:
-    """What nothing uses, and now and then a value that is used, an argument, or one twice."""
+    """Picks the results: all unused values, and at times a used one, an argument or a repeat."""
     used = {x for op in d.b.instructions for x in op.operands}
     also = d.subset(filter(used.__contains__, d.pool), 0.03 if d.swarm.is_chain else 0.2)
     results = [x for x in dict.fromkeys(d.pool) if x not in used or x in also]
@@ -110,7 +110,7 @@ def chosen_results(d: Draft) -> list[Instruction]:
 
 
 def finished(d: Draft, results: Sequence[Instruction], name: str) -> Generated:
-    """The entry that has been drafted, with some layouts and aliases."""
+    """Makes a module of the drafted entry, with some layouts and aliases."""
     entry = d.finish(d.b.one_or_tuple(results))
     header = _header(d, [p.shape for p in entry.parameters], entry.root.shape)
     motifs = [step for step in d.taken if step in MOTIFS]
@@ -134,5 +134,5 @@ def draw_module(
 
 
 def numbered_example(seed: int, number: int, scope: Scope) -> Example:
-    """The nth module of a seed, unsteered. It needs no earlier one."""
+    """Returns the nth unsteered module of a seed, without drawing the earlier ones."""
     return draw_module(SeededChoices(f"{seed}/{number}"), scope).example()

@@ -45,7 +45,7 @@ def reducer(d: Draft, opcodes: Sequence[str], types: Sequence[ElementType]) -> C
 
 @grouped
 def init_for(d: Draft, opcode: str, element: ElementType) -> Instruction:
-    """Usually the op's identity."""
+    """Draws an initial value, which is usually the op's identity."""
     if d.chance(0.12):
         return d.like(Shape(element))
     value = {"multiply": 1, "maximum": -math.inf, "minimum": math.inf, "and": -1}.get(opcode, 0)

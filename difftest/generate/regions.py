@@ -60,7 +60,7 @@ def _along(d: Draft, opcode: str, x: Instruction, groups: list[list[int]]) -> In
 def _body(
     d: Draft, name: str, shapes: Sequence[Shape], mesh: Mesh, manual: list[str], varying: set[str]
 ) -> Computation:
-    """Leaves in `varying` the axes along which devices may have different results."""
+    """Adds steps, and leaves in `varying` the axes along which devices' results may differ."""
     inner, is_whole = d.inner(name, may_communicate=False), len(manual) == len(mesh.axes)
     arguments = [inner.b.parameter(shape) for shape in shapes]
     inner.keep(*arguments)
@@ -119,7 +119,7 @@ def _left(b: Builder, meshes: Meshes, x: Instruction, spec: Spec, manual: list[s
 
 @grouped
 def manual_region(d: Draft, meshes: Meshes) -> None:
-    """Its result is said to be replicated only along the axes where it is."""
+    """The region's result is declared replicated only along the axes where it really is."""
     b, mesh = d.b, meshes.first
     axes = list(mesh.axes)
     if meshes.is_shardy and axes[1:] and d.chance(0.2):

@@ -17,7 +17,7 @@ _REPEATABLE = ELEMENTWISE | frozenset(
 
 @grouped
 def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
-    """An elementwise op on `x` and, if it takes two, a notable value; if that keeps the shape."""
+    """Applies an elementwise op to `x`, and to a notable value if the op takes two operands."""
     kinds = UNARY_KINDS.get(opcode) or BINARY_KINDS.get(opcode, "")
     if x.shape.type.kind not in kinds or len(siblings(opcode, x.shape.type)) < 2:
         return None
@@ -27,7 +27,7 @@ def applied(d: Draft, opcode: str, x: Instruction) -> Instruction | None:
 
 
 def computed(d: Draft, x: Instruction) -> Instruction:
-    """`x`, or one op on it if it is given outright: only what is computed has memory to reuse."""
+    """Returns `x`, or an op on it if it is an input, since only a computed buffer is reused."""
     opcodes = list(filter(d.allows, ["add", "subtract", "negate", "not"]))
     if x.opcode not in ("parameter", "constant") or not opcodes:
         return x
@@ -48,7 +48,7 @@ def _variation(d: Draft, x: Instruction) -> Instruction | None:
 
 
 def _echo(d: Draft, x: Instruction) -> Instruction | None:
-    """The op that made `x` again, with one operand changed."""
+    """Repeats the op that made `x`, with one operand changed."""
     if x.opcode not in _REPEATABLE or any(operand.shape.dynamic for operand in x.operands):
         return None
     operands = list(x.operands)
@@ -62,7 +62,7 @@ def _echo(d: Draft, x: Instruction) -> Instruction | None:
 
 
 def _mirror(d: Draft, x: Instruction) -> Instruction | None:
-    """The same elements in another order, so that one array is read in two ways at once."""
+    """Reorders the elements of `x`, so that one array is read in two ways at once."""
     dims, order = x.shape.dims, d.shuffled(range(x.shape.rank))
     if d.allows("transpose") and order != sorted(order) and tuple(dims[n] for n in order) == dims:
         return d.b.transpose(x, order)
@@ -81,5 +81,5 @@ _HABITS: dict[Callable[[Draft, Instruction], Instruction | None], int] = {
 
 @grouped
 def partner(d: Draft, x: Instruction) -> Instruction:
-    """A value of the shape of `x`: often `x` itself, what it came from, or one made alike."""
+    """Draws a value shaped like `x`: often `x` itself, its source, or a value made alike."""
     return d.weighted(_HABITS)(d, x) or d.like(x.shape)

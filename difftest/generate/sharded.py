@@ -27,7 +27,7 @@ from .regions import manual_region
 from .swarm import Scope, draw_swarm
 
 SHARDED_ELEMENTS = 1 << 14
-"""The default limit of a campaign. A partitioner goes by tiles, and not by how large they are."""
+"""A campaign's default limit. It is small because tile sizes matter little to a partitioner."""
 _STEP_COUNTS = (1, 1, 2, 2, 2, 3, 3, 4, 6)
 _MOVING = """reshape transpose broadcast reverse iota, slice pad concatenate reverse, dynamic-slice
 dynamic-update-slice, gather scatter, reduce, reduce-window select-and-scatter, dot, convolution,
@@ -47,7 +47,7 @@ class _GlobalDraft(Draft):
 
 
 def _of_global_arrays(computation: Computation) -> set[Instruction]:
-    """Those of a computation and of its loops, branches and calls, but not of its reducers."""
+    """Returns the instructions of a computation and its loops, branches and calls."""
     found = set(computation.instructions)
     for op in computation.instructions:
         if op.opcode in ("while", "conditional", "call"):
@@ -66,7 +66,8 @@ class _Annotator:
         self.latest: dict[int, tuple[str, Spec]] = {}
 
     def _placement(self, dims: Sequence[int], is_even: bool) -> tuple[str, Spec]:
-        """Often that of the last array of this rank, so that an op can leave its data in place."""
+        """Draws a sharding, often that of the last array of this rank, so that data can stay
+        put."""
         by_name = self.meshes.by_name
         if not is_even and (like := self.latest.get(len(dims))) and self.choices.chance(0.4):
             return like
@@ -75,7 +76,7 @@ class _Annotator:
         return self.latest[len(dims)]
 
     def _argument(self, b: Builder, op: Instruction) -> tuple[Instruction, float]:
-        """With the chance that a constraint follows it."""
+        """Returns a parameter, perhaps sharded, and the chance that a constraint follows it."""
         if not self.choices.chance(0.9):
             return b.adopt(op), 0.5
         # Shardy takes only arguments that their shardings divide.
@@ -135,7 +136,7 @@ def draw_sharded(
     step_counts: Sequence[int] = _STEP_COUNTS,
     max_steps: int = MOST_STEPS,
 ) -> Generated:
-    """For `scope.devices` devices. It takes one list of arguments, and is always sharded."""
+    """Draws a sharded module for `scope.devices` devices, with one list of arguments."""
     meshes, odds = Meshes.draw(choices, scope.devices), choices.odds
     if not aims and odds.random() < 0.7:
         aims = [("opcodes", name) for name in odds.choice(_MOVING).split()]

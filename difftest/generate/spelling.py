@@ -16,7 +16,7 @@ _FIRST_PATTERN = 2 * (_WHOLE + len(_NON_FINITE))
 
 
 def _rank(x: Array, element: ElementType) -> int:
-    """Its place in the order 0, -0, 1, -1, 2, …, inf, NaN, and then the others by their bits."""
+    """Ranks a value in the order 0, -0, 1, -1, 2, …, inf, NaN, and then others by their bits."""
     if not element.is_float:
         value = int(x)
         return 2 * abs(value) - (value > 0) if element.kind == "signed" else value
@@ -43,7 +43,7 @@ def _of_rank(rank: int, element: ElementType) -> Array:
 
 
 def _notable_places(flat: Array) -> list[int]:
-    """Those likeliest to matter, the likeliest first."""
+    """Lists the elements that are likeliest to matter, the likeliest first."""
     if flat.size <= _MOST_SPELLED:
         return list(range(flat.size))
     wide = flat.astype(np.float64)

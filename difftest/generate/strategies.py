@@ -111,7 +111,7 @@ def shapes(
 
 
 def _argument(choices: Choices, leaf: Shape, role: Role, made_up: Any, special: bool) -> Any:
-    """Any value, unless the module promises something of it or may need it to end a loop."""
+    """Draws any value, unless the module promises something of it or a loop's end needs it."""
     is_whole = leaf.is_array and not (leaf.type.is_float or leaf.type.is_complex)
     if not leaf.is_array or role.distinct or role.ascending or role.solved or role.counts_up:
         return made_up

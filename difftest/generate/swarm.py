@@ -20,7 +20,7 @@ NUMBER = "signed unsigned float"
 INTEGER = "signed unsigned"
 
 MOST_ELEMENTS = 4096
-"""In most modules."""
+"""Most modules have no larger array."""
 SIMULATED_ELEMENTS = 1 << 17
 """The default limit, which keeps a check on the PTX simulator to seconds."""
 NATIVE_ELEMENTS = 1 << 23
@@ -35,7 +35,7 @@ class Family(NamedTuple):
 
     weight: float
     kinds: str
-    """The kinds of element that suit it."""
+    """The kinds of element that suit the family."""
     members: str
 
 
@@ -122,20 +122,20 @@ class Swarm:
     """Opcodes and motifs."""
     types: list[ElementType]
     type_weights: Mapping[str, float]
-    """For a type that is not one of `types`, such as the target of a conversion."""
+    """The weights for a type outside `types`, such as the target of a conversion."""
     operand_habits: Mapping[str, float]
-    """The weight of each way to come by a further operand."""
+    """The weight of each way to get a further operand."""
     is_chain: bool
     """Each step takes the last one's result, which is what peephole rewrites look for."""
     special_values: bool
     tiny_arrays: bool
     budget: int
-    """Instructions. Compile time grows with them, and small modules find as much for less."""
+    """The budget of instructions. Small modules find as many faults, and compile sooner."""
     constant_share: float
     slip_share: float
-    """Of the ops in a motif, those that are made slightly different."""
+    """The share of a motif's ops that are made slightly different."""
     sizes: list[int] = field(default_factory=list)
-    """Those drawn so far. Equal sizes let a mix-up of dimensions go unnoticed by shape checks."""
+    """The sizes drawn so far. Reusing them lets a mix-up of dimensions get past shape checks."""
 
     channels: int = 0
 
@@ -150,7 +150,7 @@ class Swarm:
 
 @cache
 def siblings(opcode: str, element: ElementType) -> list[str]:
-    """The elementwise opcodes of its families that could stand in its place."""
+    """Returns the elementwise opcodes of the same families that could replace this one."""
     table = UNARY_KINDS if opcode in UNARY_KINDS else BINARY_KINDS
     retyping = {"is-finite", "complex", *(("abs", "real", "imag") if element.is_complex else ())}
     if opcode not in table or opcode in retyping:
@@ -162,7 +162,7 @@ def siblings(opcode: str, element: ElementType) -> list[str]:
 def _families(
     source: random.Random, scope: Scope, guidance: Guidance, motifs: Collection[str], is_rare: bool
 ) -> tuple[list[list[str]], str]:
-    """Some members of a few families, and the kinds of element that suit the first."""
+    """Draws some members of a few families, and the kinds of element that suit the first."""
 
     def wanted(names: Collection[str]) -> list[str]:
         if scope.ops:

@@ -109,7 +109,7 @@ class MotifValue:
         return self.of(self.d.b.op("concatenate", self.op, other.op, dimensions=[axis]))
 
     def spread(self, dims: Sequence[int], axes: Sequence[int]) -> "MotifValue":
-        """A broadcast. A slip lays it along other axes of the same sizes, if there are any."""
+        """Broadcasts the value. A near miss lays it along other axes of the same sizes."""
         others = self.d.shuffled(range(len(dims)))[: len(axes)]
         if self.slips() and [dims[axis] for axis in others] == list(self.dims):
             axes = others
@@ -131,6 +131,6 @@ class MotifValue:
         return self.another([self.dims[axis]]).spread(self.dims, [axis])
 
     def some_axis(self) -> int:
-        """Mostly the last."""
+        """Draws an axis, which is mostly the last."""
         rank = self.shape.rank
         return rank - 1 if self.d.usually(0.75) else self.d.below(rank)

@@ -8,7 +8,7 @@ from ...ir.ops import RULES
 from ..transform.surgery import is_in_flight
 
 WHOLE_STEP = 256
-"""More ops than any step has."""
+"""This is more ops than any step has."""
 
 
 def _is_given(op: Instruction) -> bool:
@@ -21,7 +21,7 @@ def _is_plain(shape: Shape) -> bool:
 
 
 def _in_order(ops: Sequence[Instruction]) -> Iterator[tuple[Instruction, Sequence[Instruction]]]:
-    """Each op that could end a step, after those that it calls, with the ops beside it."""
+    """Lists each op that could end a step, callees first, with the ops of its computation."""
     for op in ops:
         for callee in op.called:
             yield from _in_order(callee.instructions)
@@ -31,7 +31,7 @@ def _in_order(ops: Sequence[Instruction]) -> Iterator[tuple[Instruction, Sequenc
 
 
 def part_of(added: Sequence[Instruction], end: int, length: int) -> list[Instruction] | None:
-    """The ops up to the one at `end`, at most `length` of them. None stands for the whole step."""
+    """Keeps at most `length` ops, up to the one at `end`. None stands for the whole step."""
     if min(end, length) == WHOLE_STEP or min(end, length) >= len(order := list(_in_order(added))):
         return None
     inside = (x for op in added for x in (op, *(y for c in op.called for y in c.walk())))

@@ -3,11 +3,11 @@
 from ...ir.types import TYPES
 
 COMMON_TYPES = {"f32": 8, "s32": 6, "pred": 1, "bf16": 2.5, "f16": 1.5, "u32": 2, "s8": 2, "u8": 2}
-"""Each with its weight."""
+"""The common types, each with its weight."""
 _WIDE_TYPES = {"f64": 3, "s64": 3, "u64": 2, "s16": 2, "u16": 1, "c64": 3, "c128": 1}
 ALL_TYPES = COMMON_TYPES | _WIDE_TYPES
 ALL_TYPES |= {name: 0.6 for name, t in TYPES.items() if t.is_array and name not in ALL_TYPES}
-"""The weights in a module that may have any. The simplest type comes first."""
+"""The weights in a module that may have rare types. The simplest type comes first."""
 
 RARE_OPS = frozenset(
     """add-dependency after-all async-done async-start async-update batch-norm-grad
@@ -15,7 +15,7 @@ RARE_OPS = frozenset(
     dynamic-reshape exp2 fft fma fusion get-dimension-size imag log2 map mulhi ragged-dot real rng
     rng-bit-generator scaled-dot scan set-dimension-size shuffle stochastic-convert""".split()
 )
-"""Those that such programs seldom have as they are exported, or that need a rare type."""
+"""The ops that exported programs seldom have, or that need a rare type."""
 
 RARE_SHARE = 0.15
-"""Of the modules, those that may have the other types and the rare ops, unless the user says."""
+"""The default share of modules that may have rare types and ops."""

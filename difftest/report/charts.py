@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def _round_up(value: float) -> float:
-    """To an even number, whose half makes a whole label."""
+    """Rounds up to an even number, so that half of it is a whole label."""
     power = 10 ** math.floor(math.log10(max(value, 2)))
     return next(n * power for n in (1, 2, 4, 6, 8, 10) if n * power >= max(value, 2))
 
@@ -59,7 +59,7 @@ def over_time(title: str, points: Sequence[tuple[float, float]], seconds: float)
 
 
 def coverage_table(coverage: Mapping[str, Mapping[str, int]]) -> Markup:
-    """The modules that had each opcode with each type of result."""
+    """Tabulates the modules that had each opcode with each type of result."""
     opcodes, pairs = coverage.get("opcodes", {}), coverage.get("opcode_types", {})
     types = [name for name in TYPES if name in coverage.get("types", {})]
     most = max(pairs.values(), default=1)

@@ -25,7 +25,7 @@ _LEGEND = {
 
 class Conformance(NamedTuple):
     backend: str
-    """With its own options, as it was given."""
+    """The backend's name and options, as the user gave them."""
     device: str
     outcomes: Sequence[Outcome]
 
