@@ -16,6 +16,8 @@ FAMILIES = {"generated": 30, "motif": 25, "model": 20, "net": 25}
 _TYPES = ("f32", "bf16", "f16")
 _MOST_ELEMENTS = 1024
 _MOST_INSTRUCTIONS = 250
+_ONLY_IN_F32 = ("cg_solver",)
+"""In a narrow type it does not converge, and one trial then costs as much as a hundred others."""
 
 
 class Program(NamedTuple):
@@ -48,6 +50,8 @@ def _model(number, type_name):
     """A bundled model with this type for f32, or as it is if it does not work in that type."""
     (name, case), dtype = _models()[number], ir.element_type(type_name).dtype
     given = case.device_args[0]
+    if name in _ONLY_IN_F32:
+        return name, case.module, [given]
     try:
         module = ir.parse(str(case.module).replace("f32[", f"{type_name}["))
         args = [x.astype(dtype) if x.dtype == np.float32 else x for x in given]

@@ -74,11 +74,11 @@ class _CoverageInterpreter(Interpreter):
     found: Coverage = field(default_factory=Coverage)
     most_work: float = np.inf
     _path: Site = ()
-    _calls: int = 0
+    _trips_made: int = 0
 
-    def call(self, computation: Any, arguments: Sequence[Any]) -> Any:
-        self._calls += bool(self._path) and computation is self._path[-1].attr("body")
-        return super().call(computation, arguments)
+    def run_trip(self, op: Instruction, state: Any) -> Any:
+        self._trips_made += 1
+        return super().run_trip(op, state)
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         found, site = self.found, (*self._path, op)
@@ -96,10 +96,10 @@ class _CoverageInterpreter(Interpreter):
         return result
 
     def _enter(self, site: Site, operands: Sequence[Any]) -> Any:
-        op, calls = site[-1], self._calls
-        self._path, self._calls = site, 0
+        op, outer_trips = site[-1], self._trips_made
+        self._path, self._trips_made = site, 0
         result = super().apply(op, operands)
-        self._path, self._calls, trips = site[:-1], calls, self._calls
+        self._path, self._trips_made, trips = site[:-1], outer_trips, self._trips_made
         self.found.longest_loop = max(self.found.longest_loop, trips)
         if site not in self.decisions:
             return result

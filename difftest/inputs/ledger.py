@@ -86,7 +86,7 @@ class Ledger:
         others_are_free = not any(self._is_stuck(x) for x in tests if not x.is_guard)
         return decision.is_guard or (any(x.is_guard for x in tests) and others_are_free)
 
-    def _is_excused(self, analysis: Decisions, decision: Decision) -> bool:
+    def is_excused(self, analysis: Decisions, decision: Decision) -> bool:
         stuck = [x for x in analysis.tests_of(decision) if self._is_stuck(x)]
         at_thresholds = stuck and all(x.is_guard or self._is_at_threshold(x) for x in stuck)
         return self.is_guard(analysis, decision) or bool(at_thresholds)
@@ -94,7 +94,7 @@ class Ledger:
     def unreached(self) -> list[Unreached]:
         found = []
         for analysis, decision, need in self.unmet():
-            is_excused = self._is_excused(analysis, decision)
+            is_excused = self.is_excused(analysis, decision)
             if not (
                 is_excused and self._has(decision.site, need.outcomes, Clarity.NON_FINITE_ARGUMENTS)
             ):
@@ -107,7 +107,7 @@ class Ledger:
 
     def affected_results(self) -> set[int]:
         """The arrays of the result that are lifeless, or that unreached code may affect."""
-        unmet = (x for analysis, x, _ in self.unmet() if not self._is_excused(analysis, x))
+        unmet = (x for analysis, x, _ in self.unmet() if not self.is_excused(analysis, x))
         masks = {decision.sources for decision in unmet}
         results = enumerate(self.analyses[0].result_sources)
         # An array that depends on a decision depends on all that decision's sources.

@@ -238,7 +238,9 @@ class DrawSearch:
     def _needs(self) -> list[tuple[int, list[Decision]]]:
         """Each target has the mask of the arrays that may affect it, and the tests behind it."""
         ledger = self.ledger
-        unmet = ((a, x) for a, x, _ in ledger.unmet() if not ledger.is_guard(a, x))
+        is_early = self._spent < _WORK_FOR_NEEDS / 10 and self._runs < _RUNS_FOR_NEEDS[1] / 5
+        is_given_up = ledger.is_guard if is_early else ledger.is_excused
+        unmet = ((a, x) for a, x, _ in ledger.unmet() if not is_given_up(a, x))
         targets = [(x.sources, analysis.tests_of(x)) for analysis, x in unmet]
         return targets + [(-1, self._own.tests_behind(n)) for n in ledger.lifeless()]
 

@@ -104,6 +104,8 @@ class _Checker:
     against: Module | None
     names: Sequence[str]
     is_large: bool = False
+    _spare_work: float = 0.05
+    """Thorough checks of draws that coverage does not need stop at this much of `Coverage.work`."""
     _ahead: tuple[DeviceArgs, Check] | None = None
 
     def _prepared(self, device_args: DeviceArgs, policy: Policy) -> Check:
@@ -125,19 +127,19 @@ class _Checker:
         return check
 
     def later_verdict(self, draw: Draw, is_needed: bool) -> Verdict:
-        """Most draws pass a quick check. Any other gets the caller's own policy."""
+        """Most draws are settled by a quick check, and only the others get a thorough one."""
         policy = replace(self.policy, repeat=1, blame=Blame.BRIEF)
         # A large module's bounds are worked out only where they help, and only at full effort.
-        quick = (
-            policy if self.is_large else replace(policy, effort=min(policy.effort, Effort.QUICK))
-        )
-        verdict = self.check(draw, quick).verdict()
-        if verdict.failure:
-            return min(
-                concluded(self.check(draw, self.policy)), verdict, key=lambda x: not x.failure
-            )
-        if verdict.verdict != "inconclusive" or not is_needed:
+        effort = policy.effort if self.is_large else min(policy.effort, Effort.QUICK)
+        verdict = concluded(self.check(draw, replace(policy, effort=effort)))
+        if verdict.failure or _is_off(verdict):
+            again = concluded(self.check(draw, self.policy if verdict.failure else policy))
+            return verdict if verdict.failure and not again.failure else again
+        if verdict.verdict != "inconclusive" or effort is policy.effort:
             return verdict
+        if not is_needed and draw.coverage.work > self._spare_work:
+            return verdict
+        self._spare_work -= draw.coverage.work
         return concluded(self.check(draw, policy))
 
 
@@ -170,9 +172,10 @@ def check_made_up(
     doubt: tuple[Verdict, DeviceArgs] | None = None
     for draw in search.others(0 if policy.has_tolerance else rounds):
         doing(f"checking made-up inputs with {draw.description}")
+        is_needed = bool(verdict) and not doubt and search.ledger.meets_a_need(draw)
         try:
             with limits(max_loop_trips=64 + 8 * draw.coverage.longest_loop):
-                found = checker.later_verdict(draw, bool(verdict) and not doubt)
+                found = checker.later_verdict(draw, is_needed)
         except ExecutionError:
             continue
         if found.failure or _is_off(found):
