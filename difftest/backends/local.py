@@ -18,6 +18,7 @@ from ...ir import InputError, Module, UnsupportedError, parse
 from ...ir.devices import is_sharded
 from ...ir.outputs import write_output
 from ..bounds import Profile
+from ..bounds.profile import CUDA_ULPS
 from .base import Backend, DeviceArgs, Traits, split_names
 from .options import checked_truth
 from .plans import draw_options
@@ -70,6 +71,13 @@ class _AfterPasses(ReferenceBackend):
 
 
 _SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version", "approximation_seed")
+# CUDA's table was measured on real cards. A drawn `.approx` result may err by up to 2 ULPs more than
+# theirs, and these functions pass that on.
+_WITH_DRAWN_APPROXIMATIONS = CUDA_ULPS | {
+    f"{name} {element}": CUDA_ULPS[name] + 2
+    for name in "atanh cbrt cosh exp2 exponential rsqrt sinh tanh".split()
+    for element in ("f32", "f16", "bf16")
+}
 
 
 @dataclass
@@ -101,6 +109,8 @@ class GpuBackend:
             online_softmax=self.options.get("attention") in (None, "online"),
             fp8_sums=partial(may_use_fp8, setting=True) if self.options.get("fp8") else None,
         )
+        if self.options.get("simulator_approximation_seed") is not None:
+            self.profile = replace(self.profile, ulps=_WITH_DRAWN_APPROXIMATIONS)
 
     def _device(self) -> gpu.Device:
         given = self.options.get("device")

@@ -6,7 +6,8 @@ It checks bounds, alignment, uninitialised reads, races and barriers. It says no
 from .budget import Budget
 from .checks.peers import Clock, peer_history
 from .counters import Counters
-from .engine.memory import Allocation, Pointer, PointerTable, TensorMap
+from .engine.memory import Allocation, Pointer, PointerTable
+from .engine.tensor_maps import TensorMap
 from .errors import BudgetError, PtxError, PtxPlace, PtxSource, SanitizerError
 from .launching import launch
 from .ptx.parser import parse_ptx

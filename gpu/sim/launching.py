@@ -16,9 +16,17 @@ from .checks.stray_reads import StrayReads, tolerating
 from .checks.uninitialised import UninitialisedCheck
 from .counters import Counters, Profiler
 from .engine.events import LaunchEnd
-from .engine.memory import GLOBAL_SHIFT, Allocation, MemoryRegion, Pointer, PointerTable, TensorMap
+from .engine.memory import (
+    GLOBAL_SHIFT,
+    MOST_IN_CLUSTER,
+    Allocation,
+    MemoryRegion,
+    Pointer,
+    PointerTable,
+)
 from .engine.scheduler import Execution
 from .engine.state import LaunchState, Threads
+from .engine.tensor_maps import TensorMap
 from .errors import SanitizerError
 from .ptx.program import Function, PtxModule
 
@@ -29,7 +37,6 @@ _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227
 """The most shared memory that a block can opt in to, from each compute capability on."""
 
 Argument = Pointer | PointerTable | TensorMap | np.generic | bytes
-_TENSOR_MAP_BYTES = 128
 
 
 def _refusal(message: str) -> SanitizerError:
@@ -43,7 +50,7 @@ def _three(extent: int | Sequence[int]) -> tuple[int, int, int]:
 
 def _bind(
     kernel: Function, arguments: Sequence[Argument]
-) -> tuple[dict[int, MemoryRegion], dict[str, Any], dict[str, tuple[TensorMap, int]]]:
+) -> tuple[dict[int, MemoryRegion], dict[str, Any]]:
     regions: dict[int, MemoryRegion] = {}
 
     def address(argument: Pointer | PointerTable, name: str) -> int:
@@ -66,11 +73,10 @@ def _bind(
             "launch",
             f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}",
         )
-    parameters, tensor_maps = {}, {}
+    parameters = {}
     for n, (parameter, argument) in enumerate(zip(kernel.parameters, arguments, strict=True)):
         if isinstance(argument, TensorMap):
-            tensor_maps[parameter.name] = argument, place(argument.pointer, f"argument {n}")
-            argument = bytes(_TENSOR_MAP_BYTES)
+            argument = argument.encoded(place(argument.pointer, f"argument {n}"))
         elif isinstance(argument, Pointer | PointerTable):
             argument = np.uint64(address(argument, f"argument {n}"))
         value = argument.tobytes() if isinstance(argument, np.generic) else argument
@@ -88,7 +94,7 @@ def _bind(
             and region.start < w.start + w.size
             for w in writable
         )
-    return regions, parameters, tensor_maps
+    return regions, parameters
 
 
 class _CheckedRun:
@@ -115,7 +121,8 @@ class _CheckedRun:
 
     def in_chunks(self) -> None:
         state = self.state
-        blocks, step = math.prod(state.grid), max(1, CHUNK_THREADS // math.prod(state.block))
+        blocks, size = math.prod(state.grid), math.prod(state.cluster)
+        step = size * max(1, CHUNK_THREADS // (size * math.prod(state.block)))
         budget, spent_before = state.budget, state.budget.spent
         for first in range(0, blocks, step):
             if first:  # Blocks do much the same, so a hopeless launch is known early.
@@ -126,10 +133,12 @@ class _CheckedRun:
     def beside_peers(
         self, clock: Clock, pause: Callable[[], None], schedule: random.Random | None
     ) -> None:
-        clocks = [
-            Clock((clock.agent[0], n), clock.known) for n in range(math.prod(self.state.grid))
+        size = math.prod(self.state.cluster)
+        firsts = range(0, math.prod(self.state.grid), size)
+        clocks = [Clock((clock.agent[0], n), clock.known) for n in firsts]
+        running = [
+            self._blocks(range(n, n + size), own) for n, own in zip(firsts, clocks, strict=True)
         ]
-        running = [self._blocks(range(n, n + 1), own) for n, own in enumerate(clocks)]
         while running:
             pause()
             chosen = schedule.choice(running) if schedule else running[0]
@@ -164,6 +173,16 @@ def _require_launchable(
         )
 
 
+def _require_clusters(kernel: Function, grid: tuple[int, ...], cluster: tuple[int, ...]) -> None:
+    if kernel.required_cluster not in (None, cluster):
+        raise _refusal(
+            f"{kernel.name} requires a cluster of {kernel.required_cluster}, not {cluster}"
+        )
+    most = MOST_IN_CLUSTER if kernel.module.target >= 90 else 1
+    if min(cluster) < 1 or math.prod(cluster) > most or np.remainder(grid, cluster).any():
+        raise _refusal(f"{kernel.name} cannot be launched with grid {grid} and cluster {cluster}")
+
+
 def launch(
     module: PtxModule,
     name: str,
@@ -171,6 +190,7 @@ def launch(
     block: int | Sequence[int],
     arguments: Sequence[Argument],
     *,
+    cluster: int | Sequence[int] | None = None,
     shared_bytes: int = 0,
     budget: Budget | None = None,
     profile: bool = False,
@@ -183,6 +203,8 @@ def launch(
     approximation_seed: int | None = None,
 ) -> Counters:
     """Run a kernel to its end, with `shared_bytes` of dynamic shared memory for each block.
+
+    `cluster` is the shape of a cluster of blocks, if the kernel's own directive does not give it.
 
     A kernel that is given memory shared with peers runs block by block, in an order drawn from
     `schedule`, and calls `pause` between steps so that other devices can run. `clock` is its
@@ -198,13 +220,15 @@ def launch(
     if kernel is None or not kernel.is_kernel:
         raise _refusal(f"there is no kernel named {name}")
     grid, block = _three(grid), _three(block)
+    cluster = _three(cluster or kernel.required_cluster or 1)
     _require_launchable(kernel, grid, block, shared_bytes)
-    regions, parameters, tensor_maps = _bind(kernel, arguments)
+    _require_clusters(kernel, grid, cluster)
+    regions, parameters = _bind(kernel, arguments)
     variables, limits = (
         {} if variables is None else variables,
         (max_steps, shared_bytes, budget or Budget()),
     )
-    state = LaunchState(kernel, grid, block, regions, parameters, *limits, variables, tensor_maps)
+    state = LaunchState(kernel, grid, block, regions, parameters, *limits, variables, cluster)
     state.approximation_seed = approximation_seed
     runs: list[_CheckedRun] = []
 

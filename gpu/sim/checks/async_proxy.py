@@ -89,7 +89,7 @@ class AsyncProxy:
         for other, row in _overlaps(t, event, self._in_flight):
             verb = VERBS[other.access.kind]
             raise race(row, f", which {other} still {verb}: nothing has waited for it")
-        if access.moment == START:
+        if access.moment == START and access.statement.name in ("cp", "wgmma", "tcgen05"):
             for store, row in _overlaps(t, event, self._unfenced):
                 raise race(row, f" in the background, with no fence.proxy.async since {store}")
         if access.moment != AT_ONCE or (manner.kind != READ and not manner.is_opaque):

@@ -33,8 +33,7 @@ class BoundsCheck:
 
     def _accessed(self, t: Threads, access: MemoryAccess) -> None:
         region, offsets, width, _, manner, *_ = access
-        # A region's copies lie 16 bytes apart or a multiple of that, and no instruction needs more.
-        if width > 1 and int(np.bitwise_or.reduce(offsets)) % min(width, 16):
+        if width > 1 and int(np.bitwise_or.reduce(offsets)) % width:
             raise _error(t, "alignment", access, region.places(offsets), offsets % width != 0)
         if manner.kind != READ and not region.writable:
             raise _error(t, "bounds", access, region.places(offsets), offsets >= 0)

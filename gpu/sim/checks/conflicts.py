@@ -169,7 +169,7 @@ class _CellHistory:
         ordered |= are_pipelined & (first // WARP == second // WARP)
         clocks = {id(access.known): access.known for access in self.accesses}
         places = {key: n for n, key in enumerate(clocks)}
-        columns = max(clock.shape[1] for clock in clocks.values())
+        columns = max(max(x.known.shape[1], x.column + 1) for x in self.accesses)
         known = np.stack([widened(clock, columns) for clock in clocks.values()])
         clock = np.array([places[id(access.known)] for access in self.accesses])[self.access[b]]
         column = self._field("column", a)

@@ -15,6 +15,7 @@ from ..engine.state import WARP, Threads
 from ..ptx.program import Function, per_function
 from .async_proxy import AsyncProxy
 from .atomic_seeds import ordering_of
+from .cluster_exits import ClusterExits
 from .conflicts import LoggedAccess, RaceDetector
 from .held_registers import HeldRegisters
 from .warp_clocks import WarpClocks
@@ -23,7 +24,10 @@ from .warp_clocks import WarpClocks
 @per_function
 def _uses_async_proxy(kernel: Function) -> bool:
     statements = (s for function in (kernel, *kernel.callees) for s in function.statements)
-    return any(s.name in ("wgmma", "tcgen05") or "bulk" in s.parts for s in statements)
+    return any(
+        s.name in ("wgmma", "tcgen05") or s.parts & {"bulk", "mbarrier::complete_tx::bytes"}
+        for s in statements
+    )
 
 
 class RaceCheck:
@@ -33,6 +37,8 @@ class RaceCheck:
         t.subscribe(MemoryAccess, self._accessed)
         t.subscribe(BlockBarrier, self._settle)
         t.subscribe(LaunchEnd, self._settle)
+        if t.cluster_size > 1:
+            ClusterExits(t, self._clocks)
         self._proxy = AsyncProxy(t, self._clocks) if _uses_async_proxy(t.launch.kernel) else None
         if self._proxy:
             t.subscribe(WorkDone, self._finished)

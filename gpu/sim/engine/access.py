@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ..errors import PtxError
-from ..ptx.forms import DTYPES, HELD_AS_BITS, SHARED, U64, Form
+from ..ptx.forms import DTYPES, HELD_AS_BITS, SHARED, U32, U64, Form
 from ..ptx.program import Address, NamedValue, Operand, Statement, elements
-from .addressing import fetch, locate, put, space_at
+from .addressing import fetch, in_block, locate, put, space_at
 from .arithmetic.floats import Array
 from .arithmetic.operations import operation
 from .events import ATOMIC, READ, WRITE, Manner
-from .memory import MemoryRegion
+from .memory import STATIC_SHIFT, MemoryRegion
 from .operands import Step, address_reader, reader, readers, writer, writers
 from .state import Threads
 
@@ -60,6 +60,18 @@ def space_test(statement: Statement) -> Step:
         write(t, np.array([space_at(t, address) == space for address in addresses.tolist()])[rows])
 
     return step
+
+
+def address_in_cluster(statement: Statement) -> Step:
+    """`mapa` gives a shared address in another block, and `getctarank` the block of an address."""
+    form, (target, source, *rank) = Form(statement.opcode), statement.operands
+    form.take("shared::cluster")
+    form.finish()
+    write, read = writer(target), reader(source, form.dtype)
+    if form.name == "getctarank":
+        return lambda t: write(t, (read(t) >> STATIC_SHIFT).astype(U32) * (t.cluster_size > 1))
+    ranks_of = reader(*rank, U32)
+    return lambda t: write(t, t.spread(in_block(t, t.of_active(read(t)), t.of_active(ranks_of(t)))))
 
 
 def _parameter(address: Operand, manner: Manner) -> tuple[str, int] | None:
@@ -134,7 +146,7 @@ _UPDATES: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def _in_turn(
+def in_turn(
     data: Array, rows: Array, values: Array, update: Callable[[Array, Array], Array]
 ) -> Array:
     """Apply every thread's update, one at a time per address. Returns what each saw."""
@@ -161,8 +173,7 @@ def _compare_and_swap(data: Array, rows: Array, expected: Array, values: Array) 
     return seen
 
 
-def _update(form: Form, kind: str, region: MemoryRegion) -> Callable[[Array, Array], Array]:
-    name = form.types[0]
+def update_of(name: str, kind: str, region: MemoryRegion) -> Callable[[Array, Array], Array]:
     if name in HELD_AS_BITS:
         return operation(f"{kind}.{name}").compute
     if (kind, name) == ("add", "f32"):
@@ -196,7 +207,7 @@ def atomic(statement: Statement) -> Step:
                 seen[chosen, n] = (
                     _compare_and_swap(data[:, n], rows, *given)
                     if kind == "cas"
-                    else _in_turn(data[:, n], rows, given[0], _update(form, kind, region))
+                    else in_turn(data[:, n], rows, given[0], update_of(form.types[0], kind, region))
                 )
         for write, column in zip(writes, t.spread(seen).T, strict=False):
             write(t, column)

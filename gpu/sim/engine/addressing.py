@@ -18,21 +18,41 @@ def _window(address: int) -> int:
     return address + (1 << shift - 1) >> shift << shift
 
 
+def owners(t: Threads, addresses: Array, threads: Array) -> tuple[Array, Array]:
+    """Takes the ranks out of shared addresses. Gives plain addresses, and the block of each."""
+    blocks, ranks = t.local_block[threads], addresses >> STATIC_SHIFT
+    if t.cluster_size == 1 or not (is_ranked := (ranks >= 0) & (ranks < t.cluster_size)).any():
+        return addresses, blocks
+    plain = t.shared_addresses(addresses - (ranks << STATIC_SHIFT))
+    theirs = blocks - t.cluster_rank[threads] + ranks
+    return np.where(is_ranked, plain, addresses), np.where(is_ranked, theirs, blocks)
+
+
+def in_block(t: Threads, addresses: Array, ranks: Array | int) -> Array:
+    """The same shared addresses, in the blocks of the cluster that have these ranks."""
+    if (last := np.max(ranks)) >= t.cluster_size:
+        raise SanitizerError("bounds", f"a cluster of {t.cluster_size} has no block of rank {last}")
+    if t.cluster_size == 1:
+        return addresses
+    return addresses & (1 << STATIC_SHIFT) - 1 | np.asarray(ranks, addresses.dtype) << STATIC_SHIFT
+
+
 def space_at(t: Threads, address: int) -> str | None:
-    region = t.regions.get(_window(address))
+    region = t.regions.get(_window(int(owners(t, np.array([address]), t.running[:1])[0][0])))
     return region and region.space.replace("static", "global")
 
 
 def _resolve(
-    t: Threads, addresses: Array, threads: Array, width: int, manner: Manner
+    t: Threads, given: Array, threads: Array, width: int, manner: Manner
 ) -> Iterator[tuple[MemoryAccess, Any, Array | None]]:
     """Gives each region's access, the rows that it has, and their places if any of them strays."""
+    addresses, blocks = owners(t, given, threads) if t.cluster_size > 1 else (given, None)
     low, high = int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()])
     if _window(low) != _window(high):
         shifts = np.where(addresses >> 32, GLOBAL_SHIFT, STATIC_SHIFT)
         windows = addresses + (1 << shifts - 1) >> shifts << shifts
         for chosen in (windows == window for window in np.unique(windows)):
-            for access, _, places in _resolve(t, addresses[chosen], threads[chosen], width, manner):
+            for access, _, places in _resolve(t, given[chosen], threads[chosen], width, manner):
                 yield access, chosen, places
         return
     if (region := t.regions.get(_window(low))) is None:
@@ -41,8 +61,12 @@ def _resolve(
     offsets, extent = addresses - region.base, (low - region.base, high - region.base + width)
     strays = extent[0] < region.start or extent[1] > region.start + region.size
     places = offsets - region.start if strays else None
-    if region.stride:
-        offsets += (threads if region.space == "local" else t.local_block[threads]) * region.stride
+    if region.space == "local":
+        offsets += threads * region.stride
+    elif region.stride:
+        offsets += (
+            t.local_block[threads] if blocks is None else blocks ^ manner.in_peer
+        ) * region.stride
     yield MemoryAccess(region, offsets, width, threads, manner, extent), slice(None), places
 
 

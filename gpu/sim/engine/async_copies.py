@@ -4,6 +4,8 @@ A copy may land at any time before its thread waits for it. So its target holds 
 wait, and it counts as a write both when it starts and when it is awaited.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..errors import PtxError, SanitizerError
@@ -12,7 +14,8 @@ from ..ptx.program import Negated, Operand, Register, Statement
 from .access import unhinted
 from .addressing import fetch, touch, write_cells
 from .arithmetic.floats import Array
-from .events import ISSUE, LANDING, READ, WRITE, Manner
+from .events import ISSUE, LANDING, READ, WRITE, Arrival, Manner
+from .mbarriers import DeferredArrival, mbarriers_at
 from .operands import Reader, Step, address_reader, integer, reader
 from .state import PendingCopy, Threads
 
@@ -68,7 +71,7 @@ def _start(statement: Statement, form: Form) -> Step:
         threads = t.running
         values = _zero_filled(t, sources_of(t), threads, t.of_active(sizes_of(t)), width)
         for access in touch(t, targets_of(t), threads, width, _ISSUE, values):
-            t.copies.append(PendingCopy(access, t.committed("cp")[access.threads]))
+            t.copies.append(PendingCopy(access, t.committed("cp")[access.threads], t.steps))
 
     return step
 
@@ -85,9 +88,13 @@ def _commit(t: Threads) -> None:
 def _wait(t: Threads, groups_left: int) -> None:
     """Land the active threads' committed copies, but for those of their newest groups."""
     first_left = np.where(t.active, t.committed("cp") - groups_left, 0)
+    _land_all(t, lambda copy: copy.groups < first_left[copy.access.threads])
+
+
+def _land_all(t: Threads, is_due: Callable[[PendingCopy], Array]) -> None:
     copies, t.copies = t.copies, []
     for copy in copies:
-        due = copy.groups < first_left[copy.access.threads]
+        due = is_due(copy)
         if due.all():
             _land(t, copy)
         elif due.any():
@@ -102,6 +109,28 @@ def _wait_for_all(t: Threads) -> None:
     _wait(t, 0)
 
 
+def _arrive_when_done(statement: Statement, form: Form) -> Step:
+    form.require("async", "mbarrier", "arrive")
+    form.take("shared shared::cta")
+    is_counted, addresses_of = form.take("noinc"), address_reader(*statement.operands)
+    form.finish()
+
+    def finish(t: Threads, arrival: DeferredArrival) -> None:
+        limits = arrival.limits_by_thread(t)
+        _land_all(t, lambda copy: copy.step < limits[copy.access.threads])
+        t.emit(Arrival(arrival.barrier, arrival.threads, arrival.blocks))
+
+    def step(t: Threads) -> None:
+        for barrier, chosen, blocks in mbarriers_at(t, addresses_of(t), t.running):
+            np.add.at(barrier.pending, blocks, int(not is_counted))
+            threads = t.running[chosen]
+            DeferredArrival(
+                barrier, threads, blocks, np.full(threads.size, t.steps), "cp", finish
+            ).post(t)
+
+    return step
+
+
 def asynchronous_copy(statement: Statement) -> Step:
     if statement.opcode == "cp.async.commit_group":
         return _commit
@@ -111,6 +140,8 @@ def asynchronous_copy(statement: Statement) -> Step:
         groups_left = integer(statement.operands[0])
         return lambda t: _wait(t, groups_left)
     form = Form(statement.opcode)
+    if "mbarrier" in statement.parts:
+        return _arrive_when_done(statement, form)
     if not {"ca", "cg"} & set(form.modifiers):
         raise form.unknown()
     return _start(statement, form)

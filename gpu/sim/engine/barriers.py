@@ -1,4 +1,4 @@
-"""Barriers for a part of a block: named barriers, which count warps, and mbarriers."""
+"""Named barriers, which count the warps of a block, and the barrier of a cluster."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import SanitizerError
-from ..ptx.forms import PRED, SHARED, U32, U64, Form
+from ..ptx.forms import PRED, U32, Form
 from ..ptx.program import Immediate, Statement
-from .addressing import touch
 from .arithmetic.floats import Array
-from .events import ATOMIC, WRITE, Arrival, Manner, Passage, PhaseEnd, WorkDone
-from .operands import Reader, Step, address_reader, reader, writer
+from .events import Arrival, Passage, PhaseEnd
+from .operands import Step, reader, writer
 from .state import WARP, Threads
 
-_NAMED_BARRIERS, _MOST_PENDING = 16, (1 << 20) - 1
+_NAMED_BARRIERS = 16
 
 
 class Wait(NamedTuple):
@@ -116,139 +115,41 @@ def named_barrier(statement: Statement, action: str) -> tuple[Step, Wait | None]
     return step, None if action == "arrive" else Wait(attempt, explain)
 
 
-class Mbarrier:
-    """The object at one address, in each block."""
-
+class _ClusterBarrier:
     def __init__(self, t: Threads) -> None:
-        self.expected, self.pending, self.bytes, self.phase = np.zeros((4, t.block_count), int)
-        self.copied = np.zeros(t.block_count, int)
-        """Bytes of the copies in flight. They land as late as they can, when a wait needs them."""
+        self.arrived, self.free = np.zeros((2, t.count), bool)
 
-    def initialise(self, blocks: Array, counts: Array) -> None:
-        if ((counts < 1) | (counts > _MOST_PENDING)).any():
-            raise SanitizerError("barrier", f"an mbarrier cannot count {counts[0]} arrivals")
-        self.expected[blocks] = self.pending[blocks] = counts
-        self.bytes[blocks] = self.phase[blocks] = 0
+    def arrive(self, t: Threads) -> None:
+        if (again := t.active & (self.arrived | self.free)).any():
+            thread = t.describe(again.argmax())
+            raise SanitizerError(
+                "barrier", f"{thread} arrives at the cluster's barrier twice with no wait"
+            )
+        self.arrived |= t.active
+        firsts = t.local_block[t.running] - t.cluster_rank[t.running]
+        blocks = (firsts[:, None] + np.arange(t.cluster_size)).ravel()
+        t.emit(Arrival(self, np.repeat(t.running, t.cluster_size), blocks))
 
-    def arrive(self, t: Threads, threads: Array, counts: Array, releases: bool) -> None:
-        np.subtract.at(self.pending, t.local_block[threads], counts)
-        if (surplus := self.pending[t.local_block[threads]] < 0).any():
-            thread = t.describe(threads[surplus.argmax()])
-            raise SanitizerError("barrier", f"{thread} arrives at an mbarrier that expects no more")
-        if releases:
-            t.emit(Arrival(self, threads, t.local_block[threads]))
-        self._advance(t)
-
-    def _advance(self, t: Threads) -> None:
-        done = (self.pending == 0) & (self.bytes == 0) & (self.expected > 0)
-        t.emit(PhaseEnd(self, done))
-        self.pending[done] = self.expected[done]
-        self.phase += done
-
-    def land(self, t: Threads, threads: Array) -> None:
-        """Finish the copies that are all that these threads still wait for."""
-        due = np.zeros(t.block_count, bool)
-        due[t.local_block[threads]] = True
-        due &= (self.pending == 0) & (self.copied > 0)
-        if due.any():
-            t.emit(WorkDone(self, np.where(due[t.local_block], np.inf, 0), self))
-            t.emit(Arrival(self, None, np.flatnonzero(due), self))
-            self.bytes[due] -= self.copied[due]
-            self.copied[due] = 0
-            self._advance(t)
-
-
-def mbarriers_at(
-    t: Threads, addresses: Array, kind: int = ATOMIC, is_new: bool = False
-) -> Iterator[tuple[Mbarrier, Array]]:
-    """Each mbarrier that the active threads name, and which of them do."""
-    touch(t, addresses, t.running, 8, Manner(kind, "shared", is_opaque=True))
-    for address in np.unique(addresses).tolist():
-        barrier, chosen = t.mbarriers.get(address) or Mbarrier(t), addresses == address
-        t.mbarriers[address], threads = barrier, t.running[chosen]
-        if not is_new and (unset := barrier.expected[t.local_block[threads]] == 0).any():
-            thread = t.describe(threads[unset.argmax()])
-            raise SanitizerError("uninitialised", f"{thread} uses an mbarrier that has no init")
-        yield barrier, chosen
-
-
-def _wait(statement: Statement, by_parity: bool, acquires: bool) -> Wait:
-    target, address, phase, *_ = statement.operands
-    write, addresses_of = writer(target), address_reader(address)
-    phase_of = reader(phase, U32 if by_parity else U64)
-
-    def attempt(t: Threads) -> Array:
-        phases, passed = t.of_active(phase_of(t)).astype(int), np.zeros(t.count, bool)
-        for barrier, chosen in mbarriers_at(t, addresses_of(t)):
-            threads = t.running[chosen]
-            # Like hardware, this can tell only the current phase from the one before.
-            is_over = (barrier.phase[t.local_block[threads]] ^ phases[chosen]) & 1 == 1
-            barrier.land(t, threads[~is_over])
-            is_over = (barrier.phase[t.local_block[threads]] ^ phases[chosen]) & 1 == 1
-            passed[threads] = is_over
-            if acquires:
-                t.emit(Passage(barrier, threads[is_over]))
-        write(t, passed)
+    def attempt(self, t: Threads) -> Array:
+        by_cluster = (self.arrived | ~t.alive).reshape(-1, t.cluster_size * t.block_size)
+        if (done := np.repeat(by_cluster.all(1), t.cluster_size)).any():
+            t.emit(PhaseEnd(self, done))
+            self.free |= self.arrived & done[t.local_block]
+            self.arrived &= ~self.free
+        passed = t.active & self.free
+        t.emit(Passage(self, np.flatnonzero(passed)))
+        self.free &= ~passed
         return passed
 
-    def explain(t: Threads) -> str:
-        barrier, block = t.mbarriers[int(addresses_of(t)[0])], t.local_block[t.running[0]]
-        lacking = f"{barrier.pending[block]} arrivals and {barrier.bytes[block]} bytes"
-        return f"an mbarrier that lacks {lacking}"
 
-    return Wait(attempt, explain, lambda t: write(t, np.zeros(1, PRED)))
-
-
-def _arrival(statement: Statement, form: Form, releases: bool) -> Step:
-    target, address, *extra = statement.operands
-    write, addresses_of = writer(target), address_reader(address)
-    amounts: list[Reader] = [reader(amount, U32) for amount in (*extra, Immediate(1))]
-    bytes_of = amounts.pop(0) if form.take("expect_tx") else reader(Immediate(0), U32)
-
-    def step(t: Threads) -> None:
-        phases = np.empty(t.running.size, U64)
-        for barrier, chosen in mbarriers_at(t, addresses_of(t)):
-            threads = t.running[chosen]
-            phases[chosen] = barrier.phase[t.local_block[threads]]
-            np.add.at(barrier.bytes, t.local_block[threads], t.of_active(bytes_of(t))[chosen])
-            barrier.arrive(t, threads, t.of_active(amounts[0](t))[chosen], releases)
-        write(t, t.spread(phases))
-
-    return step
-
-
-def _upkeep(statement: Statement, action: str) -> Step:
-    address, amount = statement.operands + (Immediate(0),) * (action == "inval")
-    addresses_of = address_reader(address)
-    amount_of = reader(amount, U32)
-
-    def step(t: Threads) -> None:
-        kind = ATOMIC if action == "expect_tx" else WRITE
-        for barrier, chosen in mbarriers_at(t, addresses_of(t), kind, is_new=action == "init"):
-            blocks, amounts = t.local_block[t.running[chosen]], t.of_active(amount_of(t))[chosen]
-            if action == "expect_tx":
-                np.add.at(barrier.bytes, blocks, amounts)
-            elif barrier.copied[blocks].any():
-                raise SanitizerError("race", "an mbarrier is reset while a copy is still due at it")
-            elif action == "init":
-                barrier.initialise(blocks, amounts)
-            else:
-                barrier.expected[blocks] = 0
-
-    return step
-
-
-def mbarrier(statement: Statement) -> Step | Wait:
+def cluster_barrier(statement: Statement) -> Step | Wait:
+    """A relaxed arrival also counts as a release, since kernels pair it with a fence."""
     form = Form(statement.opcode)
-    action = form.one_of("init inval expect_tx arrive try_wait test_wait")
-    orders = form.take("relaxed acquire release") != "relaxed"
-    form.take(SHARED)
-    form.take("cta cluster")
+    action = form.one_of("arrive wait")
+    form.require("cluster")
+    form.take("release relaxed" if action == "arrive" else "acquire")
+    form.take("aligned")
+    form.finish(types=0)
     if action == "arrive":
-        found = _arrival(statement, form, orders)
-    elif action.endswith("wait"):
-        found = _wait(statement, bool(form.take("parity")), orders)
-    else:
-        found = _upkeep(statement, action)
-    form.finish()
-    return found
+        return lambda t: t.own(_ClusterBarrier).arrive(t)
+    return Wait(lambda t: t.own(_ClusterBarrier).attempt(t), lambda _: "the rest of its cluster")

@@ -23,24 +23,29 @@ from .arithmetic.approximations import variation
 from .arithmetic.integers import with_carry
 from .arithmetic.operations import comparison, operation
 from .async_copies import asynchronous_copy
-from .barriers import Wait, mbarrier, named_barrier
-from .bulk_copies import bulk_copy
+from .barriers import Wait, cluster_barrier, named_barrier
+from .bulk_copies import asynchronous_store, bulk_copy, launch_control
 from .events import MemoryFence, ProxyFence
 from .lanes import AMONG_MEMBERS, active_mask, warp_barrier
+from .mbarriers import mbarrier
 from .operands import Reader, Step, reader, readers, writer, writers
 from .state import Threads
 from .tensor_cores import move_matrix, multiply_accumulate, transpose_matrix
+from .tensor_maps import tensor_map_instruction
+from .tensor_memory_products import tcgen05_instruction
 from .warp_matrices import warp_matrix_instruction
 from .warpgroups import warpgroup_instruction
 
 _ALL_LANES = reader(Immediate(-1), U32)
 _FENCE = re.compile(
-    r"(?:membar|fence)(?:\.(sc|acq_rel|acquire|release))?\.(cta|cluster|gl|gpu|sys)"
+    r"(?:membar|fence)(?:\.(sc|acq_rel|acquire|release))?(?:\.sync_restrict::shared::\w+)?"
+    r"\.(cta|cluster|gl|gpu|sys)"
 )
 _NO_EFFECT = re.compile(
     # Kernels run one after another here.
     r"fence\.mbarrier_init\.release\.cluster|griddepcontrol\.(wait|launch_dependents)"
     r"|(prefetchu?|applypriority|cp\.async\.bulk\.prefetch)\..*|nanosleep\.u32"
+    r"|tcgen05\.fence::(before|after)_thread_sync|fence\.proxy\.tensormap::generic\..*"
     r"|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
 )
 _PROXY_FENCE = re.compile(r"fence\.proxy\.async(?:\.(global)|\.(shared)::(?:cta|cluster))?")
@@ -56,6 +61,10 @@ _PLAIN = {
     "red": access.atomic,
     "isspacep": access.space_test,
     "createpolicy": access.cache_policy,
+    "mapa": access.address_in_cluster,
+    "getctarank": access.address_in_cluster,
+    "tensormap": tensor_map_instruction,
+    "clusterlaunchcontrol": launch_control,
     "activemask": active_mask,
 }
 _WARP_WIDE = {
@@ -161,7 +170,7 @@ def _names(operand: Operand) -> list[str]:
     return [item.name for item in elements(operand) if isinstance(item, NamedValue)]
 
 
-def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
+def _control(statement: Statement, guard: Reader | None, in_cluster: bool) -> Decoded | None:
     opcode, operands, function = (
         statement.opcode.replace(".uni", ""),
         statement.operands,
@@ -185,7 +194,8 @@ def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
             return Decoded("trap", None, guard)
         return Decoded("call", None, guard, (callee, arguments, results))
     if barrier := _BARRIER.fullmatch(opcode):
-        if len(statement.operands) == 1 and barrier[1] == "sync":
+        # In a cluster, one block's barrier orders only that block, as a named barrier does.
+        if len(statement.operands) == 1 and barrier[1] == "sync" and not in_cluster:
             is_aligned = opcode.startswith("bar.") or bool(barrier[2])
             return Decoded("barrier", reader(statement.operands[0], U32), guard, is_aligned)
         step, wait = named_barrier(statement, barrier[1].removeprefix("red."))
@@ -193,12 +203,14 @@ def _control(statement: Statement, guard: Reader | None) -> Decoded | None:
     return None
 
 
-def _decode(statement: Statement) -> Decoded:
+def _decode(statement: Statement, in_cluster: bool) -> Decoded:
     opcode, name, guard = statement.opcode, statement.name, statement.guard
     guard = guard and reader(guard, PRED)
+    if name == "st" and "async" in statement.parts:
+        return Decoded(None, asynchronous_store(statement), guard)
     if name in _PLAIN:
         return Decoded(None, _PLAIN[name](statement), guard)
-    if name in _CONTROL and (found := _control(statement, guard)):
+    if name in _CONTROL and (found := _control(statement, guard, in_cluster)):
         return found
     if name in AMONG_MEMBERS:
         form = Form(opcode)
@@ -213,13 +225,16 @@ def _decode(statement: Statement) -> Decoded:
         return Decoded("warp", _WARP_WIDE[name](statement), guard, _ALL_LANES)
     if name == "wgmma":
         return Decoded("warpgroup", warpgroup_instruction(statement), guard)
-    if name == "mbarrier":
-        action = mbarrier(statement)
+    if name == "tcgen05" and not _NO_EFFECT.fullmatch(opcode):
+        control = "warp" if "aligned" in statement.parts else None
+        return Decoded(control, tcgen05_instruction(statement), guard, _ALL_LANES)
+    if name == "mbarrier" or opcode.startswith("barrier.cluster"):
+        action = (mbarrier if name == "mbarrier" else cluster_barrier)(statement)
         if isinstance(action, Wait):
             return Decoded("wait", None, guard, wait=action)
         return Decoded(None, action, guard)
     if name == "cp" and "prefetch" not in statement.parts:
-        make = bulk_copy if opcode.startswith("cp.async.bulk") else asynchronous_copy
+        make = bulk_copy if "bulk" in statement.parts else asynchronous_copy
         return Decoded(None, make(statement), guard)
     if name == "fence" and (fence := _PROXY_FENCE.fullmatch(opcode)):
         return Decoded(None, lambda t: t.emit(ProxyFence(fence[1] or fence[2])), guard)
@@ -232,15 +247,15 @@ def _decode(statement: Statement) -> Decoded:
     return Decoded(None, (_pack if is_vector else _arithmetic)(statement), guard)
 
 
-def decode(statement: Statement) -> Decoded:
+def decode(statement: Statement, in_cluster: bool) -> Decoded:
     try:
-        return _decode(statement)
+        return _decode(statement, in_cluster)
     except (ValueError, LookupError, TypeError, ZeroDivisionError):
         problem = f"the simulator does not implement {statement.opcode} with these operands"
         raise PtxError(problem) from None
 
 
 @per_function
-def decodings(_: Function) -> dict[int, Decoded]:
-    """The statements that have run, by their numbers."""
-    return {}
+def decodings(_: Function) -> tuple[dict[int, Decoded], dict[int, Decoded]]:
+    """The statements that have run, by their numbers, for launches without clusters and with."""
+    return {}, {}

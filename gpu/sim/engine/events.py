@@ -34,6 +34,8 @@ class Manner(NamedTuple):
     """Whether it uses an object such as an mbarrier, and moves no data."""
     is_pipelined: bool = False
     """Whether it runs after all the earlier pipelined work of its warp, with no wait."""
+    in_peer: bool = False
+    """Whether it reaches the other block of a pair, at the same address."""
 
 
 class MemoryAccess(NamedTuple):

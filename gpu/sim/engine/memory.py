@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import PtxError, SanitizerError
+from ..errors import SanitizerError
 from .arithmetic.floats import Array
 
 GLOBAL_SHIFT, STATIC_SHIFT = 40, 24
 """An address is a region's number, shifted by one of these, plus an offset. The gaps keep a stray
 pointer from landing in another region, and variables' addresses fit in 32 bits."""
+MOST_IN_CLUSTER = 16
+"""In a cluster, a shared address has its block's rank in place of a region's number."""
 
 
 class Allocation:
@@ -68,47 +70,6 @@ class PointerTable:
     """A kernel argument that points to an array of pointers."""
 
     pointers: tuple[Pointer, ...]
-
-
-@dataclass(frozen=True)
-class TensorMap:
-    """A kernel argument that describes a tiled tensor, as `cuTensorMapEncodeTiled` would make it.
-
-    Dimensions are listed innermost first. `strides`, in bytes, leaves the innermost out.
-    """
-
-    pointer: Pointer
-    element_size: int
-    dims: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    swizzle: int = 0
-    """Its span in bytes."""
-
-    def __post_init__(self) -> None:
-        row = self.box[0] * self.element_size if self.box else 0
-        rules = {
-            "have 1 to 5 dimensions": 0
-            < len(self.dims)
-            == len(self.box)
-            == len(self.strides) + 1
-            < 6,
-            "have a box of 1 to 256 a side": all(0 < side <= 256 for side in self.box),
-            "start, step and have box rows at multiples of 16 bytes": not any(
-                n % 16 for n in (self.pointer.offset, row, *self.strides)
-            ),
-            "have box rows within its swizzle": self.swizzle in (0, 32, 64, 128)
-            and row <= (self.swizzle or row),
-        }
-        for rule in (rule for rule, holds in rules.items() if not holds):
-            raise SanitizerError("alignment", f"a tensor map must {rule}")
-        if row < self.swizzle:
-            raise PtxError("the simulator does not implement box rows shorter than their swizzle")
-
-
-def swizzled(addresses: Array, span: int) -> Array:
-    """Each 128 bytes of shared memory permute their 16-byte parts, within spans of this size."""
-    return addresses ^ (addresses >> 3 & span - 16) if span else addresses
 
 
 @dataclass(eq=False)

@@ -23,7 +23,7 @@ class Execution:
         self, t: Threads, function: Function, mask: Array, callers: tuple[Function, ...] = ()
     ) -> None:
         self.t, self.function, self.callers = t, function, callers
-        self.decoded = decodings(function)
+        self.decoded = decodings(function)[t.cluster_size > 1]
         self.ready: dict[int, Array] = {0: mask}
         self.at_barrier: dict[int, Array] = {}
         self.at_warp_op: dict[int, Array] = {}
@@ -59,7 +59,9 @@ class Execution:
         t.activate(mask, alone)
         rejoin, size = min(self.ready, default=-1), int(np.count_nonzero(mask))
         while self.pc != rejoin:
-            decoded = known.get(self.pc) or known.setdefault(self.pc, decode(statements[self.pc]))
+            decoded = known.get(self.pc) or known.setdefault(
+                self.pc, decode(statements[self.pc], t.cluster_size > 1)
+            )
             t.steps += 1
             t.statement = statements[self.pc]
             t.thread_instructions += size

@@ -1,5 +1,6 @@
 """The state of some blocks that run together, with one array element per thread."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -11,10 +12,11 @@ from ..errors import PtxError
 from ..ptx.program import Function, Statement, Variable
 from .arithmetic.floats import Array
 from .events import MemoryAccess
-from .memory import STATIC_SHIFT, Allocation, MemoryRegion, TensorMap
+from .memory import MOST_IN_CLUSTER, STATIC_SHIFT, Allocation, MemoryRegion
 
 WARP = 32
 Event = TypeVar("Event")
+Part = TypeVar("Part")
 _LANE_MASKS: dict[str, Callable[[Array], Array]] = {
     "eq": lambda bit: bit,
     "lt": lambda bit: bit - 1,
@@ -37,8 +39,7 @@ class LaunchState:
     budget: Budget
     variables: dict[str, Allocation]
     """The module's global variables, which outlive the launch."""
-    tensor_maps: dict[str, tuple[TensorMap, int]]
-    """By parameter, with the tensor's address."""
+    cluster: tuple[int, ...] = (1, 1, 1)
     approximation_seed: int | None = None
 
 
@@ -47,24 +48,29 @@ class PendingCopy(NamedTuple):
 
     access: MemoryAccess
     groups: Array
+    step: int
 
     def part(self, chosen: Array) -> "PendingCopy":
-        return PendingCopy(self.access.part(chosen), self.groups[chosen])
+        return PendingCopy(self.access.part(chosen), self.groups[chosen], self.step)
 
 
 class Threads:
     """`active` is the mask of running threads, and `lanes` their numbers (None for all of them)."""
 
     def __init__(self, launch: LaunchState, blocks: range) -> None:
-        self.launch, self.block_count, self.cluster_size = launch, len(blocks), 1
+        self.launch, self.block_count, self.cluster_size = (
+            launch,
+            len(blocks),
+            math.prod(launch.cluster),
+        )
         used = launch.block[0] * launch.block[1] * launch.block[2]
         self.block_size = -(-used // WARP) * WARP
         self.count = len(blocks) * self.block_size
         self.numbers = np.arange(self.count)
         self.local_block, self.rank = np.divmod(self.numbers, self.block_size)
-        self.blocks = (self.local_block + blocks.start).astype(np.int32)
-        self.leaders = self.blocks
-        """For each thread, the first block of its cluster."""
+        self.cluster_rank = self.local_block % self.cluster_size
+        self.blocks, self.leaders = self._number_blocks(self.local_block + blocks.start)
+        """Each thread's block, and the first block of its cluster, as numbered in the grid."""
         self.alive: Array = self.rank < used
         self.registers: dict[str, Array] = {}
         self.parameters: dict[str, Array] = dict(launch.parameters)
@@ -75,6 +81,7 @@ class Threads:
         self.tracers: list[Callable[[Threads, Array], None]] = []
         """These are called before each statement, with the mask of the threads that run it."""
         self.copies: list[PendingCopy] = []
+        self._parts: dict[Any, Any] = {}
         self.named_barriers: dict[int, Any] = {}
         self.mbarriers: dict[int, Any] = {}
         self._committed: dict[Hashable, Array] = {}
@@ -83,6 +90,22 @@ class Threads:
         self.active: Array = self.alive
         self.lanes: Array | None = None
         self.keeps_inactive = False
+
+    def _number_blocks(self, order: Array) -> tuple[Array, Array]:
+        """The blocks of a cluster run side by side, wherever they lie in the grid."""
+        grid, cluster = (np.array(x[::-1]) for x in (self.launch.grid, self.launch.cluster))
+        if self.cluster_size == 1:
+            return (order := order.astype(np.int32)), order
+        corners = np.unravel_index(order // self.cluster_size, grid // cluster) * cluster[:, None]
+        places = corners + np.unravel_index(self.cluster_rank, cluster)
+        blocks, leaders = (np.ravel_multi_index(tuple(x), grid) for x in (places, corners))
+        return blocks.astype(np.int32), leaders.astype(np.int32)
+
+    def own(self, kind: Callable[["Threads"], Part]) -> Part:
+        """A part of the state that only some kernels need, which is made at its first use."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return self._parts[kind]
 
     def subscribe(self, kind: type[Event], handler: Callable[["Threads", Event], None]) -> None:
         self._subscribers.setdefault(kind, []).append(handler)
@@ -126,6 +149,8 @@ class Threads:
 
     def value_of(self, name: str) -> Array:
         """The value of a special register, or the address of a variable."""
+        if self.cluster_size > 1 and name in self.launch.kernel.shared_layout:
+            return self.cluster_rank << STATIC_SHIFT | self.launch.kernel.shared_layout[name]
         if name[0] != "%":
             return np.array([self.address_of(name)])
         family, _, axis = name.partition(".")
@@ -138,13 +163,21 @@ class Threads:
             return np.array([self.launch.shared_bytes + sum(v.size for v in static)])
         if name in ("%clock", "%clock64", "%globaltimer"):  # Time only has to pass.
             return np.array([self.steps])
-        if family not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
-            raise PtxError(f"unknown register {name}")
-        extents, n = self.launch.block if "tid" in family else self.launch.grid, "xyz".index(axis)
-        if family.startswith("%n"):
-            return np.array([extents[n]], np.uint32)
-        linear = self.rank if family == "%tid" else self.blocks
-        return (linear // int(np.prod(extents[:n])) % extents[n]).astype(np.uint32)
+        if name in ("%cluster_ctarank", "%cluster_nctarank"):
+            return np.array([self.cluster_size]) if "_n" in name else self.cluster_rank
+        grid, cluster = self.launch.grid, self.launch.cluster
+        linear, extents, units = {
+            "%tid": (self.rank, self.launch.block, (1, 1, 1)),
+            "%ctaid": (self.blocks, grid, (1, 1, 1)),
+            "%clusterid": (self.blocks, grid, cluster),
+            "%cluster_ctaid": (self.cluster_rank, cluster, (1, 1, 1)),
+        }.get(own := family.replace("%n", "%").replace("_n", "_"), (None, (), ()))
+        if linear is None or axis not in ("x", "y", "z"):
+            raise PtxError(f"the simulator does not implement the register {name}")
+        n = "xyz".index(axis)
+        if own != family:
+            return np.array([extents[n] // units[n]])
+        return linear // math.prod(extents[:n]) % extents[n] // units[n]
 
     def address_of(self, name: str) -> int:
         if name not in self.addresses:
@@ -159,15 +192,23 @@ class Threads:
                     if other.is_dynamic and other.name in self.addresses:
                         return self.addresses[other.name]
                 variable = variable._replace(size=self.launch.shared_bytes)
-            window = len(self.addresses) + 1 << STATIC_SHIFT
             # Matrix descriptors and swizzles read the low bits of a shared address.
-            self.addresses[name] = window + kernel.shared_layout.get(name, 0)
-            self.regions[window] = self._region(variable, self.addresses[name])
+            self.place(variable, kernel.shared_layout.get(name, 0))
         return self.addresses[name]
+
+    def place(self, variable: Variable, low_bits: int = 0) -> MemoryRegion:
+        window = len(self.addresses) + MOST_IN_CLUSTER << STATIC_SHIFT
+        if window >> 32:
+            raise PtxError("the simulator does not implement so many variables in one kernel")
+        self.addresses[variable.name] = window + low_bits
+        self.regions[window] = self._region(variable, window + low_bits)
+        return self.regions[window]
 
     def _region(self, variable: Variable, base: int) -> MemoryRegion:
         space, is_global = variable.space, variable.space == "global"
-        copies = {"shared": self.block_count, "local": self.count}.get(space)
+        copies = {"shared": self.block_count, "tensor": self.block_count, "local": self.count}.get(
+            space
+        )
         stride = -(-variable.size // 16) * 16
         allocation = self.launch.variables.get(variable.name) if is_global else None
         if allocation is None:
@@ -178,7 +219,7 @@ class Threads:
             if is_global:
                 self.launch.variables[variable.name] = allocation
         return MemoryRegion(
-            f"{space} variable {variable.name}",
+            "tensor memory" if space == "tensor" else f"{space} variable {variable.name}",
             "static" if is_global else space,
             allocation,
             base,
@@ -186,7 +227,7 @@ class Threads:
             size=variable.size,
             writable=bool(copies) or is_global,
             stride=stride if copies else 0,
-            watched=space == "shared" or is_global,
+            watched=space in ("shared", "tensor") or is_global,
             is_filled=not copies,
         )
 
@@ -198,12 +239,6 @@ class Threads:
                 low_bits >= start, self.address_of(name) - start + low_bits, addresses
             )
         return addresses
-
-    def tensor_map_at(self, address: int) -> tuple[TensorMap, int]:
-        for name, found in self.launch.tensor_maps.items():
-            if self.address_of(name) == address:
-                return found
-        raise PtxError("the simulator implements tensor maps only as a kernel's parameters")
 
     def committed(self, queue: Hashable) -> Array:
         """How many groups each thread has committed to a queue of work in the background."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import SanitizerError
 from ..ptx.forms import F64, U16, U32, Form
-from ..ptx.program import Statement, elements
+from ..ptx.program import Operand, Statement, elements
 from .addressing import fetch, put
 from .arithmetic import floats
 from .arithmetic.floats import Array
@@ -148,14 +148,30 @@ def _multiply_doubles(statement: Statement, form: Form) -> Step:
     return step
 
 
+def _scales(t: Threads, *operands: Operand) -> list[Array]:
+    """Each factor has a register of scales, and a pair that selects a byte and the lanes."""
+    found = []
+    for words, selectors, halves in zip(operands[::2], operands[1::2], (2, 1), strict=True):
+        byte, lane = (int(read(t)[0]) for read in readers(selectors, U16))
+        by_row = (t.of_active(reader(words, U32)(t)) >> 8 * byte & 0xFF).reshape(-1, _ROWS, _WORDS)
+        found.append(np.concatenate([by_row[:, :, halves * lane + n] for n in range(halves)], 1))
+    return found
+
+
 def multiply_accumulate(statement: Statement) -> Step:
     form = Form(statement.opcode)
     form.require("sync", "aligned", "row", "col")
+    is_scaled = form.take("block_scale")
+    if is_scaled:
+        form.require("kind::mxf8f6f4", "ue8m0")
+        form.take("scale_vec::1X")
     if ".row.col." not in statement.opcode or len(form.types) != 4:
         raise form.unknown()
     if set(form.types) == {"f64"}:
         return _multiply_doubles(statement, form)
-    targets, a_names, b_names, c_names = map(elements, statement.operands)
+    targets, a_names, b_names, c_names = map(
+        elements, statement.operands[: -4 if is_scaled else None]
+    )
     total, left, right, _ = form.types
     form.take("kind::f8f6f4")
     unit = MatrixUnit(
@@ -169,15 +185,15 @@ def multiply_accumulate(statement: Statement) -> Step:
         or not len(targets) == len(c_names) == unit.sums.itemsize
     ):
         raise form.unknown()
-    a, b, c = (readers(operand, U32) for operand in statement.operands[1:])
+    a, b, c = (readers(operand, U32) for operand in statement.operands[1:4])
     writes = writers(statement.operands[0])
 
     def step(t: Threads) -> None:
         require_whole_warps(t)
         t.steps += STEPS_PER_MMA
         before = as_matrices(np.array([t.of_active(read(t)) for read in c]).view(unit.sums), 16)
-        write_matrices(
-            t, writes, unit.multiply(fragment_words(t, a, 2), fragment_words(t, b, 1), before)
-        )
+        factors = fragment_words(t, a, 2), fragment_words(t, b, 1)
+        scales = _scales(t, *statement.operands[4:]) if is_scaled else ()
+        write_matrices(t, writes, unit.multiply(*factors, before, scales=scales))
 
     return step

@@ -1,24 +1,21 @@
 """`wgmma`, in which four warps multiply matrices from shared memory in the background."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
-from ..errors import PtxError, SanitizerError
-from ..ptx.forms import DTYPES, PRED, U8, U32, U64, Form
+from ..errors import SanitizerError
+from ..ptx.forms import DTYPES, PRED, U32, U64, Form
 from ..ptx.program import OperandList, Statement, registers_in
-from .addressing import fetch
 from .arithmetic.floats import Array
 from .arithmetic.matrix_units import MatrixUnit
+from .descriptors import DEPTH_BYTES, described_matrices
 from .events import READ, START, Arrival, Manner, Passage, PhaseEnd, RegistersHeld, WorkDone
-from .memory import swizzled
 from .operands import Reader, Step, integer, reader, readers, writers
 from .state import WARP, Threads
 from .tensor_cores import as_matrices, fragment_words, write_matrices
 
-_GROUP, _ROWS, _DEPTH_BYTES, _CHUNK = 4 * WARP, 64, 32, 16
-_SWIZZLES = (0, 128, 64, 32)
+_GROUP, _ROWS = 4 * WARP, 64
 _FACTORS = Manner(READ, "shared", moment=START, queue="wgmma", grouped_by="wgmma", team=_GROUP)
 _STEPS_PER_COLUMN = 4
 """What one costs the simulator, in ordinary instructions."""
@@ -31,38 +28,14 @@ def _require_whole_groups(t: Threads) -> None:
         raise SanitizerError("barrier", f"only {count} threads of a warpgroup came")
 
 
-@lru_cache(maxsize=256)
-def _layout(fields: int, rows: int, transposed: bool) -> Array:
-    """The offset of each 16 bytes of a matrix, from its descriptor's strides and swizzle."""
-    leading, stride = ((fields >> shift & 0x3FFF) << 4 for shift in (16, 32))
-    swizzle = _SWIZZLES[fields >> 62]
-    if fields >> 49 & 7:
-        raise PtxError("the simulator does not implement a matrix descriptor's base offset")
-    pitch = swizzle or _CHUNK
-    if not transposed:
-        row, chunk = np.ogrid[:rows, : _DEPTH_BYTES // _CHUNK]
-        return row % 8 * pitch + row // 8 * stride + chunk * (_CHUNK if swizzle else leading)
-    k, chunk = np.ogrid[: _DEPTH_BYTES // 2, : rows * 2 // _CHUNK]  # Only 16-bit types can be.
-    across, down = (leading, stride) if swizzle else (stride, leading)
-    atom, within = np.divmod(chunk * _CHUNK, pitch)
-    return within + atom * across + k % 8 * pitch + k // 8 * down
-
-
 def _shared_words(t: Threads, descriptor_of: Reader, rows: int, transposed: bool) -> Array:
     """Each warpgroup's matrix, as rows of eight words along the summed dimension."""
     descriptors = t.of_active(descriptor_of(t)).reshape(-1, _GROUP)
-    fields = descriptors >> 16 << 16
     if (descriptors != descriptors[:, :1]).any():
         raise SanitizerError("barrier", "the threads of a warpgroup give different descriptors")
-    if (fields != fields[0, 0]).any():
-        raise PtxError("the simulator does not implement a layout that differs between warpgroups")
-    starts = t.shared_addresses((descriptors[:, 0] & 0x3FFF).astype(np.int64) << 4)
-    layout = _layout(int(fields[0, 0]), rows, transposed).ravel()
-    addresses = swizzled(starts[:, None] + layout, _SWIZZLES[int(fields[0, 0]) >> 62]).ravel()
-    data = fetch(t, addresses, np.repeat(t.running[::_GROUP], layout.size), U8, _CHUNK, _FACTORS)
-    if transposed:
-        data = data.view(np.uint16).reshape(-1, _DEPTH_BYTES // 2, rows).swapaxes(1, 2).copy()
-    return data.reshape(starts.size, rows, -1).view(U32)
+    return described_matrices(
+        t, descriptors[:, 0], t.running[::_GROUP], rows, 2 * transposed, _FACTORS
+    )
 
 
 def _multiply(statement: Statement, form: Form) -> Step:
@@ -75,7 +48,7 @@ def _multiply(statement: Statement, form: Form) -> Step:
     )
     writes = writers(targets)
     columns, in_registers = 8 * len(writes) // unit.sums.itemsize, isinstance(left, OperandList)
-    form.require(f"m{_ROWS}n{columns}k{_DEPTH_BYTES // DTYPES[form.types[1]].itemsize}")
+    form.require(f"m{_ROWS}n{columns}k{DEPTH_BYTES // DTYPES[form.types[1]].itemsize}")
     form.finish(types=3)
     settings = [integer(number) for number in numbers]
     scales = 0 if total == "s32" else 2
@@ -96,7 +69,7 @@ def _multiply(statement: Statement, form: Form) -> Step:
             raise SanitizerError("race", "a wgmma uses registers with no wgmma.fence before it")
         t.steps += _STEPS_PER_COLUMN * columns
         rows = (
-            fragment_words(t, a, 2).reshape(-1, _ROWS, _DEPTH_BYTES // 4)
+            fragment_words(t, a, 2).reshape(-1, _ROWS, DEPTH_BYTES // 4)
             if in_registers
             else _shared_words(t, a[0], _ROWS, bool(a_transposed))
         )

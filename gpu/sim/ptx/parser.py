@@ -32,7 +32,9 @@ _VARIABLE = re.compile(
 )
 _MOST_BYTES = {"shared": 228 << 10, "local": 512 << 10}
 _NAME = re.compile(r"[%\w$]+")
-_HINTS = frozenset(["minnctapersm", "maxnctapersm", "maxnreg", "maxclusterrank", "noreturn"])
+_HINTS = frozenset(
+    "minnctapersm maxnctapersm maxnreg maxclusterrank explicitcluster noreturn".split()
+)
 
 
 def _initial_bits(text: str, is_float: bool, width: int) -> int:
@@ -152,7 +154,9 @@ def _read_directives(text: str, function: Function) -> None:
             function.max_threads = min(math.prod(extents), 1024)
         elif name == "reqntid":
             function.required_block = (*extents, 1, 1)[:3]
-        elif name not in _HINTS and (name, math.prod(extents)) != ("reqnctapercluster", 1):
+        elif name == "reqnctapercluster":
+            function.required_cluster = (*extents, 1, 1, 1)[:3]
+        elif name not in _HINTS:
             raise PtxError(f"the simulator does not implement .{name}, which {function.name} has")
 
 

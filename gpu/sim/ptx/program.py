@@ -98,7 +98,9 @@ class Statement:
 
     @cached_property
     def _results(self) -> int:
-        has_none = self.name in _WITHOUT_RESULT and "red" not in self.parts
+        has_none = "dealloc" in self.parts or (
+            self.name in _WITHOUT_RESULT and "red" not in self.parts
+        )
         return int(not has_none and bool(self.operands) and type(self.operands[0]) is not Address)
 
     @cached_property
@@ -130,6 +132,7 @@ class Function:
     results: list[Variable]
     max_threads: int = 1024
     required_block: tuple[int, ...] | None = None
+    required_cluster: tuple[int, ...] | None = None
     statements: list[Statement] = field(default_factory=list)
     labelled: set[int] = field(default_factory=set)
     """The numbers of the statements that have a label."""

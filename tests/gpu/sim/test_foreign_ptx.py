@@ -29,7 +29,8 @@ def test_labels_registers_and_variables_belong_to_their_block():
     [
         (".reqntid 64, 1, 1", 32, "requires a block"),
         (".maxntid 8, 2, 1", 32, "cannot be launched"),
-        (".reqnctapercluster 2, 1, 1", 32, "does not implement .reqnctapercluster"),
+        (".reqnctapercluster 2, 1, 1", 32, "cannot be launched with grid .* and cluster"),
+        (".blocksareclusters", 32, "does not implement .blocksareclusters"),
     ],
 )
 def test_a_launch_must_suit_the_kernels_directives(directives, threads, message):
@@ -152,9 +153,8 @@ def test_instructions(instruction, expected):
         "atom.global.max.f32 %r0, [%out], %r1",
         "fence.proxy.alias",
         "bra.far L; L: ret",
-        "barrier.cluster.wait",
-        "mbarrier.arrive.noComplete.shared.b64 %rd0, [%s], 1",
-        "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%s], [%a, {0}], [%s], %h0",
+        "multimem.st.b32 [%out], %r0",
+        "cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%s], [%a, {0, 0, 0}], [%s], {%h0}",
         "wgmma.mma_async.sp.sync.aligned.m64n8k32.f32.f16.f16 {%r0, %r1, %r2, %r3}, %rd0, %rd1, %r4, 0, 1, 1, 1, 0, 0",
     ],
 )

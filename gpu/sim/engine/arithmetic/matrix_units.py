@@ -5,7 +5,7 @@ exponent among them, cuts each term toward zero a fixed number of bits below tha
 cuts the sum toward zero. A product is not normalised, so its exponent is the sum of its factors'.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _FAMILIES = (
 )
 _OF_ZERO, _LOWEST = -1000, -133
 """A zero has no say in the alignment, and nothing is aligned below the second exponent."""
+_SCALES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32)
 _CACHED_TERMS = 1 << 16
 
 
@@ -123,14 +124,20 @@ class MatrixUnit:
         self._a, self._b, self._total, self._saturates = a, b, total, saturates
         # Hopper's and the B200's warps have no fp8 unit of their own, and widen the factors.
         self._widens = a in _BYTE_FLOATS and statement.name == "mma" and 90 <= target < 120
+        self._aligned_as = ("f32", "f32") if "block_scale" in statement.parts else (a, b)
         self._adder = _adder(target, 2 if self._widens else size)
 
-    def multiply(self, a: Array, b: Array, c: Array, sign: int = 1) -> Array:
+    def multiply(
+        self, a: Array, b: Array, c: Array, sign: int = 1, scales: Sequence[Array] = ()
+    ) -> Array:
         """Gives the bits of `c + sign * a @ b.T`, for a batch of matrices.
 
         The factors are words, in rows along the summed dimension, and `c` has the type `sums`.
+        `scales` has a biased exponent for each row of `a`, and one for each row of `b`.
         """
         a, b = _decode(self._a, a), _decode(self._b, b)
+        if scales:
+            a, b = (x * _SCALES[scale][:, :, None] for x, scale in zip((a, b), scales, strict=True))
         if self._total == "s32":
             total = a @ b.swapaxes(1, 2) + c.view(np.int32)
             total = total.clip(-(2**31), 2**31 - 1) if self._saturates else total
@@ -156,7 +163,7 @@ class MatrixUnit:
             pairs = np.argsort(np.arange(len(a)) // 2 % 2, kind="stable")
             c = c + self._in_blocks(a[pairs], b[pairs], np.zeros_like(c), "f16", "f16")
         else:
-            c = self._in_blocks(a, b, c, self._a, self._b)
+            c = self._in_blocks(a, b, c, *self._aligned_as)
         return c.transpose(np.argsort(order))
 
     def _in_blocks(self, a: Array, b: Array, c: Array, a_kind: str, b_kind: str) -> Array:

@@ -1,0 +1,39 @@
+"""Checks that a block outlives every load and store that other blocks make in its shared memory."""
+
+import numpy as np
+
+from ..engine.events import AT_ONCE, LaunchEnd, MemoryAccess
+from ..engine.state import WARP, Threads
+from ..errors import SanitizerError
+from ..ptx.program import Statement
+from .warp_clocks import WarpClocks
+
+
+class ClusterExits:
+    def __init__(self, t: Threads, clocks: WarpClocks) -> None:
+        self._clocks, self._statements = clocks, dict[int, Statement]()
+        self._visits = np.zeros((t.block_count, clocks.warps), np.int32)
+        """For each block, when each warp of its cluster last used its memory from outside."""
+        t.subscribe(MemoryAccess, self._accessed)
+        t.subscribe(LaunchEnd, self._require_known)
+
+    def _accessed(self, t: Threads, access: MemoryAccess) -> None:
+        region, offsets, _, threads, manner, *_ = access
+        if region.space == "shared" and manner.moment == AT_ONCE and not manner.is_opaque:
+            blocks, clocks = offsets // region.stride, self._clocks
+            if (is_remote := blocks != t.local_block[threads]).any():
+                self._visits[blocks[is_remote], threads[is_remote] // WARP % clocks.warps] = (
+                    clocks.time
+                )
+                self._statements[clocks.time] = t.statement
+
+    def _require_known(self, t: Threads, _: LaunchEnd) -> None:
+        warps = self._clocks.warps
+        known = self._clocks.known[:, :warps].reshape(t.block_count, -1, warps).max(1)
+        for block, warp in np.argwhere(known < self._visits):
+            raise SanitizerError(
+                "race",
+                f"block {t.blocks[block * t.block_size]} may exit while another block of its "
+                "cluster still uses its shared memory",
+                self._statements[self._visits[block, warp]].place,
+            )
