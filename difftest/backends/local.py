@@ -71,8 +71,8 @@ class _AfterPasses(ReferenceBackend):
 
 
 _SIMULATOR_SETTINGS = ("seed", "peer_access", "nccl_version", "approximation_seed")
-# CUDA's table was measured on real cards. A drawn `.approx` result may err by up to 2 ULPs more than
-# theirs, and these functions pass that on.
+# CUDA's table was measured on real cards. A drawn `.approx` result may err by up to 2 ULPs more
+# than theirs, and these functions pass that on.
 _WITH_DRAWN_APPROXIMATIONS = CUDA_ULPS | {
     f"{name} {element}": CUDA_ULPS[name] + 2
     for name in "atanh cbrt cosh exp2 exponential rsqrt sinh tanh".split()

@@ -226,8 +226,9 @@ class Translation:
             dims = thunk["launch_dimensions"]
             grid, block = dims["block_counts"], dims["thread_counts_per_block"]
             shared, cluster = thunk.get("shmem_bytes", 0), thunk.get("cluster_dim")
-        if cluster and math.prod(_extent(cluster)) > 1:
-            raise UnsupportedError(f"the simulator has no clusters of blocks, which {name} uses")
+        is_clustered = cluster and math.prod(_extent(cluster)) > 1
+        if is_clustered and ".reqnctapercluster" not in self.binaries[name].ptx:
+            raise UnsupportedError(f"{name} runs in clusters, but its PTX does not give their size")
         launch = kinds.KernelLaunch(op, [], [], name, _extent(grid), _extent(block), (), shared)
         self.launches.append(launch)
         return launch
