@@ -24,6 +24,7 @@ def dump(folder, first, *steps, name="module_0001.jit_f"):
     (folder / f"{name}.before_optimizations.txt").write_text(first)
     for n, (made_by, text) in enumerate(steps):
         (folder / f"{name}.{n:04}.simplification.after_{made_by}.before_next.txt").write_text(text)
+    (folder / f"{name}.cpu_after_optimizations.txt").write_text(steps[-1][1] if steps else first)
 
 
 def passes(*words):

@@ -161,7 +161,8 @@ def test_autotuning_keeps_the_fastest_and_remembers_it(tmp_path, monkeypatch):
     assert blocks(second) == blocks(first)
     assert not second.timed
     (tmp_path / "cache.db").write_text("{" * 999)
-    blocks(second, deterministic=True), blocks(second, autotune=False)
+    with pytest.warns(UserWarning, match="was damaged"):
+        blocks(second, deterministic=True), blocks(second, autotune=False)
     assert not second.timed
     assert blocks(second) == max(second.timed.values())
 
