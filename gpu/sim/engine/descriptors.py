@@ -20,7 +20,7 @@ _WIDE_ATOMS = 1
 
 
 @lru_cache(maxsize=256)
-def _layout(fields: int, rows: int, transposed_size: int) -> Array:
+def _layout(fields: int, rows: int, transposed_size: int, depth: int) -> Array:
     """The offset of each 16 bytes of a matrix, from its descriptor's strides and swizzle."""
     leading, stride = ((fields >> shift & 0x3FFF) << 4 for shift in (16, 32))
     if fields >> 49 & 15 or fields >> 61 not in _SWIZZLES:
@@ -28,7 +28,7 @@ def _layout(fields: int, rows: int, transposed_size: int) -> Array:
     swizzle, height = _SWIZZLES[fields >> 61], 4 if fields >> 61 == _WIDE_ATOMS else 8
     pitch = swizzle or _CHUNK
     if not transposed_size:
-        row, chunk = np.ogrid[:rows, : DEPTH_BYTES // _CHUNK]
+        row, chunk = np.ogrid[:rows, : depth // _CHUNK]
         return row % 8 * pitch + row // 8 * stride + chunk * (_CHUNK if swizzle else leading)
     k, chunk = np.ogrid[: DEPTH_BYTES // transposed_size, : rows * transposed_size // _CHUNK]
     across, down = (leading, stride) if swizzle else (stride, leading)
@@ -37,9 +37,15 @@ def _layout(fields: int, rows: int, transposed_size: int) -> Array:
 
 
 def described_matrices(
-    t: Threads, descriptors: Array, threads: Array, rows: int, transposed_size: int, manner: Manner
+    t: Threads,
+    descriptors: Array,
+    threads: Array,
+    rows: int,
+    transposed_size: int,
+    manner: Manner,
+    depth: int = DEPTH_BYTES,
 ) -> Array:
-    """Reads each thread's matrix, as rows of eight words along the summed dimension.
+    """Reads each thread's matrix, as rows of `depth` bytes, in words, along the summed dimension.
 
     `transposed_size` is 0, or the size of an element if the matrix is stored the other way round.
     """
@@ -47,7 +53,7 @@ def described_matrices(
     if (descriptors >> 16 << 16 != fields).any():
         raise PtxError("the simulator does not implement a layout that differs between threads")
     starts = t.shared_addresses((descriptors & 0x3FFF).astype(np.int64) << 4)
-    addresses = (starts[:, None] + _layout(fields, rows, transposed_size).ravel()).ravel()
+    addresses = (starts[:, None] + _layout(fields, rows, transposed_size, depth).ravel()).ravel()
     if fields >> 61 == _WIDE_ATOMS:
         addresses ^= addresses >> 2 & 0x60
     else:

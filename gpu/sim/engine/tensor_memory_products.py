@@ -66,6 +66,13 @@ def _described(statement: Statement, kind: str, blocks: int, descriptors: Array)
     )
 
 
+def _manners(t: Threads, blocks: int) -> list[Manner]:
+    """How an instruction reads in its own block, and then in the peer if it is for a pair."""
+    if blocks == 2 and (t.cluster_size % 2 or (t.cluster_rank[t.running] % 2).any()):
+        raise SanitizerError("launch", "work for a pair of blocks must come from the even one")
+    return [_READ._replace(in_peer=bool(n)) for n in range(blocks)]
+
+
 def _place(addresses: Array, strips: Array, count: int) -> tuple[Array, Array]:
     return (addresses >> 16)[:, None] + strips, (addresses & 0xFFFF)[:, None] + np.arange(count)
 
@@ -94,7 +101,6 @@ def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
         reader(descriptor, U32),
         reader(adds, PRED),
     )
-    manners = [_READ._replace(in_peer=bool(n)) for n in range(blocks)]
 
     def step(t: Threads) -> None:
         unit, rows, columns, sign, sizes, bytes_ = _described(
@@ -106,10 +112,7 @@ def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
         strips = np.arange(0, LANES, STRIP * LANES // (rows * folds))
         if any(t.of_active(mask(t)).any() for mask in masks) or (scales_of and rows < LANES):
             raise PtxError("the simulator does not implement disabled lanes, or scales for 64 rows")
-        if blocks == 2 and (t.cluster_size % 2 or (t.cluster_rank[t.running] % 2).any()):
-            raise SanitizerError(
-                "launch", "a product for a pair must come from the even block of a pair"
-            )
+        manners = _manners(t, blocks)
         t.steps += _STEPS_PER_COLUMN * columns
         memory, threads, adding = t.own(TensorMemory), t.running, t.of_active(adds_of(t))
         parts = (
@@ -143,6 +146,28 @@ def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
             after = unit.multiply(a, b, before.astype(unit.sums), sign, scales).astype(U32)
             words = after.reshape(threads.size, rows, folds, -1).transpose(0, 3, 2, 1)
             memory.write(t, threads, lanes, places, words, manner._replace(kind=WRITE))
+
+    return step
+
+
+def _copy(statement: Statement, form: Form, blocks: int) -> Step:
+    """`tcgen05.cp` copies from shared memory, in the same pipeline as the products."""
+    rows, bits = map(int, form.one_of("128x256b 128x128b 32x128b")[:-1].split("x"))
+    form.require(*["warpx4"] * (rows < LANES))
+    form.finish(types=0)
+    targets_of, sources_of = (
+        address_reader(statement.operands[0]),
+        reader(statement.operands[1], U64),
+    )
+
+    def step(t: Threads) -> None:
+        place = _place(targets_of(t), np.arange(0, LANES, STRIP), bits // 32)
+        for manner in _manners(t, blocks):
+            words = described_matrices(
+                t, t.of_active(sources_of(t)), t.running, rows, 0, manner, bits // 8
+            )
+            words = np.tile(words.swapaxes(1, 2), LANES // rows)
+            t.own(TensorMemory).write(t, t.running, *place, words, manner._replace(kind=WRITE))
 
     return step
 
@@ -181,7 +206,9 @@ def _commit(statement: Statement, form: Form) -> Step:
 
 def tcgen05_instruction(statement: Statement) -> Step:
     form = Form(statement.opcode)
-    action = form.one_of("mma commit ld st wait::ld wait::st alloc dealloc relinquish_alloc_permit")
+    action = form.one_of(
+        "mma cp commit ld st wait::ld wait::st alloc dealloc relinquish_alloc_permit"
+    )
     if action in ("ld", "st"):
         return transfer(statement, form, action == "ld")
     if action.startswith("wait"):
@@ -189,4 +216,6 @@ def tcgen05_instruction(statement: Statement) -> Step:
     if "alloc" in action:
         return allocation(statement, form, action)
     blocks = int(form.one_of("cta_group::1 cta_group::2")[-1])
-    return _multiply(statement, form, blocks) if action == "mma" else _commit(statement, form)
+    if action == "commit":
+        return _commit(statement, form)
+    return (_multiply if action == "mma" else _copy)(statement, form, blocks)
