@@ -19,6 +19,9 @@ from ..frontends.program import OwnCall, TracedProgram
 from .base import Backend, DeviceArgs, HasCopies, HasPasses, Origin, Traits, traits_of
 from .xla import CRASH_PATTERNS, XlaBackend, sorted_out
 
+_FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGBUS")
+_TRIAL_SECONDS = 300
+
 
 @dataclass
 class ObservedBackend:
@@ -72,21 +75,24 @@ class ObservedBackend:
 
 
 def _rehearse(backend: Backend, module: Module, device_args: DeviceArgs) -> None:
-    """Raises if the compiler kills a worker process, since the call would then kill this one."""
+    """Raises if XLA kills or hangs a worker process, since the call would do so to this one."""
     try:
         backend.run(module, device_args)
-    except HloError as error:
-        if getattr(error, "signal", "") in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGBUS"):
+    except ExecutionError as error:
+        if error.failure == "hang" or error.signal in _FAULT_SIGNALS:
             error.message += "\nthat was a trial in a worker process, so the call was not made"
             raise
+    except HloError:
+        pass  # The worker may lack what this process has, such as an FFI target.
 
 
 def own_call_backend(program: TracedProgram, call: OwnCall | None = None) -> ObservedBackend:
     """A backend that runs the program's module by making a call, by default the user's own."""
-    call, module, copies = call or program.calls[0], program.module, None
-    if call.xla_platform:
-        copies = XlaBackend(platform=call.xla_platform).with_compile_options(program.options)
-    untried = [copies] if copies and call.is_one_compilation else []
+    call, module, copies, untried = call or program.calls[0], program.module, None, []
+    if platform := call.xla_platform:
+        copies = XlaBackend(platform=platform).with_compile_options(program.options)
+        patient = XlaBackend(platform=platform, timeout=_TRIAL_SECONDS)
+        untried = [patient.with_compile_options(program.options)] * call.is_one_compilation
 
     def observe(device_args: DeviceArgs) -> list[Any]:
         if untried:

@@ -1,6 +1,8 @@
 """Any compiler that ships a PJRT plugin, loaded in a worker process."""
 
+import copy
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -85,6 +87,12 @@ class PjrtBackend:
         except ExecutionError as error:
             raise sorted_out(error) from None
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
+
+    def with_compile_options(self, options: Mapping[str, Any]) -> "PjrtBackend":
+        changed = copy.copy(self)
+        flags = {name: value for name, value in options.items() if name.startswith("xla_")}
+        changed._options = flags | self._options
+        return changed
 
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
         return Script(pjrt_source(), self._request(module, device_args), {})

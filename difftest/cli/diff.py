@@ -1,6 +1,7 @@
 """`hlocheck diff`."""
 
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from ..backends import Backend, get_backend
 from ..bounds.profile import PROFILES
 from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
-from ..findings.recorded import save_recording
+from ..findings.recorded import reduced_failure, save_recording
 from ..findings.records import record
 from ..frontends.program import TracedProgram
-from ..judging import judge
+from ..judging import Judgement, judge
 from ..judging.programs import judge_recording
 from ..oracle.verdict import Verdict
 from ..process.progress import listening
@@ -37,6 +38,8 @@ from .loading import module_and_inputs
 from .progress import activity
 from .recordings import Recording, recording_of
 from .saving import save_pair, saving_on_interrupt
+
+_REDUCING_SECONDS = 120
 
 
 def _page(
@@ -83,58 +86,71 @@ class _Diff:
         if self.profile and not recording:
             raise ir.InputError("--profile says where a recorded result came from: give --outputs")
         with activity(source.name) as say, listening(say):
-            if recording:
-                return self._recorded(recording, device_args or [[]], against)
-            made_up = {"seed": given["seed"], "devices": given["devices"]}
-            verdict, device_args, _ = judge(
+            verdict, device_args, _ = self._judge(module, device_args, against, recording)
+        row, text, run = asdict(verdict), str(verdict), Run(module, device_args, self.options)
+        if self.out and verdict.failure:
+            try:
+                if recording:
+                    meant = replace(run, module=against or recording.module)
+                    saved, said = self._save_recorded(verdict, meant, recording, self.out)
+                else:
+                    saved, said = self._save_compiled(verdict, run, against, self.out)
+                row, text = row | saved, f"{text}\n{said}"
+            except (ir.HloError, OSError) as error:  # The verdict stands.
+                print_error(f"the failure of {source.name} was not saved: {error}")
+        ran = self.executor if self.is_backend_named or not recording else None
+        return row, self._with_page(text, verdict, run, ran)
+
+    def _judge(
+        self,
+        module: ir.Module,
+        device_args: DeviceArgs | None,
+        against: ir.Module | None,
+        recording: Recording | None,
+    ) -> Judgement:
+        if not recording:
+            made_up = {"seed": self.given["seed"], "devices": self.given["devices"]}
+            return judge(
                 module, device_args, self.executor, self.policy, against=against, **made_up
             )
-        return self._compiled(verdict, Run(module, device_args, self.options), against)
-
-    def _compiled(
-        self, verdict: Verdict, run: Run, against: ir.Module | None
-    ) -> tuple[dict[str, Any], str]:
-        row, text, out, policy = asdict(verdict), str(verdict), self.out, self.policy
-        if out and verdict.failure and against:
-            row["replay"] = save_pair(run, against, self.backend, policy, out)
-            text += f"\nsaved both modules, not reduced; replay with\n  {row['replay']}"
-        elif out and verdict.failure:
-            with saving_on_interrupt(out, self.backend, policy):
-                finding = record(run, self.backend, verdict, out, policy=policy)
-            row["finding"] = asdict(finding)
-            write_lone_bug_report(finding)
-            text += (
-                f"\nshrunk to {finding.instructions} instructions; replay with\n  {finding.replay}"
-            )
-        return row, self._with_page(text, verdict, run, self.executor)
-
-    def _recorded(
-        self, recording: Recording, device_args: DeviceArgs, against: ir.Module | None
-    ) -> tuple[dict[str, Any], str]:
-        """Only a backend that is named, or XLA for a snapshot from a CPU, runs the copies."""
-        copies = self.executor if self.is_backend_named else None
-        profile, module = self.profile or recording.profile, recording.module
-        if recording.is_from_cpu:
-            copies, profile = copies or get_backend("xla", platform="cpu"), profile or "xla"
-        program = TracedProgram(module, None, notes=() if against else recording.notes)
-        verdict = judge_recording(
-            program,
-            device_args,
+        return judge_recording(
+            TracedProgram(recording.module, None, notes=() if against else recording.notes),
+            device_args or [[]],
             recording.results,
-            profile,
-            copies,
+            self.profile or recording.profile,
+            self.executor if self.is_backend_named else None,
             self.policy,
             recording.description,
             against=against,
-        ).verdict
-        row, text = asdict(verdict), str(verdict)
-        run = Run(against or module, device_args, self.options)
-        if self.out and verdict.failure:
-            rules = profile or (self.backend if copies and self.backend in PROFILES else "xla")
-            facts = verdict, self.out, self.policy, recording.description
-            row["replay"] = save_recording(run, recording.results, rules, *facts).replay
-            text += f"\nsaved the recording, not reduced; replay with\n  {row['replay']}"
-        return row, self._with_page(text, verdict, run, copies)
+        )
+
+    def _save_compiled(
+        self, verdict: Verdict, run: Run, against: ir.Module | None, out: Path
+    ) -> tuple[dict[str, Any], str]:
+        if against:
+            replay = save_pair(run, against, self.backend, self.policy, out)
+            return {"replay": replay}, f"saved both modules, not reduced; replay with\n  {replay}"
+        with saving_on_interrupt(out, self.backend, self.policy):
+            finding = record(run, self.backend, verdict, out, policy=self.policy)
+        write_lone_bug_report(finding)
+        text = f"shrunk to {finding.instructions} instructions; replay with\n  {finding.replay}"
+        return {"finding": asdict(finding)}, text
+
+    def _save_recorded(
+        self, verdict: Verdict, run: Run, recording: Recording, out: Path
+    ) -> tuple[dict[str, Any], str]:
+        backend = self.backend if self.is_backend_named else "xla"
+        profile = self.profile or recording.profile or (backend if backend in PROFILES else "xla")
+        what = f"this is {recording.description}"
+        saved = save_recording(run, recording.results, profile, verdict, out, self.policy, what)
+        text = f"saved the recording; replay with\n  {saved.replay}"
+        if self.is_backend_named or profile == "xla":
+            with suppress(ir.InputError), saving_on_interrupt(out, backend, self.policy):
+                if small := reduced_failure(
+                    run, backend, out, _REDUCING_SECONDS, self.policy, what
+                ):
+                    text += f"\na fresh compile fails too; replay it reduced with\n  {small.replay}"
+        return {"replay": saved.replay}, text
 
     def _with_page(self, text: str, verdict: Verdict, run: Run, backend: Backend | None) -> str:
         if not (self.html and verdict.verdict in ("fail", "inconclusive") and run.device_args):
@@ -209,6 +225,8 @@ def diff(
             print_error(row["message"])
         elif not as_json:
             click.echo(f"{source.name}: {text}".replace("\n", "\n  "))
+    if job.html:
+        click.echo(f"{html} was not written, since no result failed or was inconclusive", err=True)
     if as_json:
         print_json(rows)
     return worst(STATUSES.get(row["verdict"], Status.UNJUDGED) for row in rows)

@@ -11,6 +11,7 @@ from ..transform.runs import DeviceArgs
 from .loading import outputs_for
 
 _PROFILES = {"cuda": "xla-gpu", "gpu": "xla-gpu", "rocm": "xla-gpu", "tpu": "tpu"}
+"""By a snapshot's platform. XLA:CPU leaves that empty."""
 _ONLY_OPTIMISED = (
     "the snapshot holds the module after optimisation, so a fault of an HLO pass would not show; "
     "to check the passes too, also dump with --xla_dump_hlo_as_text --xla_dump_large_constants"
@@ -23,7 +24,6 @@ class Recording(NamedTuple):
     description: str
     profile: str | None = None
     """The profile of the platform that the recording names, if it names one."""
-    is_from_cpu: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -55,8 +55,8 @@ def recording_of(
     snapshot = None if inputs else source.snapshot(module)
     if snapshot is None or snapshot.result is None:
         return None
-    profile, what = _PROFILES.get(snapshot.platform), "the result that the snapshot records"
-    found = Recording(module, [snapshot.result], what, profile, not profile)
+    profile, what = _PROFILES.get(snapshot.platform, "xla"), "the result that the snapshot records"
+    found = Recording(module, [snapshot.result], what, profile)
     if not module.attributes.get("is_scheduled"):
         return found
     if original := _before_optimisation(source.name, module):

@@ -145,7 +145,9 @@ def _load_function(
     compiled, constants = _compiling(lowered), [*found.traced.jaxpr.consts, *lowering.const_args]
     constants = [x for x in constants if not isinstance(x, jax.Ref)]
     signature.caller = replace(signature.caller, constants=constants)
-    calls = [signature.own_call(op_by_op, "the function's own call, op by op", op_by_op=True)]
+    is_wrapper = [x.primitive.name for x in found.traced.jaxpr.eqns] == ["jit"]
+    description = "the function's own call" + ", op by op" * (not is_wrapper)
+    calls = [signature.own_call(op_by_op, description, op_by_op=True)]
     if not found.inner_options:  # Under an outer jit, those options would be refused or ignored.
         calls.append(signature.own_call(under_jit, "the function under jax.jit"))
     return signature.program(found.inner_options.items(), *calls)

@@ -7,9 +7,10 @@ from typing import Any
 from ...ir import HloError, InputError
 from ...ir.values import checked_arguments, flatten
 from ..backends.base import Backend, TakesCompileOptions
-from ..backends.observed import checked_result, own_call_backend, recording_backend
+from ..backends.observed import ObservedBackend, checked_result, own_call_backend, recording_backend
+from ..backends.xla import XlaBackend
 from ..bounds import Profile
-from ..bounds.profile import profile_named
+from ..bounds.profile import XLA, profile_named
 from ..evidence.policy import Policy
 from ..frontends.program import TracedProgram
 from . import Judgement, judge
@@ -45,18 +46,24 @@ def _bytes(results: list[Any]) -> list[bytes]:
     return [x.tobytes() for x in flatten(tuple(results)) if x is not None]
 
 
+def _answering_first_with(backend: ObservedBackend, results: list[Any]) -> ObservedBackend:
+    """Saves a second call, since a call may have side effects."""
+    unused = [results]
+    return replace(backend, observe=lambda args: unused.pop() if unused else backend.observe(args))
+
+
 def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgement:
     """The worst of the verdicts on each way to call the program, with a note on the others."""
     found: dict[str, Judgement] = {}
     # The last is compiled as a whole, so a crash of the compiler is met in a worker process first.
     for call in reversed(program.calls):
         backend, earlier = own_call_backend(program, call), next(iter(found.values()), None)
-        if earlier and earlier.verdict.signal:
+        if earlier and (earlier.verdict.signal or earlier.verdict.failure == "hang"):
             break
         if earlier and earlier.results and program.args is not None:
             with suppress(HloError):
                 results = backend.run_copies(program.module, program.args)
-                backend = replace(backend, observe=lambda _, results=results: results)
+                backend = _answering_first_with(backend, results)
                 if all(_bytes([x]) == _bytes(earlier.results) for x in results):
                     both = f"{call.description}, and {earlier.verdict.judged}, which are equal"
                     return earlier._replace(verdict=replace(earlier.verdict, judged=both))
@@ -95,23 +102,28 @@ def judge_recording(
     description: str,
     **given: Any,
 ) -> Judgement:
-    """Judge results that were computed elsewhere. `copies` runs what the judge derives from the
-    module, and gives the profile unless one is named."""
+    """Judge results that were computed elsewhere.
+
+    `copies` runs the modules that the judge derives from this one, and gives the profile unless
+    one is named. For a result from XLA on a CPU, this machine's XLA runs them by default.
+    """
+    is_guess = not (profile or copies)
     rules = profile_named(profile or (copies.profile if copies else "xla"))
-    device = f"{profile or 'xla'} profile" if isinstance(profile or "", str) else "given profile"
+    if copies and not profile:
+        device = copies.device
+    else:
+        device = (
+            "a given profile" if isinstance(profile, Profile) else f"{profile or 'xla'} profile"
+        )
+    copies = copies or (XlaBackend(platform="cpu") if rules is XLA else None)
+    copies = copies and backend_for(program, copies)
     backend = recording_backend(
-        program.module,
-        device_args,
-        results,
-        rules,
-        description,
-        copies.device if copies and not profile else device,
-        copies and backend_for(program, copies),
+        program.module, device_args, results, rules, description, device, copies
     )
     policy = replace(policy, repeat=1)
     found = judge(program.module, device_args, backend, policy, names=program.names, **given)
-    is_guess = not (profile or copies) and found.verdict.verdict in ("fail", "inconclusive")
-    return noted(found, _DEFAULT_PROFILE_NOTE * is_guess, *program.notes)
+    is_doubted = found.verdict.verdict in ("fail", "inconclusive")
+    return noted(found, _DEFAULT_PROFILE_NOTE * (is_guess and is_doubted), *program.notes)
 
 
 def judge_result(

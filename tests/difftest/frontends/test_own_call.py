@@ -10,8 +10,9 @@ import pytest
 from support import normal
 
 from hlocheck import difftest, ir, ref
-from hlocheck.difftest.backends import ReferenceBackend
+from hlocheck.difftest.backends import ReferenceBackend, XlaBackend
 from hlocheck.difftest.frontends.table import load_program
+from hlocheck.difftest.process.supervisor import WorkerLostError
 from hlocheck.ref.ops.external import CUSTOM_CALLS
 
 check = functools.partial(difftest.check, repeat=1)
@@ -53,6 +54,20 @@ def test_a_named_backend_gets_the_options_or_says_that_it_did_not():
     assert difftest.reduce(lossy(), WITH_NANS, seconds=1).module
 
 
+def test_a_call_that_would_kill_the_process_is_not_made(monkeypatch):
+    def die(*_):
+        raise WorkerLostError("crash", "the process died (SIGSEGV)", "SIGSEGV")
+
+    def f(x):
+        assert isinstance(x, jax.core.Tracer)
+        return x + 1
+
+    monkeypatch.setattr(XlaBackend, "run", die)
+    verdict = check(f, X)
+    assert verdict.signal == "SIGSEGV" and "the call was not made" in verdict.message
+    assert "AssertionError" not in verdict.message
+
+
 def test_configuration_flags_become_options():
     assert load_program(jnp.tanh, [X]).options == {}
     flags = {"jax_disable_most_optimizations": True, "jax_optimization_level": "O1"}
@@ -86,7 +101,7 @@ def with_custom_vjp():
 )
 def test_a_transformation_of_a_jitted_function_is_an_ordinary_function(function):
     verdict = check(function, X)
-    assert verdict and "op by op" in verdict.judged, str(verdict)
+    assert verdict and verdict.origin == "own call", str(verdict)
     np.testing.assert_allclose(ref.run(ir.from_jax(function, X), X), function(X), 1e-5)
 
 
