@@ -9,7 +9,7 @@ from typing import Any
 
 from ...ir import InputError
 from ...ir.outputs import write_output
-from ..report.markup import GENERATOR, Content, document, listing, table, tag
+from ..report.markup import Content, document, listing, table, tag
 from .verdicts import WORST_FIRST, WatchedProgram
 
 DEFAULT_FOLDER, PAGE = Path("hlocheck-watch"), "watch.html"
@@ -18,13 +18,14 @@ NOTHING_SEEN = (
     "no program was seen, so nothing was checked. Only JAX programs are recorded, and only in a "
     "Python that reads PYTHONPATH (so not with -I or -E)"
 )
+_TITLE = "hlocheck watch"
 _MOST_ROWS, _MOST_DETAILS = 25, 10
 
 
 def require_own_page(out: Path) -> None:
     """Refuses, before the job starts, a folder in which the page could not be written safely."""
     path = out / PAGE
-    if path.is_file() and GENERATOR.encode() not in path.read_bytes():
+    if path.is_file() and tag("title", _TITLE).encode() not in path.read_bytes():
         raise InputError(f"{path} was not written by hlocheck, so choose another folder")
     nearest = next(x for x in (out.absolute(), *out.absolute().parents) if x.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -174,8 +175,8 @@ class JobSummary:
         articles = [self._article(n, x) for n, x in enumerate(self._groups()) if not x[0].verdict]
         headings = [*HEADINGS[:-1], "largest error", HEADINGS[-1]]
         page = document(
-            "hlocheck watch",
-            tag("h1", "hlocheck watch"),
+            _TITLE,
+            tag("h1", _TITLE),
             tag("p.note", tag("code", self.job), f": {self.ending}."),
             tag("div.totals", (tag("div", tag("b", f"{n:,}"), k) for k, n in totals.items())),
             None if self.programs else tag("p.alarm", NOTHING_SEEN),
