@@ -13,7 +13,7 @@ from ...ref.ops.control import chosen_branch
 from ...ref.ops.dynamic import common_extent
 from ...ref.running import on_devices
 from ..transform.runs import DeviceArgs
-from .decisions import ENTERED, EQUAL, GREATER, LESS, Decision, Site
+from .decisions import ENTERED, EQUAL, GREATER, LESS, UNORDERED, Decision, Site
 from .roles import is_solver
 
 MANY_TRIPS = 17
@@ -121,16 +121,17 @@ class _CoverageInterpreter(Interpreter):
             return {"true": operands[0], "false": ~operands[0]}
         if op.opcode != "clamp" and op.operands[0] is op.operands[-1]:
             return {"true": result, "false": ~result}
-        x, y, *rest = map(native, operands)
+        if op.opcode == "clamp":
+            low, x, high = map(native, operands)
+            if site in self.watched:
+                self._note_nearest(site, x, np.where(x > low / 2 + high / 2, high, low))
+            inside = {"between": (low <= x) & (x <= high), EQUAL: (x == low) | (x == high)}
+            return {LESS: x < low, GREATER: x > high, UNORDERED: np.isnan(x), **inside}
+        x, y = map(native, operands)
         if site in self.watched:
-            self._note_nearest(
-                site, *((y, np.where(y > x / 2 + rest[0] / 2, rest[0], x)) if rest else (x, y))
-            )
-        if rest:
-            low, x, high = x, y, rest[0]
-            between, equal = (low <= x) & (x <= high), (x == low) | (x == high)
-            return {LESS: x < low, "between": between, GREATER: x > high, EQUAL: equal}
-        return {LESS: x < y, EQUAL: x == y, GREATER: x > y}
+            self._note_nearest(site, x, y)
+        less, equal, greater = x < y, x == y, x > y
+        return {LESS: less, EQUAL: equal, GREATER: greater, UNORDERED: ~(less | equal | greater)}
 
     def _note_nearest(self, site: Site, *operands: Array) -> None:
         step = max(1, max(x.size for x in operands) // _MOST_COMPARED) | 1

@@ -30,6 +30,7 @@ among all calls of a function, and each call has to be covered by itself."""
 
 ENTERED = frozenset(["call", "fusion", "map", "while", "conditional"])
 LESS, EQUAL, GREATER = "less", "equal", "greater"
+UNORDERED = "unordered"
 LOOP_OUTCOMES = ("no trips", "some trips", "odd trips", "many trips")
 
 _TRUE_WHEN = {
@@ -328,6 +329,8 @@ class Decisions:
         if sources := _sources(facts):
             thresholds = [x.range for x in facts if not x.sources]
             is_guard = self._is_guard(site[-1], facts)
+            if site[-1].operands[0].shape.type.is_float and "true" not in outcomes:
+                outcomes = [*outcomes, UNORDERED]
             self.by_site[site] = Decision(
                 site, sources, outcomes, needs, frozenset([site]), is_guard, thresholds
             )

@@ -21,7 +21,9 @@ EXTREME_STYLES = {
     "huge": "large floats and integers",
     "limits": "values from the whole range of each type, and the module's own constants",
     "ties": "many equal values, and zeros of both signs",
+    "infinite": "a few infinities",
 }
+NON_FINITE_STYLES = ("special", "infinite")
 _LONG_LOOPS = (19, 21, 27, 35)
 _FLOATS = (BF16, F16, F32)
 Generator = np.random.Generator
@@ -112,7 +114,7 @@ def _integers(generator: Generator, array: ArgumentArray, style: str) -> Array |
             dims,
             wide,
         )
-    most = {"spread": 1000, "special": 100, "tiny": 8}[style]
+    most = {"spread": 1000, "special": 100, "infinite": 1 << 16, "tiny": 8}[style]
     return uniform(-most, most)
 
 
@@ -122,15 +124,12 @@ def _special_floats(array: ArgumentArray) -> list[float]:
     return [sign * float(x) for x in sizes for sign in (1, -1)]
 
 
-def _with_non_finite(generator: Generator, x: Array) -> Array:
-    pool = generator.permutation([np.nan, np.inf, -np.inf])
-    count = (
-        generator.integers(2, 4)
-        if x.size > 8
-        else generator.integers(x.size > 1, 1 + (x.size + 1) // 2)
-    )
-    places = generator.choice(x.size, count, replace=False)
-    x.reshape(-1)[places] = [np.nan, *pool][:count] if x.size > 8 else np.resize(pool, count)
+def _with_non_finite(generator: Generator, x: Array, style: str) -> Array:
+    """Only a few elements are replaced, so that much of the result may stay finite."""
+    infinities = generator.permutation([np.inf, -np.inf])
+    pool = [np.nan, *infinities] if style == "special" else infinities
+    count = generator.integers(1, 1 + min(len(pool), (x.size + 1) // 2))
+    x.reshape(-1)[generator.choice(x.size, count, replace=False)] = pool[:count]
     return x
 
 
@@ -143,8 +142,8 @@ def _reals(generator: Generator, array: ArgumentArray, style: str, variant: int,
         # The first variant stays where squares neither overflow nor vanish.
         bits = min(info.maxexp / 2 - 2, 9) if not variant else info.maxexp * generator.random() ** 2
         return x * 2.0 ** (max(bits, 1) * (1 if style == "huge" else -1))
-    if style == "special":
-        return _with_non_finite(generator, x)
+    if style in NON_FINITE_STYLES:
+        return _with_non_finite(generator, x, style)
     constants = [c for c in array.constants if abs(c) <= float(info.max)]
     if style == "ties":
         return _chosen(
@@ -184,7 +183,9 @@ def styled(generator: Generator, array: ArgumentArray, style: str, variant: int)
     if element.is_integer:
         values = _integers(generator, array, style)
         return ordinary if values is None else np.asarray(values).astype(element.dtype)
-    if variant and generator.random() < 0.35:  # A NaN or a scale in one array alone shows more.
+    # A NaN or a scale in one array alone shows more, and a NaN in a scalar spoils everything.
+    may_stay = variant or (style in NON_FINITE_STYLES and array.shape.is_scalar)
+    if may_stay and generator.random() < 0.35:
         return ordinary
     x = np.array(widest(ordinary))
     if element.is_complex:
@@ -212,7 +213,7 @@ def mutated(generator: Generator, array: ArgumentArray, x: Array, hints: Sequenc
     """A random change to an array. `hints` are values that it might have to equal."""
     kind, value = generator.integers(10), generator.choice([0, 1, *hints, *hints])
     if kind < 2 or array.is_held:
-        style = generator.choice([x for x in EXTREME_STYLES if x != "special"])
+        style = generator.choice([*EXTREME_STYLES, "special"])
         return styled(generator, array, str(style), int(generator.integers(2)))
     if array.shape.type is PRED:
         return np.asarray(generator.random(x.shape) < generator.choice([0, 0.5, 1]))
