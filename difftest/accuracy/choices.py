@@ -130,7 +130,9 @@ class ChoiceTable:
 
     def _add(self, op: Instruction) -> None:
         self._ops.append(op)
-        held = {k: v for x in op.operands for k, v in self.held_by(x).items()}
+        held: dict[Instruction, ChoiceKind] = {}
+        for x in op.operands:
+            held |= self.held_by(x)
         self.last_reader |= {self.producer[x]: op for x in op.operands}
         if _is_float(op) and _hands_on(op):
             # Only a direct read of an f64 product is modelled, since no wider type could hold it.

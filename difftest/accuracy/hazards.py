@@ -159,8 +159,7 @@ class HazardSearch:
         return truth._replace(size=0.0).error(x)
 
     def _reasons(self, results: _Results | None) -> dict[int, _Reason]:
-        found = {n: self._reason(n, x) for n, x in enumerate(results or ())}
-        return {n: reason for n, reason in found.items() if reason}
+        return {n: why for n, x in enumerate(results or ()) if (why := self._reason(n, x))}
 
     def _narrowed(self, table: ChoiceTable, plan: list[Choice]) -> tuple[list[Choice], bool]:
         """Return the choices that the change needs, the last first, and whether they suffice."""
