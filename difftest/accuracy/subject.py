@@ -9,7 +9,7 @@ import numpy as np
 from ...ir import HloError, Module
 from ...ir.readers.jax_constants import with_unrounded_constants
 from ...ir.values import checked_arguments
-from ...ref.running import execute
+from ...ref.running import check_runnable, execute
 from ..backends.base import Backend, traits_of
 from ..backends.observed import own_call_backend
 from ..evidence.measures import worst_error
@@ -55,7 +55,8 @@ def numerics_of(
     platform = traits_of(backend).jax_platform
     program = load_program(subject, args, kwargs, platform)
     module, notes = program.module, [*program.notes]
-    spare_bytes(without_calls(module), 1)
+    check_runnable(module)
+    spare_bytes(without_calls(module), 1)  # Refuse before the inputs are made or anything runs.
     if program.args is None:
         device_args = make_inputs(module, seed)
         notes += [MADE_UP] * bool(module.entry.parameters)
