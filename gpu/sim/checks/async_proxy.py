@@ -92,7 +92,11 @@ class AsyncProxy:
         if access.moment == START and access.statement.name in ("cp", "wgmma", "tcgen05"):
             for store, row in _overlaps(t, event, self._unfenced):
                 raise race(row, f" in the background, with no fence.proxy.async since {store}")
-        if access.moment != AT_ONCE or (manner.kind != READ and not manner.is_opaque):
+        # The address that `tcgen05.alloc` stores has arrived by the time that a thread can load it.
+        needs_fence = (
+            manner.kind != READ and not manner.is_opaque and "alloc" not in access.statement.parts
+        )
+        if access.moment != AT_ONCE or needs_fence:
             groups = t.committed(manner.grouped_by)[access.threads]
             held = self._unfenced if access.moment == AT_ONCE else self._in_flight
             held.append(_Outstanding(access, event.extent, manner.queue, groups))

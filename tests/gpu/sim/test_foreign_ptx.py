@@ -326,3 +326,15 @@ def test_f32_fma_rounds_once_among_subnormals():
     # The product is just under half of the least subnormal, and the addend is odd.
     body = f"fma.rn.f32 %r0, 0f1A000001, 0f19FFFFFE, 0f00400001; {STORE}"
     assert run(body, 1, threads=1).tolist() == [0x00400001]
+
+
+def test_inlined_code_keeps_the_lines_of_its_callers():
+    marks = ".loc 1 7 1\n.loc 2 20 3, function_name f, inlined_at 1 7 1\n.loc 2 30 5, function_name g, inlined_at 2 20 3\n"
+    error = trips("trap", "trapped", f"{marks}trap;", 0, header='.file 1 "own.py"\n.file 2 "library.py"')  # fmt: skip
+    assert error.place.source == ("library.py", 30, ("library.py", 20, ("own.py", 7, None)))
+
+
+def test_a_failed_assertion_traps_and_printing_does_nothing():
+    call = "{ .param .b64 text; st.param.b64 [text], 0; .param .b32 count; call.uni (count), vprintf, (text, text); ld.param.b32 %r0, [count]; }"
+    assert run(f"{call} {STORE}", 1, threads=1).tolist() == [0]
+    trips("trap", "__assertfail", call.replace("(count), vprintf", "__assertfail"), 0)
