@@ -48,8 +48,14 @@ def _product(
 
 
 def _bias(result: Shape, bias: Term) -> Term:
-    """It runs along the result's most minor dimensions, whichever those are."""
+    """It runs along the result's most minor dimensions, whichever those are.
+
+    XLA fuses a bias across a slice of the result, and cuBLASLt then reads past the bias's end.
+    NaN stands for what it finds there.
+    """
     axes = list(result.major_to_minor)
+    if axes and len(bias.dims) == 1 and (missing := result.dims[axes[-1]] - bias.dims[0]) > 0:
+        bias = bias.apply("pad", bias.like(math.nan), padding=((0, missing, 0),))
     while math.prod(result.dims[axis] for axis in axes[1:]) >= bias.op.shape.size and axes[1:]:
         axes.pop(0)
     return bias.reshape(result.dims[axis] for axis in sorted(axes)).along(result.dims, sorted(axes))

@@ -70,6 +70,12 @@ def test_a_bias_runs_along_the_minor_dimension():
     close(got, [X @ W + BIAS[:, None]])
 
 
+def test_a_bias_that_was_fused_across_a_slice_covers_only_the_first_columns():
+    got = called("__cublas$lt$matmul", "f32[4,4]", [X, W, BIAS[:3]], gemm(epilogue="BIAS"))
+    close([got[0][:, :3]], [(X @ W + BIAS)[:, :3]])
+    assert np.isnan(got[0][:, 3]).all()
+
+
 def test_an_older_dump_has_a_bare_config_in_a_string():
     config = json.dumps(json.dumps(gemm(beta=1)["gemm_backend_config"]))
     close(called("__cublas$gemm", "f32[4,4]", [X, W, C], config), [X @ W + C])
