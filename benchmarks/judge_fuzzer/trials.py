@@ -34,7 +34,7 @@ _MOST_TRIPS = 2000
 class Settings(NamedTuple):
     seed: int = 0
     sides: tuple = ("faults", "honest")
-    made_up: float = 0.25
+    made_up: float = 0.1
     """The share of the trials in which the judge makes up the inputs."""
     xla: float = 0.06
     """The share of the honest trials of models and nets that run on XLA itself."""

@@ -31,6 +31,8 @@ class Draw:
     clarity: Clarity
     signs: dict[int, set[Any]]
     """The signs of life in each array of the result."""
+    may_overflow: bool
+    """Right implementations may disagree on which elements of the result are finite."""
 
 
 class Unreached(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 from ...ir import ExecutionError, HloError, LimitError, Module, limits
 from ...ir.limiting import current_limits
 from ...ir.values import flatten
-from ...ref.numerics import native
+from ...ref.numerics import Array, native, type_of
 from ..transform.runs import DeviceArgs
 from .arguments import DENSE_STYLES, default_devices, exact_draws, make_inputs
 from .coverage import Coverage, coverage_of
@@ -46,6 +46,13 @@ def _is_finite(values: object, test: Callable[..., bool]) -> bool:
     return all(test(np.isfinite(native(x))) for x in flatten(values) if x is not None and x.size)
 
 
+def _is_near_overflow(x: Array | None) -> bool:
+    if x is None or not is_floating(x):
+        return False
+    sizes = np.abs(native(x))
+    return bool((np.isfinite(sizes) & (sizes > float(type_of(x).finfo.max) ** 0.75)).any())
+
+
 class DrawSearch:
     """Call `first`, iterate over `others`, and credit the ledger with each draw that passes."""
 
@@ -72,7 +79,15 @@ class DrawSearch:
         else:
             clarity = Clarity.CLEAR if 2 * sum(shown) >= len(shown) else Clarity.NON_FINITE_RESULTS
         signs = {n: signs_of_life(own) for n, own in arrays.items() if own[0].size}
-        return Draw(device_args, description, coverage, clarity, signs)
+        if clarity is Clarity.NON_FINITE_ARGUMENTS:
+            # A convolution by FFT or by Winograd's method spreads a NaN over its neighbours.
+            may_overflow = any(op.opcode == "convolution" for op in self.module.entry.walk())
+        else:
+            may_overflow = not _is_finite(tuple(coverage.results), np.all)
+        may_overflow = may_overflow or any(
+            map(_is_near_overflow, flatten(tuple(map(tuple, device_args))))
+        )
+        return Draw(device_args, description, coverage, clarity, signs, may_overflow)
 
     def first(self, on_start: Callable[[DeviceArgs], None] = lambda _: None) -> Draw:
         """The ordinary draw with the liveliest results. `on_start` gets the first one tried."""

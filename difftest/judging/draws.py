@@ -24,6 +24,8 @@ from .checking import concluded, prepared, same_signature
 _ROUNDS, _CHEAP_ROUNDS = 3, 16
 """Rounds of extreme draws for a small module, and the same on a backend whose runs are cheap."""
 _NO_EVIDENCE_EITHER_WAY = ("ill-conditioned", "unspecified")
+_SPARE_WORK = 0.05
+"""Draws that coverage does not need get two thorough checks at most, within this much work."""
 _MOST_NAMED = 5
 
 
@@ -73,10 +75,11 @@ def _with_coverage(verdict: Verdict, ledger: Ledger, names: Sequence[str]) -> Ve
     return replace(verdict, verdict="inconclusive", **facts)
 
 
-def _is_off(verdict: Verdict) -> bool:
+def _is_off(verdict: Verdict, draw: Draw) -> bool:
     """Whether an inconclusive result differs from the reference in a way that nothing explains."""
     reasons = (x.reason for x in verdict.outputs if x.verdict == "inconclusive")
-    return any(reason not in _NO_EVIDENCE_EITHER_WAY for reason in reasons)
+    explained = (*_NO_EVIDENCE_EITHER_WAY, *["not finite"] * draw.may_overflow)
+    return any(reason not in explained for reason in reasons)
 
 
 def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
@@ -104,8 +107,7 @@ class _Checker:
     against: Module | None
     names: Sequence[str]
     is_large: bool = False
-    _spare_work: float = 0.05
-    """Thorough checks of draws that coverage does not need stop at this much of `Coverage.work`."""
+    _spare_work: float = _SPARE_WORK
     _ahead: tuple[DeviceArgs, Check] | None = None
 
     def _prepared(self, device_args: DeviceArgs, policy: Policy) -> Check:
@@ -132,14 +134,14 @@ class _Checker:
         # A large module's bounds are worked out only where they help, and only at full effort.
         effort = policy.effort if self.is_large else min(policy.effort, Effort.QUICK)
         verdict = concluded(self.check(draw, replace(policy, effort=effort)))
-        if verdict.failure or _is_off(verdict):
+        if verdict.failure or _is_off(verdict, draw):
             again = concluded(self.check(draw, self.policy if verdict.failure else policy))
             return verdict if verdict.failure and not again.failure else again
         if verdict.verdict != "inconclusive" or effort is policy.effort:
             return verdict
         if not is_needed and draw.coverage.work > self._spare_work:
             return verdict
-        self._spare_work -= draw.coverage.work
+        self._spare_work -= max(draw.coverage.work, _SPARE_WORK / 2)
         return concluded(self.check(draw, policy))
 
 
@@ -178,7 +180,7 @@ def check_made_up(
                 found = checker.later_verdict(draw, is_needed)
         except ExecutionError:
             continue
-        if found.failure or _is_off(found):
+        if found.failure or _is_off(found, draw):
             note = (
                 f"this is on made-up inputs with {draw.description}; ordinary ones do not show it"
             )
