@@ -42,7 +42,7 @@ _SHAKE = 4
 """How many unit roundoffs a control run moves each result by, at most."""
 
 
-class Choice(NamedTuple):
+class CompilerChoice(NamedTuple):
     kind: ChoiceKind
     op: Instruction
     """The instruction that gives another result because of it."""
@@ -94,7 +94,7 @@ class ChoiceTable:
         self.sources: dict[Instruction, dict[Instruction, ChoiceKind]] = {}
         """For each producer, the instructions whose finer versions it holds."""
         self.last_reader: dict[Instruction, Instruction] = {}
-        self._reads: list[Choice] = []
+        self._reads: list[CompilerChoice] = []
         self._ops: list[Instruction] = []
         self._scan(module.entry)
 
@@ -143,7 +143,7 @@ class ChoiceTable:
         is_reduction = op.opcode in ("reduce", "reduce-window")
         if is_reduction or op.opcode in ELEMENTWISE - {"reduce-precision", "stochastic-convert"}:
             self._reads += [
-                Choice(kind, op, value)
+                CompilerChoice(kind, op, value)
                 for value, kind in held.items()
                 if kind != "fused multiply-add" or op.opcode in ("add", "subtract")
             ]
@@ -151,7 +151,7 @@ class ChoiceTable:
     def held_by(self, operand: Instruction) -> dict[Instruction, ChoiceKind]:
         return self.sources.get(self.producer[operand], {})
 
-    def plans(self) -> Iterator[list[Choice]]:
+    def plans(self) -> Iterator[list[CompilerChoice]]:
         """Yield a few sets of choices, each in the order of the program.
 
         For any two of a value's first eight readers, some set has one of them see the finer
@@ -169,9 +169,13 @@ class ChoiceTable:
         for side in sides:
             yield from ([x for x in side if side[x] is wanted] for wanted in (True, False))
         for backwards in (False, True):
-            yield [Choice("order of a sum", op, op, backwards) for op in self._ops if _is_sum(op)]
+            yield [
+                CompilerChoice("order of a sum", op, op, backwards)
+                for op in self._ops
+                if _is_sum(op)
+            ]
         if self._profile.flushes_subnormals:
-            yield [Choice("flushing", op, op) for op in self._ops if op.opcode in FLUSHING]
+            yield [CompilerChoice("flushing", op, op) for op in self._ops if op.opcode in FLUSHING]
 
 
 def _shaken(x: Array, amount: float, seed: int) -> Array:
@@ -188,12 +192,12 @@ class ChoiceEvaluator(F64Evaluator):
     """Evaluates as the reference does, but for the choices in `chosen`."""
 
     table: Any = None
-    chosen: Collection[Choice] = ()
+    chosen: Collection[CompilerChoice] = ()
     _finer: dict[Instruction, Any] = field(default_factory=dict)
 
     @cached_property
-    def _by_op(self) -> dict[Instruction, list[Choice]]:
-        found: dict[Instruction, list[Choice]] = {}
+    def _by_op(self) -> dict[Instruction, list[CompilerChoice]]:
+        found: dict[Instruction, list[CompilerChoice]] = {}
         for choice in self.chosen:
             found.setdefault(choice.op, []).append(choice)
         return found

@@ -19,7 +19,7 @@ from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.sources import user_frame
 from .advice import default_target
-from .choices import Choice, ChoiceEvaluator, ChoiceTable, ControlEvaluator
+from .choices import ChoiceEvaluator, ChoiceTable, CompilerChoice, ControlEvaluator
 from .evaluators import results_of
 from .steps import size_of, unmasked
 from .study import Study
@@ -37,7 +37,7 @@ _Reason = Literal["unstable", "cancelling", "skipped rounding"]
 
 
 class FoundHazard(NamedTuple):
-    choices: list[Choice]
+    choices: list[CompilerChoice]
     """The first is the one to name. The others are needed with it, or are like it on its line."""
     outputs: list[int]
     """The numbers of the result's arrays that change."""
@@ -161,14 +161,16 @@ class HazardSearch:
     def _reasons(self, results: _Results | None) -> dict[int, _Reason]:
         return {n: why for n, x in enumerate(results or ()) if (why := self._reason(n, x))}
 
-    def _narrowed(self, table: ChoiceTable, plan: list[Choice]) -> tuple[list[Choice], bool]:
+    def _narrowed(
+        self, table: ChoiceTable, plan: list[CompilerChoice]
+    ) -> tuple[list[CompilerChoice], bool]:
         """Return the choices that the change needs, the last first, and whether they suffice."""
 
-        def changes(chosen: list[Choice]) -> bool:
+        def changes(chosen: list[CompilerChoice]) -> bool:
             doing(f"narrowing down a hazard among {len(chosen):,} choices")
             return bool(self._reasons(self._run(_making(table, chosen))))
 
-        needed: list[Choice] = []
+        needed: list[CompilerChoice] = []
         while plan and len(needed) < _MOST_TOGETHER:
             low, high = 0, len(plan)
             while high - low > 1:
@@ -179,12 +181,14 @@ class HazardSearch:
                 return needed, True
         return needed, False
 
-    def _place(self, choice: Choice) -> Any:
+    def _place(self, choice: CompilerChoice) -> Any:
         """Choices with the same place are one hazard, which each layer of a model may repeat."""
         ops = choice.op, choice.value
         return choice.kind, *((user_frame(self.module, op) or op, op.opcode) for op in ops)
 
-    def _found(self, table: ChoiceTable, plan: list[Choice], every: Any) -> FoundHazard | None:
+    def _found(
+        self, table: ChoiceTable, plan: list[CompilerChoice], every: Any
+    ) -> FoundHazard | None:
         if not (reasons := self._reasons(results := self._run(_making(table, plan)))):
             return None
         needed, suffices = self._narrowed(table, plan)
@@ -236,7 +240,7 @@ class HazardSearch:
         return [x for _, x in zip(range(_MOST_HAZARDS), search, strict=False) if x.occurs]
 
 
-def _not_after(op: Instruction, plan: list[Choice]) -> list[Choice]:
+def _not_after(op: Instruction, plan: list[CompilerChoice]) -> list[CompilerChoice]:
     """Return the choices whose instructions do not depend on this one."""
     after, stack = {op: True}, [choice.op for choice in reversed(plan)]
     while stack:
@@ -248,7 +252,9 @@ def _not_after(op: Instruction, plan: list[Choice]) -> list[Choice]:
     return [choice for choice in plan if not after[choice.op]]
 
 
-def _making(table: ChoiceTable, chosen: list[Choice]) -> Callable[..., InstructionEvaluator]:
+def _making(
+    table: ChoiceTable, chosen: list[CompilerChoice]
+) -> Callable[..., InstructionEvaluator]:
     return partial(ChoiceEvaluator, table=table, chosen=chosen)
 
 
