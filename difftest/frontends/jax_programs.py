@@ -1,12 +1,14 @@
 """Loads a JAX function: plain, jitted, traced, lowered, compiled or exported."""
 
 import gc
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 from jax._src.interpreters import pxla
 
 from ...ir import HloError, InputError, Module, UnsupportedError
@@ -31,7 +33,7 @@ def load(
         if isinstance(function, jax.stages.Traced):
             function = jax_tracer.lower(function, platform)
         if isinstance(function, jax.stages.Lowered):
-            return _load_lowered(function, args, kwargs)
+            return _load_lowered(function, args, kwargs, platform)
         if isinstance(function, jax.stages.Compiled):
             return _load_compiled(function, args, kwargs)
         if exported := jax_tracer.export_of(function):
@@ -154,7 +156,8 @@ def _load_function(
 
 
 def _text(traced: Any) -> str:
-    return jax_tracer.lower(traced).as_text()
+    with warnings.catch_warnings(action="ignore"):  # The first lowering has given them already.
+        return jax_tracer.lower(traced).as_text()
 
 
 def _placeholders(tree: Any, avals: Any) -> tuple[Any, Any]:
@@ -168,16 +171,18 @@ def _load_export(
     if not (args or kwargs):
         args, kwargs = _placeholders(exported.in_tree, exported.in_avals)
     function = jax.jit(jax_tracer.runnable_anywhere(exported))
-    program, notes = _load_function(function, args, kwargs, platform), []
-    here = platform or jax.export.default_export_platform()
-    if here not in exported.platforms:
-        theirs = " or ".join(exported.platforms)
-        notes.append(
-            f"the export is for {theirs} and was compiled afresh for {here}, so this says nothing "
-            f"of a run on {theirs}; to judge such a run, pass what it returned as result="
-        )
+    program = _load_function(function, args, kwargs, platform)
     call = replace(program.calls[0], description="the exported function's own call")
-    return replace(program, calls=[call], notes=notes)
+    return replace(program, calls=[call], notes=_platform_notes(exported.platforms, platform))
+
+
+def _platform_notes(made_for: Sequence[str], platform: str | None) -> list[str]:
+    here, theirs = platform or jax.export.default_export_platform(), " or ".join(made_for)
+    note = (
+        f"the program was made for {theirs} and is compiled afresh here, so this says nothing of a "
+        f"run on {theirs}; to judge such a run, pass what it returned as result="
+    )
+    return [] if here in made_for else [note]
 
 
 def _staged_signature(
@@ -201,12 +206,16 @@ def _staged_signature(
     return _Signature(module, leaves, tree.unflatten, stage, facts)
 
 
-def _load_lowered(lowered: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedProgram:
+def _load_lowered(
+    lowered: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
+) -> TracedProgram:
     lowering = lowered._lowering
     module = from_lowered(lowered, lowering._name)
     signature = _staged_signature(lowered, module, lowering.compile_args, args, kwargs)
     call = signature.own_call(_compiling(lowered), "the lowered function, compiled by JAX")
-    return signature.program(lowering._compiler_options_kvs, call)
+    program = signature.program(lowering._compiler_options_kvs, call)
+    here = platform or xla_bridge.canonicalize_platform(lowering.compile_args["backend"].platform)
+    return replace(program, notes=_platform_notes(lowering._platforms, here))
 
 
 def _load_compiled(compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedProgram:

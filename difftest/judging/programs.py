@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...ir import HloError, InputError
+from ...ir import ExecutionError, HloError, InputError, LimitError
 from ...ir.values import checked_arguments, flatten
 from ..backends.base import Backend, TakesCompileOptions
 from ..backends.observed import ObservedBackend, checked_result, own_call_backend, recording_backend
@@ -13,9 +13,11 @@ from ..bounds import Profile
 from ..bounds.profile import XLA, profile_named
 from ..evidence.policy import Policy
 from ..frontends.program import TracedProgram
+from ..oracle.verdict import Verdict
 from . import Judgement, judge
 
 _WORST_FIRST = ("fail", "inconclusive", "pass", "unsupported")
+_ELSEWHERE_NOTE = "if it runs on another machine, pass what it returned there as result="
 _DEFAULT_PROFILE_NOTE = (
     "the result was held to the rules of XLA on a CPU; if it came from a GPU or a TPU, give the "
     "profile xla-gpu or tpu"
@@ -67,7 +69,13 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
                 if all(_bytes([x]) == _bytes(earlier.results) for x in results):
                     both = f"{call.description}, and {earlier.verdict.judged}, which are equal"
                     return earlier._replace(verdict=replace(earlier.verdict, judged=both))
-        found[call.description] = _judged(program, backend, policy, **given)
+        try:
+            found[call.description] = _judged(program, backend, policy, **given)
+        except LimitError:
+            raise
+        except ExecutionError as error:  # A callback of the user's has raised, say.
+            message = f"the reference cannot run it, so mend that or try other arguments: {error}"
+            return Judgement(Verdict("unsupported", call.backend, call.device, message=message), [])
     worst = min(reversed(found.values()), key=lambda x: _WORST_FIRST.index(x.verdict.verdict))
     notes = [
         f"{description} was not judged: {x.verdict.message}"
@@ -76,7 +84,8 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
         for description, x in found.items()
         if x is not worst and x.verdict.message != (worst.verdict.message or None)
     ]
-    return noted(worst, *notes)
+    is_refused = worst.verdict.verdict == "unsupported" and not program.notes
+    return noted(worst, *notes, _ELSEWHERE_NOTE * (is_refused and bool(worst.verdict.diagnostic)))
 
 
 def judge_program(

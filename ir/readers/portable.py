@@ -1,6 +1,7 @@
 """Respells a module with what survives jaxlib's conversion to StableHLO, and a flat signature."""
 
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -162,6 +163,11 @@ def portable(module: Module) -> Module:
         attributes["input_output_alias"] = tuple(
             alias if entry.root.shape.is_tuple else alias._replace(output=()) for alias in aliases
         )
+    donors = re.findall(r"\((\d+), \{\}\)", module.attributes.get("buffer_donor", ""))
+    parameters = module.entry.parameters
+    if donors and all(x.shape.is_array for x in parameters):
+        kept = (f"({n}, {{}})" for n in donors if int(n) < len(parameters))
+        attributes["buffer_donor"] = f"{{ {', '.join(kept)} }}"
     return Module.of(entry, module.name, **attributes)
 
 

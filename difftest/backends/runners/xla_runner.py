@@ -32,7 +32,19 @@ def describe(platform: str | None) -> str:
 def to_stablehlo(hlo: str) -> str:
     """jaxlib compiles nothing else."""
     proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
-    return _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(proto))
+    text = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(proto))
+    donors = re.findall(r"\((\d+), \{\}\)", hlo.partition("\n")[0].partition("buffer_donor=")[2])
+    if not donors:
+        return text
+    with mlir.make_ir_context():  # The conversion drops them.
+        module = ir.Module.parse(text)
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        given = main.attributes.get("arg_attrs", [()] * len(main.arguments))
+        each = [{x.name: x.attr for x in own} for own in given]
+        for number in donors:
+            each[int(number)]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in each])
+        return module.operation.get_asm(enable_debug_info=True)
 
 
 def _devices(platform: str | None, count: int) -> list[Any]:

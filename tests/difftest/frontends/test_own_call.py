@@ -208,6 +208,11 @@ def test_what_cannot_be_traced_is_unsupported_with_a_next_step(function):
     assert verdict.verdict == "unsupported" and "hlocheck watch" in verdict.message
 
 
+def test_a_callback_that_raises_is_unsupported():
+    verdict = check(lambda x: jax.pure_callback(lambda _: 1 // 0, x, x), X)
+    assert verdict.verdict == "unsupported" and "ZeroDivisionError" in verdict.message
+
+
 def test_a_lowering_error_is_not_hidden_by_another_platform():
     class OnAGpu(ReferenceBackend):
         traits = difftest.Traits(jax_platform="cuda")
@@ -224,6 +229,10 @@ def test_every_devices_copy_of_a_result_is_judged():
     copies = program.calls[0].run(program.args)
     assert [float(top) for top, _ in copies] == [X.max()] * 2
     assert not x.is_deleted()
+    backend = XlaBackend()
+    request = backend.request(program.module, [program.args])
+    assert "jax.buffer_donor" in backend.to_stablehlo(request["hlo"])
+    assert backend.run(program.module, [program.args])[0][0] == X.max()
 
 
 # A result from elsewhere
