@@ -31,7 +31,7 @@ from .packing import Answered, can_be_packed, side_by_side
 PACK = 8
 """The most modules in one compile."""
 SCOUTS = 2
-"""Short modules that get a cheap look before each full check, where there is a preview."""
+"""The number of short modules that a backend's preview screens before each full check."""
 _SCOUT_STEPS = (1, 2, 2, 2, 3, 3)
 _MOST_SCOUT_ELEMENTS = 512
 _MOST_ORIGINALS = 20
@@ -41,11 +41,11 @@ _SPOILERS_PER_PACK = 0.45
 _MOST_TRIPS = 1024
 """No generated loop comes near this, so one that gets there has hung."""
 _AIMED_SHARE = 0.25
-"""Of the packs, those that aim at a pass or an emitter that has seldom fired."""
+"""The share of packs that aim at a pass or an emitter that has seldom fired."""
 _WATCHED_SHARE = 0.5
-"""Of the compiles, those that say which passes fired, where that takes a dump."""
+"""The share of compiles that are dumped, to learn which passes fired."""
 _UNGUIDED_SHARE = 0.03
-"""Of the modules, those that ignore what has been learnt, so that wrong guidance gets corrected."""
+"""The share of modules that ignore the guidance, so that wrong guidance gets corrected."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class TrialSettings:
     ops: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For the backend. They override those that are drawn."""
+    """The backend's options. They override those that are drawn."""
     max_elements: int | None = None
     """No generated array is larger."""
     mutate: tuple[str, ...] = ()
@@ -108,9 +108,7 @@ class Recipe(NamedTuple):
         return draw(choices, self.scope, **self.steering)
 
     def generate(self) -> Generated:
-        from ..generate.engine import generate  # Hypothesis is slow to import.
-
-        return generate(self.draw, self.seed)
+        return self.draw(SeededChoices(self.seed))
 
     def run_of(self, made: Generated, options: Mapping[str, Any]) -> Run:
         made = made if self.other_inputs is None else made.with_other_inputs(self.other_inputs)
@@ -126,7 +124,7 @@ class Trial:
     verdict: Verdict
     features: frozenset[Feature]
     recipe: Recipe | None
-    """Of the run, unless that is a pack."""
+    """The recipe of the run, or None if the run is a pack."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,12 +165,12 @@ def _looks_wrong(run: Run, preview: Backend) -> bool:
 
 
 def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | None:
-    """The first of a few short modules that a backend's preview gets wrong."""
+    """Returns the first of a few short modules that the backend's preview gets wrong."""
     scope = scope._replace(max_elements=min(scope.max_elements, _MOST_SCOUT_ELEMENTS))
     for _ in range(SCOUTS):
         seed, steering = source.getrandbits(64), {"step_counts": _SCOUT_STEPS}
         recipe = Recipe(scope, None, seed, steering, source.choice([None, seed]))
-        run = recipe.run_of(recipe.draw(SeededChoices(seed)), {})
+        run = recipe.run_of(recipe.generate(), {})
         if _looks_wrong(run, preview):
             return recipe
     return None
@@ -181,7 +179,7 @@ def _scouted(source: random.Random, scope: Scope, preview: Backend) -> Recipe | 
 def _mutant(
     source: random.Random, settings: TrialSettings, guidance: Guidance
 ) -> tuple[Generated, Recipe]:
-    """Of some other module, if no part of the one that was picked can be run."""
+    """Draws a mutant. If no part of one original can be run, it tries another."""
     for tries_left in reversed(range(_MOST_ORIGINALS)):
         original, seed = source.choice(settings.mutate), source.getrandbits(64)
         recipe = Recipe(settings.scope(1), original, seed, {"guidance": guidance})
@@ -194,7 +192,7 @@ def _mutant(
 
 
 def _other_inputs(traits: Traits) -> int:
-    """Further sets for each module. A run on the simulator costs more than a native one."""
+    """Returns the number of extra input sets for each module. Simulated runs cost more."""
     return (2 if traits.is_native else 1) if traits.compiles else 0
 
 
@@ -330,7 +328,7 @@ def _pack_size(traits: Traits, guidance: Guidance) -> int:
 def run_trials(
     settings: TrialSettings, numbers: Sequence[int], guidance: Guidance | None = None
 ) -> Iterator[Trial]:
-    """One trial for each number, in any order, each as soon as it is judged."""
+    """Yields a trial for each number, in any order, as soon as it is judged."""
     guidance = guidance or Guidance()
     size = _pack_size(settings.traits, guidance)
     for _, group in itertools.groupby(numbers, lambda number: _pack_number(settings, number)):

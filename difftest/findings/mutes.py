@@ -12,7 +12,7 @@ def listed_mutes(folder: Path) -> dict[int, str]:
     """Returns the mutes by line number. A `#` after a space starts a comment."""
     path = folder / MUTED
     text = read_text(path) if path.is_file() else ""
-    lines = (re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'") for line in text.splitlines())
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'“”‘’") for line in text.splitlines())
     return {number: line for number, line in enumerate(lines, start=1) if line}
 
 

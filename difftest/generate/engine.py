@@ -12,7 +12,6 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import partial
 from typing import Any, NoReturn
 
 from hypothesis import Phase, Verbosity, settings
@@ -47,33 +46,16 @@ def _possible(probability: float) -> float:
     return min(max(probability, _NEVER), _ALWAYS)
 
 
-class _DrawnChoices(Choices):
-    """Draws without marks, which would treble the cost of an example that is never shrunk."""
-
-    def __init__(self, data: ConjectureData) -> None:
-        self._data = data
-        # Hypothesis makes each new example differ early on. With much to choose from here, it
-        # need not do so by cutting a group short.
-        self.odds = random.Random(data.draw_bytes(ODDS_BYTES, ODDS_BYTES))
-
-    def chance(self, probability: float) -> bool:
-        return self._data.draw_boolean(_possible(probability))
-
-    def below(self, count: int, odds: Odds | None = None) -> int:
-        scale = _ALWAYS / sum(odds.values()) if odds else 0
-        weights = {n + 1: weight * scale for n, weight in odds.items()} if odds else None
-        # From 1, since the shrinker spends its first calls on any integer from 0 as a `one_of`.
-        return self._data.draw_integer(1, count, weights=weights) - 1
-
-
-class _MarkedChoices(_DrawnChoices):
+class _MarkedChoices(Choices):
     """The shrinker is shown the groups down to `levels` deep, and tries each as a whole."""
 
     may_shrink = True
 
-    def __init__(self, data: ConjectureData, levels: float = math.inf) -> None:
-        super().__init__(data)
-        self._levels = levels
+    def __init__(self, data: ConjectureData, levels: float) -> None:
+        self._data, self._levels = data, levels
+        # Hypothesis makes each new example differ early on. With much to choose from here, it
+        # need not do so by cutting a group short.
+        self.odds = random.Random(data.draw_bytes(ODDS_BYTES, ODDS_BYTES))
         self._ahead: _Mark | None = None
         """The mark that has been read but not yet acted on."""
 
@@ -91,10 +73,15 @@ class _MarkedChoices(_DrawnChoices):
         return found
 
     def chance(self, probability: float) -> bool:
-        return self._has_draw() and super().chance(probability)
+        return self._has_draw() and self._data.draw_boolean(_possible(probability))
 
     def below(self, count: int, odds: Odds | None = None) -> int:
-        return super().below(count, odds) if self._has_draw() else 0
+        if not self._has_draw():
+            return 0
+        scale = _ALWAYS / sum(odds.values()) if odds else 0
+        weights = {n + 1: weight * scale for n, weight in odds.items()} if odds else None
+        # From 1, since the shrinker spends its first calls on any integer from 0 as a `one_of`.
+        return self._data.draw_integer(1, count, weights=weights) - 1
 
     def more(self, probability: float) -> bool:
         while self._mark(_NEVER, _possible(probability)) is _Mark.DRAW:
@@ -131,16 +118,13 @@ class ChoiceStrategy(SearchStrategy[T]):
     """The strategy of whatever a function makes of its choices."""
 
     def __init__(
-        self,
-        make: Callable[[Choices], T],
-        name: str = "",
-        choices_of: Callable[[ConjectureData], Choices] = _MarkedChoices,
+        self, make: Callable[[Choices], T], name: str = "", levels: float = math.inf
     ) -> None:
         super().__init__()
-        self._make, self._name, self._choices_of = make, name, choices_of
+        self._make, self._name, self._levels = make, name, levels
 
     def do_draw(self, data: ConjectureData) -> T:
-        choices = self._choices_of(data)
+        choices = _MarkedChoices(data, self._levels)
         with choices.group():
             return self._make(choices)
 
@@ -186,11 +170,6 @@ def seeded_data(seed: int) -> ConjectureData:
     return data
 
 
-def generate(make: Callable[[Choices], T], seed: int) -> T:
-    """Returns an example that depends on nothing but the seed."""
-    return seeded_data(seed).draw(ChoiceStrategy(make, choices_of=_DrawnChoices))
-
-
 class _OutOfCallsError(Exception):
     pass
 
@@ -205,7 +184,7 @@ def shrink(
 
     It begins with whole steps and their operands, which is all that a few calls are enough for.
     """
-    strategy = ChoiceStrategy(make, choices_of=partial(_MarkedChoices, levels=_COARSE_LEVELS))
+    strategy = ChoiceStrategy(make, levels=_COARSE_LEVELS)
     (start := seeded_data(seed)).draw(strategy)
     origin = InterestingOrigin.from_exception(AssertionError())
 

@@ -103,7 +103,7 @@ def test_a_seed_gives_one_example_however_it_is_drawn():
     for seed in range(15):
         offered = []
         engine.shrink(make, seed, offered.append, lambda: True)
-        assert [make(SeededChoices(seed))] == [engine.generate(make, seed)] == offered
+        assert [make(SeededChoices(seed))] == offered
 
 
 def test_an_example_prints_as_the_python_that_makes_it_again():
