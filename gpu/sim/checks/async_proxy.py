@@ -46,7 +46,7 @@ class _Outstanding(NamedTuple):
 
 def _issuers(t: Threads, access: MemoryAccess | LoggedAccess) -> int:
     """Pipelined work comes from the same warp in each block."""
-    return t.rank[access.threads[0]] // WARP
+    return int(t.rank[access.threads[0]]) // WARP
 
 
 def _overlaps(

@@ -35,5 +35,5 @@ class ClusterExits:
                 "race",
                 f"block {t.blocks[block * t.block_size]} may exit while another block of its "
                 "cluster still uses its shared memory",
-                self._statements[self._visits[block, warp]].place,
+                self._statements[int(self._visits[block, warp])].place,
             )

@@ -119,7 +119,7 @@ def _fetch_astray(t: Threads, addresses: Array, access: MemoryAccess, places: Ar
     values = region.allocation.data.take(access.offsets[:, None] + columns, mode="clip")
     t.emit(StrayAccess(access._replace(values=values), places))
     inside = (places[:, None] + columns >= 0) & (places[:, None] + columns < region.size)
-    if (whole := inside.all(1)).any():
+    if (whole := inside[:, 0] & inside[:, -1]).any():
         values[whole] = fetch(t, addresses[whole], threads[whole], U8, width, access.manner)
     rows, columns = np.nonzero(inside & ~whole[:, None])
     if rows.size:

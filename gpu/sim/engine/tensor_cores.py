@@ -5,16 +5,17 @@ holds word `n` of that row. Every operand is a few such tiles.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from ..errors import SanitizerError
-from ..ptx.forms import F64, U16, U32, Form
+from ..ptx.forms import F64, U8, U16, U32, Form
 from ..ptx.program import Operand, Statement, elements
 from .addressing import fetch, put
 from .arithmetic import floats
 from .arithmetic.floats import Array
-from .arithmetic.matrix_units import MatrixUnit
+from .arithmetic.matrix_units import MatrixUnit, scale_count, scales_in
 from .events import READ, WRITE, Manner
 from .operands import Reader, Step, Writer, address_reader, reader, readers, writer, writers
 from .state import WARP, Threads
@@ -28,15 +29,27 @@ STEPS_PER_MMA = 100
 def require_whole_warps(t: Threads) -> None:
     if t.lanes is not None:
         present = t.active.reshape(-1, WARP).sum(1)
-        if (partial := present % WARP != 0).any():
-            thread = t.describe(partial.argmax() * WARP)
+        if (is_partial := present % WARP != 0).any():
+            thread = t.describe(is_partial.argmax() * WARP)
             raise SanitizerError(
-                "barrier", f"only {present[partial.argmax()]} lanes of the warp of {thread} came"
+                "barrier", f"only {present[is_partial.argmax()]} lanes of the warp of {thread} came"
             )
 
 
 def _transposed(words: Array) -> Array:
     return words.view(U16).reshape(-1, _ROWS, _ROWS).swapaxes(1, 2).copy().view(U32)
+
+
+def _bytes_reordered(shape: tuple[int, ...], order: tuple[int, ...], words: Array) -> Array:
+    return words.view(U8).reshape(-1, *shape).transpose(0, *order).ravel().view(U32)
+
+
+_TRANSPOSITIONS = {
+    "m8n8": _transposed,
+    "m16n16": partial(_bytes_reordered, (16, 16), (2, 1)),
+    # A lane has two neighbours in one of the upper 8 rows, and the two that lie 8 rows below.
+    "m16n8": partial(_bytes_reordered, (_ROWS, _WORDS, 2, 2), (2, 4, 3, 1)),
+}
 
 
 def move_matrix(statement: Statement) -> Step:
@@ -46,10 +59,13 @@ def move_matrix(statement: Statement) -> Step:
     registers, address = statement.operands[:: 1 if loads else -1]
     names, transposes = elements(registers), form.take("trans")
     form.take("shared shared::cta")
-    form.require("sync", "aligned", "m8n8", f"x{len(names)}")
+    shape = form.one_of("m8n8 m16n16" if loads else "m8n8 m16n8")
+    form.require("sync", "aligned", f"x{len(names) // (2 if shape == 'm16n16' else 1)}")
     form.finish()
-    if form.types != ["b16"] or len(names) not in (1, 2, 4):
+    is_usual = form.types == ["b16"] if shape == "m8n8" else transposes and form.types == ["b8"]
+    if not is_usual or len(names) not in (1, 2, 4):
         raise form.unknown()
+    arranged = _TRANSPOSITIONS[shape] if transposes else np.asarray
     addresses_of = address_reader(address)
     writes, reads = writers(registers) if loads else [], readers(registers, U32)
 
@@ -61,14 +77,14 @@ def move_matrix(statement: Statement) -> Step:
     def load(t: Threads) -> None:
         addresses, threads = rows_of(t)
         words = fetch(t, addresses, threads, U32, _WORDS, _ROW_READ)
-        by_tile = (_transposed(words) if transposes else words).reshape(-1, len(names), WARP)
+        by_tile = arranged(words).reshape(-1, len(names), WARP)
         for tile, write in enumerate(writes):
             write(t, t.spread(by_tile[:, tile].ravel()))
 
     def store(t: Threads) -> None:
         addresses, threads = rows_of(t)
         words = np.stack([t.of_active(read(t)).reshape(-1, WARP) for read in reads], 1)
-        words = (_transposed(words) if transposes else words).reshape(-1, _WORDS)
+        words = arranged(words).reshape(-1, _WORDS)
         put(t, addresses, threads, words, _ROW_WRITE)
 
     return load if loads else store
@@ -148,23 +164,22 @@ def _multiply_doubles(statement: Statement, form: Form) -> Step:
     return step
 
 
-def _scales(t: Threads, *operands: Operand) -> list[Array]:
-    """Each factor has a register of scales, and a pair that selects a byte and the lanes."""
+def _scales(t: Threads, count: int, kind: str, *operands: Operand) -> list[Array]:
+    """Each factor has a register of scales, and a pair that selects its bytes and its lanes."""
     found = []
     for words, selectors, halves in zip(operands[::2], operands[1::2], (2, 1), strict=True):
         byte, lane = (int(read(t)[0]) for read in readers(selectors, U16))
-        by_row = (t.of_active(reader(words, U32)(t)) >> 8 * byte & 0xFF).reshape(-1, _ROWS, _WORDS)
-        found.append(np.concatenate([by_row[:, :, halves * lane + n] for n in range(halves)], 1))
+        by_row = t.of_active(reader(words, U32)(t)).reshape(-1, _ROWS, _WORDS)
+        chosen = np.concatenate([by_row[:, :, halves * lane + n] for n in range(halves)], 1)
+        found.append(scales_in(chosen, byte, count, kind))
     return found
 
 
 def multiply_accumulate(statement: Statement) -> Step:
     form = Form(statement.opcode)
     form.require("sync", "aligned", "row", "col")
-    is_scaled = form.take("block_scale")
-    if is_scaled:
-        form.require("kind::mxf8f6f4", "ue8m0")
-        form.take("scale_vec::1X")
+    is_scaled = form.take("kind::mxf8f6f4 kind::mxf4 kind::mxf4nvf4")
+    scaling = (scale_count(form, is_scaled), form.one_of("ue8m0 ue4m3")) if is_scaled else None
     if ".row.col." not in statement.opcode or len(form.types) != 4:
         raise form.unknown()
     if set(form.types) == {"f64"}:
@@ -193,7 +208,7 @@ def multiply_accumulate(statement: Statement) -> Step:
         t.steps += STEPS_PER_MMA
         before = as_matrices(np.array([t.of_active(read(t)) for read in c]).view(unit.sums), 16)
         factors = fragment_words(t, a, 2), fragment_words(t, b, 1)
-        scales = _scales(t, *statement.operands[4:]) if is_scaled else ()
+        scales = _scales(t, *scaling, *statement.operands[4:]) if scaling else ()
         write_matrices(t, writes, unit.multiply(*factors, before, scales=scales))
 
     return step

@@ -4,6 +4,7 @@ A map is 128 opaque bytes in memory, so their layout here is the simulator's own
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from .memory import Pointer
 from .operands import Step, address_reader, integer, reader
 from .state import WARP, Threads
 
-FIELDS = np.dtype(
+FIELDS: np.dtype[Any] = np.dtype(
     [
         # These have the names and the codes that `tensormap.replace` gives them.
         ("global_address", "i8"),
@@ -28,7 +29,7 @@ FIELDS = np.dtype(
         ("is_untyped", "u4"),
     ]
 )
-ELEMENT_TYPES = "u8 u16 u32 s32 u64 s64 f16 f32 f32 f64 bf16".split()
+ELEMENT_TYPES = ["u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16"]
 SWIZZLES = (0, 32, 64, 128)
 
 
@@ -100,7 +101,8 @@ def _replace(statement: Statement, form: Form) -> Step:
     form.require("tile", "b1024")
     space = form.take("global shared::cta")
     form.finish()
-    field, offset, *_ = (FIELDS.fields or {})[name]
+    fields: Any = FIELDS.fields
+    field, offset = fields[name]
     if bool(index) != bool(field.shape) or any(integer(n) >= field.shape[0] for n in index):
         raise PtxError(f"a tensor map has no such {name}")
     dtype, addresses_of = U64 if field.base.itemsize == 8 else U32, address_reader(address)

@@ -9,7 +9,7 @@ from ..ptx.forms import DTYPES, PRED, U16, U32, U64, Form
 from ..ptx.program import Address, OperandList, Statement
 from .addressing import in_block
 from .arithmetic.floats import Array
-from .arithmetic.matrix_units import MatrixUnit
+from .arithmetic.matrix_units import MatrixUnit, scale_count, scales_in
 from .descriptors import DEPTH_BYTES, described_matrices
 from .events import READ, START, WRITE, Arrival, Manner, WorkDone
 from .mbarriers import DeferredArrival, mbarriers_at
@@ -26,6 +26,8 @@ _FACTOR_TYPES = {
     "kind::i8": {0: "u8", 1: "s8"},
     "kind::f8f6f4": _BYTE_FLOATS,
     "kind::mxf8f6f4": _BYTE_FLOATS,
+    "kind::mxf4": {1: "e2m1"},
+    "kind::mxf4nvf4": {1: "e2m1"},
 }
 _STEPS_PER_COLUMN = 4
 """What one costs the simulator, in ordinary instructions."""
@@ -41,13 +43,14 @@ class _Product(NamedTuple):
     sign: int
     transposed_sizes: tuple[int, ...]
     scale_bytes: tuple[int, int]
+    scale_type: str
 
 
 def _described(statement: Statement, kind: str, blocks: int, descriptors: Array) -> _Product:
     bits = int(descriptors[0])
     types = [_FACTOR_TYPES[kind].get(bits >> shift & 7, "") for shift in (7, 10)]
     total = "f32" if "block_scale" in statement.parts else ("f16", "f32", "s32", "")[bits >> 4 & 3]
-    if bits & 4 or not all(types) or (descriptors != bits).any():
+    if bits & (4 | 1 << 31) or not all(types) or (descriptors != bits).any():
         raise PtxError(f"the simulator does not implement the instruction descriptor {bits:#x}")
     rows, columns = (bits >> 24 & 31) * 16 // blocks, (bits >> 17 & 63) * 8
     if rows not in (64, 128) or not 0 < columns <= 256 or columns % (8 * blocks):
@@ -63,6 +66,7 @@ def _described(statement: Statement, kind: str, blocks: int, descriptors: Array)
         (-1) ** (bits >> 13 & 3).bit_count(),
         sizes,
         (bits >> 29 & 3, bits >> 4 & 3),
+        ("ue4m3", "ue8m0")[bits >> 23 & 1],
     )
 
 
@@ -77,20 +81,17 @@ def _place(addresses: Array, strips: Array, count: int) -> tuple[Array, Array]:
     return (addresses >> 16)[:, None] + strips, (addresses & 0xFFFF)[:, None] + np.arange(count)
 
 
-def _scales(t: Threads, addresses: Array, rows: int, byte: int, manner: Manner) -> Array:
+def _scale_words(t: Threads, addresses: Array, rows: int, manner: Manner) -> Array:
     """Each 32 rows have a column, whose lanes are repeated in every quarter of tensor memory."""
     place = _place(addresses, np.arange(0, WARP, STRIP), -(-rows // WARP))
     words = t.own(TensorMemory).read(t, t.running, *place, manner)
-    return words.reshape(addresses.size, -1)[:, :rows] >> 8 * byte & 0xFF
+    return words.reshape(addresses.size, -1)[:, :rows]
 
 
 def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
     kind, (target, left, right, descriptor, *rest) = form.one_of(_FACTOR_TYPES), statement.operands
-    scales_of = []
-    if kind == "kind::mxf8f6f4":
-        form.require("block_scale")
-        form.take("block32 scale_vec::1X")
-        scales_of = [address_reader(rest.pop(0)) for _ in "ab"]
+    count = scale_count(form, kind) if "mx" in kind else 0
+    scales_of = [address_reader(rest.pop(0)) for _ in "ab" if count]
     form.take([f"collector::a::{use}" for use in ("fill", "use", "lastuse", "discard")])
     form.finish(types=0)
     masks = readers(rest.pop(0), U32) if isinstance(rest[0], OperandList) else []
@@ -103,7 +104,7 @@ def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
     )
 
     def step(t: Threads) -> None:
-        unit, rows, columns, sign, sizes, bytes_ = _described(
+        unit, rows, columns, sign, sizes, bytes_, scale_type = _described(
             statement, kind, blocks, t.of_active(descriptors_of(t))
         )
         # With 64 rows, a lone block uses half of each quarter of the lanes. A block of a pair
@@ -140,8 +141,8 @@ def _multiply(statement: Statement, form: Form, blocks: int) -> Step:
                 .reshape(-1, rows, columns)
             )
             scales = [
-                _scales(t, read(t), *x, manner)
-                for read, *x in zip(scales_of, (rows, columns), bytes_, strict=False)
+                scales_in(_scale_words(t, read(t), side, manner), byte, count, scale_type)
+                for read, side, byte in zip(scales_of, (rows, columns), bytes_, strict=False)
             ]
             after = unit.multiply(a, b, before.astype(unit.sums), sign, scales).astype(U32)
             words = after.reshape(threads.size, rows, folds, -1).transpose(0, 3, 2, 1)

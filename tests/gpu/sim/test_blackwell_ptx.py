@@ -203,3 +203,42 @@ def test_a_kernel_builds_a_tensor_map_and_reduces_through_it():
     untyped = sim.TensorMap(pointer(np.ones(32, np.float32)), 4, (32,), (), (32,))
     with pytest.raises(sim.PtxError, match="has no type"):
         run(f"{RANK} mov.b64 %rd0, %a; {body[body.index('st.shared.f32') :]}", 0, untyped)
+
+
+def test_matrices_of_bytes_are_transposed_on_their_way():
+    tile = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    start = "mad.wide.u32 %rd0, %i, 8, %a; ld.global.v2.b32 {%r0, %r1}, [%rd0]; mad.lo.u32 %r2, %i, 8, %s; mad.lo.u32 %r3, %i, 16, %s;"
+    end = "mad.wide.u32 %rd0, %i, 8, %out; st.global.v2.b32 [%rd0], {%r0, %r1};"
+    body = f"{start} st.shared.v2.b32 [%r2], {{%r0, %r1}}; bar.sync 0; ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {{%r0, %r1}}, [%r3]; {end}"
+    lane, n = np.ogrid[:32, :8]
+    assert (run(body, 64, tile).view(np.uint8).reshape(32, 8) == tile[lane % 4 * 4 + n % 4, lane // 4 + n // 4 * 8]).all()  # fmt: skip
+    body = f"{start} stmatrix.sync.aligned.m16n8.x2.trans.shared.b8 [%r3], {{%r0, %r1}}; bar.sync 0; ld.shared.v2.b32 {{%r0, %r1}}, [%r2]; {end}"
+    stored = run(body, 64, tile).view(np.uint8).reshape(16, 16)
+    assert (stored[n // 4 * 8 + lane % 4 * 2 + n % 2, lane // 4 + n % 4 // 2 * 8] == tile.reshape(32, 8)).all()  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("form", "ones", "scales", "expected"),
+    [
+        ("k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0", 0x38383838, 0x80, 32 * 4),
+        ("k64.row.col.kind::mxf4.block_scale.f32.e2m1.e2m1.f32.ue8m0", 0x22222222, 0x8180, 32 * (4 + 16)),
+        ("k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3", 0x22222222, 0x48444038, 16 * 30),
+    ],
+)  # fmt: skip
+def test_a_warps_product_scales_each_block_of_its_factors(form, ones, scales, expected):
+    body = f"""mov.b32 %r4, {ones}; mma.sync.aligned.m16n8{form} {{%r0, %r1, %r2, %r3}}, {{%r4, %r4, %r4, %r4}}, {{%r4, %r4}},
+    {{0, 0, 0, 0}}, {scales}, {{0, 0}}, {scales}, {{0, 0}}; st.global.b32 [%mine], %r3;"""
+    assert set(run(body, 32, header=".target sm_120a").view(np.float32)) == {expected}
+
+
+def test_a_blocks_product_takes_its_scales_from_tensor_memory():
+    scales = (
+        "mov.b32 %r1, 0x8180; tcgen05.st.sync.aligned.32x32b.x4.b32 [%r10+8], {%r1, %r1, %r1, %r1};"
+    )
+    ones = "".join(f"st.shared.b32 [%own+{n}], 0x22222222;" for n in range(0, 4608, 512))
+    bits = 1 << 7 | 1 << 10 | 1 << 17 | 1 << 23 | 8 << 24
+    body = f"""{allocate()} mov.pred %p4, %p0; {ones} {scales} {WAIT_ST} {PROXY} bar.sync 1; {descriptor("%rd1", 0, 0, 256, 32)}
+    @%p0 tcgen05.mma.cta_group::1.kind::mxf4.block_scale.block32 [%r10], %rd1, %rd1, {bits}, [%r10+8], [%r10+8], 0;
+    {COMMIT} {wait_for(EMPTY, 0)} {READ} {WAIT_LD} {RESULT} {free()}"""
+    assert set(run(body, 1024, **SM100).view(np.float32)) == {32 * (4 + 16)}
+    trips("race", "no fence.proxy.async", without(body, PROXY), 1024, **SM100)

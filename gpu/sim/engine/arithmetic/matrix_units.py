@@ -16,18 +16,22 @@ from . import floats
 from .floats import Array
 from .small_floats import FORMATS
 
-_BYTE_FLOATS = frozenset(["e4m3", "e5m2", "e3m2", "e2m3"])
+_BYTE_FLOATS = frozenset(["e4m3", "e5m2"])
 _FAMILIES = (
     # Types that can be multiplied together, and those of their sums.
     ({"f16"}, {"f32", "f16"}),
     ({"bf16"}, {"f32"}),
     ({"tf32"}, {"f32"}),
     (_BYTE_FLOATS, {"f32", "f16"}),
+    ({"e2m1"}, {"f32"}),
     ({"s8", "u8"}, {"s32"}),
 )
 _OF_ZERO, _LOWEST = -1000, -133
 """A zero has no say in the alignment, and nothing is aligned below the second exponent."""
-_SCALES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32)
+_SCALES = {
+    "ue8m0": np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32),
+    "ue4m3": FORMATS["e4m3"].decode(np.arange(256) % 128).astype(F32),
+}
 _CACHED_TERMS = 1 << 16
 
 
@@ -56,6 +60,9 @@ def _decode(kind: str, words: Array) -> Array:
         return (words & floats.TF32_BITS).view(F32)
     if kind == "bf16":
         return floats.from_bfloat16(words.view(U16))
+    if kind == "e2m1":
+        nibbles = np.stack([words.view(U8) & 15, words.view(U8) >> 4], -1)
+        return FORMATS[kind].decode(nibbles).astype(F32).reshape(*words.shape[:-1], -1)
     if kind in FORMATS:
         return FORMATS[kind].decode(words.view(DTYPES[kind])).astype(F32)
     return words.view(DTYPES[kind]).astype(F64)
@@ -98,7 +105,7 @@ def _aligned_sum(a: Array, b: Array, c: Array, kinds: tuple[str, str, str], bits
     for x, y in _pieces(c.shape, len(a)):
         terms = a[:, x, y] * b[:, x, y]
         terms *= scale[x, y]
-        np.add.reduce(terms.astype(whole), 0, whole, total[x, y])
+        total[x, y] = terms.astype(whole).sum(0, whole)
     up = _power_of_two(bits - top, F64)
     return (np.trunc(c * up) + total) / up
 
@@ -109,6 +116,18 @@ def _cut(x: Array, bits: int) -> Array:
     if np.count_nonzero(tiny := result.view(U32) * 2 - 1 < 1 << 24):
         result[tiny] = np.trunc(x[tiny] * 2.0 ** (126 + bits)) * 2.0 ** -(126 + bits)
     return result
+
+
+def scale_count(form: Form, kind: str) -> int:
+    """How many scales each row of a factor has in one instruction."""
+    form.require("block_scale")
+    size = form.take("block16 block32 scale_vec::1X scale_vec::2X scale_vec::4X")
+    return 1 if kind == "kind::mxf8f6f4" else 4 if size in ("block16", "scale_vec::4X") else 2
+
+
+def scales_in(words: Array, first: int, count: int, kind: str) -> Array:
+    """The scales that some bytes of each word hold, along a new last axis."""
+    return _SCALES[kind][words[..., None] >> 8 * np.arange(first, first + count, dtype=U32) & 0xFF]
 
 
 class MatrixUnit:
@@ -126,6 +145,11 @@ class MatrixUnit:
         self._widens = a in _BYTE_FLOATS and statement.name == "mma" and 90 <= target < 120
         self._aligned_as = ("f32", "f32") if "block_scale" in statement.parts else (a, b)
         self._adder = _adder(target, 2 if self._widens else size)
+        if a == "e2m1":
+            if not {"kind::mxf4", "kind::mxf4nvf4"} & statement.parts:
+                raise Form(statement.opcode).unknown()
+            # No card's fp4 has been recorded, so this adder is simply a wide one.
+            self.per_word, self._adder = 8, _Adder(64, 35)
 
     def multiply(
         self, a: Array, b: Array, c: Array, sign: int = 1, scales: Sequence[Array] = ()
@@ -133,11 +157,14 @@ class MatrixUnit:
         """Gives the bits of `c + sign * a @ b.T`, for a batch of matrices.
 
         The factors are words, in rows along the summed dimension, and `c` has the type `sums`.
-        `scales` has a biased exponent for each row of `a`, and one for each row of `b`.
+        `scales` has an array for `a` and one for `b`, with a scale for each equal part of a row.
         """
         a, b = _decode(self._a, a), _decode(self._b, b)
         if scales:
-            a, b = (x * _SCALES[scale][:, :, None] for x, scale in zip((a, b), scales, strict=True))
+            a, b = (
+                x * s.repeat(x.shape[2] // s.shape[2], 2)
+                for x, s in zip((a, b), scales, strict=True)
+            )
         if self._total == "s32":
             total = a @ b.swapaxes(1, 2) + c.view(np.int32)
             total = total.clip(-(2**31), 2**31 - 1) if self._saturates else total
