@@ -1,42 +1,29 @@
 """Says which instruction, kernel and pass a wrong result is due to, or that it is only rounding."""
 
-from bisect import bisect_left
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ...ir import HloError, Instruction, Module
+from ...ir import HloError, Instruction
 from ..backends import get_backend
 from ..backends.base import DescribesKernels, HasPasses
 from ..evidence.expectation import Expectation
-from ..evidence.kernels import judge_kernels
-from ..evidence.partitioned import first_departure
-from ..evidence.policy import QUICK, Blame, Effort, Policy
+from ..evidence.observation import Observation
+from ..evidence.outcomes import Unknown
+from ..evidence.policy import QUICK, Blame, Policy
+from ..evidence.sources.kernels import judge_kernels, kernels_of
 from ..oracle.check import Check
 from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from ..transform.shardings import unsharded
 from ..transform.sources import original, source_of, stack_of
-from ..transform.surgery import is_computed, prefix, returning
+from .bisection import check_of, first_non_finite, onset, partner, policy_to_repeat
+from .departure import first_departure
 
 _ONLY_TOGETHER = (
     "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "
     "buffer reuse"
 )
-
-
-def repeats_for(verdict: Verdict) -> int:
-    """Enough runs to see again what took this verdict's runs to see once."""
-    return 1 if verdict.runs == 1 else max(20, 4 * verdict.runs)
-
-
-def _again(verdict: Verdict, policy: Policy) -> Policy:
-    """The least effort that shows this failure."""
-    is_plain = verdict.tier in ("intervals", "tolerance")
-    return replace(
-        policy, effort=Effort.QUICK if is_plain else policy.effort, repeat=repeats_for(verdict)
-    )
 
 
 def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Verdict:
@@ -46,62 +33,13 @@ def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Ve
     return replace(verdict, culprit=op.name, source=source, stack=stack, message="\n".join(lines))
 
 
-def _check_of(part: Module, check: Check, policy: Policy) -> Check:
-    given = check.expected
-    return Check(Expectation(part, given.device_args, given.profile, policy), check.backend)
-
-
-def _first_prefix(
-    check: Check, policy: Policy, test: Callable[[Check], bool]
-) -> Instruction | None:
-    """Bisect for the instruction with which a leading part of the module first meets a test."""
-    flat = check.expected.inlined
-    ops = [op for op in flat.entry.instructions if op.opcode != "parameter"]
-
-    def is_wrong(last: Instruction) -> bool:
-        return test(_check_of(prefix(flat, last), check, policy))
-
-    try:
-        first = bisect_left(ops[:-1], True, key=is_wrong)
-    except HloError:
-        return None
-    return ops[first] if ops and ops[first].opcode != "tuple" else None
-
-
-def _partner(check: Check, policy: Policy, last: Instruction) -> Instruction | None:
-    """Bisect for a value that cures the part which ends at `last`, by being returned too."""
-    part = prefix(check.expected.inlined, last)
-    shown = part.entry.root.operands
-    hidden = [op for op in part.entry.instructions[:-1] if is_computed(op) and op not in shown]
-
-    def is_cured_by(values: list[Instruction]) -> bool:
-        found = _check_of(returning(part, [*shown, *values]), check, policy).verdict()
-        return found.verdict == "pass"
-
-    with suppress(HloError):
-        first = bisect_left(range(len(hidden)), True, key=lambda n: is_cured_by(hidden[: n + 1]))
-        if hidden[first:] and is_cured_by([hidden[first]]) and not is_cured_by([]):
-            return hidden[first]
-    return None
-
-
-def _has_new_non_finite(part: Check) -> bool:
-    part.first_verdict()
-    return any(x.is_newly_non_finite for x in part.leaves)
-
-
-def first_non_finite(check: Check) -> Instruction | None:
-    """Where the backend first makes a NaN or an infinity that the reference does not."""
-    if check.subject is not check.expected.module or check.expected.is_large:
-        return None
-    op = _first_prefix(check, replace(check.expected.policy, repeat=1), _has_new_non_finite)
-    return op and original(check.expected.module, op)
-
-
 def _only_rounding(check: Check) -> str:
-    """Empty unless the result differs from the reference's, and each step of it is right."""
-    steps, expected = check.steps, check.expected
-    if not steps or not steps.first_difference or any(x.gap for x in steps.supports):
+    """Return nothing unless the result differs from the reference's, and no step of it is wrong."""
+    expected, run = check.expected, check.run
+    steps = run and run.steps(seeks_proof=expected.policy.has_tolerance)
+    if not steps or not steps.first_difference or steps.wrong:
+        return ""
+    if any(isinstance(x, Unknown) and x.reason != "not judged" for x in steps.outcomes):
         return ""
     op = original(expected.module, steps.first_difference)
     text = (
@@ -113,58 +51,68 @@ def _only_rounding(check: Check) -> str:
     return text
 
 
-def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
-    """With `search`, it goes on to kernels and to bisection where no one instruction is wrong."""
+def _by_steps(check: Check, run: Observation, verdict: Verdict) -> Verdict | None:
     module = check.expected.module
-    if verdict.failure == "wrong result":
-        check.notes.wants_evidence |= verdict.tier == "tolerance"
-        if (steps := check.steps) and steps.culprit:
-            op = original(module, steps.culprit)
-            text = f"the first wrong instruction{steps.inside} is {check.describe(op)}"
-            is_result = repr(op) == repr(module.entry.root) and verdict.mismatches
-            verdict = replace(
-                verdict,
-                wrong_op=repr(op),
-                mismatches=steps.mismatches + (() if is_result else verdict.mismatches),
-            )
-            return _naming(verdict, check, op, text)
-        is_vouched_for = steps and check.shows(steps)
-        if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(check)):
-            return replace(verdict, message=text)
-        if search and (kernels := check.kernels) and kernels.culprit:
-            body = kernels.culprit.attr("calls")
-            ops = [
-                original(module, x)
-                for x in body.instructions
-                if x.opcode not in ("parameter", "tuple")
-            ]
-            names = ", ".join(dict.fromkeys(f"%{op.name}" for op in ops))
-            text = f"the first wrong kernel computes {names}; it ends in {check.describe(ops[-1])}"
-            verdict = replace(verdict, mismatches=kernels.mismatches + verdict.mismatches)
-            return _naming(verdict, check, ops[-1], text)
-        if check.subject is not module and (
-            op := first_departure(check.expected, check.backend, check.subject)
-        ):
-            text = f"the modules first part at {check.describe(op)}"
-            return _naming(verdict, check, original(module, op), text)
-        if steps and check.subject is module:
+    steps = run.steps(seeks_proof=verdict.tier == "tolerance")
+    if steps and (wrong := steps.wrong) and wrong.op:
+        op = original(module, wrong.op)
+        is_result = repr(op) == repr(module.entry.root) and verdict.mismatches
+        mismatches = dict.fromkeys((*wrong.mismatches, *(() if is_result else verdict.mismatches)))
+        verdict = replace(verdict, wrong_op=repr(op), mismatches=tuple(mismatches))
+        text = f"the first wrong instruction{wrong.inside} is {check.describe(op)}"
+        return _naming(verdict, check, op, text)
+    is_vouched_for = steps and any(x.is_like(steps.results) for x in run.arrays)
+    if verdict.tier == "tolerance" and is_vouched_for and (text := _only_rounding(check)):
+        return replace(verdict, message=text)
+    return None
+
+
+def _by_kernels(check: Check, run: Observation, verdict: Verdict) -> Verdict | None:
+    if not (kernels := kernels_of(run)) or not kernels.culprit:
+        return None
+    ops = [
+        original(check.expected.module, x)
+        for x in kernels.culprit.attr("calls").instructions
+        if x.opcode not in ("parameter", "tuple")
+    ]
+    names = ", ".join(dict.fromkeys(f"%{op.name}" for op in ops))
+    text = f"the first wrong kernel computes {names}; it ends in {check.describe(ops[-1])}"
+    verdict = replace(verdict, mismatches=kernels.mismatches + verdict.mismatches)
+    return _naming(verdict, check, ops[-1], text)
+
+
+def _by_bisection(check: Check, verdict: Verdict) -> Verdict:
+    module, policy = check.expected.module, policy_to_repeat(verdict, check.expected.policy)
+    if verdict.tier == "finiteness":
+        found, opening = first_non_finite(check), "the first NaN or infinity is made by"
+    else:
+        found = onset(check, policy, lambda part: part.verdict().failure == verdict.failure)
+        opening = "the module goes wrong as soon as it includes"
+    if not found:
+        return verdict
+    lines = [verdict.message, f"{opening} {check.describe(found.op)}{found.inside}"]
+    if verdict.failure == "wrong result" and (other := partner(found, policy)):
+        verdict = replace(verdict, partner=original(module, other).name)
+        lines.append(f"but not if it also returns {check.describe(other)}")
+    return _naming(verdict, check, original(module, found.op), "\n".join(filter(None, lines)))
+
+
+def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
+    """With `search`, this goes on to kernels and to bisection if no one instruction is wrong."""
+    module, run = check.expected.module, check.run
+    if verdict.failure == "wrong result" and run:
+        found = _by_steps(check, run, verdict)
+        found = _by_kernels(check, run, verdict) if found is None and search else found
+        if found is not None:
+            return found
+        if check.subject is not module:
+            if op := first_departure(check.expected, check.backend, check.subject):
+                text = f"the modules first differ at {check.describe(op)}"
+                return _naming(verdict, check, original(module, op), text)
+        elif run.steps():
             verdict = replace(verdict, message=_ONLY_TOGETHER)
-
-    def fails_alike(part: Check) -> bool:
-        return part.verdict().failure == verdict.failure
-
-    again = _again(verdict, check.expected.policy)
     may_bisect = search and check.subject is module and verdict.failure != "hang"
-    if may_bisect and (op := _first_prefix(check, again, fails_alike)):
-        lines = [
-            verdict.message,
-            f"the module goes wrong as soon as it includes {check.describe(op)}",
-        ]
-        if verdict.failure == "wrong result" and (other := _partner(check, again, op)):
-            verdict = replace(verdict, partner=original(module, other).name)
-            lines.append(f"but not if it also returns {check.describe(other)}")
-        return _naming(verdict, check, original(module, op), "\n".join(filter(None, lines)))
-    return verdict
+    return _by_bisection(check, verdict) if may_bisect else verdict
 
 
 def _hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
@@ -172,7 +120,7 @@ def _hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
     if not isinstance(backend, HasPasses) or verdict.failure == "hang":
         return ()
     expected = Expectation(
-        given.module, given.device_args, given.profile, _again(verdict, given.policy)
+        given.module, given.device_args, given.profile, policy_to_repeat(verdict, given.policy)
     )
 
     def is_right_without(*passes: str) -> bool:
@@ -216,7 +164,7 @@ def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
     if len(check.results or ()) > 1:
         lines.append("devices that should hold copies of one part of the result disagree")
     with suppress(HloError):
-        whole = _check_of(unsharded(given.module), check, _again(verdict, given.policy))
+        whole = check_of(unsharded(given.module), check, policy_to_repeat(verdict, given.policy))
         if whole.verdict().verdict in ("pass", "inconclusive") and whole.results:
             lines = [line for line in lines if line != _ONLY_TOGETHER]
             lines.append(
@@ -236,7 +184,7 @@ def blamed(check: Check, verdict: Verdict) -> Verdict:
         if thorough and is_fault and verdict.runs == 1:
             return replace(verdict, passes=_hiding_passes(check, verdict))
         return verdict
-    if verdict and thorough and verdict.tier != "tolerance" and check.is_worth_stepping:
+    if verdict and thorough and check.run and check.run.has_steps:
         return replace(verdict, message=_only_rounding(check))
     return verdict
 

@@ -14,7 +14,7 @@ from ..backends import Backend, ReferenceBackend, get_backend
 from ..backends.base import HasCopies, HasPlans, HasPreview, Traits, WatchesPasses, traits_of
 from ..evidence.compare import same_bits
 from ..evidence.policy import BOUNDS, QUICK, Blame
-from ..evidence.running import run_backend
+from ..evidence.running import NoResult, run_backend
 from ..generate.choices import Choices, SeededChoices
 from ..generate.features import Feature, features_of
 from ..generate.guidance import Guidance
@@ -155,9 +155,9 @@ def _pack_number(settings: TrialSettings, number: int) -> int:
 def _looks_wrong(run: Run, preview: Backend) -> bool:
     """Most results equal the reference's, which costs less to find out than the bounds do."""
     module, args = run.module, run.device_args
-    results = run_backend(preview, module, args, Verdict("fail", "", ""))
-    if isinstance(results, Verdict):
-        return results.verdict == "fail"
+    results = run_backend(preview, module, args)
+    if isinstance(results, NoResult):
+        return bool(results.failure)
     with contextlib.suppress(HloError):
         if same_bits(results, ReferenceBackend().run(module, args)):
             return False
@@ -256,8 +256,8 @@ def _member_verdicts(
     name: str, pack: Run, members: Sequence[Run], backend: Backend, wants_evidence: bool
 ) -> list[Verdict] | None:
     """None if the pack gives no results."""
-    outcome = run_backend(backend, pack.module, pack.device_args, Verdict("fail", "", ""))
-    if isinstance(outcome, Verdict):
+    outcome = run_backend(backend, pack.module, pack.device_args)
+    if isinstance(outcome, NoResult):
         return None
     # For the copies that are judged step by step. The pack's own keeps the pack compiled.
     apart = get_backend(name, **pack.options)

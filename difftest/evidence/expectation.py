@@ -1,6 +1,5 @@
 """What a module may rightly return on some arguments. Each part is worked out when first needed."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Computation, ExecutionError, Instruction, LimitError, Module
+from ...ir import ExecutionError, Instruction, LimitError, Module
 from ...ir.devices import device_grid, is_global
 from ...ir.limiting import current_limits, limits
 from ...ir.values import checked_arguments, flatten
@@ -17,18 +16,51 @@ from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, type_of
 from ...ref.running import on_devices
 from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
-from ..bounds.interval import BrokenPromiseError, Value, is_inexact, join, of, unknown_value
+from ..bounds.algorithms import factor_cut, sum_type
+from ..bounds.interval import (
+    BrokenPromiseError,
+    Value,
+    is_inexact,
+    join,
+    of,
+    unit_roundoff,
+    unknown_value,
+)
 from ..bounds.pieces import assembled, blocks
 from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import without_calls
-from .noise import LOUD, Noisy
+from .freedoms import freedoms
+from .noise import Noisy
+from .outcomes import Tier
 from .policy import THOROUGH, Policy
 from .room import bytes_for_intervals, require_room
 from .spread import Spread
-from .step import FEW_RUNS, LARGE, RUNS, coarsest_unit, underflow
 
+LARGE = 1 << 24
+"""Past this many elements in all instructions, noisy runs are few and intervals a last resort."""
 _FEWEST_WORTH_STOPPING_FOR = 1 << 14
+
+
+def runs_for(is_large: bool) -> int:
+    """Return how many noisy runs an estimate of rounding is made from."""
+    return 3 if is_large else 8
+
+
+def coarsest_unit(ops: Sequence[Instruction], profile: Profile) -> float:
+    """Return the largest unit roundoff among the roundings that these instructions make."""
+    types = {leaf.type for op in ops for leaf in op.shape.leaves() if is_inexact(leaf.type)}
+    products = [op for op in ops if op.opcode in ("dot", "convolution")]
+    types |= {sum_type(op, op.shape.type) for op in products if op.shape.type.is_float}
+    cuts = filter(None, (factor_cut(op, profile) for op in products))
+    return max([0.0, *(cut.unit for cut in cuts), *map(unit_roundoff, types)])
+
+
+def underflow(profile: Profile, x: Array) -> float:
+    """Return how much an element of this array may lose by being flushed to zero."""
+    element = type_of(x)
+    is_flushed = profile.flushes_subnormals and is_inexact(element) and element.finfo.nexp >= 8
+    return float(element.finfo.smallest_normal) if is_flushed else 0.0
 
 
 def _within_tolerance(value: Array | None, rtol: float, atol: float) -> Value | None:
@@ -66,16 +98,10 @@ class _GivingUp(IntervalInterpreter):
 @dataclass
 class _CountingTrips(Interpreter):
     longest: list[int] = field(default_factory=list)
-    _calls: Counter[Computation] = field(default_factory=Counter)
 
-    def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
-        self._calls[computation] += 1
-        return super().call(computation, arguments)
-
-    def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
-        before, result = self._calls[op.attr("body")], super().apply(op, operands)
-        self.longest[0] = max(self.longest[0], self._calls[op.attr("body")] - before)
-        return result
+    def run_trip(self, op: Instruction, state: Any) -> Any:
+        self.longest[0] = max(self.longest[0], self.trips[-1][1] + 1)
+        return super().run_trip(op, state)
 
 
 class Expectation:
@@ -100,6 +126,7 @@ class Expectation:
         self.names = list(names) or [f"result{f' {n}' * (count > 1)}" for n in range(count)]
         self.doubt = ""
         """Why the intervals say nothing, if they do not."""
+        self._units: dict[str, float] = {}
         self._spreads: dict[tuple[str, float], list[list[Any]]] = {}
 
     @cached_property
@@ -143,7 +170,7 @@ class Expectation:
         return given.refusal("max_array_bytes", what) if need > given.max_array_bytes else ""
 
     @property
-    def first_tier(self) -> str:
+    def first_tier(self) -> Tier:
         return "tolerance" if self.policy.has_tolerance else "intervals"
 
     def intervals(self, profile: Profile) -> list[Any]:
@@ -172,24 +199,37 @@ class Expectation:
             return [unknown_value(shape)] * len(self.device_args)
 
     def unit(self, profile: Profile) -> float:
-        return coarsest_unit(list(self.module.entry.walk()), profile)
+        if (key := repr(profile)) not in self._units:
+            self._units[key] = coarsest_unit(list(self.module.entry.walk()), profile)
+        return self._units[key]
+
+    @cached_property
+    def freedoms(self) -> list[list[Any]]:
+        """For each device and leaf, an instruction behind it that has several right results."""
+        return freedoms(self.inlined, self.device_args, self.profile)
+
+    @cached_property
+    def overflows(self) -> list[list[Any]]:
+        """For each device and leaf, an instruction behind it that may or may not be finite."""
+        return freedoms(self.inlined, self.device_args, self.profile, only_overflows=True)
 
     def spreads(self, profile: Profile, gain: float = 1) -> list[list[Any]]:
         """For each device and leaf, how far rounding moves it."""
         if (key := (repr(profile), gain)) in self._spreads:
             return self._spreads[key]
+        unit = self.unit(profile) if gain == 1 else 0
         spreads = [
-            [x if x is None else Spread(x, underflow(profile, x)) for x in flatten(result)]
+            [x if x is None else Spread(x, underflow(profile, x), unit) for x in flatten(result)]
             for result in self.reference
         ]
-        count = (FEW_RUNS if self.is_large else RUNS) * (2 if gain == LOUD else 1)
+        count = runs_for(self.is_large) * (1 if gain == 1 else 2)
         options = {"profile": profile, "gain": gain, "factors": {}}
         trips = min(current_limits().max_loop_trips, 16 + 4 * self.longest_loop)
         for number in range(count):
             doing(f"estimating rounding: run {number + 1} of {count}")
             with suppress(ExecutionError), limits(max_loop_trips=trips):
                 results = on_devices(self.module, self.device_args, Noisy, number=number, **options)
-                _add(spreads, results, may_overflow=gain == LOUD)
+                _add(spreads, results, may_overflow=gain > 1)
                 del results
         return self._spreads.setdefault(key, spreads)
 

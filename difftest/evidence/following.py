@@ -12,7 +12,7 @@ from ...ir.ops import RULES
 from ...ir.ops.external import PASS_THROUGH_TARGETS
 from ...ir.values import flatten
 from ...ref.interpreter import Interpreter
-from .step import communicates
+from ..transform.surgery import communicates
 
 _PLUMBING = frozenset(
     "tuple get-tuple-element opt-barrier domain add-dependency call fusion".split()

@@ -11,9 +11,9 @@ from ...ir.values import flatten
 from ...ref.running import on_devices
 from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
 from ..transform.runs import DeviceArgs
+from .choices import CHOICES, is_unspecified
 from .following import TrackingInterpreter, is_shared, values_of
 from .identities import free_leaves, routine_of
-from .step import CHOICES, is_unspecified
 
 
 @dataclass
@@ -25,6 +25,7 @@ class _Marked:
 @dataclass
 class _Freedoms(TrackingInterpreter):
     profile: Profile = field(default_factory=Profile)
+    only_overflows: bool = False
     seen: list[Instruction] = field(default_factory=list)
     """Shared by the devices."""
 
@@ -34,13 +35,16 @@ class _Freedoms(TrackingInterpreter):
 
     def _free_leaves(self, op: Instruction, operands: Any, count: int) -> Sequence[int]:
         if routine_of(op):
-            return free_leaves(op)
+            return () if self.only_overflows else free_leaves(op)
         if op.attr("callback"):
             return ()
         try:
             bounds = flatten(self._observer.apply(op, operands))
         except UndecidableError:
             return range(count)
+        if self.only_overflows:
+            wide = (x for x in enumerate(bounds) if isinstance(x[1], Interval))
+            return [n for n, x in wide if (is_unspecified(x) | (x.nan & ~x.is_point)).any()]
         is_choice = op.opcode in CHOICES or RULES[op.opcode].family == "random"
         return [
             n
@@ -68,7 +72,14 @@ class _Freedoms(TrackingInterpreter):
         return op.shape.nest(_Marked(x.value, departure or x.free) for x in flatten(result))
 
 
-def freedoms(module: Module, device_args: DeviceArgs, profile: Profile) -> list[list[Any]]:
-    """For each device and result leaf, an instruction behind it that has no one right value."""
-    results = on_devices(module, device_args, _Freedoms, profile=profile, seen=[])
+def freedoms(
+    module: Module, device_args: DeviceArgs, profile: Profile, only_overflows: bool = False
+) -> list[list[Any]]:
+    """Return, for each device and result leaf, an instruction behind it with no one right value.
+
+    With `only_overflows`, it must be one that may give any value at all, or a NaN.
+    """
+    results = on_devices(
+        module, device_args, _Freedoms, profile=profile, only_overflows=only_overflows, seen=[]
+    )
     return [[leaf.free for leaf in flatten(result)] for result in results]

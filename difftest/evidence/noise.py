@@ -38,13 +38,18 @@ from ..bounds.kernels import is_shifted_exponential
 from ..bounds.pieces import blocks, in_pieces
 from ..bounds.reduction import can_round
 from ..bounds.rewrites import products_in
+from ..bounds.subnormals import FLUSHING
 from ..bounds.tensor_cores import Truncation, least_normal, truncation_of
 from ..transform.flows import Flows, flows_of
 from .identities import aligned, has_free_signs, routine_of
 
 LOUD = 8
 """The gain of the runs that ask what rounding could possibly do, and not what it usually does."""
+FIRM = 4
+"""The gain of runs that stay just short of that: one value still errs alike in all its uses."""
 
+_FLIP_GAIN = 16
+"""An error in f32 seldom flips a narrow rounding, so a few runs must make it do so more often."""
 _ONE_ROUNDING = 1.25
 """Unit roundoffs. Less would never move a value at the bottom of its binade."""
 _ROUNDS = frozenset("add subtract multiply divide sqrt fma convert".split()) | set(TRANSCENDENTAL)
@@ -78,6 +83,12 @@ def _is_library_call(op: Instruction) -> bool:
     only_moves = (*PASS_THROUGH_TARGETS, *TO_LOCAL, *TO_GLOBAL, "TopK", "PadToStatic")
     is_call = target and target not in only_moves and not is_python_callback(op)
     return bool(is_call and op.operands and op.operands[-1].shape.dims)
+
+
+def _flushed(x: Any) -> Any:
+    if not isinstance(x, np.ndarray) or not type_of(x).is_float or type_of(x).finfo.nexp < 8:
+        return x
+    return np.where(np.abs(native(x)) < float(type_of(x).finfo.smallest_normal), x - x, x)
 
 
 def _lowest_bits(x: Array) -> Array:
@@ -134,7 +145,15 @@ class Noisy(Interpreter):
         share = max(share, _ONE_ROUNDING * unit_roundoff(element))
         return convert(self._shaken(native(x), share, salt, by_place), element)
 
+    @cached_property
+    def _rounds_as_written(self) -> bool:
+        """An op whose result is exactly specified then adds no noise of its own."""
+        return self.profile.rounds_each_op and self.gain == 1
+
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
+        is_flushing = self.profile.flushes_subnormals and self.gain > 1 and self.number % 2
+        if is_flushing and op.opcode in FLUSHING:
+            operands = list(map(_flushed, operands))
         if op.opcode in ELEMENTWISE:
             return in_pieces(op, operands, self._elementwise)
         if steps := self._steps(op, operands):
@@ -154,6 +173,14 @@ class Noisy(Interpreter):
             return super().apply(op, operands)
         is_function = op.opcode in TRANSCENDENTAL
         is_online = profile.online_softmax and is_shifted_exponential(self._flows, op)
+        is_defined = not (
+            is_function or element.is_complex or profile.inexactness(op.opcode, element)
+        )
+        is_narrowing = (
+            op.opcode == "convert" and element.bits <= 16 < op.operands[0].shape.type.bits
+        )
+        if self._rounds_as_written and is_defined and not is_narrowing:
+            return super().apply(op, operands)
         if op.opcode in profile.argument_ulps or (is_function and element.is_complex) or is_online:
             operands = [self.shaken(x) for x in operands]
         wide = working_type(element)
@@ -164,7 +191,9 @@ class Noisy(Interpreter):
         value = super().apply(
             widened, [native(x) for x in operands] if wide is not element else operands
         )
-        if element.bits == 16:
+        if self._rounds_as_written and wide is not element and op.opcode not in profile.composed:
+            share = (_lowest_bits(value) & 0xFF != 0) * np.float32(_FLIP_GAIN * share)
+        elif element.bits == 16:
             own = unit_roundoff(element) * (3 if op.opcode in profile.composed else 1)
             share = (native(convert(value, element)) != value) * np.float32(own)
         elif ulps := profile.inexactness(op.opcode, element):  # Even a / a may be off.
@@ -294,11 +323,18 @@ class Noisy(Interpreter):
         is_wide = is_wide and not may_be_transformed(op, self.profile)
         if is_sum and is_wide and all(_are_small_whole_numbers(given[n]) for n in inexact):
             return super().apply(op, operands)
+        element = op.shape.leaves()[0].type
+        rounds_once = self._rounds_as_written and is_sum and is_wide and element.bits <= 16
+        if rounds_once:
+            share = max(share, min(_FLIP_GAIN * share, unit_roundoff(element) / 8))
         if op.opcode in _PRODUCTS:
-            return self.shaken(self._product(op, given, steps, share), share, "result", True)
+            result = self._product(op, given, steps, share)
+            return result if rounds_once else self.shaken(result, share, "result", True)
         if reducer and op.opcode in ("reduce", "reduce-window"):
             for n in (n for n in inexact if n < len(reducer) and reducer[n] == "add"):
                 given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
+            if rounds_once:
+                return super().apply(op, given)
         else:
             is_scattered = "scatter" in op.opcode and op.opcode != "reduce-scatter"
             for n in inexact[1:] if is_scattered else inexact:

@@ -1,29 +1,22 @@
 """Makes a per-device program stand for the module of global arrays that it was partitioned from."""
 
 import copy
-import itertools
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...ir import HloError, InputError, Instruction, Module, Shape
+from ...ir import InputError, Instruction, Module, Shape
 from ...ir.sharding import Sharding
 from ...ir.values import flatten
 from ...ref.ops.control import zeros
 from ..backends.base import Backend, traits_of
 from ..bounds import Profile
 from ..transform.runs import DeviceArgs
-from ..transform.surgery import entry_values, returning, without_calls
 from .compare import same_bits
-from .expectation import Expectation
-from .measures import error_of
-from .step import StepNotes
-from .stepwise import Steps, judge_steps
-
-_FAR = 0.05
+from .outcomes import Refuted, Unknown
+from .stepwise import StepRequest, Steps, judge_steps
 
 
 def _annotated(op: Instruction) -> list[Sharding | None]:
@@ -126,14 +119,15 @@ class Partitioned:
         results = self.inner.run(module, self.shards(device_args))
         return joined(module.entry.root, self.whole.entry.root, results)
 
-    def steps(self, device_args: DeviceArgs, notes: StepNotes) -> Steps | None:
-        """They can convict the backend, but say nothing of whether the two modules agree."""
-        local, inner = self.local, self.inner
-        steps = judge_steps(local, local, self.shards(device_args), inner, inner.profile, notes)
-        if not steps or not steps.culprit:
+    def steps(self, device_args: DeviceArgs) -> Steps | None:
+        """The steps can show a fault of the backend, but not that the two modules agree."""
+        local, inner, shards = self.local, self.inner, self.shards(device_args)
+        steps = judge_steps(local, local, shards, inner, inner.profile, StepRequest())
+        if not steps or not steps.wrong:
             return None
+        outcomes = [x if isinstance(x, Refuted) else Unknown() for x in steps.outcomes]
         results = joined(local.entry.root, self.whole.entry.root, steps.results)
-        return replace(steps, results=results, supports=[])
+        return replace(steps, results=results, outcomes=outcomes)
 
 
 def joined(local: Instruction, whole: Instruction, results: Sequence[Any]) -> list[Any]:
@@ -154,36 +148,3 @@ def joined(local: Instruction, whole: Instruction, results: Sequence[Any]) -> li
         other = put(copy.deepcopy(first), device)
         found += [] if any(same_bits(other, known) for known in found) else [other]
     return [whole.shape.nest(arrays) for arrays in found]
-
-
-def first_departure(expected: Expectation, backend: Backend, subject: Module) -> Instruction | None:
-    """From the result back through values of the same names that are far from the reference's.
-
-    A partial sum is far from its whole too, but the walk stops at the right value that follows it.
-    """
-    if expected.is_large:
-        return None
-    whole, local = without_calls(expected.module), without_calls(subject)
-    named = {op.name: op for op in local.entry.instructions if op.shape.is_array}
-    pairs = {op: named[op.name] for op in whole.entry.instructions if op.name in named}
-    device_args = expected.device_args
-    try:
-        if isinstance(backend, Partitioned):
-            backend, device_args = backend.inner, backend.shards(device_args)
-        values = backend.run(returning(local, list(pairs.values())), device_args)
-        right = entry_values(whole, expected.device_args)
-    except HloError:
-        return None
-    is_far: dict[Instruction, bool] = {}
-    for n, (op, other) in enumerate(pairs.items()):
-        with suppress(InputError):  # The name means something else there.
-            got = [own[n] for own in values]
-            got = joined(other, op, got) if len(got) > len(right) else got
-            errors = map(error_of, got, itertools.cycle(own[op] for own in right))
-            is_far[op] = other.shape.type is op.shape.type and max(errors) > _FAR
-    reached, first = {whole.entry.root}, None
-    for op in reversed(whole.entry.instructions):
-        if op in reached and is_far.get(op, True):
-            reached.update(op.operands)
-            first = op if op in is_far else first
-    return first

@@ -14,6 +14,7 @@ from ...ref.numerics import Array, native, type_of, widest
 from ..bounds.interval import is_inexact, unit_roundoff
 from ..bounds.pieces import blocks
 from .measures import deviations, error_of, relative, sizes_of
+from .patterns import Patterns
 
 _FEWEST_IN_A_POOL = 32
 _WIDEST_GAP = 8
@@ -30,6 +31,8 @@ class Fit(NamedTuple):
     holds: bool
     error: float
     resolution: float
+    has_pattern: bool = False
+    """The error is small enough, but rounding would not have spread it so."""
 
 
 def small(unit: float, element: ElementType) -> float:
@@ -74,13 +77,17 @@ class Spread:
     """Of one array. Pool 0 has the zeros and what is not finite."""
 
     @np.errstate(all="ignore")
-    def __init__(self, reference: Array, tiny: float = 0) -> None:
-        """Differences below `tiny` are lost in underflow."""
+    def __init__(self, reference: Array, tiny: float = 0, unit: float = 0) -> None:
+        """Differences below `tiny` are lost in underflow.
+
+        `unit` is the coarsest rounding on the way to the array. Without it, no pattern is sought.
+        """
         self.reference, self.element = reference, type_of(reference)
         self.varies = False
         """Some run gave other integers, or another shape."""
         self._count = 0
         self._runs: list[_Distances] = []
+        self._patterns: Patterns | None = None
         if not is_inexact(self.element):
             return
         tops = _pool_tops(reference)
@@ -96,6 +103,8 @@ class Spread:
         self._own = self._measured(reference, None, keeps_infinite=False)
         self._size = math.sqrt(self._own.squares @ self._weights)
         self._underflow = math.sqrt(self._counts * self._tiny**2 @ self._weights)
+        if unit and reference.size > 1:
+            self._patterns = Patterns(reference, math.ldexp(0.5, int(tops[-1])), unit, tiny)
 
     def _pools(self, at: tuple[slice, ...]) -> Array:
         return self._pool_of_binade[_binades(self.reference[at])]
@@ -119,6 +128,8 @@ class Spread:
             self.varies = True
         elif is_inexact(self.element):
             self._runs.append(self._measured(values, self.reference, may_overflow))
+            if self._patterns:
+                self._patterns.add(values)
         else:
             self.varies |= bool((values != self.reference).any())
 
@@ -191,7 +202,7 @@ class Spread:
         # A few runs may all round alike by chance.
         variances = np.maximum(runs.mean(0), (0.6 * unit) ** 2 * self._own.squares) / counts
         variances = np.maximum(variances, self._tiny**2)
-        # What is a zero here may be one of the smallest values there.
+        # Zeros of the reference get the tolerance of its smallest nonzero values.
         largest, variances[0] = self._reaches(), variances[:2].max()
         scaled = 1 / np.maximum(variances, 1e-250)
         usual = math.sqrt(variances * self._counts @ self._weights)
@@ -207,4 +218,7 @@ class Spread:
             and found.squares @ scaled <= multiples[0] ** 2 * self.reference.size
         )
         error = error if error < 1e50 else max(error_of(actual, centre), 1.0)
-        return Fit(bool(holds), error, max(tolerance + error * bool(holds), 0) + 2 * unit)
+        patterns = self._patterns if holds and error and not terms_unit else None
+        has_pattern = bool(patterns and patterns.are_in(actual, centre, limit))
+        holds = bool(holds) and not has_pattern
+        return Fit(holds, error, max(tolerance + error * holds, 0) + 2 * unit, has_pattern)

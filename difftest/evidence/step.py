@@ -1,238 +1,273 @@
-"""Judges one instruction on its actual operands: is its result allowed, and is it right?"""
+"""Judges one instruction on its actual operands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...ir import Instruction
 from ...ir.ops import RULES
+from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.values import flatten
-from ...ref.numerics import Array, type_of
+from ...ref.numerics import Array, type_of, widest
 from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
-from ..bounds.algorithms import factor_cut, sum_type
 from ..bounds.allowances import Allowance, needed
-from ..bounds.interval import BrokenPromiseError, is_inexact, unit_roundoff, unknown_value
+from ..bounds.interval import BrokenPromiseError, is_inexact, of, spacing, unknown_value, widened
 from ..bounds.pieces import pieces
-from ..bounds.reduction import can_round
-from .compare import Mismatch, by_bound, differs, mismatches_in, same_bits
+from ..transform.surgery import communicates
+from .choices import ROUNDS_TO_A_GRID, is_attained, is_choice, is_unspecified, strangers
+from .compare import Mismatch, by_bound, compare, differs, mismatches_in, pattern_of, same_bits
+from .expectation import LARGE, coarsest_unit, runs_for, underflow
 from .identities import worst_residual
-from .measures import error_of
-from .noise import Noisy, careful
-from .spread import Fit, Spread, small
+from .measures import deviations, error_of
+from .noise import LOUD, Noisy, careful
+from .outcomes import Outcome, Proved, Refuted, Unknown, all_of
+from .spread import Spread, small
 
-CHOICES = frozenset(
-    "sort topk floor ceil round-nearest-even round-nearest-afz sign reduce-precision".split()
-)
-"""Where rounding or a tie decides between values, any that the bound admits is right."""
-RUNS, FEW_RUNS = 8, 3
-LARGE = 1 << 24
-"""Elements, over all instructions. Past this, noisy runs are few and intervals a last resort."""
+_EQUAL = Proved("equal")
+_RECOMPUTED_DEPTH = 4
+"""A fused user is taken to work out its operand afresh from this many instructions back."""
 
 
-class Gap(NamedTuple):
-    """A step for which there is no evidence."""
+class Step(NamedTuple):
+    """One instruction as the backend ran it on one device."""
 
     op: Instruction
-    kind: Literal["wrong", "unspecified", "beyond rounding"]
-    inside: str = ""
-    """The loop trips and branches in which it stands."""
-
-
-class Support(NamedTuple):
-    """What is known of the steps that lead to a value: the worst of each figure."""
-
-    error: float = 0.0
-    resolution: float = 0.0
-    gap: Gap | None = None
-
-    def joined(self, *others: "Support") -> "Support":
-        every = (self, *others)
-        if gaps := [s for s in every if s.gap]:
-            return min(gaps, key=lambda s: s.gap is None or s.gap.kind != "wrong")
-        return Support(max(s.error for s in every), max(s.resolution for s in every))
-
-    def after(self, earlier: Sequence["Support"]) -> "Support":
-        """The first gap on the way is the one that is kept."""
-        return Support().joined(*earlier, self)
+    seen: Sequence[Any]
+    """What it may have read. With excess precision, that is more than the values returned."""
+    operands: Sequence[Any]
+    actual: Any
+    noisy_operands: Callable[[Noisy, int], list[Any]]
+    """Works out the operands afresh, going back through this many returned instructions."""
 
 
 class StepOutcome(NamedTuple):
+    outcome: Outcome
     bound: Any
-    is_equal: bool
-    """To what the reference gives on the same operands."""
-    is_narrow: bool
-    mismatches: tuple[Mismatch, ...]
-    support: Support
+    is_equal: bool = False
+    """The reference gives the same bits on the same operands."""
+    is_narrow: bool = False
 
-
-def is_unspecified(x: Interval) -> Array:
-    if x.is_inexact_type:
-        return ~x.is_point & ~(np.isfinite(x.low) & np.isfinite(x.high))
-    least, greatest = x.type.limits
-    return (x.low == least) & (x.high == greatest) & (x.type.bits > 1)
-
-
-def communicates(op: Instruction) -> bool:
-    reached = (op, *(inner for callee in op.called for inner in callee.walk()))
-    return any(RULES[x.opcode].family == "collective" for x in reached)
-
-
-def _is_choice(op: Instruction, element: Any) -> bool:
-    if RULES[op.opcode].family in ("control", "random"):
-        return False
-    reducer = op.attr("to_apply")
-    picks = op.attr("custom_call_target") == "TopK" or (reducer and not can_round(reducer))
-    return bool(op.opcode in CHOICES or picks or not is_inexact(element))
-
-
-def coarsest_unit(ops: Sequence[Instruction], profile: Profile) -> float:
-    """Of the roundings that these instructions make."""
-    types = {leaf.type for op in ops for leaf in op.shape.leaves() if is_inexact(leaf.type)}
-    products = [op for op in ops if op.opcode in ("dot", "convolution")]
-    types |= {sum_type(op, op.shape.type) for op in products if op.shape.type.is_float}
-    cuts = filter(None, (factor_cut(op, profile) for op in products))
-    return max([0.0, *(cut.unit for cut in cuts), *map(unit_roundoff, types)])
-
-
-def underflow(profile: Profile, x: Array) -> float:
-    element = type_of(x)
-    is_flushed = profile.flushes_subnormals and is_inexact(element) and element.finfo.nexp >= 8
-    return float(element.finfo.smallest_normal) if is_flushed else 0.0
+    @property
+    def is_wrong(self) -> bool:
+        return isinstance(self.outcome, Refuted)
 
 
 @dataclass
 class StepNotes:
-    """What the steps of one check have in common, over all devices, loops and branches."""
+    """What the steps of one copy have shown so far, over all devices, loops and branches."""
 
-    wants_evidence: bool
-    wants_allowances: bool
     allowances: list[Allowance] = field(default_factory=list)
     needs_liberties: bool = False
-    """Some step is right only with a sum or a product that is less than `careful`."""
+    """Some step is right only with a narrow sum or a product of cut factors."""
 
 
 @dataclass
 class StepJudge(IntervalInterpreter):
-    found: StepNotes = field(default_factory=lambda: StepNotes(False, False))
+    seeks_proof: bool = False
+    names_allowances: bool = False
+    notes: StepNotes = field(default_factory=StepNotes)
 
     @cached_property
-    def _observers(self) -> list[IntervalInterpreter]:
+    def _interpreters(self) -> list[IntervalInterpreter]:
         return []
 
     def bound(
         self, op: Instruction, operands: Sequence[Any], profile: Profile | None = None
     ) -> Any:
-        observer = self
-        if profile:
-            observer = next((x for x in self._observers if x.profile == profile), None)
-            if not observer:
-                observer = IntervalInterpreter(
-                    self.module, self.device, self.rendezvous, profile=profile
-                )
-                observer.most_updates = self.most_updates
-                self._observers.append(observer)
+        run = (
+            next((x for x in self._interpreters if x.profile == profile), None) if profile else self
+        )
+        if not run:
+            assert profile
+            run = IntervalInterpreter(self.module, self.device, self.rendezvous, profile=profile)
+            run.most_updates = self.most_updates
+            self._interpreters.append(run)
         try:
-            return observer.apply(op, operands)
+            return run.apply(op, operands)
         except BrokenPromiseError:
             raise
         except UndecidableError:
             return unknown_value(op.shape)
 
-    def judge(
-        self, op: Instruction, seen: Any, operands: Any, actual: Any, place: str
-    ) -> StepOutcome:
-        """`seen` is what the op may have read: with excess precision, more than was returned."""
-        # Devices meet in a collective, so each must evaluate it as often as the others.
-        together = communicates(op) and self.rendezvous.devices > 1
-        expected = self.plain.apply(op, operands)
-        is_equal = same_bits([actual], [expected])
-        bound = self.bound(op, seen) if together or self.outward or not is_equal else expected
-        spreads = self._spreads(op, operands, expected, careful(self.profile)) if together else None
+    def _is_shared(self, op: Instruction) -> bool:
+        """Devices meet in a collective, so each must evaluate it as often as the others."""
+        return self.rendezvous.devices > 1 and communicates(op)
+
+    def judge(self, step: Step, place: str) -> StepOutcome:
+        op, is_shared = step.op, self._is_shared(step.op)
+        expected = self.plain.apply(op, step.operands)
+        is_equal = same_bits([step.actual], [expected])
+        needs_bound = is_shared or self.outward or not is_equal
+        bound = self.bound(op, step.seen) if needs_bound else expected
+        spreads = self._spreads(step, expected, careful(self.profile)) if is_shared else None
         if is_equal:
-            return StepOutcome(bound, True, True, (), Support())
-        mismatches = mismatches_in([bound], [actual], place)
-        residual = None if mismatches else worst_residual(op, operands, actual, expected)
+            return StepOutcome(_EQUAL, bound, is_equal=True, is_narrow=True)
+        mismatches = mismatches_in([bound], [step.actual], place) or _strangers(step, bound, place)
+        residual = None if mismatches else worst_residual(op, step.operands, step.actual, expected)
         if residual and residual.error > residual.allowed:
             text = "{0}: off by {1:.1e}, where {3:.1e} is allowed".format(*residual)
             mismatches = (Mismatch(place, 0, 0, (text,)),)
         if mismatches:
-            return StepOutcome(bound, False, False, mismatches, Support(1.0, 0.0, Gap(op, "wrong")))
-        if self.found.wants_allowances and not together and not _has_inside(op):
-            self._note_allowances(op, seen, operands, actual)
-        leaves = list(zip(flatten(bound), flatten(actual), flatten(expected), strict=True))
-        fits = [by_bound(*leaf) for leaf in leaves if leaf[1] is not None]
-        if all(fit.holds for fit in fits):
-            return StepOutcome(bound, False, True, (), _support(fits))
-        if residual and (residual.error <= residual.honest or op.opcode == "custom-call"):
-            gap = None if residual.error <= residual.honest else Gap(op, "beyond rounding")
-            return StepOutcome(
-                bound, False, False, (), Support(residual.error, residual.honest, gap)
-            )
-        if not self.found.wants_evidence:
-            return StepOutcome(bound, False, False, (), Support())
-        support = self._by_rounding(op, operands, expected, leaves, careful(self.profile), spreads)
-        if support.gap and not together and careful(self.profile) != self.profile:
-            support = self._by_rounding(op, operands, expected, leaves, self.profile, None)
-            self.found.needs_liberties |= not support.gap
-        return StepOutcome(bound, False, False, (), support)
+            return StepOutcome(Refuted("stepwise", mismatches, op), bound)
+        if self.names_allowances and not is_shared and not _has_inside(op):
+            self._note_allowances(step)
+        leaves = list(zip(flatten(bound), flatten(step.actual), flatten(expected), strict=True))
+        fits = {n: by_bound(*leaf) for n, leaf in enumerate(leaves) if leaf[1] is not None}
+        narrow = [Proved("bounds", x.error, x.resolution) for x in fits.values() if x.holds]
+        if len(narrow) == len(fits):
+            return StepOutcome(all_of(narrow), bound, is_narrow=True)
+        if residual and residual.error <= residual.honest:
+            return StepOutcome(Proved("rounding", residual.error, residual.honest), bound)
+        if residual and op.opcode == "custom-call":
+            figures = residual.error, residual.honest
+            return StepOutcome(Unknown("beyond rounding", *figures, True, op), bound)
+        if not self.seeks_proof:
+            return StepOutcome(Unknown(op=op), bound)
+        wide = {n: leaves[n] for n, fit in fits.items() if not fit.holds}
+        outcome = self._proof(step, expected, wide, careful(self.profile), spreads)
+        has_liberties = careful(self.profile) != self.profile
+        if not isinstance(outcome, Proved) and has_liberties and not is_shared:
+            outcome = self._proof(step, expected, wide, self.profile, None)
+            self.notes.needs_liberties |= isinstance(outcome, Proved)
+        return StepOutcome(all_of([*narrow, outcome]), bound)
 
-    def _note_allowances(self, op: Instruction, seen: Any, operands: Any, actual: Any) -> None:
-        """Of a large op, a first piece has to do."""
-        (at, some_seen), (_, some) = next(pieces(op, seen)), next(pieces(op, operands))
+    def _note_allowances(self, step: Step) -> None:
+        """Only the first piece of a large op is looked at."""
+        op = step.op
+        (at, some_seen), (_, some) = next(pieces(op, step.seen)), next(pieces(op, step.operands))
+        actual = step.actual[at] if op.shape.is_array else step.actual
 
         def fits(profile: Profile) -> bool:
             bound = self.bound(op, some if profile.rounds_each_op else some_seen, profile)
-            return not mismatches_in([bound], [actual[at] if op.shape.is_array else actual])
+            return not mismatches_in([bound], [actual])
 
-        self.found.allowances = needed(self.profile, fits, self.found.allowances)
+        self.notes.allowances = needed(self.profile, fits, self.notes.allowances)
 
-    def _spreads(self, op: Instruction, operands: Any, expected: Any, profile: Profile) -> Any:
-        if not self.found.wants_evidence or op.opcode in ("send-done", "recv-done"):
+    def _noisy_runs(self, step: Step, profile: Profile) -> list[Noisy]:
+        size = sum(x.shape.size for x in (step.op, *step.op.operands))
+        return [
+            Noisy(self.module, self.device, self.rendezvous, profile=profile, number=number)
+            for number in range(runs_for(is_large=size >= LARGE // 8))
+        ]
+
+    def _unit(self, op: Instruction, profile: Profile) -> float:
+        inner = (x for callee in op.called for x in callee.walk())
+        return coarsest_unit([op, *op.operands, *inner, *self.hidden_before(op)], profile)
+
+    def hidden_before(self, op: Instruction) -> Sequence[Instruction]:
+        """Return the instructions that are judged with this one, since the copy hides them."""
+        return ()
+
+    def _spreads(self, step: Step, expected: Any, profile: Profile) -> Any:
+        if not self.seeks_proof or step.op.opcode in ("send-done", "recv-done"):
             return None
-        spreads = [x if x is None else Spread(x, underflow(profile, x)) for x in flatten(expected)]
-        size = sum(x.shape.size for x in (op, *op.operands))
-        for number in range(RUNS if size < LARGE // 8 else FEW_RUNS):
-            run = Noisy(self.module, self.device, self.rendezvous, profile=profile, number=number)
-            given = [
-                x.shape.nest(run.shaken(leaf, salt=x.name) for leaf in flatten(value))
-                if self.outward and x.opcode not in ("parameter", "constant")
-                else value
-                for x, value in zip(op.operands, operands, strict=True)
-            ]
-            for spread, value in zip(spreads, flatten(run.apply(op, given)), strict=True):
+        unit = self._unit(step.op, profile)
+        spreads = [
+            x if x is None else Spread(x, underflow(profile, x), unit) for x in flatten(expected)
+        ]
+        for run in self._noisy_runs(step, profile):
+            values = flatten(run.apply(step.op, step.noisy_operands(run, 0)))
+            for spread, value in zip(spreads, values, strict=True):
                 if spread:
                     spread.add(value)
         return spreads
 
-    def _by_rounding(
-        self, op: Instruction, operands: Any, expected: Any, leaves: Any, profile: Any, spreads: Any
-    ) -> Support:
-        reached = [op, *op.operands, *(x for callee in op.called for x in callee.walk())]
-        unit, fits = coarsest_unit(reached, profile), []
-        for n, (bound, actual, wanted) in enumerate(leaves):
-            if actual is None or (fit := by_bound(bound, actual, wanted)).holds:
+    def _proof(
+        self, step: Step, expected: Any, leaves: dict[int, Any], profile: Profile, spreads: Any
+    ) -> Outcome:
+        """Judge the leaves that lie in a bound which is too wide to be evidence."""
+        op, outcomes = step.op, []
+        for n, (bound, actual, wanted) in leaves.items():
+            picks = is_choice(op, type_of(actual)) and not self._is_shared(op)
+            if picks and (outcome := self._choice(step, n, wanted, profile)):
+                outcomes.append(outcome)
                 continue
-            element = type_of(actual)
-            is_open = bool((is_unspecified(bound) & differs(actual, wanted)).any())
-            if _is_choice(op, element) and not is_open:
-                continue
-            if spreads := spreads or self._spreads(op, operands, expected, profile):
-                limit = small(unit, element) if is_inexact(element) else 0
-                # One op cannot be chaotic. Where its terms cancel, they are the measure.
-                is_sum = not _has_inside(op) and (
-                    profile == careful(profile) or spreads[n].is_residue
-                )
-                is_cancelled = is_sum and spreads[n].noise > limit / 4 and _adds(op)
-                fit = spreads[n].fit(actual, limit, terms_unit=unit * is_cancelled)
-            if not fit.holds:
-                is_open |= RULES[op.opcode].family == "random"
-                gap = Gap(op, "unspecified" if is_open else "beyond rounding")
-                return Support(error_of(actual, wanted), fit.resolution, gap)
-            fits.append(fit)
-        return _support(fits)
+            spreads = spreads or self._spreads(step, expected, profile)
+            outcome = self._rounding(op, spreads[n], actual, profile) if spreads else Unknown(op=op)
+            is_open = (is_unspecified(of(bound)) & differs(actual, wanted)).any()
+            if isinstance(outcome, Unknown) and (is_open or RULES[op.opcode].family == "random"):
+                outcome = Unknown("unspecified", outcome.error, outcome.resolution, op=op)
+            outcomes.append(outcome)
+        return all_of(outcomes)
+
+    def _rounding(
+        self, op: Instruction, spread: Spread, actual: Array, profile: Profile
+    ) -> Outcome:
+        unit, element = self._unit(op, profile), type_of(actual)
+        if not is_inexact(element):
+            return Unknown("unspecified", error_of(actual, spread.reference), 0.0, op=op)
+        limit = small(unit, element)
+        # One op cannot be chaotic. Where its terms cancel, they are the measure.
+        is_sum = (
+            _adds(op) and not _has_inside(op) and (profile == careful(profile) or spread.is_residue)
+        )
+        is_cancelled = is_sum and spread.noise > limit / 4 and not self.hidden_before(op)
+        fit = spread.fit(actual, limit, terms_unit=unit * is_cancelled)
+        if fit.holds:
+            return Proved("rounding", fit.error, fit.resolution)
+        error = error_of(actual, spread.reference)
+        return Unknown("beyond rounding", error, fit.resolution, not _has_inside(op), op)
+
+    def _choice(self, step: Step, n: int, wanted: Array, profile: Profile) -> Outcome | None:
+        """Return None if the op does not pick, or if rounding may yet explain the values picked."""
+        op, actual = step.op, flatten(step.actual)[n]
+
+        def admits(bound: Any) -> bool:
+            is_open = (is_unspecified(of(bound)) & differs(actual, wanted)).any()
+            return not is_open and compare("", bound, actual) is None
+
+        exact = self.bound(op, step.operands)
+        is_member = admits(own := flatten(exact)[n]) and is_attained(op, own, actual)
+        if is_member and not strangers(op, step.operands, exact, step.actual).any():
+            return Proved("bounds")
+        if op.opcode not in ELEMENTWISE:
+            return None
+        if op.opcode in ROUNDS_TO_A_GRID and differs(self.plain.apply(op, [actual]), actual).any():
+            return Unknown("beyond rounding", error_of(actual, wanted), 0.0, True, op)
+        # The choice may differ only where an operand is within honest rounding of the threshold.
+        radii = self._radii(step, profile)
+        near, far = (
+            self.bound(
+                op, [_around(x, gain * r) for x, r in zip(step.operands, radii, strict=True)]
+            )
+            for gain in (1, LOUD)
+        )
+        if admits(near):
+            return Proved("rounding")
+        if mismatch := compare(f"%{op.name}", far, actual):
+            return Refuted("statistical", (mismatch,), op)
+        if not admits(far):
+            return Unknown("unspecified", error_of(actual, wanted), 0.0, op=op)
+        return Unknown("beyond rounding", error_of(actual, wanted), 0.0, True, op)
+
+    def _radii(self, step: Step, profile: Profile) -> list[Any]:
+        """Return how far each operand may be from its returned value, if it is recomputed."""
+        radii: list[Any] = [0] * len(step.operands)
+        for run in self._noisy_runs(step, profile):
+            pairs = zip(step.noisy_operands(run, _RECOMPUTED_DEPTH), step.operands, strict=True)
+            for n, (noisy, x) in enumerate(pairs):
+                if type_of(x).is_float and noisy.shape == x.shape:
+                    with np.errstate(all="ignore"):
+                        radii[n] = np.maximum(radii[n], 3 * deviations(noisy, x).reshape(x.shape))
+        return radii
+
+
+def _around(x: Array, radius: Any) -> Array | Interval:
+    if not type_of(x).is_float:
+        return x
+    with np.errstate(all="ignore"):
+        return widened(of(x), radius + 2 * spacing(widest(x), type_of(x)))
+
+
+def _strangers(step: Step, bound: Any, place: str) -> tuple[Mismatch, ...]:
+    if not (wrong := strangers(step.op, step.seen, bound, step.actual)).any():
+        return ()
+    what = "a permutation of its operands" if step.op.opcode == "sort" else "one of its updates"
+    line = f"{list(map(int, np.argwhere(wrong)[0]))}: the result here is not {what}"
+    return (Mismatch(place, int(wrong.sum()), wrong.size, (line,), pattern_of(wrong)),)
 
 
 def _adds(op: Instruction) -> bool:
@@ -242,7 +277,3 @@ def _adds(op: Instruction) -> bool:
 
 def _has_inside(op: Instruction) -> bool:
     return RULES[op.opcode].family == "control" and bool(op.called)
-
-
-def _support(fits: Sequence[Fit]) -> Support:
-    return Support().joined(*(Support(fit.error, fit.resolution) for fit in fits))

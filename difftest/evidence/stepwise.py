@@ -1,19 +1,16 @@
 """Judges each instruction on the values that the backend actually gave its operands.
 
 Sound intervals widen with depth until they say nothing. Here they restart at every instruction, in
-a copy of the module that returns all its values. That copy is fused differently, so it speaks for
-the original only as far as both give the same result.
+a copy of the module that returns its inner values. Loop bodies and branches get copies of their
+own, and a large module is run as several segments.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from ...ir import Computation, ExecutionError, Instruction, Module, UnsupportedError
-from ...ir.demands import last_uses
 from ...ir.manual import has_manual_region
 from ...ir.ops import RULES
 from ...ir.values import flatten
@@ -21,217 +18,151 @@ from ...ref.interpreter import Interpreter
 from ...ref.ops.control import chosen_branch
 from ...ref.running import on_devices
 from ..backends.base import Backend
-from ..bounds import Interval, Profile, UndecidableError
-from ..bounds.interval import BrokenPromiseError, computed, of, spacing, where, widened
-from ..bounds.pieces import assembled, blocks
-from ..bounds.rewrites import may_be_bypassed
-from ..oracle.verdict import Verdict
+from ..bounds import Profile, UndecidableError
+from ..bounds.allowances import Allowance
+from ..bounds.interval import BrokenPromiseError
 from ..process.progress import doing
-from ..transform.flows import annotates
+from ..transform.copies import Copy, is_observable
+from ..transform.pairing import paired
 from ..transform.runs import DeviceArgs
 from ..transform.segments import segments
-from ..transform.surgery import is_in_flight, leafwise, returning, with_entry, without_calls
-from .compare import Mismatch, same_bits
+from ..transform.surgery import leafwise, with_entry, without_calls
+from .compare import same_bits
+from .outcomes import Outcome, Proved, Refuted, Unknown, all_of
 from .running import run_backend
-from .step import Gap, StepJudge, StepNotes, StepOutcome, Support
+from .step import StepNotes, StepOutcome
+from .walk import StepWalk, can_be_fused
 
 SEGMENT_BYTES = 256 << 20
-"""Of the values that one copy returns. A larger module is run as several, one after another."""
+"""The most that one copy returns. A larger module is run as several, one after another."""
 _MOST_RUNS = 256
-"""Of loop bodies and branches."""
-_ALWAYS_STORED = frozenset(["reduction", "linalg", "collective"])
-"""The families whose results a compiler does not work out afresh for each user."""
+"""Loop bodies and branches are run at most this often in all."""
 _MOST_MOVED = 1 << 20
 """A larger array that has only been moved, such as a transposed weight, is judged by its users."""
+_LEAST_PAIRED = 0.5
+"""With fewer of its instructions paired, another module is not judged step by step."""
+_GIVEN = Proved("equal")
 
-_Supports = list[Support]
-"""One for each leaf of a value. The devices share them."""
+
+class StepRequest(NamedTuple):
+    seeks_proof: bool = False
+    """Otherwise a step that is within its bounds is looked at no further."""
+    names_allowances: bool = False
+    sparse_for: list[Any] | None = None
+    """If given, the copy returns few values, and is judged only if it shares an array with this."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Steps:
-    results: list[Any] = field(default_factory=list)
-    """Of the copy."""
-    supports: _Supports = field(default_factory=list)
-    culprit: Instruction | None = None
-    mismatches: tuple[Mismatch, ...] = ()
-    inside: str = ""
-    """The loop trips and branches in which the culprit went wrong."""
+    results: list[Any]
+    """What the copy gave for the module's own result, on each device."""
+    outcomes: Sequence[Outcome]
+    """For each leaf of the result, the outcome of all the steps that lead to it."""
+    wrong: Refuted | None = None
+    """The first step that is wrong, whether or not it reaches the result."""
     first_difference: Instruction | None = None
     """The first instruction whose result is not, bit for bit, the reference's."""
+    allowances: Sequence[Allowance] = ()
+    needs_liberties: bool = False
 
     def placed(self, where: str) -> "Steps":
-        self.inside += where
-        self.supports = [
-            s._replace(gap=s.gap._replace(inside=s.gap.inside + where)) if s.gap else s
-            for s in self.supports
-        ]
-        return self
+        def place(x: Any) -> Any:
+            return x if x is None or isinstance(x, Proved) else replace(x, inside=x.inside + where)
 
-
-def _near(bound: Interval, actual: Any) -> Interval:
-    """What `actual` may have been before it was rounded for our eyes."""
-    if bound.type.bits < 8:  # With no NaN and no infinity, it may stand for either.
-        return bound
-    x = of(actual)
-    near = widened(x, spacing(x.low, x.type))
-    low = np.where(near.low > bound.low, near.low, bound.low)
-    high = np.where(near.high < bound.high, near.high, bound.high)
-    # A subnormal may be flushed where it is stored and kept where it is used, or the reverse.
-    may_be_flushed = bound.magnitude <= 2 * float(x.type.finfo.smallest_normal)
-    is_near = x.is_finite & (low <= high) & ~(may_be_flushed & (x.type.finfo.nexp >= 8))
-    return where(is_near, Interval(x.type, low, high, x.nan), bound)
+        return replace(self, outcomes=list(map(place, self.outcomes)), wrong=place(self.wrong))
 
 
 @dataclass
-class _Walk(StepJudge):
-    returned: Sequence[dict[Instruction, Any]] = ()
-    steps: Sequence[dict[Instruction, StepOutcome]] = ()
-
-    def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
-        if computation is not self.module.entry:
-            return super().call(computation, arguments)
-        actual = dict(zip(computation.parameters, arguments, strict=True))
-        seen, returned = dict(actual), self.returned[self.device]
-        for op, dying in zip(computation.instructions, last_uses(computation), strict=True):
-            given = [seen[x] for x in op.operands], [actual[x] for x in op.operands]
-            if op in returned and _is_judged(op):
-                doing(f"judging %{op.name} on its actual operands")
-                place = f"%{op.name}" + f" on device {self.device}" * (len(self.returned) > 1)
-                step = self.judge(op, *given, returned[op], place)
-                self.steps[self.device][op] = step._replace(bound=None)
-                is_whole = _has_shape(op, returned[op])
-                actual[op] = returned[op] if is_whole else self.plain.apply(op, given[1])
-                seen[op] = actual[op] if step.mismatches else self._as_users_see_it(op, step)
-            elif op.opcode != "parameter":
-                seen[op], actual[op] = self.bound(op, given[0]), self.plain.apply(op, given[1])
-            del given
-            for x in dying:
-                del seen[x], actual[x]
-        return actual[computation.root]
-
-    def _as_users_see_it(self, op: Instruction, step: StepOutcome) -> Any:
-        """A backend that keeps excess precision may hand on something else than it returns."""
-        returned = self.returned[self.device][op]
-        if not self.outward or not self.module.entry.users[op]:
-            return returned
-        is_stored = RULES[op.opcode].family in _ALWAYS_STORED or op.called
-        is_call = op.opcode == "custom-call" and not annotates(op)
-        is_stored = is_stored or is_call
-        is_copied = self.profile.recomputes_reductions and op.opcode in ("reduce", "reduce-window")
-        # A reduction of one element is simplified away.
-        is_copied |= op.opcode == "reduce" and op.shape.size == op.operands[0].shape.size
-
-        def seen(bound: Any, actual: Any) -> Any:
-            if not (isinstance(bound, Interval) and bound.is_inexact_type):
-                return actual
-            if is_copied or (self.profile.rewrites_algebra and may_be_bypassed(self.flows, op)):
-                return bound
-            if bound.type.is_complex or is_call:
-                return computed(actual) if is_stored else bound
-            # Even a dot may be a mere product, which is then fused with an add.
-            if not is_stored and bound.type.bits >= 32:
-                return bound
-            parts = ((at, _near(bound[at], actual[at])) for at in blocks(bound.shape))
-            return assembled(bound.shape, parts)
-
-        return op.shape.nest(map(seen, flatten(step.bound), flatten(returned)))
-
-
-def _has_shape(op: Instruction, value: Any) -> bool:
-    found = [x if x is None else (np.shape(x), x.dtype) for x in flatten(value)]
-    return found == [(s.dims, s.type.dtype) if s.is_array else None for s in op.shape.leaves()]
-
-
-def _is_judged(op: Instruction) -> bool:
-    """The state of an op in flight is the backend's own business."""
-    in_flight = is_in_flight(op) or op.opcode in ("send", "recv")
-    return not in_flight and op.opcode not in ("parameter", "tuple", "get-tuple-element")
+class _Session:
+    backend: Backend
+    profile: Profile
+    request: StepRequest
+    notes: StepNotes = field(default_factory=StepNotes)
+    runs_left: int = _MOST_RUNS
+    steppers: dict[Computation, "_Stepper"] = field(default_factory=dict)
 
 
 def _has_inside(op: Instruction) -> bool:
     return op.opcode in ("while", "conditional")
 
 
-def _is_returned(entry: Computation, op: Instruction) -> bool:
-    is_passed_on = entry.users[op] and all(x.opcode != "tuple" for x in entry.users[op])
-    is_moved = RULES[op.opcode].family == "movement" and op.shape.size > _MOST_MOVED
-    is_skipped = is_moved and is_passed_on and op is not entry.root
-    steers = any(map(_has_inside, entry.users[op]))
-    return (steers or (_is_judged(op) and not is_skipped)) and not op.shape.is_dynamic
+def _is_returned(entry: Computation, op: Instruction, is_sparse: bool) -> bool:
+    users = entry.users[op]
+    is_passed_on = op is not entry.root and users and all(x.opcode != "tuple" for x in users)
+    is_large_move = RULES[op.opcode].family == "movement" and op.shape.size > _MOST_MOVED
+    is_fused_away = is_sparse and all(map(can_be_fused, (op, *users)))
+    is_hidden = is_passed_on and (is_large_move or is_fused_away)
+    steers = any(map(_has_inside, users))
+    return (steers or (is_observable(op) and not is_hidden)) and not op.shape.is_dynamic
 
 
 class _Stepper:
-    """`subject` is what the backend runs. Its values stand for those of the same names."""
+    """Judges `module` on the values of their counterparts in `subject`, which the backend runs."""
 
-    def __init__(self, module: Module, subject: Module, session: "_Session") -> None:
+    def __init__(self, module: Module, subject: Module, session: _Session) -> None:
         self.session, self.module = session, without_calls(module)
         self.subject = self.module if subject is module else without_calls(subject)
-
-    @cached_property
-    def counterparts(self) -> dict[Instruction, Instruction]:
-        entry = self.module.entry
-        named = {(op.name, op.shape): op for op in self.subject.entry.instructions}
-        return {
-            op: named[op.name, op.shape]
-            for op in entry.instructions
-            if _is_returned(entry, op) and (op.name, op.shape) in named
+        entry, is_sparse = self.module.entry, session.request.sparse_for is not None
+        self.counterparts = {
+            op: other
+            for op, other in paired(entry, self.subject.entry).items()
+            if _is_returned(entry, op, is_sparse) and op.shape == other.shape
         }
+        root = [self.subject.entry.root] * (self.subject is not self.module or is_sparse)
+        self.copy = Copy(self.subject, list(dict.fromkeys([*self.counterparts.values(), *root])))
 
-    @cached_property
-    def copy(self) -> Module:
-        root = [self.subject.entry.root] * (self.subject is not self.module)
-        return returning(self.subject, [*self.counterparts.values(), *root])
-
-    def judge(self, device_args: DeviceArgs, given: Sequence[_Supports] = ()) -> Steps | None:
-        """`given` is what is known of each argument."""
-        session = self.session
+    def judge(
+        self, device_args: DeviceArgs, given: Sequence[list[Outcome]] = (), like: Any = None
+    ) -> Steps | None:
+        """`given` has the outcomes of the arguments. The result must share an array with `like`."""
+        session, entry, root = self.session, self.module.entry, self.subject.entry.root
         doing("running a copy that returns every value")
-        outputs = run_backend(session.backend, self.copy, device_args, Verdict("fail", "", ""))
-        count = len(self.copy.entry.root.operands)
-        if isinstance(outputs, Verdict) or any(len(values) != count for values in outputs):
+        values = self.copy.values(partial(run_backend, session.backend), device_args)
+        if values is None or (like and not _share_an_array([x[root] for x in values], like)):
             return None
-        returned = [dict(zip(self.counterparts, values, strict=False)) for values in outputs]
-        steps: list[dict[Instruction, StepOutcome]] = [{} for _ in outputs]
-        options = {"profile": session.profile, "found": session.found}
-        results = on_devices(
-            self.module, device_args, _Walk, returned=returned, steps=steps, **options
+        returned = [{op: own[x] for op, x in self.counterparts.items()} for own in values]
+        judged: list[dict[Instruction, StepOutcome]] = [{} for _ in values]
+        options = {"profile": session.profile, "notes": session.notes}
+        options |= {"seeks_proof": session.request.seeks_proof}
+        options |= {"names_allowances": session.request.names_allowances}
+        walked = on_devices(
+            self.module, device_args, StepWalk, returned=returned, judged=judged, **options
         )
-        found = Steps(results if self.subject is self.module else [x[-1] for x in outputs])
-        entry = self.module.entry
-        supports = dict(zip(entry.parameters, given, strict=False))
-        for op in (op for op in entry.instructions if op not in supports):
-            own = self._support(op, [x[op] for x in steps if op in x], returned, found)
-            supports[op] = leafwise(op, [supports[x] for x in op.operands], own.after)
-        found.supports = supports[entry.root]
-        for walked, result in zip(results, found.results, strict=True):
+        outcomes = {op: [_GIVEN] * len(op.shape.leaves()) for op in entry.parameters}
+        outcomes |= dict(zip(entry.parameters, given, strict=False))
+        wrong = first_difference = None
+        for op in (op for op in entry.instructions if op not in outcomes):
+            steps = [x[op] for x in judged if op in x]
+            own = all_of(step.outcome for step in steps)
+            if _has_inside(op) and not wrong and not all(step.is_narrow for step in steps):
+                own = self._with_inside(op, own, returned)
+            if not all(step.is_equal for step in steps):
+                first_difference = first_difference or op
+            wrong = wrong or (own if isinstance(own, Refuted) else None)
+            earlier = [outcomes[x] for x in op.operands]
+            outcomes[op] = leafwise(op, earlier, lambda before, own=own: all_of([*before, own]))
+        results = walked if self.subject is self.module else [x[root] for x in values]
+        found = list(outcomes[entry.root])
+        for ours, theirs in zip(walked, results, strict=True):
             # Another module's result need not come from the values that were judged.
-            for n, pair in enumerate(zip(flatten(walked), flatten(result), strict=False)):
-                if pair[0] is not pair[1] and not same_bits(pair[:1], pair[1:]):
-                    unjudged = Support(gap=Gap(entry.root, "unspecified"))
-                    found.supports[n] = found.supports[n].joined(unjudged)
-        return found
+            for n, (x, y) in enumerate(zip(flatten(ours), flatten(theirs), strict=False)):
+                if x is not y and not same_bits([x], [y]):
+                    found[n] = all_of([found[n], Unknown()])
+        return Steps(results, found, wrong, first_difference)
 
-    def _support(
-        self, op: Instruction, steps: Sequence[StepOutcome], returned: Any, found: Steps
-    ) -> Support:
-        """Of this instruction alone. Notes in `found` whether it is the first to differ."""
-        support = Support().joined(*(step.support for step in steps))
-        mismatches = tuple(mismatch for step in steps for mismatch in step.mismatches)
-        if not all(step.is_equal for step in steps):
-            found.first_difference = found.first_difference or op
-        is_worth_entering = _has_inside(op) and not all(step.is_narrow for step in steps)
-        inner = self._inside(op, returned) if is_worth_entering and not found.culprit else None
-        if inner and inner.culprit:
-            found.culprit, found.mismatches = inner.culprit, inner.mismatches
-            found.inside = inner.inside
-            return Support(1.0, 0.0, Gap(inner.culprit, "wrong", inner.inside))
-        if mismatches and not found.culprit:
-            found.culprit, found.mismatches = op, mismatches
-        if inner and support.gap and not mismatches:
-            is_alike = same_bits(inner.results, [values[op] for values in returned])
-            return Support().joined(*inner.supports) if is_alike else support
-        return support
+    def _with_inside(
+        self, op: Instruction, own: Outcome, returned: list[dict[Instruction, Any]]
+    ) -> Outcome:
+        """Join what is known of a loop or a conditional as a whole with what its steps show."""
+        if not (inner := self._inside(op, returned)):
+            return own
+        steps = inner.wrong or all_of(inner.outcomes)
+        if isinstance(steps, Refuted) or isinstance(own, Refuted):
+            return steps if isinstance(steps, Refuted) else own
+        if isinstance(steps, Unknown) and steps.is_adverse:
+            return steps
+        is_alike = same_bits(inner.results, [values[op] for values in returned])
+        return steps if is_alike and not isinstance(own, Proved) else own
 
     def _inside(self, op: Instruction, returned: list[dict[Instruction, Any]]) -> Steps | None:
         """Run a branch, or a loop's body for each trip, as a module of its own."""
@@ -248,18 +179,20 @@ class _Stepper:
         return found and found.placed(f" in branch {n} of %{op.name}")
 
     def _trips(self, op: Instruction, other: Instruction, states: list[Any]) -> Steps | None:
-        condition, total = with_entry(self.module, op.attr("condition")), Steps(states)
-        while all(going := on_devices(condition, [[x] for x in total.results], Interpreter)):
-            trip = len(total.supports)
-            found = self._call(op.attr("body"), other.attr("body"), [[x] for x in total.results])
-            if not found or found.placed(f" on trip {trip} of %{op.name}").culprit:
+        condition, outcomes = with_entry(self.module, op.attr("condition")), []
+        while all(going := on_devices(condition, [[x] for x in states], Interpreter)):
+            found = self._call(op.attr("body"), other.attr("body"), [[x] for x in states])
+            found = found and found.placed(f" on trip {len(outcomes)} of %{op.name}")
+            if not found or found.wrong:
                 return found
-            total = Steps(found.results, [*total.supports, Support().joined(*found.supports)])
-        return None if any(going) else total
+            states = found.results
+            outcomes.append(all_of(found.outcomes))
+        return None if any(going) else Steps(states, outcomes)
 
     def _call(self, own: Computation, other: Computation, device_args: DeviceArgs) -> Steps | None:
         session = self.session
-        if session.runs_left <= 0:
+        shapes = [[x.shape for x in (*c.parameters, c.root)] for c in (own, other)]
+        if session.runs_left <= 0 or shapes[0] != shapes[1]:
             return None
         session.runs_left -= 1
         if own not in session.steppers:
@@ -269,41 +202,36 @@ class _Stepper:
         return session.steppers[own].judge(device_args)
 
 
-@dataclass
-class _Session:
-    backend: Backend
-    profile: Profile
-    found: StepNotes
-    runs_left: int = _MOST_RUNS
-    steppers: dict[Computation, _Stepper] = field(default_factory=dict)
+def _share_an_array(first: list[Any], second: list[Any]) -> bool:
+    pairs = zip(flatten(first[0]), flatten(second[0]), strict=False)
+    return any(same_bits([x], [y]) for x, y in pairs)
 
 
 def _in_segments(module: Module, device_args: DeviceArgs, session: _Session) -> Steps | None:
     """Each segment takes what the backend gave in the earlier ones, and is then let go."""
-    entry, total = module.entry, Steps()
+    entry, wrong, first_difference = module.entry, None, None
     values = [dict(zip(entry.parameters, args, strict=True)) for args in device_args]
-    supports = {op: [Support()] * len(op.shape.leaves()) for op in entry.parameters}
+    outcomes: dict[Instruction, list[Outcome]]
+    outcomes = {op: [_GIVEN] * len(op.shape.leaves()) for op in entry.parameters}
+    is_sparse = session.request.sparse_for is not None
 
     def weight(op: Instruction) -> int:
-        return op.shape.nbytes * len(device_args) * _is_returned(entry, op)
+        return op.shape.nbytes * len(device_args) * _is_returned(entry, op, is_sparse)
 
     for part, taken, given, dead in segments(module, weight, SEGMENT_BYTES):
         arguments = [[own[op] for op in taken] for own in values]
-        found = _Stepper(part, part, session).judge(arguments, [supports[op] for op in taken])
+        found = _Stepper(part, part, session).judge(arguments, [outcomes[op] for op in taken])
         if not found:
             return None
-        remaining = iter(found.supports)
-        supports |= {op: [next(remaining) for _ in op.shape.leaves()] for op in given}
+        remaining = iter(found.outcomes)
+        outcomes |= {op: [next(remaining) for _ in op.shape.leaves()] for op in given}
         for own, result in zip(values, found.results, strict=True):
             own.update(zip(given, result, strict=True))
             for op in dead:
                 del own[op]
-        total.first_difference = total.first_difference or found.first_difference
-        if found.culprit and not total.culprit:
-            total.culprit, total.mismatches = found.culprit, found.mismatches
-            total.inside = found.inside
-    total.results, total.supports = [own[entry.root] for own in values], supports[entry.root]
-    return total
+        wrong, first_difference = wrong or found.wrong, first_difference or found.first_difference
+    results = [own[entry.root] for own in values]
+    return Steps(results, outcomes[entry.root], wrong, first_difference)
 
 
 def judge_steps(
@@ -312,24 +240,26 @@ def judge_steps(
     device_args: DeviceArgs,
     backend: Backend,
     profile: Profile,
-    found: StepNotes,
+    request: StepRequest,
 ) -> Steps | None:
-    """None if the backend cannot run such a copy, or `subject` has too few of the same names."""
-    stepper = _Stepper(module, subject, _Session(backend, profile, found))
-    judged = [op for op in stepper.module.entry.instructions if _is_judged(op)]
-    size = sum(op.shape.nbytes for op in stepper.counterparts) * len(device_args)
-    is_known = subject is module or len(stepper.counterparts) >= 0.8 * len(judged)
-    if has_manual_region(module) or not is_known:
+    """Return None if the backend cannot run such a copy, or `subject` is too unlike `module`."""
+    if has_manual_region(module):
         return None
+    session = _Session(backend, profile, request)
+    stepper = _Stepper(module, subject, session)
+    observable = sum(map(is_observable, stepper.module.entry.instructions))
+    if subject is not module and len(stepper.counterparts) < _LEAST_PAIRED * observable:
+        return None
+    size = sum(op.shape.nbytes for op in stepper.counterparts) * len(device_args)
     try:
         if size <= SEGMENT_BYTES:
-            return stepper.judge(device_args)
-        return (
-            _in_segments(stepper.module, device_args, stepper.session)
-            if subject is module
-            else None
-        )
+            found = stepper.judge(device_args, like=request.sparse_for)
+        else:
+            found = (
+                _in_segments(stepper.module, device_args, session) if subject is module else None
+            )
     except BrokenPromiseError:
         raise
     except (UndecidableError, ExecutionError, UnsupportedError):
         return None
+    return found and replace(found, **vars(session.notes))

@@ -65,7 +65,7 @@ def concluded(check: Check) -> Verdict:
     is_searching = expected.policy.blame is Blame.FULL
     if expected.policy.strict and is_searching and verdict.failure == "wrong result":
         against = None if check.subject is expected.module else expected.module
-        policy = replace(expected.policy, strict=False)
+        policy = replace(expected.policy, strict=False, blame=Blame.NONE)
         if prepared(check.subject, expected.device_args, ran, policy, against).verdict():
             notes.append("this is only rounding: without --strict, it passes")
     return replace(verdict, message="\n".join(filter(None, [verdict.message, *notes])))

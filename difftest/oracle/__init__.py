@@ -1,1 +1,1 @@
-"""Judges a backend's results, and says what is to blame for a wrong one."""
+"""Decides what the evidence on a result comes to."""

@@ -1,6 +1,6 @@
 """What a check comes to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from ..evidence.compare import Mismatch, shared_nature
@@ -25,7 +25,8 @@ class Output:
     """Of a pass: `equal`, `bounds`, `rounding`, `steps` or `tolerance`."""
     reason: str | None = None
     """Why it is inconclusive: `beyond rounding`, `ill-conditioned`, `not finite`, `unspecified`,
-    `wrong copy`, `unexercised`, or `not judged` once another array has failed."""
+    `wrong copy`, `differs from copy`, `unexercised`, or
+    `not judged` once another array has failed."""
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -47,8 +48,6 @@ class Verdict:
     verdict: Literal["pass", "fail", "inconclusive", "unsupported"]
     backend: str
     device: str
-    tight_fraction: float = 0.0
-    """The share of the result's elements that are in arrays which passed or failed."""
     failure: str | None = None
     """Of a fail: `wrong result`, `crash`, `hang`, or the simulator's check, such as `race`."""
     message: str = ""
@@ -56,7 +55,8 @@ class Verdict:
     culprit: str | None = None
     """The name of the first instruction that is wrong on its actual inputs."""
     tier: str = "intervals"
-    """Which decided: `intervals`, `stepwise`, `per-kernel`, `statistical` or `tolerance`."""
+    """Which decided: `intervals`, `stepwise`, `per-kernel`, `finiteness`, `statistical` or
+    `tolerance`."""
     source: str | None = None
     """The culprit's file, line and op name, from its metadata: the user's own innermost line."""
     passes: tuple[str, ...] = ()
@@ -90,7 +90,8 @@ class Verdict:
     def from_json(stored: dict[str, Any]) -> "Verdict":
         mismatches = tuple(Mismatch(**m) for m in stored["mismatches"])
         outputs = tuple(Output(**output) for output in stored.get("outputs", ()))
-        return Verdict(**{**stored, "mismatches": mismatches, "outputs": outputs})
+        known = {f.name: stored[f.name] for f in fields(Verdict) if f.name in stored}
+        return Verdict(**{**known, "mismatches": mismatches, "outputs": outputs})
 
     @property
     def nature(self) -> str:

@@ -12,6 +12,8 @@ from .frames import Frame, Frames, op_name
 _LIBRARY = re.compile(r"^.*[/\\](site|dist)-packages[/\\]")
 _OWN_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("ir", "difftest"))
 
+_MOST_LEAVES_SHOWN = 3
+
 _frames = lru_cache(1)(Frames)
 
 
@@ -40,7 +42,7 @@ def stack_of(module: Module, op: Instruction) -> tuple[str, ...]:
 def describe(module: Module, op: Instruction) -> str:
     source = source_of(module, op)
     return (
-        repr(op)
+        (repr(op) if len(op.shape.leaves()) <= _MOST_LEAVES_SHOWN else f"%{op.name} = {op.opcode}")
         + (f", at {op.location}" if op.location else "")
         + (f", from {source}" if source else "")
     )

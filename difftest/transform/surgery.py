@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ...ir import Builder, Computation, Instruction, Module, Shape
 from ...ir.builder import without_dead_code
 from ...ir.module import ENTRY_ATTRIBUTES
+from ...ir.ops import RULES
 from ...ir.rewrite import rewrite_module
 from ...ref.interpreter import Interpreter
 from ...ref.running import on_devices
@@ -47,6 +48,12 @@ def returning(module: Module, values: Sequence[Instruction]) -> Module:
 def is_in_flight(op: Instruction) -> bool:
     """Its value stands for work that is still going on, and only the op that waits may take it."""
     return op.opcode.endswith(("-start", "-update"))
+
+
+def communicates(op: Instruction) -> bool:
+    """Say whether the op, or anything that it calls, is a collective."""
+    reached = (op, *(inner for callee in op.called for inner in callee.walk()))
+    return any(RULES[x.opcode].family == "collective" for x in reached)
 
 
 def is_computed(op: Instruction) -> bool:

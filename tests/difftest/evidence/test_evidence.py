@@ -181,7 +181,7 @@ def test_a_nan_from_finite_inputs_is_mentioned_with_its_origin():
     assert "NaN" not in str(difftest.check(module, np.float32([np.nan] + [1] * 7), backend="ref"))
 
 
-def test_a_nan_that_the_bounds_allow_is_no_pass():
+def test_a_nan_far_from_any_overflow_fails_though_the_bounds_allow_it():
     module = hlo(
         """x = f32[4] parameter(0)\nk = f32[4] broadcast(f32[] constant(0.27))\ns = multiply(x, k)
         d = subtract(s, s)\ne = exponential(d)\nr = divide(e, e)"""
@@ -195,8 +195,7 @@ def test_a_nan_that_the_bounds_allow_is_no_pass():
 
     x = np.float32([1.1e12, 2.3e12, 3.7e12, 4.9e12])
     verdict = difftest.check(module, x, backend=Rewriting(profile=XLA, rewrite=fused))
-    assert [(x.verdict, x.reason) for x in verdict.outputs] == [("inconclusive", "not finite")]
-    assert "arises at %e = " in verdict.message
+    assert (verdict.verdict, verdict.tier, verdict.culprit) == ("fail", "finiteness", "e")
 
 
 def test_the_allowances_that_a_result_needed_are_named():

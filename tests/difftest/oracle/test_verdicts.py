@@ -314,7 +314,7 @@ class Opaque(ReferenceBackend):
 
 def test_a_deep_module_on_an_opaque_backend_is_judged_statistically():
     right = difftest.check(*deep(), backend=Opaque())
-    assert (right.verdict, right.tier) == ("pass", "statistical") and right.tight_fraction > 0.9
+    assert (right.verdict, right.tier) == ("pass", "statistical")
     wrong = difftest.check(*deep(), backend=Opaque(victim="layer9"))
     assert (wrong.verdict, wrong.tier, wrong.culprit) == ("fail", "statistical", "layer9")
 
@@ -406,7 +406,7 @@ def test_an_optimised_dump_matches_its_original():
         bundled("optimized/transformer_block_f32"),
     )
     verdict = difftest.assert_matches(after.module, against=before.module, backend="ref")
-    assert verdict.tight_fraction > 0.9
+    assert all(output.resolution < 1e-4 for output in verdict.outputs)
 
 
 def test_made_up_inputs_suit_their_uses():

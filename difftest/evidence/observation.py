@@ -1,0 +1,142 @@
+"""One run of a backend, beside what was expected of it. Every source of evidence reads this."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...ir import Module
+from ...ir.values import flatten
+from ...ref.numerics import Array
+from ..backends.base import Backend
+from ..bounds import Profile
+from ..bounds.interval import BrokenPromiseError
+from .compare import Mismatch, mismatches_in, same_bits
+from .expectation import Expectation
+from .measures import error_of
+from .noise import careful
+from .nonfinite import NonFinite
+from .partitioned import Partitioned
+from .policy import Blame
+from .stepwise import StepRequest, Steps, judge_steps
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class ResultArray:
+    """One array of the result, as one device gave it."""
+
+    device: int
+    number: int
+    """Its place among the leaves of the result."""
+    actual: Array
+    reference: Array
+
+    def pick(self, per_device: list[list[_T]]) -> _T:
+        """Return this array's entry. All the copies of a sharded result share one row."""
+        return per_device[self.device % len(per_device)][self.number]
+
+    def within(self, results: list[Any]) -> Any:
+        """Return the same array of another run's results."""
+        return flatten(results[self.device % len(results)])[self.number]
+
+    def equals(self, results: list[Any]) -> bool:
+        return same_bits([self.actual], [self.within(results)])
+
+    def is_like(self, results: list[Any]) -> bool:
+        """Say whether it departs from the reference in the way that another run's array does."""
+        theirs = np.asarray(self.within(results))
+        return self.error > 0 and error_of(self.actual, theirs) < min(self.error, 1) / 2
+
+    @cached_property
+    def error(self) -> float:
+        return error_of(self.actual, self.reference)
+
+    @cached_property
+    def is_newly_non_finite(self) -> bool:
+        return sum(NonFinite.of(self.actual)) > sum(NonFinite.of(self.reference))
+
+
+@dataclass(eq=False)
+class Observation:
+    """Further runs, such as those of copies, are made when a source first asks for them."""
+
+    expected: Expectation
+    backend: Backend
+    subject: Module
+    """The module that the backend ran. It is the expectation's own, except with `against`."""
+    results: list[Any]
+    has_copies: bool = False
+    """The results are copies of one global result, and not one for each list of arguments."""
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """Holds the work that a source does once for all the arrays."""
+
+    def per_result(self, values: list[_T]) -> list[_T]:
+        return values * (len(self.results) or 1) if self.has_copies else values
+
+    @cached_property
+    def bounds(self) -> list[Any] | None:
+        """A large result that equals the reference's needs no bounds, and then this is None."""
+        expected = self.expected
+        may_skip = expected.is_large and not expected.policy.has_tolerance
+        if may_skip and same_bits(self.results, self.per_result(expected.reference)):
+            return None
+        return self.per_result(expected.bounds)
+
+    @cached_property
+    def outside_bounds(self) -> tuple[Mismatch, ...]:
+        """This includes a result that has the wrong shapes, or comes from too few devices."""
+        if self.bounds is None:
+            return ()
+        if len(self.bounds) != len(self.results):
+            return (Mismatch("result", 1, 1, (f"got results for {len(self.results)} devices",)),)
+        holder = "on device" if self.expected.device_args[1:] else "in copy"
+        return mismatches_in(self.bounds, self.results, self.expected.names, holder)
+
+    @cached_property
+    def arrays(self) -> list[ResultArray]:
+        """It is empty if the result does not even have the right number of arrays."""
+        results = list(map(flatten, self.results))
+        references = list(map(flatten, self.per_result(self.expected.reference)))
+        if list(map(len, results)) != list(map(len, references)):
+            return []
+        return [
+            ResultArray(device, number, np.asarray(results[device][number]), wanted)
+            for device, own in enumerate(references)
+            for number, wanted in enumerate(own)
+            if wanted is not None
+        ]
+
+    def steps(self, seeks_proof: bool = False, is_sparse: bool = False) -> Steps | None:
+        """Judge a copy of the module step by step. It is None if there can be no such copy."""
+        for key in ("steps", True, is_sparse), ("steps", seeks_proof, is_sparse):
+            if key in self.memo:
+                return self.memo[key]
+        policy = self.expected.policy
+        names_allowances = policy.thorough and policy.blame > Blame.NONE and not is_sparse
+        request = StepRequest(seeks_proof, names_allowances, self.results if is_sparse else None)
+        return self.memo.setdefault(("steps", seeks_proof, is_sparse), self._steps(request))
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether a copy has been judged already, so that asking for its steps costs nothing."""
+        return any(self.memo.get(("steps", seeks_proof, False)) for seeks_proof in (False, True))
+
+    def _steps(self, request: StepRequest) -> Steps | None:
+        e, backend = self.expected, self.backend
+        if e.lacks_room:
+            return None
+        if isinstance(backend, Partitioned):
+            return backend.steps(e.device_args)
+        try:
+            return judge_steps(e.module, self.subject, e.device_args, backend, e.profile, request)
+        except BrokenPromiseError:
+            return None
+
+    @property
+    def shown_profile(self) -> Profile:
+        """Narrow sums and TF32 count as honest once a step needs them, or if there are no steps."""
+        steps, profile = self.steps(seeks_proof=True), self.expected.profile
+        return profile if not steps or steps.needs_liberties else careful(profile)
