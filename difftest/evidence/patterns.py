@@ -7,6 +7,7 @@ row, each index of each axis, and the whole array.
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ _MOST_GROUPS = 1 << 18
 """An array with more rows or longer rows than this is cut into tiles instead."""
 _MOST_ELEMENTS = 1 << 20
 """A larger array has no noise kept for each element."""
-_CHUNK = 1 << 18
+_CHUNK = 1 << 15
 _FEWEST_FOR_A_BIAS = 8
 _DEVIATIONS = 6
 COARSE = 2.0**-20
@@ -44,7 +45,6 @@ def _wide(x: Array) -> Array:
 class Patterns:
     """The noise of one array, by place."""
 
-    @np.errstate(all="ignore")
     def __init__(self, reference: Array, size: float, unit: float, tiny: float) -> None:
         """`unit` is the coarsest rounding on the way, and `tiny` is what underflow may lose."""
         self._reference, self._size, self._unit, self._tiny = reference, size or 1.0, unit, tiny
@@ -52,10 +52,14 @@ class Patterns:
         self._is_tiled = len(dims) < 2 or max(dims[-1], math.prod(dims[:-1])) > _MOST_GROUPS
         width = 32 if reference.size <= _MOST_ELEMENTS else 1024
         self._dims = [-(-reference.size // width), width] if self._is_tiled else dims
-        self._own = self._sums(reference, None)
+        self._pending: list[Array] = []
         self._runs: list[list[_Sums]] = []
         has_room = reference.size <= _MOST_ELEMENTS
         self._variances = np.zeros(reference.size, np.float64) if has_room else None
+
+    @cached_property
+    def _own(self) -> list[_Sums]:
+        return self._sums(self._reference, None)
 
     def _errors(self, values: Array, centre: Array | None) -> Iterator[tuple[Array, Array]]:
         """Yield whole rows of the error and of the reference, in units of the array's size."""
@@ -88,12 +92,19 @@ class Patterns:
             families += [grid.sum(tuple(a for a in axes if a != axis)) for axis in axes]
         return [_Sums(*family) for family in (*families, by_row.sum(1, keepdims=True))]
 
-    @np.errstate(all="ignore")
     def add(self, values: Array) -> None:
-        """Take in the result of a noisy run."""
-        self._runs.append(self._sums(values, self._reference))
-        if self._variances is not None:
-            self._variances += self._element_squares(values, self._reference)
+        """Take in the result of a noisy run. A small one waits, since most are never needed."""
+        self._pending.append(values)
+        if values.size > _CHUNK:
+            self._measure_pending()
+
+    @np.errstate(all="ignore")
+    def _measure_pending(self) -> None:
+        while self._pending:
+            values = self._pending.pop()
+            self._runs.append(self._sums(values, self._reference))
+            if self._variances is not None:
+                self._variances += self._element_squares(values, self._reference)
 
     def _element_squares(self, values: Array, centre: Array | None) -> Array:
         parts = [np.abs(e).ravel() ** 2 for e, _ in self._errors(values, centre)]
@@ -134,6 +145,7 @@ class Patterns:
     @np.errstate(all="ignore")
     def are_in(self, actual: Array, centre: Array, limit: float) -> bool:
         """Say whether the error has a pattern. `limit` is the largest error that is small."""
+        self._measure_pending()
         for n, found in enumerate(self._sums(actual, centre)):
             own, runs = self._own[n], _Sums(*np.stack([run[n] for run in self._runs], 1))
             count = actual.size / own.squares.size

@@ -16,7 +16,8 @@ from ...ir import InputError, Module, load
 from ...ir.outputs import write_output
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
-from ..blame.culprit import guilty_passes, repeats_for
+from ..blame.bisection import repeats_for
+from ..blame.culprit import guilty_passes
 from ..bounds import Interval
 from ..evidence.expectation import Expectation
 from ..evidence.policy import BOUNDS, QUICK, Policy
