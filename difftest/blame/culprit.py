@@ -10,6 +10,7 @@ from ..evidence.expectation import Expectation
 from ..evidence.observation import Observation
 from ..evidence.outcomes import Unknown
 from ..evidence.policy import QUICK, Blame, Policy
+from ..evidence.sources.finiteness import first_non_finite
 from ..evidence.sources.kernels import judge_kernels, kernels_of
 from ..oracle.check import Check
 from ..oracle.sharded import is_run_sharded
@@ -17,7 +18,7 @@ from ..oracle.verdict import Verdict
 from ..transform.runs import Run
 from ..transform.shardings import unsharded
 from ..transform.sources import original, source_of, stack_of
-from .bisection import check_of, first_non_finite, onset, partner, policy_to_repeat
+from .bisection import check_of, failing_onset, partner, policy_to_repeat
 from .departure import first_departure
 
 _ONLY_TOGETHER = (
@@ -83,15 +84,15 @@ def _by_kernels(check: Check, run: Observation, verdict: Verdict) -> Verdict | N
 
 def _by_bisection(check: Check, verdict: Verdict) -> Verdict:
     module, policy = check.expected.module, policy_to_repeat(verdict, check.expected.policy)
-    if verdict.tier == "finiteness":
-        found, opening = first_non_finite(check), "the first NaN or infinity is made by"
+    if verdict.tier == "finiteness" and check.run:
+        found, opening = first_non_finite(check.run), "the first NaN or infinity is made by"
     else:
-        found = onset(check, policy, lambda part: part.verdict().failure == verdict.failure)
+        found = failing_onset(check, verdict.failure, policy)
         opening = "the module goes wrong as soon as it includes"
     if not found:
         return verdict
     lines = [verdict.message, f"{opening} {check.describe(found.op)}{found.inside}"]
-    if verdict.failure == "wrong result" and (other := partner(found, policy)):
+    if verdict.failure == "wrong result" and (other := partner(check, found, policy)):
         verdict = replace(verdict, partner=original(module, other).name)
         lines.append(f"but not if it also returns {check.describe(other)}")
     return _naming(verdict, check, original(module, found.op), "\n".join(filter(None, lines)))

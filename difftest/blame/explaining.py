@@ -14,10 +14,10 @@ from ..evidence.nonfinite import NonFinite, non_finite_origins
 from ..evidence.observation import Observation, ResultArray
 from ..evidence.outcomes import Outcome, Proved, Refuted, Unknown
 from ..evidence.policy import Blame
+from ..evidence.sources.finiteness import first_non_finite
 from ..oracle.check import Check
 from ..oracle.decision import ArrayEvidence, decide_array
 from ..oracle.verdict import Output, Verdict
-from .bisection import first_non_finite
 from .reasons import reason_for
 
 _MOST_NAMED = 3
@@ -69,7 +69,7 @@ def _non_finite(check: Check, verdict: Verdict, judged: _Judged) -> Iterator[str
     arrays = [array for array, _, _ in judged if NonFinite.of(array.actual)]
     if new := [array for array in arrays if array.is_newly_non_finite]:
         is_wanted = expected.policy.blame is Blame.FULL and verdict.tier != "finiteness"
-        found = first_non_finite(check) if is_wanted else None
+        found = first_non_finite(check.run) if is_wanted and check.run else None
         place = f"; that arises at {check.describe(found.op)}{found.inside}" if found else ""
         yield (
             f"{expected.names[new[0].number]} holds {NonFinite.of(new[0].actual)} that the "

@@ -208,11 +208,6 @@ class Expectation:
         """For each device and leaf, an instruction behind it that has several right results."""
         return freedoms(self.inlined, self.device_args, self.profile)
 
-    @cached_property
-    def overflows(self) -> list[list[Any]]:
-        """For each device and leaf, an instruction behind it that may or may not be finite."""
-        return freedoms(self.inlined, self.device_args, self.profile, only_overflows=True)
-
     def spreads(self, profile: Profile, gain: float = 1) -> list[list[Any]]:
         """For each device and leaf, how far rounding moves it."""
         if (key := (repr(profile), gain)) in self._spreads:

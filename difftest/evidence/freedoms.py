@@ -26,8 +26,8 @@ class _Marked:
 class _Freedoms(TrackingInterpreter):
     profile: Profile = field(default_factory=Profile)
     only_overflows: bool = False
-    seen: list[Instruction] = field(default_factory=list)
-    """Shared by the devices."""
+    seen: dict[Instruction, None] = field(default_factory=dict)
+    """The ops that have been free so far, on any device."""
 
     @cached_property
     def _observer(self) -> IntervalInterpreter:
@@ -62,7 +62,7 @@ class _Freedoms(TrackingInterpreter):
         free = self._free_leaves(op, values, len(results))
         earlier = self.seen if is_shared(op) else [x.free for x in flatten(tuple(operands))]
         inherited = next(filter(None, earlier), None)
-        self.seen += [op] if free and not self.seen else []
+        self.seen |= {op: None} if free else {}
         return [_Marked(x, inherited or (op if n in free else None)) for n, x in enumerate(results)]
 
     def departure(self, op: Instruction, selector: _Marked, operands: Sequence[Any]) -> Any:
@@ -72,14 +72,14 @@ class _Freedoms(TrackingInterpreter):
         return op.shape.nest(_Marked(x.value, departure or x.free) for x in flatten(result))
 
 
-def freedoms(
-    module: Module, device_args: DeviceArgs, profile: Profile, only_overflows: bool = False
-) -> list[list[Any]]:
-    """Return, for each device and result leaf, an instruction behind it with no one right value.
-
-    With `only_overflows`, it must be one that may give any value at all, or a NaN.
-    """
-    results = on_devices(
-        module, device_args, _Freedoms, profile=profile, only_overflows=only_overflows, seen=[]
-    )
+def freedoms(module: Module, device_args: DeviceArgs, profile: Profile) -> list[list[Any]]:
+    """Return, for each device and result leaf, an op behind it that has no one right value."""
+    results = on_devices(module, device_args, _Freedoms, profile=profile, seen={})
     return [[leaf.free for leaf in flatten(result)] for result in results]
+
+
+def may_overflow(module: Module, device_args: DeviceArgs, profile: Profile) -> set[Instruction]:
+    """Return the ops that may give a NaN or any value at all on the reference's operands."""
+    seen: dict[Instruction, None] = {}
+    on_devices(module, device_args, _Freedoms, profile=profile, only_overflows=True, seen=seen)
+    return set(seen)

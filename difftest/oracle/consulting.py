@@ -59,14 +59,20 @@ class _Standing:
             return self.is_open()
         return is_inexact(element) and found.resolution > 2 * narrow_share(element)
 
+    def _is_narrow(self) -> bool:
+        expected, element = self.run.expected, type_of(self.array.reference)
+        return is_inexact(element) and expected.unit(expected.profile) > COARSE
+
+    def may_hide_in_noise(self) -> bool:
+        return self.is_coarsely_proved() or (self.may_be_proved() and self._is_narrow())
+
     def is_coarsely_proved(self) -> bool:
         """Its only proof is that it lies within noise, and that noise could hide a fault."""
         expected, found = self.run.expected, self.outcome
         if not (expected.policy.thorough and isinstance(found, Proved) and found.by == "rounding"):
             return False
         is_stepped = any(isinstance(x, Proved) and x.by == "steps" for x in self.evidence)
-        is_narrow = expected.unit(expected.profile) > COARSE
-        return is_narrow and not is_stepped and found.resolution > _FINE / 4
+        return self._is_narrow() and not is_stepped and found.resolution > _FINE / 4
 
     def needs_more(self) -> bool:
         return self.may_be_proved() or self.is_coarsely_proved()
@@ -101,7 +107,7 @@ _SOURCES = (
     _Source(rounding.by_coarser_rounding, _QUICK, _Standing.may_be_proved),
     _Source(rounding.by_rounding_from_copy, _QUICK, _Standing.may_be_proved),
     _Source(steps.by_sparse_steps, _QUICK, _Standing.needs_more),
-    _Source(fusion.by_agreement_with_copy, _THOROUGH, _Standing.is_coarsely_proved),
+    _Source(fusion.by_agreement_with_copy, _QUICK, _Standing.may_hide_in_noise),
     _Source(kernels.by_kernels, _THOROUGH, _Standing.is_open),
     _Source(finiteness.by_finiteness, _THOROUGH, _Standing.is_open),
     _Source(statistical.by_statistics, _THOROUGH, _Standing.is_open),

@@ -51,7 +51,9 @@ def _is_explained(actual: Array, copy: Array, exact: Array) -> bool:
 def by_agreement_with_copy(run: Observation, array: ResultArray) -> Outcome:
     """This source never proves or refutes. It can only be adverse."""
     steps = run.steps(seeks_proof=True)
-    if not steps or array.equals(steps.results) or not (results := _exact(run)):
+    if not steps or array.equals(steps.results) or run.subject is not run.expected.module:
+        return Unknown()
+    if not (results := _exact(run)):
         return Unknown()
     copy, exact = (np.asarray(array.within(x)) for x in (steps.results, results))
     is_comparable = copy.shape == exact.shape == array.actual.shape
