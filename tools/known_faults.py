@@ -17,7 +17,7 @@ from hlocheck import corpus
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.options import parse_backend
-from hlocheck.difftest.blame.culprit import guilty_passes
+from hlocheck.difftest.blame.hiding import guilty_passes
 from hlocheck.difftest.evidence.policy import QUICK
 from hlocheck.difftest.findings.known import TABLE
 from hlocheck.difftest.findings.signatures import complaint_in

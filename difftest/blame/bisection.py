@@ -21,7 +21,9 @@ def repeats_for(verdict: Verdict) -> int:
 
 def policy_to_repeat(verdict: Verdict, policy: Policy) -> Policy:
     """Return the least effort that shows this failure again."""
-    effort = Effort.QUICK if verdict.tier in ("intervals", "tolerance") else policy.effort
+    effort = (
+        Effort.QUICK if verdict.tier in ("intervals", "tolerance", "finiteness") else policy.effort
+    )
     return replace(policy, effort=effort, blame=Blame.NONE, repeat=repeats_for(verdict))
 
 

@@ -4,22 +4,21 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...ir import HloError, Instruction
-from ..backends import get_backend
-from ..backends.base import DescribesKernels, HasPasses
-from ..evidence.expectation import Expectation
+from ..backends.base import DescribesKernels
 from ..evidence.observation import Observation
 from ..evidence.outcomes import Unknown
-from ..evidence.policy import QUICK, Blame, Policy
+from ..evidence.policy import Blame
 from ..evidence.sources.finiteness import first_non_finite
 from ..evidence.sources.kernels import judge_kernels, kernels_of
 from ..oracle.check import Check
 from ..oracle.sharded import is_run_sharded
 from ..oracle.verdict import Verdict
-from ..transform.runs import Run
 from ..transform.shardings import unsharded
 from ..transform.sources import original, source_of, stack_of
 from .bisection import check_of, failing_onset, partner, policy_to_repeat
 from .departure import first_departure
+from .hiding import hiding_passes
+from .kernels import wrong_kernel
 
 _ONLY_TOGETHER = (
     "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "
@@ -71,15 +70,10 @@ def _by_steps(check: Check, run: Observation, verdict: Verdict) -> Verdict | Non
 def _by_kernels(check: Check, run: Observation, verdict: Verdict) -> Verdict | None:
     if not (kernels := kernels_of(run)) or not kernels.culprit:
         return None
-    ops = [
-        original(check.expected.module, x)
-        for x in kernels.culprit.attr("calls").instructions
-        if x.opcode not in ("parameter", "tuple")
-    ]
-    names = ", ".join(dict.fromkeys(f"%{op.name}" for op in ops))
-    text = f"the first wrong kernel computes {names}; it ends in {check.describe(ops[-1])}"
+    given = check.expected
+    op, text = wrong_kernel(given.module, given.inlined, check.backend, kernels.culprit)
     verdict = replace(verdict, mismatches=kernels.mismatches + verdict.mismatches)
-    return _naming(verdict, check, ops[-1], text)
+    return _naming(verdict, check, op, text)
 
 
 def _by_bisection(check: Check, verdict: Verdict) -> Verdict:
@@ -114,30 +108,6 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
             verdict = replace(verdict, message=_ONLY_TOGETHER)
     may_bisect = search and check.subject is module and verdict.failure != "hang"
     return _by_bisection(check, verdict) if may_bisect else verdict
-
-
-def _hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
-    backend, given = check.backend, check.expected
-    if not isinstance(backend, HasPasses) or verdict.failure == "hang":
-        return ()
-    expected = Expectation(
-        given.module, given.device_args, given.profile, policy_to_repeat(verdict, given.policy)
-    )
-
-    def is_right_without(*passes: str) -> bool:
-        found = Check(expected, backend.without(passes), check.subject).verdict()
-        return found.verdict in ("pass", "inconclusive")
-
-    try:
-        candidates = backend.passes(check.subject, given.device_args)
-        # A fault that comes and goes would seem to be hidden by whatever was left out just then.
-        if any(is_right_without() for _ in range(3)):
-            return ()
-        return tuple(
-            name for name in candidates if is_right_without(name) and is_right_without(name)
-        )
-    except HloError:
-        return ()
 
 
 def _with_kernel(check: Check, verdict: Verdict) -> Verdict:
@@ -183,16 +153,8 @@ def blamed(check: Check, verdict: Verdict) -> Verdict:
         verdict = with_partitioner(check, verdict)
         is_fault = verdict.culprit or verdict.tier != "tolerance"
         if thorough and is_fault and verdict.runs == 1:
-            return replace(verdict, passes=_hiding_passes(check, verdict))
+            return replace(verdict, passes=hiding_passes(check, verdict))
         return verdict
     if verdict and thorough and check.run and check.run.has_steps:
         return replace(verdict, message=_only_rounding(check))
     return verdict
-
-
-def guilty_passes(run: Run, backend: str, policy: Policy = QUICK) -> list[str]:
-    """The passes of which any one, left out, hides this run's failure."""
-    executor = get_backend(backend, **run.options)
-    check = Check(Expectation(run.module, run.device_args, executor.profile, policy), executor)
-    verdict = check.verdict()
-    return list(_hiding_passes(check, verdict)) if verdict.failure else []

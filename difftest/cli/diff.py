@@ -214,7 +214,6 @@ def diff(
             outcome = "unsupported" if isinstance(error, ir.UnsupportedError) else "error"
             row = {
                 "verdict": outcome,
-                "tight_fraction": 0.0,
                 "outputs": [],
                 "culprit": None,
                 "message": str(error),

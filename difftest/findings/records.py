@@ -17,7 +17,7 @@ from ...ir.outputs import write_output
 from ...ir.values import flatten
 from ..backends import ReferenceBackend, get_backend
 from ..blame.bisection import repeats_for
-from ..blame.culprit import guilty_passes
+from ..blame.hiding import guilty_passes
 from ..bounds import Interval
 from ..evidence.expectation import Expectation
 from ..evidence.policy import BOUNDS, QUICK, Policy

@@ -48,9 +48,10 @@ class Check:
         """Name an instruction of the module or of a copy, and say where it came from."""
         return describe(self.expected.inlined, original(self.expected.module, op))
 
-    def run_ahead(self) -> None:
+    def run_ahead(self) -> list[Any] | None:
         """Make the first run now, so that a limit of the backend's is met before the long work."""
-        self._ahead = [self._run_once()]
+        self._ahead = [run := self._run_once()]
+        return run.results if isinstance(run, Observation) else None
 
     def _run_once(self) -> Observation | NoResult:
         if self._ahead:

@@ -1,6 +1,7 @@
 """What a check comes to."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ..evidence.compare import Mismatch, shared_nature
@@ -85,6 +86,10 @@ class Verdict:
     """The same in words, such as "the jitted function's own call"."""
     unreached: tuple[str, ...] = ()
     """With made-up inputs, the branches and choices that no draw reached."""
+    choice: str = ""
+    """Where a backend has several ways to compile the module, the one that did not pass."""
+    choice_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The backend's options that force that choice."""
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Verdict":

@@ -1,0 +1,58 @@
+"""Finds the passes of a compiler without which a failure goes away."""
+
+import time
+
+from ...ir import HloError
+from ..backends import get_backend
+from ..backends.base import HasPasses
+from ..evidence.compare import same_bits
+from ..evidence.expectation import Expectation
+from ..evidence.policy import QUICK, Policy
+from ..oracle.check import Check
+from ..oracle.verdict import Verdict
+from ..process.progress import doing
+from ..transform.runs import Run
+from .bisection import policy_to_repeat
+
+_SECONDS = 60
+"""After this long no further pass is tried, since each takes a compile."""
+
+
+def hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
+    """Return the passes of which any one, left out, hides the failure."""
+    backend, given = check.backend, check.expected
+    if not isinstance(backend, HasPasses) or verdict.failure == "hang":
+        return ()
+    policy, deadline = policy_to_repeat(verdict, given.policy), time.monotonic() + _SECONDS
+    expected = Expectation(given.module, given.device_args, given.profile, policy)
+
+    def is_right_without(*passes: str) -> bool:
+        doing(f"leaving out {', '.join(passes) or 'no pass'}")
+        other = Check(expected, backend.without(passes), check.subject)
+        results = other.run_ahead()
+        if results and check.results and same_bits(results, check.results):
+            return False
+        found = other.verdict()
+        if verdict.tier == "finiteness":
+            return other.run is not None and not any(
+                x.is_newly_non_finite for x in other.run.arrays
+            )
+        return found.verdict in ("pass", "inconclusive")
+
+    try:
+        candidates = backend.passes(check.subject, given.device_args)
+        # A fault that comes and goes would seem to be hidden by whatever was left out just then.
+        if any(is_right_without() for _ in range(3)):
+            return ()
+        in_time = (name for name in candidates if time.monotonic() < deadline)
+        return tuple(name for name in in_time if is_right_without(name) and is_right_without(name))
+    except HloError:
+        return ()
+
+
+def guilty_passes(run: Run, backend: str, policy: Policy = QUICK) -> list[str]:
+    """Return the passes of which any one, left out, hides this run's failure."""
+    executor = get_backend(backend, **run.options)
+    check = Check(Expectation(run.module, run.device_args, executor.profile, policy), executor)
+    verdict = check.verdict()
+    return list(hiding_passes(check, verdict)) if verdict.failure else []
