@@ -68,8 +68,7 @@ class _Standing:
 
     def is_coarsely_proved(self) -> bool:
         """Its only proof is that it lies within noise, and that noise could hide a fault."""
-        expected, found = self.run.expected, self.outcome
-        if not (expected.policy.thorough and isinstance(found, Proved) and found.by == "rounding"):
+        if not (isinstance(found := self.outcome, Proved) and found.by == "rounding"):
             return False
         is_stepped = any(isinstance(x, Proved) and x.by == "steps" for x in self.evidence)
         return self._is_narrow() and not is_stepped and found.resolution > _FINE / 4
