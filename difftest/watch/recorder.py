@@ -212,7 +212,9 @@ class CallRecorder:
                 raise NotImplementedError("its arrays are spread over several processes")
             path = self.spool / f"{key}.hlo"
             is_stored = path.exists() or self._write(path, [_hlo_text(lowering).encode()], 1)
-            tally.is_closed = not is_stored
+            tally.is_closed = False
+            if not is_stored:
+                self._close_for_lack_of_room(tally)
         return tally
 
     def _is_due(self, tally: _Tally, number: int) -> bool:
@@ -230,8 +232,18 @@ class CallRecorder:
     def _has_room(self, tally: _Tally) -> bool:
         ledger = self.spool / "ledger"
         used = ledger.stat().st_size * _BLOCK_BYTES
-        tally.is_closed = used + tally.bytes_per_call > self.max_bytes * self._share(tally)
+        if used + tally.bytes_per_call > self.max_bytes * self._share(tally):
+            self._close_for_lack_of_room(tally)
         return not tally.is_closed
+
+    def _close_for_lack_of_room(self, tally: _Tally) -> None:
+        tally.is_closed = True
+        if not tally.digests:
+            reason = (
+                f"a call takes {tally.bytes_per_call:,} bytes, which did not fit in what was left "
+                f"of the {self.max_bytes:,.0f} that are allowed on disk; allow more"
+            )
+            self._log("problem", key=tally.key, name="", reason=reason, **_context())
 
     def _record(self, tally: _Tally, number: int, args: list[Any], copies: list[list[Any]]) -> None:
         with self._lock:
@@ -251,6 +263,8 @@ class CallRecorder:
                 tally.digests.add(digest.digest())
                 tally.has_non_finite |= is_first_nan
                 self._log("call", key=tally.key, file=name, number=number, **_context())
+            else:
+                self._close_for_lack_of_room(tally)
 
     def _write(self, path: Path, chunks: Sequence[Any], share: float) -> bool:
         """The ledger has a byte for each block in use, so the job's processes share one budget."""

@@ -81,7 +81,8 @@ class Spool:
     def programs(self) -> list[RecordedProgram]:
         """Each distinct program, and an entry without calls for whatever the recorder missed."""
         found: dict[str, RecordedProgram] = {}
-        for event in self._events():
+        # A forked process may log calls of a program that its parent has logged.
+        for event in sorted(self._events(), key=lambda event: event["event"] != "program"):
             kind, key = event.pop("event"), event.pop("key")
             where = event.pop("place"), event.pop("test")
             if kind == "program" and key not in found:

@@ -157,7 +157,7 @@ class _Session:
             verdicts = self.call(_judge_calls, program, calls, self.policy, patience=patience)
         except Exception as error:  # One program must not cost the verdicts on the others.
             is_late = isinstance(error, WorkerLostError) and error.failure == "hang"
-            if is_late and (watched.call or self.deadline <= time.monotonic()):
+            if (is_late and watched.call) or self.deadline <= time.monotonic():
                 return
             said = str(error) if isinstance(error, ir.HloError) else f"hlocheck failed: {error!r}"
             late = f"judging it took over {patience:.0f} s; allow more time"
@@ -194,10 +194,10 @@ def judge_programs(
 
     When the time is up or the user interrupts, the programs that are left are `unsupported`.
     """
-    no_room = "it was not recorded, because it does not fit on the disk that is allowed; allow more"
-    no_time = "it was not judged, because the time was up; allow more"
+    no_result = "its call raised an error, or the job ended during it, so there is no result"
+    no_time = "it was not judged, because the time was up or the judging was interrupted"
     found = [
-        WatchedProgram(x, _unjudged(x, no_time if x.calls else x.problem or no_room))
+        WatchedProgram(x, _unjudged(x, no_time if x.calls else x.problem or no_result))
         for x in programs
     ]
     workers = [Worker() for _ in range(min(jobs, 1 + len(found) // _PROGRAMS_PER_WORKER))]
