@@ -54,7 +54,9 @@ class _Stored:
         current_limits().require("max_devices", self.devices, f"{self.name} is for {{}} devices")
 
     def _merged(self, paths: Sequence[Path], files: list[dict[str, Array]]) -> dict[str, Array]:
-        """Beside files of named arrays, an `.npy` has the name of its file."""
+        """Combine several files. Beside files of named arrays, an `.npy` is named after
+        its file.
+        """
         if all(list(arrays) == ["arg0"] for arrays in files):
             return {f"arg{n}": arrays["arg0"] for n, arrays in enumerate(files)}
         named = [
@@ -87,7 +89,9 @@ class _Stored:
         return keys
 
     def _argument_keys(self, module: Module, shapes: Sequence[Shape]) -> list[str]:
-        """`arg0`, …; from a plain np.savez, `arr_0`, … or the parameters' names."""
+        """Find the arguments' keys: `arg0` and on, np.savez's `arr_0` and on, or the parameters'
+        names.
+        """
         is_numbered = "arg0" in self.arrays or "arr_0" in self.arrays
         parameters = [p for p in module.entry.parameters if p.shape.is_array]
         if not is_numbered and shapes and len(parameters) == len(shapes):
@@ -141,7 +145,7 @@ class _Stored:
     def _by_device(
         self, prefix: str, keys: list[str], shapes: Sequence[Shape]
     ) -> list[list[Array]]:
-        declared = np.ravel(self.arrays.get(f"{prefix}_types", [None] * len(keys))).tolist()
+        declared = self.arrays.get(f"{prefix}_types", np.full(len(keys), None)).ravel().tolist()
         if len(declared) != len(keys):
             raise InputError(
                 f"{self.name}: {prefix}_types names {len(declared)} types for {len(keys)} arrays"

@@ -12,12 +12,14 @@ _MOST_SHOWN = 8
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """So that `params['h'][0]`, `params.h.0` and `params/h/0` are one name."""
+    """Split a name, so that `params['h'][0]`, `params.h.0` and `params/h/0` compare equal."""
     return tuple(re.findall(r"[^\W_]+", name))
 
 
 def _names(parameter: Instruction) -> list[str]:
-    """Its own, then that without XLA's number, then the path that JAX gave it."""
+    """List the parameter's name, that name without XLA's number, and its pytree path if
+    it has one.
+    """
     path = _OP_NAME.search(parameter.attr("metadata") or "")
     return [
         parameter.name,
@@ -32,7 +34,9 @@ def _listed(names: Collection[str]) -> str:
 
 
 def keys_by_name(file: str, parameters: Sequence[Instruction], keys: Collection[str]) -> list[str]:
-    """A key may leave out the name of the argument that a path starts with. Some may be unused."""
+    """Return each parameter's key. A key may omit the argument's name from the start of a pytree
+    path, and keys that match no parameter are ignored.
+    """
     by_words = defaultdict(list)
     for key in keys:
         by_words[_words(key)].append(key)

@@ -50,7 +50,7 @@ class Outcome:
 
 
 def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
-    """By name: a case's path from the folder that was given, that folder's name included."""
+    """Map each case's name to its module. A name is the path from the given folder's parent."""
     found = {}
     for root in [Path(path).resolve() for path in paths] or sorted(
         p for p in BUNDLED.iterdir() if p.is_dir()

@@ -20,7 +20,7 @@ _SAFETENSORS_TYPES = {"bool": "pred", "f8e4m3": "f8e4m3fn", "f8e8m0": "f8e8m0fnu
 
 
 def _read_array(file: IO[bytes], path: Path, bytes_so_far: int) -> Array:
-    """The header comes first, since it may claim any size."""
+    """Check the header against the limits before reading, since it may claim any size."""
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     try:
@@ -73,7 +73,7 @@ def _read_arrays(file: IO[bytes], path: Path) -> dict[str, Array]:
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """By name; that of an `.npy` is `arg0`. Nothing is unpickled."""
+    """Return a file's arrays by name. The array of an `.npy` is `arg0`. Nothing is unpickled."""
     try:
         with path.open("rb") as file:
             return _read_arrays(file, path)

@@ -74,7 +74,7 @@ def _is_case(path: Path, is_asked_for: bool) -> bool:
             names = set(archive.namelist())
     except (OSError, zipfile.BadZipFile):
         # If it is a damaged case, it has to fail and not vanish.
-        from .findings.records import is_finding
+        from .findings.ownership import is_finding
 
         return is_asked_for or is_finding(path)
     return "out0.npy" in names or {"version.npy", "structure.npy", "check.npy"} <= names
@@ -153,7 +153,7 @@ class CaseItem(pytest.Item):
         return outcome.status, outcome.detail
 
     def _replay(self, finding: "Finding") -> tuple[str, str]:
-        """A finding is held to its bounds again, which are tighter than its stored tolerance."""
+        """Judge a finding again, since the judge is stricter than its stored tolerance."""
         from .findings.records import replay
 
         is_own = self.name == finding.backend

@@ -63,7 +63,7 @@ def require_few_instructions(module: Module) -> None:
 
 
 def require_small_arrays(module: Module, devices: int = 1) -> None:
-    """For running on the host, where every device's arrays are in one memory."""
+    """Raise unless the arrays of all the devices fit in the host's memory limit together."""
     _, peak, op = demands(module.entry)
     where = f"at %{op.name} ({op.shape}){f' on {devices:,} devices' * (devices > 1)}"
     what = f"the arrays that are needed {where} take {{}} bytes"

@@ -88,7 +88,7 @@ def is_global(module: Module) -> bool:
 
 
 def is_sharded(module: Module) -> bool:
-    """Whether a partitioner has anything to go by."""
+    """Whether the module has shardings or manual regions for a partitioner to follow."""
     if module.num_partitions == 1 or not is_global(module):
         return False
     stated = (s for op in module.entry.walk() for s in stated_shardings(module, op))

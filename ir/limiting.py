@@ -51,7 +51,9 @@ class Limits:
     def loop_error(
         self, loop: str, trips: int, location: Location | None, seconds: float | None = None
     ) -> LimitError:
-        """For a loop that has made too many trips, or with `seconds`, has taken too long."""
+        """Make the error for a loop that has made too many trips or, with `seconds`, has run too
+        long.
+        """
         name, what = "max_loop_trips", f"%{loop} has not ended after {trips:,} trips"
         if seconds is not None:
             name = "max_loop_seconds"
@@ -61,7 +63,7 @@ class Limits:
         return error
 
     def require(self, name: str, amount: int, what: str, location: Location | None = None) -> None:
-        """`what` has `{}` where the amount goes."""
+        """Raise if the amount is past the limit. `what` has `{}` where the amount goes."""
         if amount > getattr(self, name):
             figure = f"{amount:,}" if amount < 10**24 else f"over 2^{amount.bit_length() - 1}"
             raise self.error(name, what.replace("{}", figure), location)
@@ -119,7 +121,7 @@ def limits(**changes: float) -> Iterator[Limits]:
 
 
 def trips_limited_to(max_loop_trips: int | None) -> dict[str, float]:
-    """What an executor's `max_loop_trips` argument changes. It alone then ends a loop."""
+    """Return the limits for an executor's `max_loop_trips` argument, which turns timing off."""
     if max_loop_trips is None:
         return {}
     return {"max_loop_trips": max_loop_trips, "max_loop_seconds": float("inf")}

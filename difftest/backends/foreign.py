@@ -38,7 +38,7 @@ def checked_timeout(timeout: Any) -> float:
 
 
 class RunnerProcess(Supervisor):
-    """For a file of `runners/`, which is named for the extra that it needs."""
+    """The process of one file in `runners/`. The file is named after the extra that it needs."""
 
     def start(self) -> None:
         try:
@@ -66,7 +66,9 @@ def shared_process(runner: str, python: str, environment: dict[str, str]) -> Run
 
 
 def runner_source(runner: str, *unwanted: str) -> str:
-    """For a standalone script: with no docstring, and without these functions."""
+    """Return a runner's source for a standalone script, without its docstring and these
+    functions.
+    """
     source = (RUNNERS / f"{runner}.py").read_text(encoding="utf-8")
     lines, (docstring, *rest) = source.splitlines(), ast.parse(source).body
     unused = [docstring, *(n for n in rest if getattr(n, "name", "") in unwanted)]

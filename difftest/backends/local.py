@@ -45,7 +45,7 @@ class ReferenceBackend:
 def _stages(
     module: Module, settings: Mapping[str, Any], fuses: bool = True
 ) -> Iterator[tuple[str, Module, bool]]:
-    """Each takes and gives what the module does."""
+    """Yield the module after each pass, with its parameters and its result unchanged."""
     if is_dynamic(module):
         raise UnsupportedError("the passes pad a result of dynamic size")
     known = {option.name for option in fields(Options)}

@@ -119,7 +119,7 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def policy_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The command's function gets them as one argument, `policy`."""
+    """Add the options for judging, which the command's function receives as one `policy`."""
 
     @click.option("--strict", is_flag=True, help="Demand rounding after every op.")
     @click.option("--rtol", type=float, help="Judge by this relative tolerance alone.")

@@ -13,7 +13,7 @@ _QUIET_SECONDS, _LOG_SECONDS = 5, 30
 
 @contextmanager
 def activity(subject: str) -> Iterator[Callable[[str], None]]:
-    """For work of unknown length: says what is being done, once it has taken a while."""
+    """Show what is being done, once work of unknown length has taken a few seconds."""
     started = time.monotonic()
     with ExitStack() as stack:
         updates = []
@@ -31,7 +31,7 @@ def activity(subject: str) -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def progress(total: float | None) -> Iterator[Callable[[float, str], None]]:
-    """A live bar on a terminal; elsewhere, a line now and then."""
+    """Show a live bar on a terminal, or print an occasional line elsewhere."""
 
     console, logged = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)

@@ -34,7 +34,7 @@ _ELEMENTS_PER_SECOND = 200_000
 
 
 def _left(seconds: float, started: float) -> float:
-    """However long the failure took to see, some time goes to reducing it."""
+    """Return the seconds left for reducing, which are at least a quarter of those given."""
     return max(seconds - (time.monotonic() - started), seconds / 4)
 
 
@@ -63,7 +63,9 @@ def _by_command(
 def _failure(
     run: Run, executor: Backend, policy: Policy, made_up: tuple[int, int | None], seconds: float
 ) -> tuple[Run, Verdict]:
-    """The run and its verdict. If there is no time to check it whole, a smaller one that fails."""
+    """Return a run and its verdict. With no time to check the whole, a smaller run that fails is
+    used.
+    """
     if run.elements > max(LARGE, seconds * _ELEMENTS_PER_SECOND):
         whole = replace(run, device_args=run.device_args or make_inputs(run.module, *made_up))
         for attempt in much_smaller(whole):

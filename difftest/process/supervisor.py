@@ -22,7 +22,7 @@ START_SECONDS = 600
 
 
 class WorkerLostError(ExecutionError):
-    """`failure` is `crash` or `hang`; or `node` if its machine went away, whatever it ran."""
+    """A worker gave no answer. `failure` is `crash`, `hang`, or `node` if its machine went away."""
 
     def __init__(self, failure: str, message: str, signal: str = "") -> None:
         super().__init__(message)
@@ -97,8 +97,10 @@ class Supervisor:
         /,
         **arguments: Any,
     ) -> Any:
-        """The runner may call its global `ask`, which gives `answer`'s result and starts the
-        timeout again. Its NotImplementedError is an UnsupportedError here.
+        """Call one of the runner's functions, and return its result.
+
+        The runner may call its global `ask`, which returns `answer`'s result and restarts the
+        timeout. A NotImplementedError in the runner is raised here as UnsupportedError.
         """
         with self._lock:
             if not self.is_running:
@@ -121,7 +123,7 @@ class Supervisor:
         return decode(self._log.read())
 
     def interrupt(self) -> None:
-        """Kill it and its children. Any thread may call this, any number of times."""
+        """Kill the process and its children. Any thread may call this, any number of times."""
         if (process := self._process) and process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if sys.platform == "win32":

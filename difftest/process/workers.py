@@ -20,7 +20,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_memory() -> None:
-    """NVRTC frees megabytes after each program; faulting them back in takes a third of its time."""
+    """Stop the allocator from returning freed memory to the system.
+
+    NVRTC frees megabytes after each program, and faulting them back in takes a third of its time.
+    """
     # The IR is many small objects in few cycles, and the default looks for those every 700.
     gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":
@@ -31,7 +34,7 @@ def keep_freed_memory() -> None:
 
 
 def heartbeat() -> None:
-    """In a worker, says that the call is getting on, so that its patience starts again."""
+    """In a worker, report that the call is making progress, which restarts its timeout."""
     if ask:
         ask()
 
@@ -43,7 +46,7 @@ def tell_owner(*values: Any) -> None:
 
 
 def abandon(reason: str) -> None:
-    """In a worker, ends the process, which is of no more use. Elsewhere it does nothing."""
+    """End the worker process, which can run nothing more. Outside a worker this does nothing."""
     if ask:
         print(reason, file=sys.stderr, flush=True)
         os._exit(1)

@@ -10,9 +10,9 @@ def _results(module: Module) -> dict[tuple[int, ...], Instruction]:
 
 
 def with_aliases_of(old: Module, new: Module) -> Module | None:
-    """Those whose parameter and result are both left; None if there are none.
+    """Restore the aliases whose parameter and result both remain, or return None if none do.
 
-    A result is known by its name or, if it has been replaced, by its place.
+    A result is recognised by its name or, if it has been replaced, by its position.
     """
     before, after = _results(old), _results(new)
     places = {op.name: place for place, op in after.items()}

@@ -83,7 +83,7 @@ class Editor:
 
 
 def _halves(items: list[Any]) -> Iterator[list[Any]]:
-    """All of them, then each half, each quarter, and so on down to each one."""
+    """Yield all the items, then each half, then each quarter, and so on down to single items."""
     size = len(items)
     while size:
         yield from (items[first : first + size] for first in range(0, len(items), size))
@@ -95,7 +95,7 @@ def _can_stand_alone(op: Instruction) -> bool:
 
 
 def around(editor: Editor, name: str) -> Iterator[Attempt]:
-    """The named instruction, with more and more of what it is computed from."""
+    """Keep the named instruction, with more and more of the instructions that feed it."""
     for root in (
         op for op in editor.entry.instructions if op.name == name and _can_stand_alone(op)
     ):
@@ -119,7 +119,9 @@ def _fewer_results(editor: Editor) -> Iterator[Attempt]:
 
 
 def _earlier_ends(editor: Editor) -> Iterator[Attempt]:
-    """Stop half way, or three quarters of the way, and so on; in a small module, anywhere."""
+    """Make an earlier instruction the root: half way, then three quarters of the way, and so on. In
+    a small module, every instruction is tried.
+    """
     ops = [op for op in editor.work if op is not editor.entry.root and _can_stand_alone(op)]
     left = len(ops) // 2
     while left > 2:
@@ -134,7 +136,7 @@ def _cuts(editor: Editor) -> Iterator[Attempt]:
 
 
 def _one_trip(editor: Editor, loop: Instruction, trip: int) -> Run:
-    """The loop's body alone, on the state that the reference has at this trip."""
+    """Extract the loop's body, with the reference's state at this trip as its arguments."""
     states, body = [own[loop.operands[0]] for own in editor.values], loop.attr("body")
     for _ in range(trip):
         states = on_devices(with_entry(editor.module, body), [[x] for x in states], Interpreter)
@@ -143,7 +145,7 @@ def _one_trip(editor: Editor, loop: Instruction, trip: int) -> Run:
 
 
 def _first_step(editor: Editor, scan: Instruction) -> Run:
-    """The scan's computation alone, on what it is given first."""
+    """Extract the scan's computation, with the arguments of its first step."""
     (axis,), count = scan.attr("dimensions"), len(scan.operands) - scan.attr("num_carries")
     at = (*[slice(None)] * axis, -1 if scan.attr("is_reverse") else 0, ...)
     args = [
@@ -189,7 +191,7 @@ def _narrower_tuples(editor: Editor) -> Iterator[Attempt]:
 
 
 def _inside_loops(editor: Editor) -> Iterator[Attempt]:
-    """For a fault that needs its loop or its branch."""
+    """Edit inside loops and branches, for a fault that disappears when they are inlined."""
     module = editor.module
 
     def edited(edit: Callable[..., Any], *args: Any) -> Attempt:
@@ -251,7 +253,7 @@ def _as_dynamic_slice(b: Builder, gather: Instruction, operands: list[Instructio
 
 
 def _simpler_ops(editor: Editor) -> Iterator[Attempt]:
-    """Do what a compiler is likely to do first, so that one fault comes out in one spelling."""
+    """Apply the rewrites that compilers do first, so that one fault always reduces to one form."""
     for op in (op for op in editor.work if op.shape.is_array and not op.shape.is_dynamic):
         is_known = bool(op.operands) and all(x.opcode == "constant" for x in op.operands)
         if is_known and op is not editor.entry.root and op.shape.size <= _LARGEST_FOLDED:
@@ -261,7 +263,7 @@ def _simpler_ops(editor: Editor) -> Iterator[Attempt]:
 
 
 def _plainer(editor: Editor) -> Iterator[Attempt]:
-    """Take away edge cases, so that any which is left is part of the fault."""
+    """Remove edge cases, so that any that remains is known to be part of the fault."""
     run, module = editor.run, editor.module
 
     def without_layout(b: Builder, op: Instruction) -> Instruction:
@@ -313,7 +315,7 @@ def _capped(run: Run, most: int) -> Run:
 
 
 def much_smaller(run: Run) -> Iterator[Attempt]:
-    """Every size at once, so that a large run is not tried again at anything like its cost."""
+    """Shrink all sizes at once, so that a large run is never retried at nearly its full cost."""
     sizes = sizes_in(run.module)
     yield from (partial(_capped, run, most) for most in _CAPS if sizes and 2 * most <= sizes[0])
 
@@ -339,7 +341,7 @@ def _simpler_setup(editor: Editor) -> Iterator[Attempt]:
 
 
 def _regions_alone(editor: Editor) -> Iterator[Attempt]:
-    """A manual region as a per-device program, on what each device is given."""
+    """Extract each manual region as a per-device program, with each device's actual inputs."""
     run = editor.run
 
     def alone(end: Instruction) -> Run:

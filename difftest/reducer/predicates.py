@@ -28,7 +28,7 @@ _CONTAINERS = ("while", "scan", "conditional", "call", "fusion", "async-done")
 
 
 def symptom(verdict: Verdict, backend: Backend) -> tuple[str | None, ...]:
-    """What must stay the same."""
+    """Return the parts of a verdict that an edit must not change."""
     is_self_describing = verdict.failure in (None, "crash")
     said = verdict.diagnostic if is_self_describing else ""
     death = manner_of_death(verdict.signal, said)

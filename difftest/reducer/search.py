@@ -36,9 +36,10 @@ def _loop_limits(run: Run) -> dict[str, float]:
 def shrink(
     run: Run, still_fails: Callable[[Run], bool], seconds: float = 120, culprit: str | None = None
 ) -> Run:
-    """No run is tried twice, nor one that is not expected to end within `seconds`.
+    """Return the smallest run found for which `still_fails` holds.
 
-    It starts from smaller arrays if they are large, and from the surroundings of the `culprit`.
+    The search starts by shrinking large arrays, and by keeping only the surroundings of the
+    `culprit`. It tries no run twice, and none that is not expected to end within `seconds`.
     """
     run = replace(run, module=with_file_names_only(run.module))
     deadline, tried = time.monotonic() + seconds, {run.fingerprint()}

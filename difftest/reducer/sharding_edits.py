@@ -91,7 +91,7 @@ def _given(module: Module, target: Instruction, attributes: Mapping[str, Any]) -
 
 
 def _grid(sharding: Sharding) -> Any:
-    """With a last axis for the copies of a tile."""
+    """Return the sharding's grid of devices, whose last axis runs over the copies of a tile."""
     grid = np.reshape(sharding.devices, sharding.tiles)
     return grid if sharding.trailing else grid[..., None]
 
@@ -109,7 +109,7 @@ def _is_plain(sharding: Sharding) -> bool:
 
 
 def _within(sharding: Sharding, devices: Sequence[int]) -> Sharding:
-    """For these devices alone, which are numbered in this order."""
+    """Restrict a sharding to these devices, which are renumbered in this order."""
     if sharding.kind is Kind.TUPLE:
         return Sharding(Kind.TUPLE, elements=tuple(_within(s, devices) for s in sharding.elements))
     if sharding.kind is Kind.REPLICATED:
@@ -162,7 +162,9 @@ def _simpler_grids(sharding: Sharding) -> Iterator[Sharding]:
 
 
 def _with_meshes(module: Module, meshes: Mapping[str, Mesh]) -> Module:
-    """Axes of size 1 go, and so do the shardings in GSPMD's spelling that JAX writes beside."""
+    """Change the meshes. Axes of size 1 are dropped, as are the GSPMD shardings that JAX writes
+    beside Shardy's.
+    """
     kept = {
         name: mesh._replace(axes=tuple(axis for axis in mesh.axes if axis[1] > 1))
         for name, mesh in meshes.items()
@@ -181,7 +183,7 @@ def _with_meshes(module: Module, meshes: Mapping[str, Mesh]) -> Module:
 
 
 def _without(text: str, start: int, length: int) -> str:
-    """Less one item of a list."""
+    """Remove one item of a list."""
     if start < 0:
         return text
     before, after = text[:start], text[start + length :]
@@ -231,7 +233,7 @@ def _annotated(module: Module) -> list[Instruction]:
 
 
 def fewer_shardings(run: Run, halves: Callable[..., Any]) -> Iterator[Callable[[], Run]]:
-    """None at all first, so that a reduced module has shardings only if its fault needs them."""
+    """Remove shardings, all of them first, so that they remain only if the fault needs them."""
 
     def changes() -> Iterator[Change]:
         yield partial(unsharded, run.module)
@@ -242,7 +244,7 @@ def fewer_shardings(run: Run, halves: Callable[..., Any]) -> Iterator[Callable[[
 
 
 def simpler_shardings(run: Run) -> Iterator[Callable[[], Run]]:
-    """Fewer devices, in their usual order, and then fewer splits of each array."""
+    """Try fewer devices in their usual order, and then fewer splits of each array."""
 
     def changes() -> Iterator[Change]:
         module = run.module

@@ -36,7 +36,7 @@ def _restored(
 
 
 def _narrow_parameter(b: Builder, old: Computation, index: int) -> Instruction:
-    """Stands for the tuple that `old` takes. The element that is left out reads as zeros."""
+    """Rebuild the tuple that `old` takes from a smaller one. The missing element reads as zeros."""
     shapes = old.parameters[0].shape.elements
     kept = Shape.tuple_of(shape for n, shape in enumerate(shapes) if n != index)
     narrow = b.parameter(kept, old.parameters[0].name)
@@ -101,7 +101,7 @@ def _not_held(index: int, b: Builder, barrier: Instruction) -> Instruction:
 
 
 def _one_array_fewer(index: int, outer: Builder, op: Instruction) -> Instruction:
-    """Of a variadic op. To its computation, that array's elements read as zeros."""
+    """Drop one array of a variadic op. Its computation sees zeros in that array's place."""
     count, old = len(op.shape.elements), op.attr("to_apply")
     second = {"sort": index, "scatter": count + 1 + index}.get(op.opcode, count + index)
     unused = (2 * index, 2 * index + 1) if op.opcode == "sort" else (index, count + index)

@@ -138,8 +138,8 @@ def _in_file(path: str, only_one: bool = False) -> list[Source]:
     if is_exported(data):
         return [Source(name, partial(jax_bridge.from_exported, data, name))]
     if is_proto(data) and not data.startswith(MLIR_BYTECODE):
-        readers = jax_bridge.from_proto, jax_bridge.snapshot_in_proto
-        return [Source(name, *(partial(read, data, name) for read in readers))]
+        snapshot = partial(jax_bridge.snapshot_in_proto, data, name)
+        return [Source(name, partial(jax_bridge.from_proto, data, name), snapshot)]
     return _chosen(list(_choices(data, name)), path, name, wanted, only_one)
 
 

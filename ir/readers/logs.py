@@ -22,7 +22,7 @@ def _line_start(text: str, position: int) -> int:
 
 
 def _headers(text: str) -> list[int]:
-    """Those that start a line or follow a prefix, but not those in strings."""
+    """Find the modules' headers, which start a line or follow a prefix and are not in strings."""
     found = []
     for header in (*_HEADER.finditer(text), *_MLIR_HEADER.finditer(text)):
         nearby = text[max(header.start() - _LONGEST_PREFIX, 0) : header.start()]
@@ -39,7 +39,7 @@ def _headers(text: str) -> list[int]:
 
 
 def _prefix(text: str) -> re.Pattern[str] | None:
-    """What stands before a line well inside the module. Its numbers and spaces may vary."""
+    """Find the log's prefix on a line inside the module. Numbers and spaces in it may vary."""
     later = _LATER_LINE.search(text, text.find("\n") + 1 or len(text))
     words = text[_line_start(text, later.start()) : later.start()].strip() if later else ""
     if not words or len(words) > _LONGEST_PREFIX or _CODE.search(words):
@@ -50,7 +50,7 @@ def _prefix(text: str) -> re.Pattern[str] | None:
 
 
 def _blanked(prefix: re.Pattern[str] | None, text: str) -> str:
-    """Columns keep their numbers."""
+    """Replace each prefix with spaces, so that errors give the right column."""
     return prefix.sub(lambda found: " " * len(found[0]), text) if prefix else text
 
 

@@ -19,7 +19,7 @@ _KEPT = ("metadata", "sharding", "control-predecessors")
 
 
 def _as_xla_reads(op: Instruction) -> Instruction:
-    """To a transfer between devices, channel 0 is no channel."""
+    """Drop `channel_id=0` from a transfer between devices, since XLA reads that as no channel."""
     if op.attr("channel_id") == 0 and not op.attr("is_host_transfer"):
         op = replace(op, attributes={k: v for k, v in op.attributes.items() if k != "channel_id"})
     return op if (shape := infer_shape(op)) == op.shape else replace(op, shape=shape)
@@ -108,7 +108,7 @@ def binds_late(shape: Shape, operands: Sequence[Instruction], callee: Computatio
 
 
 class Respeller:
-    """Is shown every instruction of a module, in order."""
+    """Rewrites XLA's looser spellings as plain ones. It must see every instruction, in order."""
 
     def __init__(self) -> None:
         self._in_flight: dict[Instruction, Computation | None] = {}
@@ -116,7 +116,7 @@ class Respeller:
         self._unfinished: dict[Computation, Instruction] = {}
 
     def respelled(self, op: Instruction) -> list[Instruction]:
-        """What stands for `op`. The last has its name."""
+        """Return the instructions that replace `op`. The last of them has its name."""
         try:
             if op.opcode in _SHAPE_IS_IGNORED:
                 return [_as_xla_reads(op)]
