@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,11 @@ def _like(model: Any, array: Any) -> Any:
         return array.item()
     if model.dtype == jax.dtypes.float0:
         return np.zeros(model.shape, model.dtype)
-    value = np.array(array)
+    value, dtype = cast(Any, np.array(array)), model.dtype
     if not isinstance(model, jax.Array | jax.ShapeDtypeStruct):
         return value
-    if jax.dtypes.issubdtype(model.dtype, jax.dtypes.prng_key):
-        value = jax.random.wrap_key_data(value, impl=model.dtype._impl)
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        value = jax.random.wrap_key_data(value, impl=dtype._impl)
     elif getattr(model, "weak_type", False):
         value = _convert_element_type(value, model.dtype, weak_type=True)
     is_placed = getattr(model, "committed", True) and model.sharding is not None
@@ -60,7 +60,7 @@ def _holding(refs: Sequence[Any], arrays: Sequence[Any]) -> Iterator[None]:
 @contextmanager
 def _restoring(constants: Sequence[Any]) -> Iterator[None]:
     """An un-jitted function can donate an array that it closes over, which deletes that array."""
-    arrays = [x for x in map(physical, constants) if isinstance(x, jax.Array)]
+    arrays: list[Any] = [x for x in map(physical, constants) if isinstance(x, jax.Array)]
     spares = [jax.device_put(x, may_alias=False) for x in arrays]
     try:
         yield

@@ -44,7 +44,7 @@ def to_stablehlo(hlo: str) -> str:
         for number in donors:
             each[int(number)]["jax.buffer_donor"] = ir.BoolAttr.get(True)
         main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in each])
-        return module.operation.get_asm(enable_debug_info=True)
+        return str(module.operation.get_asm(enable_debug_info=True))
 
 
 def _devices(platform: str | None, count: int) -> list[Any]:

@@ -112,6 +112,7 @@ def test_an_unjitted_function_is_judged_op_by_op():
     verdict = check(differs_when_called, X)
     assert verdict.failure and "op by op" in verdict.judged
     assert "under jax.jit is pass" in verdict.message
+    assert verdict.culprit is None  # No copy of the module shows the fault.
 
 
 def test_an_impure_function_is_judged_only_as_it_was_traced():
