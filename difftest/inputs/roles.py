@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir import Instruction, Module
-from ..transform.flows import Flows, Origin, Use, flows_of
+from ..transform.flows import Flows, Use, ValueOrigin, flows_of
 
 _KEEPS_SIGN = frozenset("add maximum minimum clamp reduce sqrt all-reduce".split())
 _NEEDS_POSITIVE = {("log", 0), ("sqrt", 0), ("rsqrt", 0), ("power", 0), ("divide", 1)}
@@ -36,13 +36,13 @@ def _keeps_sign(flows: Flows, op: Instruction, position: int) -> bool:
     return op.opcode in _KEEPS_SIGN
 
 
-def _uses(flows: Flows, source: Origin) -> Iterator[Use]:
+def _uses(flows: Flows, source: ValueOrigin) -> Iterator[Use]:
     """Of the value itself, and of what a few shifts and scalings make of it."""
     edge, seen = [source], {source}
     for _ in range(_MOST_STEPS):
         uses = [use for x in edge for use in flows.uses[x]]
         yield from uses
-        results = dict.fromkeys(Origin(use.op) for use in uses if _keeps_sign(flows, *use))
+        results = dict.fromkeys(ValueOrigin(use.op) for use in uses if _keeps_sign(flows, *use))
         edge = [x for x in results if x not in seen]
         seen.update(edge)
 
@@ -83,7 +83,7 @@ def _part_of_system(op: Instruction, position: int) -> str | None:
     return "matrix" if position == 0 else None
 
 
-def _counts_up(flows: Flows, source: Origin) -> bool:
+def _counts_up(flows: Flows, source: ValueOrigin) -> bool:
     uses = flows.uses[source]
     meets_a_bound = any(
         op.opcode == "compare" and not flows.may_be_constant(op, 1 - n) for op, n in uses
@@ -92,7 +92,7 @@ def _counts_up(flows: Flows, source: Origin) -> bool:
 
 
 def role_of(module: Module, parameter: Instruction, leaf: int) -> Role:
-    flows, source = flows_of(module), Origin(parameter, leaf)
+    flows, source = flows_of(module), ValueOrigin(parameter, leaf)
     uses = list(_uses(flows, source))
     indices = list(filter(None, (_as_index(*use) for use in uses)))
     return Role(

@@ -43,7 +43,7 @@ def annotates(op: Instruction) -> bool:
     return target in PASS_THROUGH_TARGETS or target in TO_LOCAL + TO_GLOBAL
 
 
-class Origin(NamedTuple):
+class ValueOrigin(NamedTuple):
     op: Instruction
     leaf: int = 0
 
@@ -53,10 +53,10 @@ class Use(NamedTuple):
     position: int
 
 
-_Leaves = list[tuple[Origin, ...]]
+_Leaves = list[tuple[ValueOrigin, ...]]
 
 
-def _merged(*alternatives: tuple[Origin, ...]) -> tuple[Origin, ...]:
+def _merged(*alternatives: tuple[ValueOrigin, ...]) -> tuple[ValueOrigin, ...]:
     return tuple(dict.fromkeys(s for sources in alternatives for s in sources))[-_MOST_SOURCES:]
 
 
@@ -68,8 +68,8 @@ class Flows:
 
     def __init__(self, module: Module, simplified: bool = False) -> None:
         self.simplified = simplified
-        self.uses: dict[Origin, list[Use]] = defaultdict(list)
-        self.sources: dict[Use, tuple[Origin, ...]] = defaultdict(tuple)
+        self.uses: dict[ValueOrigin, list[Use]] = defaultdict(list)
+        self.sources: dict[Use, tuple[ValueOrigin, ...]] = defaultdict(tuple)
         self.constants: set[Instruction] = set()
         """What a compiler might fold."""
         self._starts: dict[Instruction, list[int]] = {}
@@ -80,7 +80,7 @@ class Flows:
         return [source.op for n in positions for source in self.sources[Use(op, n)]]
 
     def consumers(self, op: Instruction) -> list[Instruction]:
-        return [use.op for use in self.uses[Origin(op)]]
+        return [use.op for use in self.uses[ValueOrigin(op)]]
 
     def may_be_constant(self, op: Instruction, position: int) -> bool:
         return not self.constants.isdisjoint(self.producers(op, position))
@@ -92,7 +92,7 @@ class Flows:
 
     @staticmethod
     def _fresh(op: Instruction) -> _Leaves:
-        return [(Origin(op, n),) for n in range(len(op.shape.leaves()))]
+        return [(ValueOrigin(op, n),) for n in range(len(op.shape.leaves()))]
 
     def _offsets(self, op: Instruction) -> list[int]:
         """Where each element of a tuple starts among its leaves."""
@@ -129,16 +129,16 @@ class Flows:
                 for source in _merged(*leaves):
                     self.uses[source].append(use)
         if op.opcode == "broadcast":  # It is a source too, since compilers rewrite around it.
-            return [(*operands[0][0], Origin(op))]
+            return [(*operands[0][0], ValueOrigin(op))]
         if moved:
             return list(map(_merged, *operands[moved]))
         if all(self.may_be_constant(op, n) for n in range(len(operands))):
             self.constants.add(op)
         if self.simplified and (left := self._left_if_dropped(op)):
-            return [_merged(left, (Origin(op),))]
+            return [_merged(left, (ValueOrigin(op),))]
         return self._fresh(op)
 
-    def _left_if_dropped(self, op: Instruction) -> tuple[Origin, ...]:
+    def _left_if_dropped(self, op: Instruction) -> tuple[ValueOrigin, ...]:
         """The sources that would take this op's place."""
         if not (op.shape.is_array and op.shape.type.is_float):
             return ()
