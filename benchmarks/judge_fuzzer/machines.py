@@ -59,6 +59,8 @@ class VaryingInterpreter(Interpreter):
         is_plain = is_plain and not any(x.shape.is_dynamic for x in (op, *op.operands))
         result = self._varied(op, operands) if self.variations and is_plain else None
         result = super().apply(op, operands) if result is None else np.asarray(result)
+        if "jitter" in self.variations and is_plain and op.opcode in ("dot", "reduce"):
+            result = self._jittered(op, operands, result)
         if self.fault and self.fault.strikes(op):
             return self.fault.spoil(self, op, operands, result)
         return result
@@ -66,6 +68,21 @@ class VaryingInterpreter(Interpreter):
     def _choice(self, op, count):
         """A number below `count` that is the same for an instruction in every copy."""
         return zlib.crc32(f"{self.salt} {op.location}".encode()) % count
+
+    def _jittered(self, op, operands, result):
+        """Move a sum by up to one rounding of each term. Few orders of a short sum show that."""
+        if op.opcode == "reduce" and monoids(op.attr("to_apply")) != ["add"]:
+            return result
+        sizes = [np.abs(widest(x)) for x in operands]
+        if op.opcode == "dot":
+            total = contract(op, *sizes)
+        else:
+            total = sizes[0].sum(op.attr("dimensions")) + sizes[1]
+        signs = np.random.default_rng(self._choice(op, 1000)).uniform(-1, 1, result.shape)
+        error = signs * total * np.finfo(_working(result).dtype).eps / 2
+        return np.asarray(
+            convert(widest(result) + np.where(np.isfinite(error), error, 0), op.shape.type)
+        )
 
     def _varied(self, op, operands):
         if not all(x.shape.type.name in (*_NARROW, "f32", "f64") for x in op.operands):

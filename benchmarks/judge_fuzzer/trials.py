@@ -73,7 +73,7 @@ class Witness:
             every,
             every,
             [x for x in every if x != "excess precision"],
-            ["order", "functions"],
+            ["functions", "jitter"],
         ]
         runs = [Machine(self.profile, tuple(mix), salt) for salt, mix in enumerate(mixes)]
         results = [machine.run(self.module, self.device_args) for machine in runs]

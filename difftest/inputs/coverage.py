@@ -8,7 +8,7 @@ import numpy as np
 
 from ...ir import ExecutionError, Instruction, Module
 from ...ref.interpreter import Interpreter
-from ...ref.numerics import Array, native, widest
+from ...ref.numerics import Array, native, type_of, widest
 from ...ref.ops.control import chosen_branch
 from ...ref.ops.dynamic import common_extent
 from ...ref.running import on_devices
@@ -43,6 +43,8 @@ class Coverage:
     """For each watched comparison, the unequal operands that came closest to each other."""
     broken: set[Instruction] = field(default_factory=set)
     """The instructions that were given operands for which they promise no result."""
+    cancels_coarsely: bool = False
+    """Some difference of nearly equal floats may be off by more than 1 through rounding alone."""
     longest_loop: int = 0
     work: float = 0.0
     """A model of the run's seconds. A clock would make the search differ from run to run."""
@@ -52,6 +54,13 @@ def _elements_touched(op: Instruction) -> int:
     if op.opcode in ("dot", "convolution", "reduce", "reduce-window", "sort"):
         return op.shape.size + sum(x.shape.size for x in op.operands)
     return 0 if op.opcode in ("broadcast", "get-tuple-element") else op.shape.size
+
+
+def _cancels_coarsely(minuend: Array, difference: Array) -> bool:
+    step = max(1, minuend.size // _MOST_COMPARED) | 1
+    x, rest = (np.abs(native(v.flat[::step] if step > 1 else v)) for v in (minuend, difference))
+    rounding = x * float(type_of(minuend).finfo.eps)
+    return bool(((rounding > 1) & (rest <= rounding)).any())
 
 
 def _is_unsorted(op: Instruction, indices: Array) -> bool:
@@ -90,6 +99,8 @@ class _CoverageInterpreter(Interpreter):
         if op.opcode in ("gather", "scatter", "custom-call", "cholesky", "triangular-solve"):
             found.broken.update([op] if _breaks_promise(op, operands) else [])
         result = super().apply(op, operands)
+        if op.opcode == "subtract" and op.shape.type.is_float and not found.cancels_coarsely:
+            found.cancels_coarsely = _cancels_coarsely(common_extent(op, operands)[0], result)
         if site in self.decisions:
             outcomes = self._outcomes(site, common_extent(op, operands), result)
             found.outcomes.update((site, name) for name, where in outcomes.items() if where.any())

@@ -33,6 +33,8 @@ class Draw:
     """The signs of life in each array of the result."""
     may_overflow: bool
     """Right implementations may disagree on which elements of the result are finite."""
+    has_repeats: bool
+    """Many values may be equal, so that their roundings add up and do not cancel."""
 
 
 class Unreached(NamedTuple):

@@ -79,15 +79,18 @@ class DrawSearch:
         else:
             clarity = Clarity.CLEAR if 2 * sum(shown) >= len(shown) else Clarity.NON_FINITE_RESULTS
         signs = {n: signs_of_life(own) for n, own in arrays.items() if own[0].size}
+        may_overflow = self._may_overflow(device_args, coverage, clarity)
+        has_repeats = description in (_WHOLE, _STEERED, EXTREME_STYLES["ties"])
+        return Draw(device_args, description, coverage, clarity, signs, may_overflow, has_repeats)
+
+    def _may_overflow(self, device_args: DeviceArgs, coverage: Coverage, clarity: Clarity) -> bool:
+        arrays = flatten(tuple(map(tuple, device_args)))
+        if coverage.cancels_coarsely or any(map(_is_near_overflow, arrays)):
+            return True
         if clarity is Clarity.NON_FINITE_ARGUMENTS:
             # A convolution by FFT or by Winograd's method spreads a NaN over its neighbours.
-            may_overflow = any(op.opcode == "convolution" for op in self.module.entry.walk())
-        else:
-            may_overflow = not _is_finite(tuple(coverage.results), np.all)
-        may_overflow = may_overflow or any(
-            map(_is_near_overflow, flatten(tuple(map(tuple, device_args))))
-        )
-        return Draw(device_args, description, coverage, clarity, signs, may_overflow)
+            return any(op.opcode == "convolution" for op in self.module.entry.walk())
+        return not _is_finite(tuple(coverage.results), np.all)
 
     def first(self, on_start: Callable[[DeviceArgs], None] = lambda _: None) -> Draw:
         """The ordinary draw with the liveliest results. `on_start` gets the first one tried."""

@@ -15,7 +15,7 @@ from ..inputs.arguments import default_devices
 from ..inputs.ledger import Draw, Ledger
 from ..inputs.search import DrawSearch
 from ..oracle.check import Check
-from ..oracle.verdict import Verdict
+from ..oracle.verdict import Output, Verdict
 from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.sources import describe
@@ -23,7 +23,9 @@ from .checking import concluded, prepared, same_signature
 
 _ROUNDS, _CHEAP_ROUNDS = 3, 16
 """Rounds of extreme draws for a small module, and the same on a backend whose runs are cheap."""
-_NO_EVIDENCE_EITHER_WAY = ("ill-conditioned", "unspecified")
+_MARGIN, _MARGIN_WITH_REPEATS = 1.5, 16
+"""An unproved array is clearly off at this multiple of its resolution. Among many draws, an honest
+backend now and then just misses a proof."""
 _SPARE_WORK = 0.05
 """Draws that coverage does not need get two thorough checks at most, within this much work."""
 _MOST_NAMED = 5
@@ -75,11 +77,29 @@ def _with_coverage(verdict: Verdict, ledger: Ledger, names: Sequence[str]) -> Ve
     return replace(verdict, verdict="inconclusive", **facts)
 
 
+def _is_clearly_off(output: Output, draw: Draw) -> bool:
+    if output.verdict != "inconclusive" or output.reason in ("ill-conditioned", "unspecified"):
+        return False
+    if output.reason == "not finite":
+        return not draw.may_overflow
+    margin = _MARGIN_WITH_REPEATS if draw.has_repeats else _MARGIN
+    is_far = output.error > margin * output.resolution
+    return output.reason == "wrong copy" or (
+        is_far and not (draw.may_overflow and output.error >= 1)
+    )
+
+
 def _is_off(verdict: Verdict, draw: Draw) -> bool:
     """Whether an inconclusive result differs from the reference in a way that nothing explains."""
-    reasons = (x.reason for x in verdict.outputs if x.verdict == "inconclusive")
-    explained = (*_NO_EVIDENCE_EITHER_WAY, *["not finite"] * draw.may_overflow)
-    return any(reason not in explained for reason in reasons)
+    return any(_is_clearly_off(output, draw) for output in verdict.outputs)
+
+
+def _without_false_alarm(verdict: Verdict, draw: Draw) -> Verdict:
+    """Where a NaN may be honest, only a sound bound may fail a draw that nobody asked for."""
+    is_unsound = verdict.failure == "wrong result" and verdict.tier in ("finiteness", "statistical")
+    if is_unsound and draw.may_overflow:
+        return Verdict("inconclusive", verdict.backend, verdict.device)
+    return verdict
 
 
 def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
@@ -128,21 +148,24 @@ class _Checker:
         check.expected.reference = draw.coverage.results
         return check
 
+    def _later(self, draw: Draw, policy: Policy) -> Verdict:
+        return _without_false_alarm(concluded(self.check(draw, policy)), draw)
+
     def later_verdict(self, draw: Draw, is_needed: bool) -> Verdict:
         """Most draws are settled by a quick check, and only the others get a thorough one."""
         policy = replace(self.policy, repeat=1, blame=Blame.BRIEF)
         # A large module's bounds are worked out only where they help, and only at full effort.
         effort = policy.effort if self.is_large else min(policy.effort, Effort.QUICK)
-        verdict = concluded(self.check(draw, replace(policy, effort=effort)))
+        verdict = self._later(draw, replace(policy, effort=effort))
         if verdict.failure or _is_off(verdict, draw):
-            again = concluded(self.check(draw, self.policy if verdict.failure else policy))
+            again = self._later(draw, self.policy if verdict.failure else policy)
             return verdict if verdict.failure and not again.failure else again
         if verdict.verdict != "inconclusive" or effort is policy.effort:
             return verdict
         if not is_needed and draw.coverage.work > self._spare_work:
             return verdict
         self._spare_work -= max(draw.coverage.work, _SPARE_WORK / 2)
-        return concluded(self.check(draw, policy))
+        return self._later(draw, policy)
 
 
 def check_made_up(
