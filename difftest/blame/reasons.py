@@ -27,6 +27,11 @@ def _of_step(check: Check, unknown: Unknown) -> str | None:
                 "allows that. Look for a lower precision or lost terms there; try small whole "
                 "numbers, on which sums are exact, or accept it with --rtol"
             )
+        case "ill-conditioned":
+            return (
+                f"{step} amplifies the rounding of its operands too much to be judged; try inputs "
+                "that are better conditioned, or --rtol"
+            )
         case "unspecified":
             return (
                 f"{step} has more than one right result on these inputs, and the reference took "

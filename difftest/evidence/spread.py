@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     holds: bool
     error: float
     resolution: float
+    is_within_noise: bool = False
+    """Rounding could have done it, though it may be too far to count as evidence."""
     has_pattern: bool = False
     """The error is small enough, but rounding would not have spread it so."""
 
@@ -212,13 +214,15 @@ class Spread:
         tolerance = min(relative(multiples[1] * usual, size), limit)
         if not terms_unit and relative(usual, size) > _CONSERVATISM * limit:
             tolerance = 0
-        holds = (
-            error <= tolerance
+        is_within_noise = bool(
+            error <= relative(multiples[1] * usual, size)
             and (found.largest <= largest).all()
             and found.squares @ scaled <= multiples[0] ** 2 * self.reference.size
         )
+        holds = is_within_noise and error <= tolerance
         error = error if error < 1e50 else max(error_of(actual, centre), 1.0)
         patterns = self._patterns if holds and error and not terms_unit else None
         has_pattern = bool(patterns and patterns.are_in(actual, centre, limit))
-        holds = bool(holds) and not has_pattern
-        return Fit(holds, error, max(tolerance + error * holds, 0) + 2 * unit, has_pattern)
+        holds, is_within_noise = holds and not has_pattern, is_within_noise and not has_pattern
+        resolution = max(tolerance + error * holds, 0) + 2 * unit
+        return Fit(holds, error, resolution, is_within_noise, has_pattern)

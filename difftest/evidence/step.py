@@ -130,8 +130,10 @@ class StepJudge(IntervalInterpreter):
         outcome = self._proof(step, expected, wide, careful(self.profile), spreads)
         has_liberties = careful(self.profile) != self.profile
         if not isinstance(outcome, Proved) and has_liberties and not is_shared:
-            outcome = self._proof(step, expected, wide, self.profile, None)
-            self.notes.needs_liberties |= isinstance(outcome, Proved)
+            coarser = self._proof(step, expected, wide, self.profile, None)
+            self.notes.needs_liberties |= isinstance(coarser, Proved)
+            is_only_vague = isinstance(coarser, Unknown) and coarser.reason == "ill-conditioned"
+            outcome = outcome if is_only_vague and isinstance(outcome, Unknown) else coarser
         return StepOutcome(all_of([*narrow, outcome]), bound)
 
     def _note_allowances(self, step: Step) -> None:
@@ -209,6 +211,8 @@ class StepJudge(IntervalInterpreter):
         if fit.holds:
             return Proved("rounding", fit.error, fit.resolution)
         error = error_of(actual, spread.reference)
+        if fit.is_within_noise:
+            return Unknown("ill-conditioned", error, fit.resolution, op=op)
         return Unknown("beyond rounding", error, fit.resolution, not _has_inside(op), op)
 
     def _choice(self, step: Step, n: int, wanted: Array, profile: Profile) -> Outcome | None:

@@ -28,6 +28,8 @@ from .decision import ArrayEvidence, decide_array
 
 _FINE = 1e-4
 """A result that is held this closely has little left to hide."""
+_MANY = 200
+"""In f32 or f64, an error of so many roundings is rare enough to look into."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class _Standing:
         if not (isinstance(found := self.outcome, Proved) and found.by == "rounding"):
             return False
         is_stepped = any(isinstance(x, Proved) and x.by == "steps" for x in self.evidence)
-        return self._is_narrow() and not is_stepped and found.resolution > _FINE / 4
+        unit = self.run.expected.unit(self.run.expected.profile)
+        is_coarse = (
+            found.resolution > _FINE / 4 if self._is_narrow() else found.error > _MANY * unit
+        )
+        return is_coarse and not is_stepped
 
     def needs_more(self) -> bool:
         return self.may_be_proved() or self.is_coarsely_proved()
