@@ -36,7 +36,7 @@ from .common import (
 from .limits import limit_options
 from .loading import module_and_inputs
 from .progress import activity
-from .recordings import Recording, recording_of
+from .recordings import RecordedRun, recording_of
 from .saving import save_pair, saving_on_interrupt
 
 _REDUCING_SECONDS = 120
@@ -106,7 +106,7 @@ class _Diff:
         module: ir.Module,
         device_args: DeviceArgs | None,
         against: ir.Module | None,
-        recording: Recording | None,
+        recording: RecordedRun | None,
     ) -> Judgement:
         if not recording:
             made_up = {"seed": self.given["seed"], "devices": self.given["devices"]}
@@ -137,7 +137,7 @@ class _Diff:
         return {"finding": asdict(finding)}, text
 
     def _save_recorded(
-        self, verdict: Verdict, run: Run, recording: Recording, out: Path
+        self, verdict: Verdict, run: Run, recording: RecordedRun, out: Path
     ) -> tuple[dict[str, Any], str]:
         backend = self.backend if self.is_backend_named else "xla"
         profile = self.profile or recording.profile or (backend if backend in PROFILES else "xla")

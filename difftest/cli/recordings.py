@@ -18,7 +18,7 @@ _ONLY_OPTIMISED = (
 )
 
 
-class Recording(NamedTuple):
+class RecordedRun(NamedTuple):
     module: Module
     results: list[Any]
     description: str
@@ -45,18 +45,18 @@ def recording_of(
     device_args: DeviceArgs | None,
     inputs: str | None,
     outputs: str | None,
-) -> Recording | None:
+) -> RecordedRun | None:
     """None if there is no recorded result for these arguments, so that a backend must run."""
     if outputs:
         if device_args is None and module.entry.parameters:
             raise InputError("--outputs needs the arguments that gave them, as --inputs")
         results = outputs_for(module, outputs, len(device_args or [[]]))
-        return Recording(module, results, f"the result in {outputs}")
+        return RecordedRun(module, results, f"the result in {outputs}")
     snapshot = None if inputs else source.snapshot(module)
     if snapshot is None or snapshot.result is None:
         return None
     profile, what = _PROFILES.get(snapshot.platform, "xla"), "the result that the snapshot records"
-    found = Recording(module, [snapshot.result], what, profile)
+    found = RecordedRun(module, [snapshot.result], what, profile)
     if not module.attributes.get("is_scheduled"):
         return found
     if original := _before_optimisation(source.name, module):

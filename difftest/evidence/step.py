@@ -31,7 +31,7 @@ _RECOMPUTED_DEPTH = 4
 """A fused user is taken to work out its operand afresh from this many instructions back."""
 
 
-class Step(NamedTuple):
+class ObservedStep(NamedTuple):
     """One instruction as the backend ran it on one device."""
 
     op: Instruction
@@ -96,7 +96,7 @@ class StepJudge(IntervalInterpreter):
         """Devices meet in a collective, so each must evaluate it as often as the others."""
         return self.rendezvous.devices > 1 and communicates(op)
 
-    def judge(self, step: Step, place: str) -> StepOutcome:
+    def judge(self, step: ObservedStep, place: str) -> StepOutcome:
         op, is_shared = step.op, self._is_shared(step.op)
         expected = self.plain.apply(op, step.operands)
         is_equal = same_bits([step.actual], [expected])
@@ -136,7 +136,7 @@ class StepJudge(IntervalInterpreter):
             outcome = outcome if is_only_vague and isinstance(outcome, Unknown) else coarser
         return StepOutcome(all_of([*narrow, outcome]), bound)
 
-    def _note_allowances(self, step: Step) -> None:
+    def _note_allowances(self, step: ObservedStep) -> None:
         """Only the first piece of a large op is looked at."""
         op = step.op
         (at, some_seen), (_, some) = next(pieces(op, step.seen)), next(pieces(op, step.operands))
@@ -148,7 +148,7 @@ class StepJudge(IntervalInterpreter):
 
         self.notes.allowances = needed(self.profile, fits, self.notes.allowances)
 
-    def _noisy_runs(self, step: Step, profile: Profile) -> list[Noisy]:
+    def _noisy_runs(self, step: ObservedStep, profile: Profile) -> list[Noisy]:
         size = sum(x.shape.size for x in (step.op, *step.op.operands))
         return [
             Noisy(self.module, self.device, self.rendezvous, profile=profile, number=number)
@@ -163,7 +163,7 @@ class StepJudge(IntervalInterpreter):
         """Return the instructions that are judged with this one, since the copy hides them."""
         return ()
 
-    def _spreads(self, step: Step, expected: Any, profile: Profile) -> Any:
+    def _spreads(self, step: ObservedStep, expected: Any, profile: Profile) -> Any:
         if not self.seeks_proof or step.op.opcode in ("send-done", "recv-done"):
             return None
         unit = self._unit(step.op, profile)
@@ -178,7 +178,12 @@ class StepJudge(IntervalInterpreter):
         return spreads
 
     def _proof(
-        self, step: Step, expected: Any, leaves: dict[int, Any], profile: Profile, spreads: Any
+        self,
+        step: ObservedStep,
+        expected: Any,
+        leaves: dict[int, Any],
+        profile: Profile,
+        spreads: Any,
     ) -> Outcome:
         """Judge the leaves that lie in a bound which is too wide to be evidence."""
         op, outcomes = step.op, []
@@ -215,7 +220,9 @@ class StepJudge(IntervalInterpreter):
             return Unknown("ill-conditioned", error, fit.resolution, op=op)
         return Unknown("beyond rounding", error, fit.resolution, not _has_inside(op), op)
 
-    def _choice(self, step: Step, n: int, wanted: Array, profile: Profile) -> Outcome | None:
+    def _choice(
+        self, step: ObservedStep, n: int, wanted: Array, profile: Profile
+    ) -> Outcome | None:
         """Return None if the op does not pick, or if rounding may yet explain the values picked."""
         op, actual = step.op, flatten(step.actual)[n]
 
@@ -247,7 +254,7 @@ class StepJudge(IntervalInterpreter):
             return Unknown("unspecified", error_of(actual, wanted), 0.0, op=op)
         return Unknown("beyond rounding", error_of(actual, wanted), 0.0, True, op)
 
-    def _radii(self, step: Step, profile: Profile) -> list[Any]:
+    def _radii(self, step: ObservedStep, profile: Profile) -> list[Any]:
         """Return how far each operand may be from its returned value, if it is recomputed."""
         radii: list[Any] = [0] * len(step.operands)
         for run in self._noisy_runs(step, profile):
@@ -266,7 +273,7 @@ def _around(x: Array, radius: Any) -> Array | Interval:
         return widened(of(x), radius + 2 * spacing(widest(x), type_of(x)))
 
 
-def _strangers(step: Step, bound: Any, place: str) -> tuple[Mismatch, ...]:
+def _strangers(step: ObservedStep, bound: Any, place: str) -> tuple[Mismatch, ...]:
     if not (wrong := strangers(step.op, step.seen, bound, step.actual)).any():
         return ()
     what = "a permutation of its operands" if step.op.opcode == "sort" else "one of its updates"

@@ -22,7 +22,7 @@ from ..bounds import Profile, UndecidableError
 from ..bounds.allowances import Allowance
 from ..bounds.interval import BrokenPromiseError
 from ..process.progress import doing
-from ..transform.copies import Copy, is_observable
+from ..transform.copies import ShowingCopy, is_observable
 from ..transform.pairing import paired
 from ..transform.runs import DeviceArgs
 from ..transform.segments import segments
@@ -109,7 +109,9 @@ class _Stepper:
             if _is_returned(entry, op, is_sparse) and op.shape == other.shape
         }
         root = [self.subject.entry.root] * (self.subject is not self.module or is_sparse)
-        self.copy = Copy(self.subject, list(dict.fromkeys([*self.counterparts.values(), *root])))
+        self.copy = ShowingCopy(
+            self.subject, list(dict.fromkeys([*self.counterparts.values(), *root]))
+        )
 
     def judge(
         self, device_args: DeviceArgs, given: Sequence[list[Outcome]] = (), like: Any = None

@@ -20,7 +20,7 @@ from ..process.progress import doing
 from ..transform.copies import is_observable
 from ..transform.flows import annotates
 from .noise import Noisy
-from .step import Step, StepJudge, StepOutcome
+from .step import ObservedStep, StepJudge, StepOutcome
 
 _ALWAYS_STORED = frozenset(["reduction", "linalg", "collective"])
 """The families whose results a compiler does not work out afresh for each user."""
@@ -79,7 +79,7 @@ class StepWalk(StepJudge):
             if is_judged:
                 doing(f"judging %{op.name} on its actual operands")
                 place = f"%{op.name}" + f" on device {self.device}" * (len(self.returned) > 1)
-                step = Step(op, *given, returned[op], partial(self._noisy_operands, op))
+                step = ObservedStep(op, *given, returned[op], partial(self._noisy_operands, op))
                 found = self.judge(step, place)
                 self.judged[self.device][op] = found._replace(bound=None)
                 is_whole = _has_shape(op, returned[op])

@@ -38,7 +38,7 @@ class ArrayEvidence:
 
 
 @dataclass(frozen=True)
-class Decision:
+class Ruling:
     verdict: Literal["pass", "fail", "inconclusive"]
     tier: Tier | None
     """Which kind of evidence decided. It is None if that was the first tier, or none did."""
@@ -80,14 +80,14 @@ def decide_array(evidence: ArrayEvidence) -> Outcome:
     return _most_telling(unknowns)
 
 
-def decide(form: Outcome, evidence: Sequence[ArrayEvidence]) -> Decision:
+def decide(form: Outcome, evidence: Sequence[ArrayEvidence]) -> Ruling:
     """`form` says whether the result has the arrays that it should, all within their bounds."""
     arrays = tuple(map(decide_array, evidence))
     obligations = (form, *arrays)
     if refutations := [x for x in obligations if isinstance(x, Refuted)]:
-        return Decision("fail", _soundest(refutations).tier, arrays)
+        return Ruling("fail", _soundest(refutations).tier, arrays)
     proofs = {x.by for x in arrays if isinstance(x, Proved)}
     tier = next((tier for by, tier in _TIER_OF_PROOF.items() if by in proofs), None)
     if all(isinstance(x, Proved) for x in obligations):
-        return Decision("pass", tier, arrays)
-    return Decision("inconclusive", tier, arrays)
+        return Ruling("pass", tier, arrays)
+    return Ruling("inconclusive", tier, arrays)

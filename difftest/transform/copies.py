@@ -14,7 +14,7 @@ def is_observable(op: Instruction) -> bool:
     return not is_pending and op.opcode not in ("parameter", "tuple", "get-tuple-element")
 
 
-class Copy:
+class ShowingCopy:
     """One module object serves every run, so that a backend compiles it once."""
 
     def __init__(self, module: Module, shown: Sequence[Instruction]) -> None:
