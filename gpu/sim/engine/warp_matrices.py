@@ -15,7 +15,7 @@ from .addressing import fetch, put
 from .arithmetic import floats
 from .arithmetic.floats import Array
 from .arithmetic.matrix_units import MatrixUnit
-from .events import READ, WRITE, Manner
+from .events import READ, WRITE, Manner, WarpBarrier
 from .operands import Step, address_reader, reader, readers, writers
 from .state import WARP, Threads
 from .tensor_cores import STEPS_PER_MMA, require_whole_warps
@@ -87,6 +87,7 @@ def _move(statement: Statement, form: Form, shape: str, loads: bool) -> Step:
             found = fetch(t, addresses, threads, fragment.dtype, 1, manner)
             fragment.write(t, found.reshape(t.running.size, -1))
         else:
+            t.emit(WarpBarrier())  # Its lanes meet first, so a warp may update a matrix in place.
             put(t, addresses, threads, fragment.read(t).reshape(-1, 1), manner._replace(team=1))
 
     return step

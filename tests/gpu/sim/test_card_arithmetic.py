@@ -6,7 +6,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from ptx_support import run
+from ptx_support import run, trips
 from support import hlo
 
 from hlocheck import difftest, gpu, ir
@@ -143,11 +143,13 @@ def test_wmma(form, layout):
     body = f"""wmma.load.a.sync.aligned.{layout}.{shape}.global.{kind} {x}, [%a], 32;
     wmma.load.b.sync.aligned.{layout}.{shape}.{kind} {y}, [%b], 32;
     wmma.load.c.sync.aligned.row.{shape}.{types[:3]} {z}, [%out];
-    wmma.mma.sync.aligned.{layout}.{layout}.{shape}.{types} {z}, {x}, {y}, {z}; bar.warp.sync -1;
+    wmma.mma.sync.aligned.{layout}.{layout}.{shape}.{types} {z}, {x}, {y}, {z};
     wmma.store.d.sync.aligned.row.{shape}.{types[:3]} [%out], {z};"""
     stored = (np.ascontiguousarray(x if layout == "row" else x.T).astype(dtype) for x in (a, b))
     result = run(body, c.astype(total), *stored).view(total).reshape(m, n)
     assert (result == a[:m, :k] @ b[:k, :n] + c).all()
+    factors = (np.zeros((32, 32), dtype) for _ in "ab")
+    trips("race", "no barrier", f"{body} ld.global.b32 %r0, [%mine];", c.astype(total), *factors)
 
 
 def test_block_votes_and_lane_matches(device):
