@@ -49,6 +49,42 @@ case(
     check="eq",
 )
 case(
+    "dot_of_transposed_s4_weights",
+    literal(x @ w),
+    f"X = bf16[16,64] constant({literal(x)})",
+    f"W = s4[32,64] constant({literal(w.T)})",
+    "c = bf16[32,64] convert(W)",
+    "r = bf16[16,32] dot(X, c), lhs_contracting_dims={1}, rhs_contracting_dims={1}",
+    check="eq",
+)
+LAYER = [
+    f"X = f32[16,64] constant({literal(x)})",
+    f"W = f32[64,32] constant({literal(w)})",
+    f"d = f32[16,32] dot(X, W), {PRODUCT}",
+]
+case(
+    "product_scaled_after_its_bias",
+    literal((x @ w + np.arange(32)) * 2),
+    *LAYER,
+    f"B = f32[32] constant({literal(np.arange(32))})",
+    "b = f32[16,32] broadcast(B), dimensions={1}",
+    "two = f32[16,32] broadcast(f32[] constant(2)), dimensions={}",
+    "r = multiply(add(d, b), two)",
+    check="eq",
+    candidate="cublas",
+)
+case(
+    "bias_after_a_slice_of_a_product",
+    literal((x @ w)[:, 16:] + np.arange(16)),
+    *LAYER,
+    "s = f32[16,16] slice(d), slice={[0:16], [16:32]}",
+    f"B = f32[16] constant({literal(np.arange(16))})",
+    "b = f32[16,16] broadcast(B), dimensions={1}",
+    "r = add(s, b)",
+    check="eq",
+    candidate="cublas",
+)
+case(
     "dot_of_s8_counts_products_twice",
     "{{5, 11}, {11, 25}}",
     "A = s8[2,2] constant({{1, 2}, {3, 4}})",
@@ -80,11 +116,12 @@ case(
 case("convert_to_u1", "{1, 0}", "A = s32[2] constant({1, 0})", "r = u1[2] convert(A)")
 case(
     "negate_of_zero_in_triton",
-    "{-0.0}",
-    "A = f32[1] constant({0})",
-    "a = abs(A)",
-    "r = negate(a)",
-    xla_gpu_experimental_enable_triton_heroless_priority_fusion=True,
+    literal([[2.0, 1.0, -0.0]] * 64),
+    f"X = f32[64,3] constant({rows})",
+    "z = f32[] constant(-inf)",
+    f"m = f32[64] reduce(X, z), dimensions={{1}}, to_apply={reducer('maximum', 'f32')}",
+    "b = f32[64,3] broadcast(m), dimensions={0}",
+    "r = negate(subtract(X, b))",
 )
 case(
     "power_with_exponent_over_63",

@@ -52,6 +52,13 @@ _BAD_INPUT = re.compile(r"Failed after pipeline-start|Could not convert JSON str
 """XLA's verifier refuses the module as it came, or it was compiled for another kind of device."""
 _OWN_ERROR = re.compile(r"UNKNOWN: .*error: |INTERNAL: RET_CHECK")
 """Whatever words follow, these say that XLA's own code or MLIR is inconsistent."""
+_OWN_INVALID_OP = re.compile(
+    r"PjrtError: INVALID_ARGUMENT: "
+    r"(?!.*(support|implement|sharding|dynamic|precision|custom.call|option|pars))",
+    re.I,
+)
+"""The verifier has accepted the module, so an invalid op is a pass's work, unless XLA is naming
+one of its limits."""
 _MOST_LINES = 12
 """Of an error. MLIR prints the whole op that it refuses."""
 
@@ -168,7 +175,12 @@ class XlaGpuBackend:
                     f"XLA cannot use {self.settings.saved.path}: {error.message}"
                 ) from None
             lines = error.message.splitlines()
-            if _OWN_ERROR.search(lines[0]) and not error.signal:
+            is_own_op = _OWN_INVALID_OP.search(lines[0]) and not self.settings.as_is
+            if error.signal:  # A process that dies has not refused, whatever its last words are.
+                raise
+            if _OWN_ERROR.search(lines[0]) or (
+                is_own_op and "\nFailed after " not in error.message
+            ):
                 raise ExecutionError("\n".join(lines[:_MOST_LINES])) from None
             raise (error if "\nFailed after " in error.message else sorted_out(error)) from None
 

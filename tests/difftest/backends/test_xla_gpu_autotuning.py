@@ -111,12 +111,26 @@ def test_unusable_saved_results_are_refused(tmp_path):
         get_backend("xla-gpu", flags=f"--xla_gpu_load_autotune_results_from={path}")
 
 
-def test_xlas_own_invalid_mlir_is_a_crash(monkeypatch):
-    def refuse(*_, **__):
-        raise ir.ExecutionError("PjrtError: UNKNOWN: <unknown>:0: error: loc(\"a\"): 'scf.if' op")
+@pytest.mark.parametrize(
+    ("said", "signal", "expected"),
+    [
+        ("PjrtError: UNKNOWN: <unknown>:0: error: 'scf.if' op is not supported", "", ir.ExecutionError),
+        ("PjrtError: INVALID_ARGUMENT: Window dimensions do not match RHS shape", "", ir.ExecutionError),
+        ("Check failed: Accept(this) is OK (INVALID_ARGUMENT: unsupported", "SIGABRT", ir.ExecutionError),
+        ("PjrtError: INVALID_ARGUMENT: Is called on unsupported shape", "", ir.UnsupportedError),
+        ("PjrtError: UNIMPLEMENTED: Can't lower integer convolutions", "", ir.UnsupportedError),
+    ],
+)  # fmt: skip
+def test_an_internal_error_is_a_crash_and_a_stated_limit_is_not(
+    monkeypatch, said, signal, expected
+):
+    def complain(*_, **__):
+        error = ir.ExecutionError(said)
+        error.signal = signal
+        raise error
 
     backend = get_backend("xla-gpu")
     backend.require_available()
-    monkeypatch.setattr(backend, "_call", refuse)
-    with pytest.raises(ir.ExecutionError):
+    monkeypatch.setattr(backend, "_call", complain)
+    with pytest.raises(expected):
         backend.run(hlo("x = f32[] constant(1)"), [[]])
