@@ -116,12 +116,10 @@ case(
 case("convert_to_u1", "{1, 0}", "A = s32[2] constant({1, 0})", "r = u1[2] convert(A)")
 case(
     "negate_of_zero_in_triton",
-    literal([[2.0, 1.0, -0.0]] * 64),
-    f"X = f32[64,3] constant({rows})",
-    "z = f32[] constant(-inf)",
-    f"m = f32[64] reduce(X, z), dimensions={{1}}, to_apply={reducer('maximum', 'f32')}",
-    "b = f32[64,3] broadcast(m), dimensions={0}",
-    "r = negate(subtract(X, b))",
+    literal(np.full((16, 16), -0.0)),
+    f"A = f32[16,16] constant({literal(np.zeros((16, 16)))})",
+    "r = transpose(negate(A)), dimensions={1,0}",
+    candidate="triton",
 )
 case(
     "power_with_exponent_over_63",
