@@ -269,6 +269,29 @@ case(
     devices=2,
 )
 HEADERS["one_shot_all_reduce_across_partitions"] = {"num_partitions": 2}
+data = pattern(33, 7, 16, period=11)
+sums = np.cumsum(data[..., ::-1], 2)[..., ::-1]
+updated = np.pad(sums, [(0, 0), (1, 2), (0, 0)])[3:-1, :, 2:-3]
+updated[15:, 5:9, 1:8] = updated[:14, :4, :7] * 5 + 5
+case(
+    "update_from_a_slice_of_a_padded_scan",
+    literal(np.concatenate([updated, updated], 1)),
+    f"X = s32[33,7,16] constant({literal(data)})",
+    "z = s32[] constant(0)",
+    "back = reverse(X), dimensions={2}",
+    "s = reduce-window(back, z), window={size=1x1x16 pad=0_0x0_0x15_0}, to_apply={add}",
+    "forth = reverse(s), dimensions={2}",
+    "p = s32[29,10,11] pad(forth, z), padding=-3_-1x1_2x-2_-3",
+    "corner = s32[14,4,7] slice(p), slice={[0:14], [0:4], [0:7]}",
+    f"F = s32[14,4,7] constant({literal(np.full((14, 4, 7), 5))})",
+    "I = s32[] constant(15)",
+    "J = s32[] constant(5)",
+    "K = s32[] constant(1)",
+    f"G = s32[14,4,7] constant({literal(np.full((14, 4, 7), 5))})",
+    "P = pred[] constant(true)",
+    "u = dynamic-update-slice(p, add(multiply(corner, F), G), select(P, I, K), select(P, J, K), K)",
+    "r = concatenate(u, u), dimensions={1}",
+)
 
 # Crashes
 case(
@@ -283,6 +306,23 @@ case(
     "({{2}}, {{1}})",
     "A = f32[1,2] constant({{1, 2}})",
     'r = (f32[1,1], s32[1,1]) custom-call(A), custom_call_target="TopK"',
+)
+ones = np.ones((1, 100, 3), int)
+case(
+    "slice_of_a_stack_in_a_row_fusion",
+    literal(np.broadcast_to([2, 0.25, 3], (1, 100, 1, 3))),
+    f"X = f32[1,100,3] constant({literal(ones * [1, 1, 2])})",
+    "z = f32[] constant(0)",
+    f"s = f32[1,100] reduce(X, z), dimensions={{2}}, to_apply={reducer('add', 'f32')}",
+    "b = f32[1,100,3] broadcast(s), dimensions={0,1}",
+    "unit = f32[1,100,3,1] reshape(divide(X, b))",
+    f"A = f32[1,100,3,1] constant({literal(2 * ones[..., None])})",
+    *(f"{name} = f32[1,1,100] constant({literal(np.full((1, 1, 100), 3))})" for name in "BCD"),
+    "c = concatenate(B, C, D), dimensions={0}",
+    "t = transpose(c), dimensions={1,2,0}",
+    "side = f32[1,100,3,1] reshape(t)",
+    "stack = concatenate(A, unit, side), dimensions={3}",
+    "r = f32[1,100,1,3] slice(stack), slice={[0:1], [0:100], [0:1], [0:3]}",
 )
 case("floor_of_f6", "{1}", "A = f6e2m3fn[1] constant({1.5})", "r = floor(A)")
 case(

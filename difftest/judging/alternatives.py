@@ -28,6 +28,7 @@ def _listing(label: str, choices: list[Choice]) -> str:
 def _under(verdict: Verdict, choice: Choice, *lines: str) -> Verdict:
     flags = " ".join(f"-O {name}={str(value).lower()}" for name, value in choice.options.items())
     where = f"this arises under {choice.name}" + f" ({flags})" * bool(flags)
+    verdict = replace(verdict, choice=choice.name, choice_options=choice.options)
     return _noting(verdict, where, *lines)
 
 

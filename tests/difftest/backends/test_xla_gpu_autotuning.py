@@ -1,6 +1,8 @@
 """The candidates of XLA:GPU's autotuner, and a user's saved results."""
 
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from hlocheck import difftest, ir
 from hlocheck.difftest.backends import get_backend
 from hlocheck.difftest.backends.xla_gpu.backend import XlaGpuBackend
 from hlocheck.difftest.backends.xla_gpu.program import XlaProgram
+from hlocheck.difftest.blame.kernels import wrong_kernel
+from hlocheck.difftest.transform.surgery import without_calls
 from tests.difftest.backends.test_xla_gpu import needs_plugin
 
 pytestmark = needs_plugin
@@ -38,6 +42,7 @@ def test_a_wrong_library_candidate_fails_the_module_unless_xla_does_not_autotune
     found = check()
     assert found.verdict == "fail"
     assert "under the autotuner's cuBLASLt candidate (-O candidate=cublas)" in found.message
+    assert found.choice_options == {"candidate": "cublas"}
     assert "would not reject" in found.message
     assert re.search("it passes under: the first candidate.*the autotuner's tile", found.message)
     assert check(candidate="first")
@@ -134,3 +139,23 @@ def test_an_internal_error_is_a_crash_and_a_stated_limit_is_not(
     monkeypatch.setattr(backend, "_call", complain)
     with pytest.raises(expected):
         backend.run(hlo("x = f32[] constant(1)"), [[]])
+
+
+def test_a_kernel_is_traced_to_the_lines_of_its_own_calls():
+    jnp = pytest.importorskip("jax.numpy")
+
+    def twice(x):
+        first = jnp.where(x > 0, x, 1).sum(1)
+        return first, jnp.where(x < 0, x, 2).T  # JAX gives both calls one body.
+
+    module, backend = ir.from_jax(twice, ARGS[0]), get_backend("xla-gpu")
+    compiled = backend.program(module, [ARGS[:1]]).module
+    backend.run(module, [ARGS[:1]])
+    inlined, start = without_calls(module), twice.__code__.co_firstlineno
+    selects = [op for op in compiled.entry.walk() if op.opcode == "select"]
+    alone = [
+        replace(op, attributes={"calls": SimpleNamespace(instructions=[op])}) for op in selects
+    ]
+    texts = [wrong_kernel(module, inlined, backend, fusion)[1] for fusion in alone]
+    lines = {int(re.search(r"autotuning\.py:(\d+)", text)[1]) - start for text in texts}
+    assert lines == {1, 2}
