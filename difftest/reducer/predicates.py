@@ -71,6 +71,7 @@ def reduce_failure(
     run: Run, backend: str | Backend, verdict: Verdict, seconds: float = 120, policy: Policy = QUICK
 ) -> Run:
     """Shrink a run that got this verdict."""
+    run = replace(run, options={**run.options, **verdict.choice_options})
     note_failing(run)
     if seconds <= 0:
         return run

@@ -16,15 +16,15 @@ _TILE_FLAGS = ("xla_gpu_override_triton_config", "xla_gpu_override_gemm_autotune
 _BY_COST_MODEL = "xla_gpu_experimental_cost_model_gemm_tiling_default"
 
 
-class Candidate(NamedTuple):
+class TunerCandidate(NamedTuple):
     description: str
     flags: Mapping[str, Any]
 
 
-FIRST = Candidate("the first candidate, which XLA takes when it does not autotune", {})
+FIRST = TunerCandidate("the first candidate, which XLA takes when it does not autotune", {})
 
 
-class Tile(NamedTuple):
+class TritonTile(NamedTuple):
     m: int
     n: int
     k: int
@@ -47,14 +47,14 @@ class Tile(NamedTuple):
 # A few of the tiles in xla/backends/gpu/autotuner/triton/default_configs, by major capability.
 # Those that use the most machinery come first: TMA, a pipeline, and a whole warpgroup.
 _TILES = {
-    8: [Tile(64, 128, 64, 3, 4), Tile(64, 64, 32, 3, 4), Tile(16, 32, 64, 3, 2),
-        Tile(64, 64, 32, 1, 4), Tile(16, 8, 128, 1, 2), Tile(64, 64, 16, 1, 2)],
-    9: [Tile(128, 64, 32, 3, 4, True), Tile(64, 128, 128, 1, 4, True), Tile(16, 32, 64, 3, 2),
-        Tile(64, 32, 64, 1, 4), Tile(64, 64, 32, 1, 2), Tile(128, 128, 16, 4, 4, True)],
-    10: [Tile(64, 64, 128, 3, 4, True), Tile(64, 128, 64, 4, 4), Tile(32, 32, 32, 4, 2),
-         Tile(64, 64, 64, 1, 2, True), Tile(16, 16, 128, 1, 2), Tile(64, 128, 16, 3, 2)],
-    12: [Tile(128, 64, 16, 3, 4, True), Tile(128, 64, 32, 3, 8), Tile(16, 16, 16, 3, 2),
-         Tile(16, 16, 16, 1, 2, True), Tile(16, 16, 128, 1, 2)],
+    8: [TritonTile(64, 128, 64, 3, 4), TritonTile(64, 64, 32, 3, 4), TritonTile(16, 32, 64, 3, 2),
+        TritonTile(64, 64, 32, 1, 4), TritonTile(16, 8, 128, 1, 2), TritonTile(64, 64, 16, 1, 2)],
+    9: [TritonTile(128, 64, 32, 3, 4, True), TritonTile(64, 128, 128, 1, 4, True), TritonTile(16, 32, 64, 3, 2),
+        TritonTile(64, 32, 64, 1, 4), TritonTile(64, 64, 32, 1, 2), TritonTile(128, 128, 16, 4, 4, True)],
+    10: [TritonTile(64, 64, 128, 3, 4, True), TritonTile(64, 128, 64, 4, 4), TritonTile(32, 32, 32, 4, 2),
+         TritonTile(64, 64, 64, 1, 2, True), TritonTile(16, 16, 128, 1, 2), TritonTile(64, 128, 16, 3, 2)],
+    12: [TritonTile(128, 64, 16, 3, 4, True), TritonTile(128, 64, 32, 3, 8), TritonTile(16, 16, 16, 3, 2),
+         TritonTile(16, 16, 16, 1, 2, True), TritonTile(16, 16, 128, 1, 2)],
 }  # fmt: skip
 
 
@@ -84,7 +84,7 @@ def _library_products(compiled: Module) -> int:
     return sum(target.startswith("__cublas") for target in targets)
 
 
-def _clamped(tile: Tile, dot: Instruction) -> Tile | None:
+def _clamped(tile: TritonTile, dot: Instruction) -> TritonTile | None:
     """The tile as the autotuner fits it to this product, or None if it then leaves it out.
 
     This follows dot_search_space.cc, but for its rule on occupancy, which needs large products.
@@ -106,7 +106,7 @@ def _clamped(tile: Tile, dot: Instruction) -> Tile | None:
     return tile._replace(m=m, n=n, k=k) if is_squarish and has_work else None
 
 
-def _shared_tiles(dots: list[Instruction], capability: int) -> list[Tile]:
+def _shared_tiles(dots: list[Instruction], capability: int) -> list[TritonTile]:
     """One flag sets the tile of every product, so each must be one that all of them try."""
     hints = _TILES.get(capability, [])
     tried = [[_clamped(hint, dot) for hint in hints] for dot in dots]
@@ -115,24 +115,24 @@ def _shared_tiles(dots: list[Instruction], capability: int) -> list[Tile]:
 
 def other_candidates(
     first: Module, capability: int, known: Collection[str]
-) -> dict[str, Candidate]:
+) -> dict[str, TunerCandidate]:
     """The candidates that the autotuner has besides the first, which compiled to this module."""
     found, backends = {}, _spelling(_BACKEND_LISTS, known)
     if dots := triton_products(first):
         library = {backends: "CUBLASLT_FISSION"}
         if "xla_force_config" in known:  # This plugin lists no library algorithms without a card.
             library = {"xla_force_config": "backend: CUBLASLT_FISSION backend_config { gemm {} }"}
-        found["cublas"] = Candidate("the autotuner's cuBLASLt candidate", library)
+        found["cublas"] = TunerCandidate("the autotuner's cuBLASLt candidate", library)
         if _BY_COST_MODEL in known:
             description = "the autotuner's tile that XLA's cost model ranks first"
-            found["estimated"] = Candidate(description, {_BY_COST_MODEL: True})
+            found["estimated"] = TunerCandidate(description, {_BY_COST_MODEL: True})
         for name, tile in zip(("tile1", "tile2"), _shared_tiles(dots, capability), strict=False):
-            found[name] = Candidate(f"the autotuner's {tile}", tile.flags(known))
+            found[name] = TunerCandidate(f"the autotuner's {tile}", tile.flags(known))
     # XLA's own emitters must be turned off to force Triton, so it has to take every fusion.
     native = set(_fusions(first)) - set(triton_fusions(first))
     tuned = [fusion for fusion in native if not _inside(fusion, "scatter")]
     if tuned and all(_inside(fusion, "reduce", "transpose") for fusion in tuned):
-        found["triton"] = Candidate(
+        found["triton"] = TunerCandidate(
             "the autotuner's Triton candidate for reductions and transposes",
             {"xla_gpu_autotune_level": 4, backends: "TRITON,CUBLASLT,BLOCK_LEVEL_EMITTER"},
         )

@@ -32,7 +32,7 @@ from ..partitioning import own_invalid_ops_as_crashes, require_partitioned
 from ..pjrt import pjrt_source
 from ..xla import CRASH_PATTERNS, EVERY_PASS, XlaBackend, is_compile_option, sorted_out
 from . import autotuning
-from .autotuning import FIRST, Candidate
+from .autotuning import FIRST, TunerCandidate
 from .choices import draw_options
 from .kernels import Observer
 from .origins import Origins
@@ -82,7 +82,7 @@ class XlaGpuBackend:
         self._xla = XlaBackend(**{k: options[k] for k in ("python", "timeout") if k in options})
         self._programs: WeakKeyDictionary[Module, XlaProgram] = WeakKeyDictionary()
         """Repeats and other inputs run one module many times."""
-        self._candidates: WeakKeyDictionary[Module, Candidate] = WeakKeyDictionary()
+        self._candidates: WeakKeyDictionary[Module, TunerCandidate] = WeakKeyDictionary()
         """The one that each module was compiled with, if that is not the first."""
         self._last_run: XlaProgram | None = None
 
@@ -218,7 +218,7 @@ class XlaGpuBackend:
     def _first(self) -> "XlaGpuBackend":
         return XlaGpuBackend(**self.options | {"candidate": "first"})
 
-    def _others(self, module: Module, first: XlaProgram) -> dict[str, Candidate]:
+    def _others(self, module: Module, first: XlaProgram) -> dict[str, TunerCandidate]:
         if (
             self._keeps(module)
             or not self.settings.autotunes

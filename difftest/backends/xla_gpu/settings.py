@@ -9,7 +9,7 @@ from ....ir import InputError
 from ....ir.scanner import suggestion
 from ..xla import is_compile_option
 from . import autotuning
-from .autotuning import Tile
+from .autotuning import TritonTile
 from .saved_tuning import SavedTuning
 from .targets import target_spec
 
@@ -18,7 +18,7 @@ autotune_results triton_tile triton_warps triton_stages triton_tma
 simulator_approximation_seed""".split()
 
 
-def _given_tile(options: dict[str, Any]) -> Tile | None:
+def _given_tile(options: dict[str, Any]) -> TritonTile | None:
     if not any(name.startswith("triton_") for name in options):
         return None
     tile = re.fullmatch(r"(\d+)x(\d+)x(\d+)", str(options.get("triton_tile", "64x64x32")))
@@ -28,7 +28,7 @@ def _given_tile(options: dict[str, Any]) -> Tile | None:
         raise InputError("triton_tile must be MxNxK, and those and triton_warps powers of two")
     if type(stages) is not int or stages < 1:
         raise InputError(f"triton_stages must be a positive number, not {stages!r}")
-    return Tile(m, n, k, stages, warps, _truth(options, "triton_tma"))
+    return TritonTile(m, n, k, stages, warps, _truth(options, "triton_tma"))
 
 
 def _truth(options: dict[str, Any], name: str) -> bool:

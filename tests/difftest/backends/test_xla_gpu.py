@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -338,3 +339,14 @@ def test_a_negative_trip_count_is_no_trips():
     case = bundled("xla/loop_whose_counter_wraps")
     verdict = judge(case.module, case.device_args, get_backend("xla-gpu"), QUICK).verdict
     assert verdict.failure == "wrong result"
+
+
+def test_the_manual_lists_every_fault_and_counts_each_group():
+    root = Path(__file__).parents[3]
+    page = (root / "docs/faults-xla-gpu.md").read_text(encoding="utf-8")
+    cases = [path.stem for path in (root / "corpus/cases/xla-gpu").glob("*.hlo")]
+    assert cases
+    assert [name for name in cases if f"`{name}`" not in page] == []
+    for title in ("Anyone", "Only with a flag", "Nobody in practice"):
+        rows = page.split(f"## {title}\n")[1].split("\n## ")[0].count("\n| `")
+        assert re.search(rf"\[{title}\].*\| {rows} \|", page)
