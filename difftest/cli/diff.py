@@ -87,7 +87,8 @@ class _Diff:
             raise ir.InputError("--profile says where a recorded result came from: give --outputs")
         with activity(source.name) as say, listening(say):
             verdict, device_args, _ = self._judge(module, device_args, against, recording)
-        row, text, run = asdict(verdict), str(verdict), Run(module, device_args, self.options)
+        row, text = asdict(verdict), str(verdict)
+        run = Run(module, device_args, {**self.options, **verdict.choice_options})
         if self.out and verdict.failure:
             try:
                 if recording:

@@ -47,14 +47,14 @@ class TritonTile(NamedTuple):
 # A few of the tiles in xla/backends/gpu/autotuner/triton/default_configs, by major capability.
 # Those that use the most machinery come first: TMA, a pipeline, and a whole warpgroup.
 _TILES = {
-    8: [TritonTile(64, 128, 64, 3, 4), TritonTile(64, 64, 32, 3, 4), TritonTile(16, 32, 64, 3, 2),
-        TritonTile(64, 64, 32, 1, 4), TritonTile(16, 8, 128, 1, 2), TritonTile(64, 64, 16, 1, 2)],
-    9: [TritonTile(128, 64, 32, 3, 4, True), TritonTile(64, 128, 128, 1, 4, True), TritonTile(16, 32, 64, 3, 2),
-        TritonTile(64, 32, 64, 1, 4), TritonTile(64, 64, 32, 1, 2), TritonTile(128, 128, 16, 4, 4, True)],
-    10: [TritonTile(64, 64, 128, 3, 4, True), TritonTile(64, 128, 64, 4, 4), TritonTile(32, 32, 32, 4, 2),
-         TritonTile(64, 64, 64, 1, 2, True), TritonTile(16, 16, 128, 1, 2), TritonTile(64, 128, 16, 3, 2)],
-    12: [TritonTile(128, 64, 16, 3, 4, True), TritonTile(128, 64, 32, 3, 8), TritonTile(16, 16, 16, 3, 2),
-         TritonTile(16, 16, 16, 1, 2, True), TritonTile(16, 16, 128, 1, 2)],
+    8: [(64, 128, 64, 3, 4), (64, 64, 32, 3, 4), (16, 32, 64, 3, 2),
+        (64, 64, 32, 1, 4), (16, 8, 128, 1, 2), (64, 64, 16, 1, 2)],
+    9: [(128, 64, 32, 3, 4, True), (64, 128, 128, 1, 4, True), (16, 32, 64, 3, 2),
+        (64, 32, 64, 1, 4), (64, 64, 32, 1, 2), (128, 128, 16, 4, 4, True)],
+    10: [(64, 64, 128, 3, 4, True), (64, 128, 64, 4, 4), (32, 32, 32, 4, 2),
+         (64, 64, 64, 1, 2, True), (16, 16, 128, 1, 2), (64, 128, 16, 3, 2)],
+    12: [(128, 64, 16, 3, 4, True), (128, 64, 32, 3, 8), (16, 16, 16, 3, 2),
+         (16, 16, 16, 1, 2, True), (16, 16, 128, 1, 2)],
 }  # fmt: skip
 
 
@@ -108,7 +108,7 @@ def _clamped(tile: TritonTile, dot: Instruction) -> TritonTile | None:
 
 def _shared_tiles(dots: list[Instruction], capability: int) -> list[TritonTile]:
     """One flag sets the tile of every product, so each must be one that all of them try."""
-    hints = _TILES.get(capability, [])
+    hints = [TritonTile(*sizes) for sizes in _TILES.get(capability, [])]
     tried = [[_clamped(hint, dot) for hint in hints] for dot in dots]
     return [x for x in dict.fromkeys(tried[0]) if x and all(x in own for own in tried)]
 
