@@ -17,7 +17,7 @@ LAYOUT = {
         lower emit fusion passes spmd planning program.py __init__.py""".split(),
     "difftest": """transform inputs frontends bounds process backends evidence oracle blame judging
         generate reducer findings report
-        accuracy passes campaign bench watch api.py cli pytest_plugin.py __init__.py""".split(),
+        accuracy campaign bench watch api.py cli pytest_plugin.py __init__.py""".split(),
 }
 
 

@@ -11,8 +11,8 @@ import click
 
 from ...ir import InputError, Module
 from ..backends import get_backend
-from ..passes.dumps import dumped_modules, what_is_missing
-from ..passes.search import PassVerdict, first_wrong_pass, through_backend
+from ..judging.passes.dumps import dumped_modules, what_is_missing
+from ..judging.passes.search import PassVerdict, first_wrong_pass, through_backend
 from ..process.progress import listening
 from .common import (
     STATUSES,

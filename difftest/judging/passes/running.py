@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...ir import Builder, Instruction, Module, Shape
-from ...ir.values import array_leaves, checked_arguments
-from ...ref.interpreter import Interpreter
-from ...ref.running import check_runnable, on_devices
-from ..backends.local import ReferenceBackend
-from ..bounds.profile import XLA, Profile
-from ..transform.runs import DeviceArgs
-from ..transform.surgery import with_entry, without_calls
+from ....ir import Builder, Instruction, Module, Shape
+from ....ir.values import array_leaves, checked_arguments
+from ....ref.interpreter import Interpreter
+from ....ref.running import check_runnable, on_devices
+from ...backends.local import ReferenceBackend
+from ...bounds.profile import XLA, Profile
+from ...transform.runs import DeviceArgs
+from ...transform.surgery import with_entry, without_calls
 
 _KNOWN_TRIPS = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*(?:\\?"n\\?"\s*:\s*\\?"?(\d+))?')
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...ir import HloError, InputError, Module, load, verify
-from ...ir.readers.contents import read_bytes
-from ...ir.values import elided_constant_error
+from ....ir import HloError, InputError, Module, load, verify
+from ....ir.readers.contents import read_bytes
+from ....ir.values import elided_constant_error
 
 _NAME = re.compile(
     r"(?P<module>(?:.*\.)?module_\d+(?:\..*?)??)\."

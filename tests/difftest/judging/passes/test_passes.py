@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.passes.dumps import changing, dumped_modules
+from hlocheck.difftest.judging.passes.dumps import changing, dumped_modules
 
 
 def module(body, name="m"):

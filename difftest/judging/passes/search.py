@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...ir import ExecutionError, HloError, InputError, Instruction, Module, UnsupportedError
-from ...ir.values import elided_constant_error
-from ..backends.base import Backend, HasDumps
-from ..bounds.profile import optimizing
-from ..evidence.compare import same_bits
-from ..evidence.expectation import Expectation
-from ..evidence.partitioned import Partitioned
-from ..evidence.policy import Blame, Policy
-from ..inputs.arguments import with_filled_constants
-from ..judging import judge
-from ..judging.checking import concluded, is_partition_of, same_signature
-from ..judging.draws import telling_inputs
-from ..oracle.check import Check
-from ..oracle.verdict import Verdict
-from ..process.progress import doing
-from ..transform.runs import DeviceArgs
-from ..transform.sources import original, source_of
-from ..transform.surgery import without_calls
+from ....ir import ExecutionError, HloError, InputError, Instruction, Module, UnsupportedError
+from ....ir.values import elided_constant_error
+from ...backends.base import Backend, HasDumps
+from ...bounds.profile import optimizing
+from ...evidence.compare import same_bits
+from ...evidence.expectation import Expectation
+from ...evidence.partitioned import Partitioned
+from ...evidence.policy import Blame, Policy
+from ...inputs.arguments import with_filled_constants
+from ...oracle.check import Check
+from ...oracle.verdict import Verdict
+from ...process.progress import doing
+from ...transform.runs import DeviceArgs
+from ...transform.sources import original, source_of
+from ...transform.surgery import without_calls
+from .. import judge
+from ..checking import concluded, is_partition_of, same_signature
+from ..draws import telling_inputs
 from .dumps import Stage, changing, dumped_modules
 from .running import StageBackend, with_signature_of
 
