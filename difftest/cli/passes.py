@@ -9,11 +9,15 @@ from typing import Any
 
 import click
 
-from ...ir import InputError, Module
+from ...ir import InputError, Module, UnsupportedError
 from ..backends import get_backend
+from ..backends.base import Backend, HasDumps
+from ..evidence.policy import Policy
+from ..judging import judge
 from ..judging.passes.dumps import dumped_modules, what_is_missing
-from ..judging.passes.search import PassVerdict, first_wrong_pass, through_backend
+from ..judging.passes.search import PassVerdict, first_wrong_pass, wrong_pass_of
 from ..process.progress import listening
+from ..transform.runs import DeviceArgs
 from .common import (
     STATUSES,
     Status,
@@ -26,6 +30,31 @@ from .common import (
 from .limits import limit_options
 from .loading import inputs_for, module_and_inputs
 from .progress import activity
+
+
+def _through_backend(
+    name: str, module: Module, device_args: DeviceArgs | None, backend: Backend, **given: Any
+) -> PassVerdict:
+    """Search the backend's own passes, and then judge its result, which can be wrong after them."""
+    if not isinstance(backend, HasDumps):
+        raise InputError(f"the {backend.name} backend cannot dump its passes")
+    if not device_args:
+        tried, device_args, _ = judge(module, None, backend, Policy(repeat=1).brief, **given)
+        if not device_args:
+            raise UnsupportedError(tried.message)
+    found = wrong_pass_of(name, module, device_args, backend)
+    if found.verdict == "fail":
+        return found
+    if whole := judge(module, device_args, backend, Policy(repeat=1)).verdict:
+        return found
+    if whole.failure == "wrong result" and found.verdict == "pass":
+        message = "no pass changes the meaning, but the result is wrong: suspect the generated code"
+    else:
+        message = ": ".join(filter(None, [whole.failure, whole.message.partition("\n")[0]]))
+    hiding = f"; it goes away with -O disable={whole.passes[0]}" if whole.passes else ""
+    return PassVerdict(
+        name, whole.verdict, message + hiding, None, whole.culprit, whole.source, detail=str(whole)
+    )
 
 
 def _of_folder(
@@ -83,7 +112,7 @@ def passes(
     if backend:
         executor = get_backend(backend, **options)
         with activity(path) as say, listening(say):
-            found = [through_backend(path, *module_and_inputs(path, **given), executor, **made_up)]
+            found = [_through_backend(path, *module_and_inputs(path, **given), executor, **made_up)]
     elif os.path.isdir(path) and not options:
         found = _of_folder(Path(path), only, given["inputs"], **made_up)
     elif os.path.exists(path):

@@ -12,6 +12,7 @@ from ..transform.runs import DeviceArgs
 from .alternatives import with_alternatives
 from .checking import concluded, prepared
 from .draws import check_made_up
+from .first_pass import with_first_pass
 
 
 class Judgement(NamedTuple):
@@ -56,5 +57,7 @@ def judge(
     if found.verdict.verdict == "unsupported":
         return found
     verdict = with_alternatives(found.verdict, module, found.device_args, backend, policy, again)
+    if not against:
+        verdict = with_first_pass(verdict, module, found.device_args, backend, policy)
     kind, description = origin_of(backend, module)
     return found._replace(verdict=replace(verdict, origin=kind, judged=description))

@@ -61,7 +61,8 @@ class Verdict:
     source: str | None = None
     """The culprit's file, line and op name, from its metadata: the user's own innermost line."""
     passes: tuple[str, ...] = ()
-    """Leaving out any one of these hides the fault."""
+    """Leaving out any one of these hides the fault. Of a fault of partitioning, this is the
+    `first_pass` instead."""
     runs: int = 1
     """Of the backend. A fail after more than one is intermittent."""
     wrong_op: str | None = None
@@ -86,6 +87,8 @@ class Verdict:
     """The same in words, such as "the jitted function's own call"."""
     unreached: tuple[str, ...] = ()
     """With made-up inputs, the branches and choices that no draw reached."""
+    first_pass: str | None = None
+    """The first pass whose output no longer means what the module does, if that was sought."""
     choice: str = ""
     """Where a backend has several ways to compile the module, the one that did not pass."""
     choice_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -123,7 +126,7 @@ class Verdict:
             lines.append(f"allowances needed: {', '.join(self.allowances)}")
         if self.failure and self.runs > 1:
             lines.append(f"intermittent: run {self.runs} was the first to fail")
-        if self.passes:
+        if self.passes and not (self.only_sharded and self.first_pass):
             lines.append(f"it goes away with -O disable={' or '.join(self.passes)}")
         if self.judged:
             lines.append(f"judged: {self.judged}")

@@ -1,6 +1,8 @@
-"""Holds each stage of a compilation to the first, and names the pass at which they part."""
+"""Holds each stage of a compilation to the first, and names the pass at which they first differ."""
 
+import math
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,8 +24,7 @@ from ...process.progress import doing
 from ...transform.runs import DeviceArgs
 from ...transform.sources import original, source_of
 from ...transform.surgery import without_calls
-from .. import judge
-from ..checking import concluded, is_partition_of, same_signature
+from ..checking import concluded, is_partition_of, prepared, same_signature
 from ..draws import telling_inputs
 from .dumps import Stage, changing, dumped_modules
 from .running import StageBackend, with_signature_of
@@ -98,17 +99,15 @@ class _Walk:
         return backend.shards(given) if isinstance(backend, Partitioned) else given
 
     def _against_before(self, module: Module, backend: Backend) -> Verdict:
-        """Neighbours share most of their names, so steps can be judged and a culprit named."""
+        """Neighbours share most of their structure, so steps can be judged and a culprit named."""
         before = self.before.module
         if (
             isinstance(backend, Partitioned)
             and same_signature(module, before)
             and before is not self.whole
         ):
-            return judge(
-                module, self._arguments(backend), _BACKEND, _POLICY, against=before
-            ).verdict
-        return judge(module, self.expected.device_args, _BACKEND, _POLICY, against=before).verdict
+            return concluded(prepared(module, self._arguments(backend), _BACKEND, _POLICY, before))
+        return concluded(prepared(module, self.expected.device_args, _BACKEND, _POLICY, before))
 
     def judge(self, stage: _Known, is_midway: bool) -> Verdict:
         """Raises HloError if it cannot be run."""
@@ -188,7 +187,12 @@ def _loaded(stages: Sequence[Stage], seed: int) -> Iterator[tuple[Stage, _Known 
 
 
 def _searched(
-    name: str, first: _Known, stages: Sequence[Stage], draws: Sequence[DeviceArgs], seed: int
+    name: str,
+    first: _Known,
+    stages: Sequence[Stage],
+    draws: Sequence[DeviceArgs],
+    seed: int,
+    deadline: float,
 ) -> PassVerdict:
     """The first draw has to give evidence. The others can only show a fault."""
     walks = [_Walk(first, draws[0])]
@@ -198,6 +202,8 @@ def _searched(
     unjudged: list[Stage] = []
     doubt = lasting = None
     for stage, known in _loaded(stages, seed):
+        if time.monotonic() > deadline:
+            return PassVerdict(name, "inconclusive", f"the time ran out at {_name(stage)}")
         reason = ""
         for walk in walks:
             before, baseline = walk.before.module, walk.expected
@@ -230,6 +236,7 @@ def first_wrong_pass(
     seed: int = 0,
     devices: int | None = None,
     source: Module | None = None,
+    deadline: float = math.inf,
 ) -> PassVerdict:
     """`arguments` takes the first module, and gives each device's or None. `source` is what the
     compiler was given, if that is known.
@@ -239,7 +246,7 @@ def first_wrong_pass(
         first = _known(source or stages.pop(0).load(), seed)
         given = arguments(first.module)
         draws, unexercised = ([given], "") if given else telling_inputs(first.module, seed, devices)
-        found = _searched(name, first, stages, draws, seed)
+        found = _searched(name, first, stages, draws, seed, deadline)
     except HloError as error:
         outcome = "unsupported" if isinstance(error, UnsupportedError) else "error"
         return PassVerdict(name, outcome, str(error).splitlines()[0], detail=str(error))
@@ -248,16 +255,11 @@ def first_wrong_pass(
     return found
 
 
-def through_backend(
-    name: str, module: Module, device_args: DeviceArgs | None, backend: Backend, **given: Any
+def wrong_pass_of(
+    name: str, module: Module, device_args: DeviceArgs, backend: HasDumps, seconds: float = math.inf
 ) -> PassVerdict:
-    """Has the backend dump its passes. What is wrong after the last of them is found too."""
-    if not isinstance(backend, HasDumps):
-        raise InputError(f"the {backend.name} backend cannot dump its passes")
-    if not device_args:
-        tried, device_args, _ = judge(module, None, backend, _POLICY, **given)
-        if not device_args:
-            raise UnsupportedError(tried.message)
+    """Have the backend dump its passes, and search them for so long."""
+    deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         with suppress(ExecutionError, UnsupportedError):  # What came before it may tell why.
             backend.dump(module, device_args, Path(folder))
@@ -265,17 +267,7 @@ def through_backend(
         with suppress(InputError):
             stages = max(dumped_modules(Path(folder)).values(), key=len)
             stages[0] = stages[0]._replace(made_by=stages[0].made_by or "conversion to StableHLO")
-        found = first_wrong_pass(name, stages, lambda _: device_args, source=module)
-    found = replace(found, file=found.file and Path(found.file).name)
-    if found.verdict == "fail":
-        return found
-    if whole := judge(module, device_args, backend, Policy(repeat=1)).verdict:
-        return found
-    if whole.failure == "wrong result" and found.verdict == "pass":
-        message = "no pass changes the meaning, but the result is wrong: suspect the generated code"
-    else:
-        message = ": ".join(filter(None, [whole.failure, whole.message.partition("\n")[0]]))
-    hiding = f"; it goes away with -O disable={whole.passes[0]}" if whole.passes else ""
-    return PassVerdict(
-        name, whole.verdict, message + hiding, None, whole.culprit, whole.source, detail=str(whole)
-    )
+        found = first_wrong_pass(
+            name, stages, lambda _: device_args, source=module, deadline=deadline
+        )
+    return replace(found, file=found.file and Path(found.file).name)
