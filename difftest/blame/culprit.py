@@ -92,6 +92,19 @@ def _by_bisection(check: Check, verdict: Verdict) -> Verdict:
     return _naming(verdict, check, original(module, found.op), "\n".join(filter(None, lines)))
 
 
+def _inside(check: Check, verdict: Verdict) -> Verdict:
+    """A loop that is wrong though none of its steps is has a fault of fusion in its body."""
+    op = next((x for x in check.expected.module.entry.walk() if repr(x) == verdict.wrong_op), None)
+    if (
+        not op
+        or op.opcode not in ("while", "conditional")
+        or check.subject is not check.expected.module
+    ):
+        return verdict
+    found = _by_bisection(check, verdict)
+    return verdict if found.culprit == verdict.culprit else found
+
+
 def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
     """With `search`, this goes on to kernels and to bisection if no one instruction is wrong."""
     module, run = check.expected.module, check.run
@@ -99,7 +112,7 @@ def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
         found = _by_steps(check, run, verdict)
         found = _by_kernels(check, run, verdict) if found is None and search else found
         if found is not None:
-            return found
+            return _inside(check, found) if search else found
         if check.subject is not module:
             if op := first_departure(check.expected, check.backend, check.subject):
                 text = f"the modules first differ at {check.describe(op)}"

@@ -41,13 +41,14 @@ class Editing(ReferenceBackend):
         return super().run(edited, device_args)
 
 
-def network(element, layers=6, ending="r = negate(h)"):
+def network(element, layers=6):
     lines = [f"h0 = {element}[64,32] parameter(0)", f"w = {element}[32,32] parameter(1)"]
     for n in range(layers):
         lines += [
             f"d{n} = dot(h{n}, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}",
             f"t{n} = tanh(d{n})\nh{n + 1 if n < layers - 1 else ''} = add(h{n}, t{n})",
         ]
+    ending = "r = dot(h, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}"
     module = hlo("\n".join([*lines, ending]))
     dtype = module.entry.parameters[0].shape.type.dtype
     return module, normal(64, 32).astype(dtype), (normal(32, 32, seed=1) / 6).astype(dtype)
@@ -151,7 +152,7 @@ def test_a_structural_fault_is_plain_in_a_wider_type():
     module, *args = network("bf16")
 
     def is_fused(module):
-        return len(module.entry.root.operands) == 1
+        return module.entry.root.opcode == "dot"
 
     backend = Editing(profile=XLA, victim="r", change=lambda r: r * 1.02, where=is_fused)
     verdict = difftest.check(module, *args, backend=backend)
