@@ -128,7 +128,7 @@ class Trial:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class DrawnModule:
     number: int
     runs: Sequence[Run]
     """One module, on several sets of inputs."""
@@ -196,7 +196,7 @@ def _other_inputs(traits: Traits) -> int:
     return (2 if traits.is_native else 1) if traits.compiles else 0
 
 
-def draw_candidate(settings: TrialSettings, number: int, guidance: Guidance) -> Candidate:
+def draw_candidate(settings: TrialSettings, number: int, guidance: Guidance) -> DrawnModule:
     source = random.Random(f"{settings.seed}/{number}")
     steering = Guidance() if source.random() < _UNGUIDED_SHARE else guidance
     drawn = _mutant(source, settings, steering) if settings.mutate else None
@@ -223,7 +223,7 @@ def draw_candidate(settings: TrialSettings, number: int, guidance: Guidance) -> 
     recipes = [recipe, *(recipe._replace(other_inputs=seed + n) for n in range(others))]
     features = features_of(made.module.entry.walk()) | {("motifs", name) for name in made.motifs}
     features |= {("options", f"{name}={options[name]}") for name in tried if name in counted}
-    return Candidate(number, [r.run_of(made, options) for r in recipes], recipes, features)
+    return DrawnModule(number, [r.run_of(made, options) for r in recipes], recipes, features)
 
 
 def numbered_run(settings: TrialSettings, number: int, guidance: Guidance | None = None) -> Run:
@@ -237,7 +237,7 @@ def _watched(backend: Backend, module: Module, number: int) -> AbstractContextMa
     return contextlib.nullcontext()
 
 
-def _alone(name: str, candidate: Candidate) -> Trial:
+def _alone(name: str, candidate: DrawnModule) -> Trial:
     """The verdict is that on the first inputs, unless the module fails on others."""
     first, *others = candidate.runs
     backend = get_backend(name, **first.options)
@@ -255,7 +255,7 @@ def _alone(name: str, candidate: Candidate) -> Trial:
 def _member_verdicts(
     name: str, pack: Run, members: Sequence[Run], backend: Backend, wants_evidence: bool
 ) -> list[Verdict] | None:
-    """None if the pack gives no results."""
+    """Judges each member's part of the pack's result, or returns None if there is none."""
     outcome = run_backend(backend, pack.module, pack.device_args)
     if isinstance(outcome, NoResult):
         return None
@@ -268,7 +268,7 @@ def _member_verdicts(
     ]
 
 
-def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
+def _together(name: str, candidates: Sequence[DrawnModule]) -> list[Trial]:
     """One compile settles those that show no fault. Any other is checked again by itself.
 
     A pack that crashes or is refused says nothing of its members, and is cut in two.
@@ -304,7 +304,7 @@ def _together(name: str, candidates: Sequence[Candidate]) -> list[Trial]:
     return trials
 
 
-def _checked(settings: TrialSettings, candidates: Sequence[Candidate]) -> list[Trial]:
+def _checked(settings: TrialSettings, candidates: Sequence[DrawnModule]) -> list[Trial]:
     """A module that is too much work to simulate is inconclusive, and spoils no other."""
     name = settings.backend
     try:

@@ -139,7 +139,7 @@ class Cause:
 
 def _generality(example: Instance) -> tuple[Any, ...]:
     finding, signature = example.finding, example.signature
-    size = (0, 0) if signature.complaint else (len(signature.needs), len(signature.marks))
+    size = (0, 0) if signature.complaint else (len(signature.needs), len(signature.facts))
     return size, example.reach, finding.origin["seconds"] if finding.origin else -1, finding.name
 
 

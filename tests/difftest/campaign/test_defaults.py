@@ -178,7 +178,7 @@ def test_a_mute_covers_a_crash_only_in_the_same_op_and_line(tmp_path, old_crash,
 def test_a_mute_that_comes_later_spares_the_crash_in_another_op(tmp_path):
     (first,) = campaign(tmp_path, "abs", crashes_on="abs", line=1).causes
     same_options = replace(settings(tmp_path, "tanh", crashes_on="tanh", line=1), seed=1)
-    assert [cause.title for cause in run_campaign(same_options, 4, None).causes] == [first.title]
+    assert [len(cause.examples) for cause in run_campaign(same_options, 4, None).causes] == [2]
     status, report = hlocheck("report", tmp_path, "--mute", first.finding.name)
     assert (status, [x["opcodes"] for x in report["findings"]]) == (1, [["tanh"]])
 

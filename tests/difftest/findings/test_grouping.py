@@ -1,6 +1,7 @@
 """Which findings are one fault. The pairs follow real findings of XLA and IREE."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -209,6 +210,10 @@ TWO_FAULTS = {
 @pytest.mark.parametrize("name", [*ONE_FAULT, *TWO_FAULTS])
 def test_grouping_in_any_order(name):
     for examples in itertools.permutations((ONE_FAULT | TWO_FAULTS)[name]):
+        # Names break ties, so they take each order too.
+        examples = [
+            replace(e, finding=replace(e.finding, file=f"{n}.hlo")) for n, e in enumerate(examples)
+        ]
         assert len(grouped(examples)) == (1 if name in ONE_FAULT else 2)
 
 
