@@ -29,8 +29,9 @@ from ..evidence.following import (
     only_moves,
     values_of,
 )
+from ..transform.copies import ShowingCopy, is_observable
 from ..transform.runs import DeviceArgs
-from ..transform.surgery import is_in_flight, returning, with_entry
+from ..transform.surgery import with_entry
 from .footprint import bytes_returned
 
 _twins: WeakKeyDictionary[Module, dict[Instruction, Computation]] = WeakKeyDictionary()
@@ -197,22 +198,19 @@ class Copies:
             own = self.module
             own = own if computation is own.entry else with_entry(own, computation)
             ops = list(filter(_is_returned, computation.instructions))
-            self._copies[computation] = ops, returning(own, ops)
-        ops, copy = self._copies[computation]
-        results = self.backend.run(copy, device_args) if ops else [()] * len(device_args)
-        for op, value in (pair for own in results for pair in zip(ops, own, strict=True)):
+            self._copies[computation] = ShowingCopy(own, ops)
+        results = self._copies[computation].values(self.backend.run, device_args)
+        if results is None:
+            raise UnsupportedError(f"{self.backend.name} does not return every value of a copy")
+        for op, value in (pair for own in results for pair in own.items()):
             if [np.shape(x) for x in flatten(value)] != [leaf.dims for leaf in op.shape.leaves()]:
                 raise UnsupportedError(f"{self.backend.name} gives %{op.name} in another shape")
-        return [dict(zip(ops, values, strict=True)) for values in results]
+        return results
 
 
 def _is_returned(op: Instruction) -> bool:
     is_plain = all(leaf.is_array for leaf in op.shape.leaves()) and not op.shape.is_dynamic
-    return (
-        is_plain
-        and not is_in_flight(op)
-        and op.opcode not in ("parameter", "tuple", "get-tuple-element")
-    )
+    return is_plain and is_observable(op)
 
 
 @dataclass
