@@ -6,6 +6,7 @@ doubt on it, and what it covers counts only if its own check passes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...ir import ExecutionError, Module, limits
 from ..backends.base import Backend, traits_of
@@ -13,6 +14,7 @@ from ..evidence.policy import Blame, Effort, Policy
 from ..evidence.room import require_room
 from ..inputs.arguments import default_devices
 from ..inputs.ledger import Draw, Ledger
+from ..inputs.recurrence import Recurrence
 from ..inputs.search import DrawSearch
 from ..oracle.check import Check
 from ..oracle.verdict import Output, Verdict
@@ -127,6 +129,8 @@ class _Checker:
     against: Module | None
     names: Sequence[str]
     is_large: bool = False
+    results: Sequence[Any] = ()
+    """What the backend gave for the latest draw."""
     _spare_work: float = _SPARE_WORK
     _ahead: tuple[DeviceArgs, Check] | None = None
 
@@ -149,7 +153,9 @@ class _Checker:
         return check
 
     def _later(self, draw: Draw, policy: Policy) -> Verdict:
-        return _without_false_alarm(concluded(self.check(draw, policy)), draw)
+        verdict = concluded(check := self.check(draw, policy))
+        self.results = check.results or []
+        return _without_false_alarm(verdict, draw)
 
     def later_verdict(self, draw: Draw, is_needed: bool) -> Verdict:
         """Most draws are settled by a quick check, and only the others get a thorough one."""
@@ -195,6 +201,7 @@ def check_made_up(
     # A tolerance suits values of ordinary size, so it gets only the draws that coverage needs.
     rounds = _CHEAP_ROUNDS if traits_of(backend).is_cheap_to_repeat else _ROUNDS
     doubt: tuple[Verdict, DeviceArgs] | None = None
+    recurrence = Recurrence()
     for draw in search.others(0 if policy.has_tolerance else rounds):
         doing(f"checking made-up inputs with {draw.description}")
         is_needed = bool(verdict) and not doubt and search.ledger.meets_a_need(draw)
@@ -203,6 +210,12 @@ def check_made_up(
                 found = checker.later_verdict(draw, is_needed)
         except ExecutionError:
             continue
+        results, checker.results = checker.results, ()
+        if not (found or found.failure) and recurrence.is_seen_in(results, draw.coverage.results):
+            note = (
+                "the same elements differ on several made-up draws, which rounding does not explain"
+            )
+            doubt = doubt or (_with_note(found, note), draw.device_args)
         if found.failure or _is_off(found, draw):
             note = (
                 f"this is on made-up inputs with {draw.description}; ordinary ones do not show it"
@@ -212,6 +225,6 @@ def check_made_up(
             doubt = _with_note(found, note), draw.device_args
         if found or doubt or not verdict:
             search.ledger.credit(draw)
-        del draw
+        del draw, results
     verdict, device_args = doubt or (verdict, search.first_arguments())
     return _with_coverage(verdict, search.ledger, checker.names), device_args

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from judge_fuzzer.machines import Machine
 from support import bundled, hlo
 
 from hlocheck import difftest, ir
 from hlocheck.difftest.backends import ReferenceBackend
+from hlocheck.difftest.bounds.profile import XLA
 from hlocheck.difftest.generate.recipe import Scope, numbered_example
 from hlocheck.difftest.inputs.arguments import make_inputs
 from hlocheck.difftest.inputs.ranges import range_of, range_of_array
+from hlocheck.difftest.inputs.recurrence import Recurrence
 from hlocheck.difftest.inputs.search import DrawSearch
 from hlocheck.difftest.judging.draws import telling_inputs
 from hlocheck.ir.values import flatten
@@ -176,6 +179,25 @@ def test_a_later_draw_that_is_off_but_allowed_prevents_a_pass():
 
     verdict = difftest.check(hlo(text), backend=SloppyWhenLarge())
     assert not verdict and "ordinary ones do not show it" in verdict.message
+
+
+def test_an_element_that_differs_on_three_draws_is_no_flip_of_rounding():
+    right = np.zeros(100, np.int32)
+
+    def seen(places):
+        recurrence = Recurrence()
+        return [recurrence.is_seen_in([right + (np.arange(100) == n)], [right]) for n in places]
+
+    assert seen([7, 7, 7]) == [False, False, True] and not any(seen([7, 8, 9, 7]))
+
+
+def test_an_honest_nan_on_huge_inputs_is_no_false_alarm():
+    text = f"""{X}y = f32[8] parameter(1)\np = multiply(x, y)
+        top = reduce(p, f32[] constant(-inf)), dimensions={{0}}, to_apply={{maximum f32}}
+        r = log-plus-one(subtract(f32[8] broadcast(top), p))"""
+    for seed in range(3):
+        verdict = difftest.check(hlo(text), backend=Machine(XLA, ("fma",)), seed=seed)
+        assert verdict.verdict != "fail", str(verdict)
 
 
 def test_scalars_differ_between_devices_unless_they_steer_a_collective():
