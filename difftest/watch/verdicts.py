@@ -30,6 +30,7 @@ from .spool import RecordedCall, RecordedProgram
 DEFAULT_SECONDS = 1800
 WORST_FIRST = ("fail", "inconclusive", "unsupported", "pass")
 _SHARE_OF_ONE_TASK = 0.2
+_CLOSE = 1e-4
 _PROGRAMS_PER_WORKER = 16
 _REDUCING_SECONDS = 30
 _NOT_FOR_COPIES = re.compile(r"--xla_(dump_|force_host_platform_device_count)")
@@ -93,15 +94,16 @@ def _judge_calls(
     module, options, verdicts = _loaded(program), _xla_options(program), []
     copies = None if options is None else get_backend("xla", **options)
     profile, device = profile_named(program.setting["profile"]), program.setting["device"]
+    quick = replace(policy, effort=Effort.QUICK, blame=Blame.BRIEF, repeat=1)
     for call in calls:
         args, results = call.arrays(module)
         what = f"call {call.number} of {program.name} in the job"
         backend = recording_backend(module, [args], results, profile, what, device, copies)
         backend.name = "xla"
-        # Most results are proved at once, so the full effort is kept for those that are not.
-        for effort in (replace(policy, effort=Effort.QUICK, blame=Blame.BRIEF), policy):
-            if verdict := judge(module, [args], backend, replace(effort, repeat=1)).verdict:
-                break
+        # Most results are proved closely at once, so the full effort is kept for the others.
+        verdict = judge(module, [args], backend, quick).verdict
+        if not verdict or any(x.error and x.resolution > _CLOSE for x in verdict.outputs):
+            verdict = judge(module, [args], backend, replace(policy, repeat=1)).verdict
         verdicts.append(verdict)
         if verdict.failure:
             break
@@ -182,6 +184,15 @@ class _Session:
             self._save(watched, min(_REDUCING_SECONDS, self.patience / 3))
 
 
+def _cost(watched: WatchedProgram) -> tuple[bool, int]:
+    """Loops come last, so that a few slow programs cannot take the time of all the others."""
+    program = watched.program
+    if not (program.file and program.calls):
+        return False, 0
+    text = program.file.read_bytes()
+    return b" while(" in text, len(text) + program.calls[0].file.stat().st_size
+
+
 def judge_programs(
     programs: Sequence[RecordedProgram],
     policy: Policy,
@@ -200,6 +211,7 @@ def judge_programs(
         WatchedProgram(x, _unjudged(x, no_time if x.calls else x.problem or no_result))
         for x in programs
     ]
+    cheapest_first = sorted(found, key=_cost)
     workers = [Worker() for _ in range(min(jobs, 1 + len(found) // _PROGRAMS_PER_WORKER))]
     session, pool = _Session(policy, out, seconds, workers), ThreadPoolExecutor(len(workers))
     phases = {
@@ -210,7 +222,7 @@ def judge_programs(
     try:
         with suppress(KeyboardInterrupt):
             for number, (phase, task) in enumerate(phases.items()):
-                for n, _ in enumerate(pool.map(task, found), 1):
+                for n, _ in enumerate(pool.map(task, cheapest_first), 1):
                     done = (number + n / len(found)) / len(phases)
                     on_progress(done, f"{phase}: {n:,} of {len(found):,} programs")
     finally:
