@@ -5,15 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .accuracy.analysis import Numerics
-    from .api import assert_matches, check, check_replicated, numerics, reduce
+    from .api import assert_matches, check, check_replicated, compare, numerics, reduce
     from .backends import Backend, get_backend
     from .backends.base import Traits
     from .bounds import Profile
+    from .comparing.reporting import Comparison
     from .generate import Example, arguments, element_types, modules, mutants, shapes
     from .oracle.verdict import Output, Verdict
 
 __all__ = [
     "Backend",
+    "Comparison",
     "Example",
     "Numerics",
     "Output",
@@ -24,6 +26,7 @@ __all__ = [
     "assert_matches",
     "check",
     "check_replicated",
+    "compare",
     "element_types",
     "get_backend",
     "modules",
@@ -34,7 +37,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(["assert_matches", "check", "check_replicated", "numerics", "reduce"], "api"),
+    **dict.fromkeys("assert_matches check check_replicated compare numerics reduce".split(), "api"),
+    "Comparison": "comparing.reporting",
     "Numerics": "accuracy.analysis",
     **dict.fromkeys(["Backend", "get_backend"], "backends"),
     "Traits": "backends.base",

@@ -12,6 +12,9 @@ from .accuracy.subject import numerics_of
 from .backends import Backend, get_backend
 from .backends.base import traits_of
 from .bounds import Profile
+from .comparing.comparison import ComparisonSettings, compared
+from .comparing.eager import reconsidered
+from .comparing.reporting import Comparison
 from .evidence.policy import Policy
 from .frontends.table import frontend_of, load_program
 from .generate.example import Example
@@ -60,6 +63,10 @@ def check(
     named options are those of `hlocheck diff`, and any further one goes to the backend.
     """
     policy, is_function = Policy(strict, rtol, atol, repeat), frontend_of(module, args, kwargs)
+    if is_function and result is None and against is not None and frontend_of(against):
+        limits = {"strict": strict, "rtol": rtol, "atol": atol, "repeat": repeat, "seed": seed}
+        chosen: Any = {"kwargs": kwargs, "backend": backend, "profile": profile, **limits}
+        return compare(module, against, *args, **chosen, **options)
     if result is None and profile is not None:
         if backend != "command":
             raise InputError("profile= says where a result came from, so it needs result=")
@@ -81,7 +88,38 @@ def check(
     given = {"against": original and original.module, "seed": seed}
     if result is not None:
         return judge_result(program, result, profile, executor, policy, **given).verdict
-    return judge_program(program, executor, policy, **given).verdict
+    found = judge_program(program, executor, policy, **given)
+    is_own_call = not (executor or original or strict or policy.has_tolerance)
+    return reconsidered(program, found) if is_own_call else found.verdict
+
+
+def compare(
+    candidate: Checkable,
+    plain: Checkable,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    grad: bool = False,
+    backend: str | Backend | None = None,
+    profile: str | Profile | None = None,
+    seed: int = 0,
+    strict: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    repeat: int | None = None,
+    **options: Any,
+) -> Comparison:
+    """Say whether a candidate is the same function as a plain one, and how accurate each is.
+
+    The two may differ in framework and in float type, and the candidate may be any callable. With
+    `grad`, their gradients are compared too, for cotangents drawn from `seed`. With a backend, the
+    candidate is compiled there and is not called. `rtol` and `atol` are for a candidate that is
+    meant as an approximation. Any further option goes to the backend.
+    """
+    if backend == "command" and profile is not None:
+        options["profile"] = profile
+    executor = get_backend(backend or "xla", **options) if backend or options else None
+    settings = ComparisonSettings(Policy(strict, rtol, atol, repeat), executor, profile, grad, seed)
+    return compared(candidate, plain, (args, dict(kwargs or {})), settings)
 
 
 def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:

@@ -13,6 +13,7 @@ from jax._src.lax.lax import _convert_element_type
 from ...ir import ExecutionError, Shape, UnsupportedError
 from ...ir.readers.jax_tracer import is_value
 from .jax_runtime import host_copies, physical
+from .program import summary
 
 
 def host_array(value: Any, shape: Shape) -> Any:
@@ -114,8 +115,3 @@ class JaxCaller:
 
 def _is_on_device(x: Any) -> bool:
     return isinstance(x, jax.Array | jax.Ref) or getattr(x, "dtype", None) == jax.dtypes.float0
-
-
-def summary(error: Exception) -> str:
-    first_paragraph = str(error).strip().partition("\n\n")[0]
-    return f"{type(error).__name__}: {' '.join(first_paragraph.split())[:600]}"

@@ -15,9 +15,9 @@ from ...ir import HloError, InputError, Module, UnsupportedError
 from ...ir.readers import jax_tracer
 from ...ir.readers.jax_bridge import from_compiled, from_lowered, from_lowering
 from ...ir.values import array_leaves
-from .jax_calls import JaxCaller, host_array, summary
+from .jax_calls import JaxCaller, host_array
 from .jax_runtime import compile_options, describe, physical, profile_name
-from .program import OwnCall, TracedProgram
+from .program import OwnCall, TracedProgram, summary
 
 _ONLY_OPTIMISED = (
     "JAX has discarded the program that this function was compiled from, so the result is held to "

@@ -31,6 +31,8 @@ class OwnCall:
     is_one_compilation: bool = False
     """XLA compiles the call as one program, so a worker process can try it first for a crash."""
     is_cheap_to_repeat: bool = False
+    caveat: str = ""
+    """What a verdict other than a pass must say, where the call does not run the module itself."""
 
 
 def _nested_leaves(value: Any) -> list[Any]:
@@ -55,3 +57,8 @@ class TracedProgram:
     """What every verdict on this program must say."""
     result_leaves: Callable[[Any], list[Any]] = _nested_leaves
     """Flattens a value that the program returned into arrays, in the module's order."""
+
+
+def summary(error: Exception) -> str:
+    first_paragraph = str(error).strip().partition("\n\n")[0]
+    return f"{type(error).__name__}: {' '.join(first_paragraph.split())[:600]}"

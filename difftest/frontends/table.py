@@ -3,11 +3,13 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...ir import InputError
 from ..inputs.modules import as_module
 from .program import TracedProgram
+from .trees import framework_of, leaves_by_path
 
 
 class Frontend(NamedTuple):
@@ -28,8 +30,35 @@ def _is_jax(program: Any, _: Sequence[Any]) -> bool:
     return callable(program) or is_staged or is_instance(program, "jax.export", "Exported")
 
 
+def owner_of(program: Any) -> Any:
+    """The object of a bound method, or the function of a partial application."""
+    inner = program.func if isinstance(program, partial) else getattr(program, "__self__", None)
+    return program if inner is None else owner_of(inner)
+
+
+def framework_of_function(program: Any) -> str | None:
+    """None for a plain callable, whose framework shows only in what it does."""
+    owner = owner_of(program)
+    if is_instance(owner, "torch.nn", "Module"):
+        return "torch"
+    if is_instance(owner, "tensorflow.python.trackable.base", "Trackable"):
+        return "tensorflow"
+    is_jitted = is_instance(owner, "jaxlib._jax", "PjitFunction")
+    return "jax" if is_jitted or (not callable(program) and _is_jax(program, ())) else None
+
+
+def _belongs_to(framework: str, program: Any, args: Sequence[Any]) -> bool:
+    if framework not in sys.modules or not callable(program):
+        return False
+    if own := framework_of_function(program):
+        return own == framework
+    return any(framework_of(x) == framework for x in leaves_by_path(args).values())
+
+
 # The first that recognises a program takes it. JAX takes any callable, so it comes last.
 FRONTENDS = [
+    Frontend(partial(_belongs_to, "torch"), "pytorch.programs"),
+    Frontend(partial(_belongs_to, "tensorflow"), "tensorflow_programs"),
     Frontend(_is_jax, "jax_programs"),
 ]
 

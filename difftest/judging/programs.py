@@ -70,12 +70,14 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
                     both = f"{call.description}, and {earlier.verdict.judged}, which are equal"
                     return earlier._replace(verdict=replace(earlier.verdict, judged=both))
         try:
-            found[call.description] = _judged(program, backend, policy, **given)
+            judged = _judged(program, backend, policy, **given)
         except LimitError:
             raise
         except ExecutionError as error:  # A callback of the user's has raised, say.
             message = f"the reference cannot run it, so mend that or try other arguments: {error}"
             return Judgement(Verdict("unsupported", call.backend, call.device, message=message), [])
+        disagrees = judged.verdict.verdict in ("fail", "inconclusive")
+        found[call.description] = noted(judged, call.caveat * disagrees)
     worst = min(reversed(found.values()), key=lambda x: _WORST_FIRST.index(x.verdict.verdict))
     notes = [
         f"{description} was not judged: {x.verdict.message}"
