@@ -102,13 +102,18 @@ class CalledValues:
                 return x
             # The ops inside cannot be seen, so the arguments and results stand in for them.
             element = floor if dtype else coarser(type_of(x), floor)
-            moved = shaken_input(x, salt, 2 * gain * room(element))
+            moved = shaken_input(x, salt, gain * room(element) * (0.5 if element.bits < 32 else 2))
             return moved if dtype or np.iscomplexobj(x) else moved.astype(x.dtype)
 
-        def rounded(x: Array, salt: int) -> Array:
+        def rounded(x: Array, n: int, salt: int) -> Array:
             if not is_float_array(x):
                 return x
-            return widest(x) * (1 + 2 * gain * room(coarser(type_of(x), floor)) * by_value(x, salt))
+            # The function's error in its own types shows its long sums and its cancellations.
+            own = np.nan_to_num(
+                widest((self.side.results or [])[n]) - self.exact[n], posinf=0, neginf=0
+            )
+            share = room(coarser(type_of(x), floor)) * by_value(x, salt)
+            return widest(x) + gain * (widest(x) * share + (-1) ** salt * own)
 
         runs = []
         for salt in range(8):
@@ -120,7 +125,7 @@ class CalledValues:
                 raise UnsupportedError(
                     f"the plain function raised {error!r} on nearby arguments"
                 ) from None
-            runs.append([rounded(x, salt) for x in results])
+            runs.append([rounded(x, n, salt) for n, x in enumerate(results)])
         return runs
 
 
@@ -161,17 +166,28 @@ def weigh_nonfinite(actual: Array, truth: Array, inputs_are_finite: bool) -> Nea
 
 
 def weigh_result(
-    actual: Array, values: ExactValues, n: int, floor: ElementType, coarsest: ElementType
+    actual: Array,
+    values: ExactValues,
+    n: int,
+    floor: ElementType,
+    coarsest: ElementType,
+    truth: Array | None = None,
 ) -> Nearness:
-    """Hold an array to result `n`, with the noise of runs that are no finer than `floor`."""
-    truth, element = values.exact[n], type_of(actual)
+    """Hold an array to result `n`, with the noise of runs that are no finer than `floor`.
+
+    With `truth`, the array is held to that, and `values` gives only the noise.
+    """
+    centre, element = values.exact[n], type_of(actual)
+    truth = centre if truth is None else truth
 
     def samples(gain: float) -> Sequence[Array]:
         runs = (run[n] for run in values.noisy(floor, gain))
-        found = [difference(x + 0j if widens else x, truth) for x in runs if x.shape == truth.shape]
+        found = [
+            difference(x + 0j if widens else x, centre) for x in runs if x.shape == truth.shape
+        ]
         return found or [np.zeros_like(apart)]
 
-    widens = np.iscomplexobj(actual) > np.iscomplexobj(truth)
+    widens = (np.iscomplexobj(actual) or np.iscomplexobj(truth)) > np.iscomplexobj(centre)
     apart = difference(actual, truth)
     if not (is_inexact(element) or is_inexact(type_of(truth))):
         return weigh(apart, as_f64(truth), samples, None)

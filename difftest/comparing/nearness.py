@@ -102,7 +102,9 @@ def _excess(
         ratios.append(float(_rms(found, axes).max()) / (1.6 * usual))
     # Noise has no mean, though truncation has a small one.
     means = np.array([x.mean() for x in runs])
-    ratios.append(abs(float(found.mean())) / (2.5 * max(float(_rms(means)), error.size**-0.5) + 0.3))
+    ratios.append(
+        abs(float(found.mean())) / (2.5 * max(float(_rms(means)), error.size**-0.5) + 0.3)
+    )
     along = truth / scale
     if length := float(np.sum(along * along)):
         gains = np.array([np.sum(x * along) / length for x in (found, *runs)])
@@ -158,7 +160,10 @@ def weigh(
     excess, peak = ratios(error)
     if max(excess, peak) > _HOLDS:
         reach = np.max([np.abs(x) for x in (*runs, *samples(LOUD_GAIN))], 0)
-        jumped = (reach > 3 * LOUD_GAIN * scale) & (np.abs(error) <= 1.5 * reach)
+        # A jump in an ordinary run inflates the deviations, but not the medians.
+        medians = 3 * np.median(np.abs(runs), 0)
+        calm = np.minimum(scale, np.maximum(medians, np.median(medians)))
+        jumped = (reach > 3 * LOUD_GAIN * calm) & (np.abs(error) <= 1.5 * reach)
         jumped &= np.abs(error) > _HOLDS * scale
         error = np.where(jumped, 0, error)
         excess, peak = ratios(error)

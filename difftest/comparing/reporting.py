@@ -76,13 +76,10 @@ def _output(found: ArrayFinding) -> Output:
 def concluded(blank: _Kind, findings: Sequence[ArrayFinding], *lines: str) -> _Kind:
     verdict = worst([x.nearness.verdict for x in findings])
     failed = [x for x in findings if x.nearness.verdict == "fail"]
-    settled = sum(x.actual.size for x in findings if x.nearness.verdict != "inconclusive")
-    total = sum(x.actual.size for x in findings)
     return replace(
         blank,
         verdict=verdict,
         failure="wrong result" if failed else None,
-        tight_fraction=settled / total if total else 1.0,
         mismatches=tuple(map(_mismatch, failed[:_MOST_MISMATCHES])),
         outputs=tuple(map(_output, findings)),
         message="\n".join(filter(None, [*lines, blank.message])),

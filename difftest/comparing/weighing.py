@@ -30,11 +30,11 @@ from .frameworks import Arguments, is_float_array, weight_types
 from .nearness import Nearness, as_f64, difference
 from .reporting import ArrayFinding, Comparison, concluded, errors_line, worst
 from .sameness import ProgramPair
-from .shaking import coarser
+from .shaking import coarser, room
 from .sides import ComparedSide
 from .widened import WideProgram
 
-_STABLE = 4
+_STABLE = 3
 """A traced candidate may have this multiple of the plain formula's noise in its types."""
 _UNSTABLE = 16
 _FEWEST_TO_SHOW_A_TYPE = 16
@@ -110,8 +110,8 @@ class Weighing:
             # The plain function's constants cannot be seen, and may have been rounded to f32.
             rounded = TracedValues(self._own.program, rounds_ops=False)
             found = [
-                weigh_result(x, rounded, n, F32, F32)
-                for x, n in zip(truths, self.order, strict=True)
+                weigh_result(x, rounded, n, F32, F32, truth)
+                for x, n, truth in zip(own, self.order, truths, strict=True)
             ]
         else:
             return None
@@ -136,18 +136,13 @@ class Weighing:
         hidden = _hidden_type(actual)
         if hidden and weigh_result(actual, self.values, n, hidden, hidden).verdict != "fail":
             return found._replace(verdict="inconclusive", reason="narrower type")
-        if isinstance(self.values, CalledValues) and found.error < 8 * found.resolution:
-            # The noise inside the plain function is only guessed, so it may be somewhat more.
-            is_local = found.wrong is not None and found.wrong.mean() < 0.01
-            if not is_local and floor.bits >= 32:
-                return found._replace(verdict="inconclusive", reason="beyond rounding")
         return found
 
     def _stability(self, actual: Array, n: int, coarsest: ElementType) -> Nearness | None:
         """None unless the candidate's formula loses far more than the plain one in its types."""
         truth, unit = self.values.exact[n], unit_roundoff(coarsest)
         error = error_against(actual, truth)
-        if not is_inexact(type_of(truth)) or error <= 4 * unit:
+        if not is_inexact(type_of(truth)) or error <= room(coarsest):
             return None
         found = weigh_result(actual, self.values, n, coarsest, coarsest)
         guess = 4 if isinstance(self.values, CalledValues) and coarsest.bits >= 32 else 1

@@ -9,7 +9,7 @@ import numpy as np
 from ...ir import Builder, Computation, Instruction, Module
 from ...ir.library import with_definitions
 from ...ir.rewrite import rewrite_module
-from ...ir.types import F64, ElementType
+from ...ir.types import BF16, F16, F64, ElementType
 from ...ir.values import checked_arguments, flatten
 from ...ref.numerics import Array, convert, native, type_of, widest
 from ...ref.precision import in_f64
@@ -38,6 +38,14 @@ def _float_types(op: Instruction) -> list[ElementType]:
     return [x.type.component for x in op.shape.leaves() if x.is_array and is_inexact(x.type)]
 
 
+def _as_cast(b: Builder, op: Instruction) -> Instruction | None:
+    """People write a reduce-precision for a round trip that the compiler must not remove."""
+    if op.opcode != "reduce-precision":
+        return None
+    kind = {(8, 7): BF16, (5, 10): F16}.get((op.attr("exponent_bits"), op.attr("mantissa_bits")))
+    return kind and b.convert(b.convert(op.operands[0], kind), op.shape.type)
+
+
 class WideProgram:
     """Raises an HloError if the reference cannot run the module."""
 
@@ -46,7 +54,7 @@ class WideProgram:
         self.profile, self.args = profile, checked_arguments(module, args)
         self.work = 0
         """What the run that gave `exact` cost, in elements."""
-        self.narrow, origins = without_calls(with_definitions(module)), []
+        self.narrow, origins = rewrite_module(without_calls(with_definitions(module)), _as_cast), []
 
         def numbered(b: Builder, op: Instruction) -> Instruction:
             origins.append(b.origin)
