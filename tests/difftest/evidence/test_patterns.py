@@ -44,8 +44,8 @@ def test_noise_has_no_pattern(reference):
         (np.s_[...], lambda x: x * 1.01),
         (np.s_[2], lambda x: x * 1.02),
         (np.s_[..., 7], lambda x: x + 0.02),
-        (np.s_[3, 5], lambda x: x[::-1]),
-        (np.s_[3, 5, 9], lambda x: x + 0.006),
+        (np.s_[3, 5], lambda x: x + np.resize([1.2e-3, -1.2e-3], 256)),
+        (np.s_[3, 5, 9], lambda x: x + 0.004),
     ],
     ids=["scale", "scale of a batch", "shifted column", "quiet row", "element of a quiet row"],
 )

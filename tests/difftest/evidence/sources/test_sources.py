@@ -1,6 +1,7 @@
 """Each source of evidence, on a fault that only it can see and on the honest twin."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import ml_dtypes
@@ -52,6 +53,14 @@ def network(element, layers=6):
     module = hlo("\n".join([*lines, ending]))
     dtype = module.entry.parameters[0].shape.type.dtype
     return module, normal(64, 32).astype(dtype), (normal(32, 32, seed=1) / 6).astype(dtype)
+
+
+def rotations():
+    """Intervals grow fivefold with each product, while the true error hardly grows."""
+    names = ["x", *(f"d{n}" for n in range(11)), "r"]
+    lines = [f"{y} = dot({x}, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}" for x, y in pairwise(names)]  # fmt: skip
+    module = hlo("\n".join(["x = f32[64,32] parameter(0)\nw = f32[32,32] parameter(1)", *lines]))
+    return module, normal(64, 32), np.linalg.qr(normal(32, 32, seed=1))[0]
 
 
 def only(original):
@@ -196,3 +205,23 @@ def test_two_modules_are_paired_by_structure_and_not_by_name():
     assert difftest.check(module("w", "v", "b, a"), *args, against=before, backend=nudged)
     wrong = difftest.check(module("w", "v", "a, b"), *args, against=before, backend="ref")
     assert (wrong.verdict, wrong.culprit) == ("fail", "r")
+
+
+def test_a_result_far_beyond_rounding_fails_though_no_bound_or_step_shows_it():
+    module, *args = rotations()
+    backend = Editing(victim="r", change=lambda r: r * 1.001, where=only(module))
+    verdict = difftest.check(module, *args, backend=backend)
+    assert (verdict.verdict, verdict.tier) == ("fail", "statistical")
+
+
+def test_a_wrong_kernel_refutes_the_result_that_it_gave():
+    module, *args = rotations()
+    kernel = hlo("x = f32[2] parameter(0)\nf = f32[2] fusion(x), kind=kLoop, calls={ p = f32[2] parameter(0)\nn = negate(p) }")  # fmt: skip
+
+    class Showing(Editing):
+        def run_observed(self, module, device_args, observe):
+            observe(kernel.entry.root, [F32([1, 2])], F32([1, 2]))
+            return self.run(module, device_args)
+
+    backend = Showing(victim="r", change=lambda r: r * 1.001, where=only(module))
+    assert difftest.check(module, *args, backend=backend).tier == "per-kernel"
