@@ -14,6 +14,8 @@ from hlocheck.ref.numerics import convert, native, type_of, widest
 KINDS = ("element", "row", "last tile", "scale", "sign", "inside its bound")
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element")
 _HAS_WIDE_BOUND = "dot convolution reduce reduce-window scatter sort select-and-scatter fft".split()
+_NO_ROOM = ("collective", "elementwise")
+"""One device cannot bound the first. The bound of the second is just what its profile allows."""
 _FACTORS = (2, 0.5, 1.1, 0.9, 32 / 31, 31 / 32, 1.01, 1.003, 1.001, 1.0001)
 
 
@@ -103,7 +105,7 @@ def draw_fault(source, module, kind):
     """Return None if the module has no instruction that suits this kind."""
     candidates = list(victims(module.entry))
     if kind == "inside its bound":
-        candidates = [op for op in candidates if RULES[op.opcode].family != "collective"]
+        candidates = [op for op in candidates if RULES[op.opcode].family not in _NO_ROOM]
         candidates = [op for op in candidates if op.opcode in _HAS_WIDE_BOUND] or candidates
     if not candidates:
         return None

@@ -17,6 +17,7 @@ from ...ir.values import flatten
 from ...ref.numerics import Array, convert, type_of, widest
 from ...ref.ops.linalg import adjoint
 from ..bounds.interval import unit_roundoff
+from .measures import norm, relative
 
 _HONEST, _ALLOWED = 16, 200
 """Unit roundoffs, times √n and times n. LAPACK's own tests allow 60 n."""
@@ -87,11 +88,10 @@ def aligned(op: Instruction, result: Any, like: Any) -> Any:
 
 
 def _apart(x: Array, y: Array, size: Array | None = None) -> float:
-    scale = float(np.abs(y if size is None else size).max(initial=0))
-    if not scale:
-        return float(np.abs(x - y).max(initial=0) != 0)
-    return float(
-        np.linalg.norm((x - y) / scale) / np.linalg.norm((y if size is None else size) / scale)
+    return (
+        relative(norm(x - y), norm(y if size is None else size))
+        if np.isfinite(x - y).all()
+        else 1.0
     )
 
 

@@ -236,6 +236,8 @@ class Noisy(Interpreter):
         if op.opcode in _PRODUCTS:
             wide = accumulator_type(element, *(x.shape.type for x in op.operands[:2]))
             return element if element.name in self.profile.narrow_dots else sum_type(op, wide)
+        if op.opcode in ("cholesky", "triangular-solve"):  # They are made of products.
+            return working_type(element)
         is_pooled = op.opcode in ("reduce", "reduce-window") and monoids(op.attr("to_apply"))
         is_wide = is_pooled and self.profile.sums_narrow_floats_in_f32
         return working_type(element) if is_wide else element

@@ -119,7 +119,9 @@ class StepJudge(IntervalInterpreter):
         narrow = [Proved("bounds", x.error, x.resolution) for x in fits.values() if x.holds]
         if len(narrow) == len(fits):
             return StepOutcome(all_of(narrow), bound, is_narrow=True)
-        if residual and residual.error <= residual.honest:
+        # In a narrow type, what a residual may honestly be would hide a wrong scale.
+        is_narrow = op.shape.is_array and op.shape.type.bits < 32
+        if residual and not is_narrow and residual.error <= residual.honest:
             return StepOutcome(Proved("rounding", residual.error, residual.honest), bound)
         if residual and op.opcode == "custom-call":
             figures = residual.error, residual.honest

@@ -81,15 +81,6 @@ def prefix(module: Module, last: Instruction) -> Module:
     return with_entry(module, without_dead_code(entry, lambda _: False))
 
 
-def takes_arguments(module: Module) -> list[bool]:
-    """For each leaf of the result, whether an argument may reach it."""
-    entry, reached = without_calls(module).entry, {}
-    for op in entry.instructions:
-        reached[op] = leafwise(op, [reached[x] for x in op.operands], any)
-        reached[op] = [x or op.opcode == "parameter" for x in reached[op]]
-    return reached[entry.root]
-
-
 def leafwise(
     op: Instruction, operands: Sequence[list[_T]], join: Callable[[list[_T]], _T]
 ) -> list[_T]:
