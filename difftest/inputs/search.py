@@ -219,23 +219,23 @@ class DrawSearch:
     def _exact(self, style: str, seed: int) -> Draw | None:
         return self._attempt(make_inputs(self.module, seed, self.devices, style), _WHOLE)
 
-    def _planned(self, rounds: int) -> Iterator[Callable[[], Draw | None]]:
+    def _planned(self, rounds: int, is_large: bool) -> Iterator[Callable[[], Draw | None]]:
         work = max(self._usual.work, 1e-9)
         exact = exact_draws(self.module, self.seed)
         yield from (
             partial(self._exact, *kind) for kind in exact[: 2 if work > _HEAVY_WORK / 8 else None]
         )
-        if work > _HEAVY_WORK:
+        if is_large or work > _HEAVY_WORK:
             yield from (partial(self._styled, style, 0) for style in ("spread", "special"))
             return
         for variant in range(max(1, min(rounds, int(rounds * _SMALL_WORK / work)))):
             yield from (partial(self._styled, style, variant) for style in EXTREME_STYLES)
 
-    def others(self, rounds: int) -> Iterator[Draw]:
+    def others(self, rounds: int, is_large: bool = False) -> Iterator[Draw]:
         """Each round has a draw in every extreme style. With none, only needed draws are given."""
         if not any(x.shape.is_array and x.shape.size for x in self._arrays):
             return
-        for make in self._planned(rounds):
+        for make in self._planned(rounds, is_large):
             if not (rounds or any(self.ledger.unmet()) or self.ledger.lifeless()):
                 return
             if (draw := make()) and (rounds or self.ledger.meets_a_need(draw)):

@@ -202,7 +202,7 @@ def check_made_up(
     rounds = _CHEAP_ROUNDS if traits_of(backend).is_cheap_to_repeat else _ROUNDS
     doubt: tuple[Verdict, DeviceArgs] | None = None
     recurrence = Recurrence()
-    for draw in search.others(0 if policy.has_tolerance else rounds):
+    for draw in search.others(0 if policy.has_tolerance else rounds, checker.is_large):
         doing(f"checking made-up inputs with {draw.description}")
         is_needed = bool(verdict) and not doubt and search.ledger.meets_a_need(draw)
         try:
