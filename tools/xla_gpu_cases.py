@@ -292,6 +292,14 @@ case(
     "u = dynamic-update-slice(p, add(multiply(corner, F), G), select(P, I, K), select(P, J, K), K)",
     "r = concatenate(u, u), dimensions={1}",
 )
+case(
+    "causal_dilated_convolution_reads_between_its_taps",
+    "{{{1, inf, 3}}}",
+    "A = f32[1,1,3] constant({{{1, inf, 2}}})",
+    "B = f32[1,1,2] constant({{{1, 1}}})",
+    "r = f32[1,1,3] convolution(A, B), window={size=2 pad=2_0 rhs_dilate=2}, "
+    "dim_labels=bf0_oi0->bf0",
+)
 
 # Crashes
 case(

@@ -19,14 +19,23 @@ TRANSFORM_ROUNDINGS = 1024
 This admits that much once, so it is an estimate and not a proved bound."""
 
 
+def has_dilated_kernel(op: Instruction) -> bool:
+    return any(w.window_dilation > 1 for w in op.attr("window") or ())
+
+
 def may_be_transformed(op: Instruction, profile: Profile) -> bool:
-    """cuDNN has these methods only for real floats, with no stride and no dilation."""
+    """cuDNN has these methods only for real floats, with no stride and no dilation.
+
+    But XLA writes a dilation out as zeros if it is the input's, or if the padding is irregular.
+    """
     if not profile.transforms_convolutions or op.opcode != "convolution":
         return False
     window = op.attr("window") or ()
+    is_regular = all(w.low == w.high >= 0 and w.base_dilation == 1 for w in window)
     return (
         all(x.shape.type.is_float and x.shape.type.bits >= 16 for x in op.operands)
-        and all(w.stride == w.base_dilation == w.window_dilation == 1 for w in window)
+        and all(w.stride == 1 for w in window)
+        and not (is_regular and has_dilated_kernel(op))
         and any(w.size > 1 for w in window)
     )
 

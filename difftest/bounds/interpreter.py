@@ -60,6 +60,8 @@ class IntervalInterpreter(Interpreter):
     profile: Profile = field(default_factory=Profile)
     most_updates: dict[Instruction, int] = field(default_factory=dict, init=False)
     """To one place, by each scatter that may take in an addend."""
+    exact_sums: dict[Instruction, float] = field(default_factory=dict, init=False)
+    """The greatest Σ|terms| that each product has summed without rounding."""
 
     @cached_property
     def flows(self) -> Flows:
@@ -90,7 +92,7 @@ class IntervalInterpreter(Interpreter):
             parts = zip(result.parts, *(x.parts for x in given), strict=True)
             real, imag = (self._with_room(op, rules, *part) for part in parts)
             return join(real, imag, result.type)
-        site = Site(self.flows, op, given, self.most_updates, self.profile)
+        site = Site(self.flows, op, given, self.most_updates, self.exact_sums, self.profile)
         for widen in rules:
             result = widen(site, result)
         return result

@@ -13,7 +13,12 @@ from ...ir.types import F16, F64, ElementType, element_type
 from ...ref.numerics import Array, accumulator_type, convert, type_of, widest
 from ...ref.ops import linalg
 from .algorithms import factor_cut, sum_type
-from .convolutions import TRANSFORM_ROUNDINGS, may_be_transformed, over_whole_images
+from .convolutions import (
+    TRANSFORM_ROUNDINGS,
+    has_dilated_kernel,
+    may_be_transformed,
+    over_whole_images,
+)
 from .elementwise import compute, converted
 from .interpreter import IntervalInterpreter, are_exact, bounds
 from .interval import (
@@ -139,6 +144,7 @@ def _bilinear(
         is_exact = (spread == 0) & (aligned < grid / (2 * exact_unit)) & (grid >= tiny)
         if not (is_exact & (error != 0)).any():
             break
+    run.exact_sums[op] = float(np.where(is_exact, size, 0).max(initial=run.exact_sums.get(op, 0)))
     error = np.where(is_exact, 0, error) + of_partial_sums(run.profile, element, summed, size)
     stored = partial_type(run.profile, element, summed)
     if _may_round_products(run, op):
@@ -165,7 +171,8 @@ def _bilinear(
     if a.may_be_infinite.any() or b.may_be_infinite.any():
         # Whether padding is multiplied by an infinite weight is up to the implementation.
         padded = op.opcode == "convolution" and b.may_be_infinite.any()
-        if may_be_transformed(op, run.profile):  # A transform spreads it over the whole image.
+        # A transform spreads it over the whole image. A dilated kernel must skip it.
+        if may_be_transformed(op, run.profile) and not has_dilated_kernel(op):
             wild = np.broadcast_to(a.may_be_infinite, x.shape).astype(float)
             padded = padded | (over_whole_images(op, wild, np.ones(y.shape)) > 0)
         total = unless(touches(a.may_be_infinite, b.may_be_infinite) | padded, total)

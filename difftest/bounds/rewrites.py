@@ -15,7 +15,7 @@ from ...ir import Instruction
 from ...ir.types import PRED
 from ...ref.numerics import Array
 from ..transform.flows import Flows
-from .interval import Interval, hull, spacing, unless, where, widened
+from .interval import Interval, hull, spacing, unless, where, widened, working_type
 from .profile import Profile
 
 SUMS = frozenset(["add", "subtract"])
@@ -30,6 +30,7 @@ class Site(NamedTuple):
     op: Instruction
     given: Sequence[Interval]
     most_updates: Mapping[Instruction, int]
+    exact_sums: Mapping[Instruction, float]
     profile: Profile
 
     @property
@@ -207,7 +208,11 @@ def products_in(op: Instruction) -> int:
 
 def summed_into(site: Site, result: Interval) -> Interval:
     """An add whose operand is a sum of products, each of which may be added to the other one."""
-    if not (terms := max(map(products_in, site.flows.producers(site.op)), default=0)):
+    producers = site.flows.producers(site.op)
+    if not (terms := max(map(products_in, producers), default=0)):
         return result
     size = site.given[0].magnitude + site.given[1].magnitude
-    return widened(result, terms * spacing(size, result.type) * (size != 0))
+    # Terms that cancel exactly by themselves still round an addend that they are summed into.
+    passing = max(site.exact_sums.get(x, 0.0) for x in producers)
+    each = spacing(size, result.type) + spacing(np.array(passing), working_type(result.type))
+    return widened(result, terms * each * (size != 0))

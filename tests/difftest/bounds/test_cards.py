@@ -194,3 +194,12 @@ def test_allowances_hold_across_an_annotation(target):
     plain = hlo("x = f32[] parameter(0)\ny = add(add(x, f32[] constant(1e4)), f32[] constant(-9999.9))")  # fmt: skip
     marked, unmarked = (result_bounds(m, [[np.array(F32(0.3))]], XLA)[0] for m in (module, plain))
     assert (marked.low, marked.high) == (unmarked.low, unmarked.high)
+
+
+def test_an_addend_is_rounded_by_terms_that_cancel_exactly():
+    module = hlo("""a = f32[1,2] parameter(0)\nb = f32[2,1] parameter(1)\nc = f32[1,1] parameter(2)
+        d = f32[1,1] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}\nr = add(d, c)""")
+    args = F32([[32, -32]]), F32([[2], [2]]), F32([[0.1]])
+    assert admits(module, args, args[2] + 64 - 64, XLA_GPU)
+    assert not admits(module, args, args[2] + 64 - 64, XLA)
+    assert not admits(module, args, args[2] * F32(1.001), XLA_GPU)
