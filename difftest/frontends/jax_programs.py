@@ -19,6 +19,11 @@ from .jax_calls import JaxCaller, host_array
 from .jax_runtime import compile_options, describe, physical, profile_name
 from .program import OwnCall, TracedProgram, summary
 
+_UNTRACEABLE = (
+    "make the function work under jax.jit on these arguments, or check each program that it runs "
+    "with `hlocheck watch -- python SCRIPT.py`"
+)
+_OTHER_PLATFORM = "use a backend whose platform has this op: `xla` for a CPU, or `xla-gpu` for CUDA"
 _ONLY_OPTIMISED = (
     "JAX has discarded the program that this function was compiled from, so the result is held to "
     "the optimised module and XLA's HLO passes are not checked; to check them too, pass the jitted "
@@ -42,11 +47,11 @@ def load(
     except HloError:
         raise
     except Exception as error:
+        lacks_lowering = "not found for platform" in str(error)
         raise UnsupportedError(
             f"JAX cannot trace and lower {jax_tracer.name_of(function)}"
             f"{f' for {platform}' if platform else ''}: {summary(error)}\n"
-            "make the function work under jax.jit on these arguments, or check each program that "
-            "it runs with `hlocheck watch -- python SCRIPT.py`"
+            f"{_OTHER_PLATFORM if lacks_lowering else _UNTRACEABLE}"
         ) from error
 
 
