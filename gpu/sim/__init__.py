@@ -8,7 +8,7 @@ from .checks.peers import Clock, peer_history
 from .counters import Counters
 from .engine.memory import Allocation, Pointer, PointerTable
 from .engine.tensor_maps import TensorMap
-from .errors import BudgetError, PtxError, PtxPlace, PtxSource, SanitizerError
+from .errors import BudgetError, PtxError, PtxPlace, PtxSource, SanitizerError, Touch
 from .launching import launch
 from .ptx.parser import parse_ptx
 from .ptx.program import PtxModule
@@ -27,6 +27,7 @@ __all__ = [
     "PtxSource",
     "SanitizerError",
     "TensorMap",
+    "Touch",
     "launch",
     "parse_ptx",
     "peer_history",

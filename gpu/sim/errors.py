@@ -21,6 +21,19 @@ class PtxPlace(NamedTuple):
         return f"{self.function} at line {self.line}, `{self.instruction}`"
 
 
+class Touch(NamedTuple):
+    """One thread's access, of those that a fault is about."""
+
+    place: PtxPlace
+    verb: str
+    block: int
+    """The block's number, with the grid's first axis counting fastest."""
+    thread: int
+    region: str
+    byte: int
+    """The offset from the start of the region."""
+
+
 class PtxError(Exception):
     """The PTX is malformed, or uses something that the simulator does not implement."""
 
@@ -29,12 +42,18 @@ class SanitizerError(Exception):
     """A kernel did something that is undefined on a GPU.
 
     `check` is `bounds`, `alignment`, `uninitialised`, `race`, `barrier`, `trap`, `hang`,
-    `discarded-read` or `launch`.
+    `discarded-read` or `launch`. `touches` has the faulty access, then any that it races with.
     """
 
-    def __init__(self, check: str, message: str, place: PtxPlace | None = None) -> None:
-        super().__init__(check, message, place)
-        self.check, self.message, self.place = check, message, place
+    def __init__(
+        self,
+        check: str,
+        message: str,
+        place: PtxPlace | None = None,
+        touches: tuple[Touch, ...] = (),
+    ) -> None:
+        super().__init__(check, message, place, touches)
+        self.check, self.message, self.place, self.touches = check, message, place, touches
 
     def __str__(self) -> str:
         return f"{self.check}: {self.message}" + (f", in {self.place}" if self.place else "")

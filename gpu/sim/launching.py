@@ -2,17 +2,21 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .budget import Budget
+from .checks.between_blocks import RaceDetector
+from .checks.block_order import may_spin
 from .checks.bounds import BoundsCheck
-from .checks.conflicts import RaceDetector
+from .checks.fused_sums import without_fused_sums
 from .checks.peers import Clock, check_peers
 from .checks.races import RaceCheck
-from .checks.stray_reads import StrayReads, tolerating
+from .checks.spinning import SpinWatch
+from .checks.stray_reads import SavedMemory, StrayReads, tolerating
 from .checks.uninitialised import UninitialisedCheck
 from .counters import Counters, Profiler
 from .engine.events import LaunchEnd
@@ -37,6 +41,7 @@ _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227
 """The most shared memory that a block can opt in to, from each compute capability on."""
 
 Argument = Pointer | PointerTable | TensorMap | np.generic | bytes
+_Listener = Callable[[SanitizerError], None]
 
 
 def _refusal(message: str) -> SanitizerError:
@@ -49,7 +54,7 @@ def _three(extent: int | Sequence[int]) -> tuple[int, int, int]:
 
 
 def _bind(
-    kernel: Function, arguments: Sequence[Argument]
+    kernel: Function, arguments: Sequence[Argument], names: Sequence[str]
 ) -> tuple[dict[int, MemoryRegion], dict[str, Any]]:
     regions: dict[int, MemoryRegion] = {}
 
@@ -75,10 +80,11 @@ def _bind(
         )
     parameters = {}
     for n, (parameter, argument) in enumerate(zip(kernel.parameters, arguments, strict=True)):
+        name = names[n] if n < len(names) else f"argument {n}"
         if isinstance(argument, TensorMap):
-            argument = argument.encoded(place(argument.pointer, f"argument {n}"))
+            argument = argument.encoded(place(argument.pointer, name))
         elif isinstance(argument, Pointer | PointerTable):
-            argument = np.uint64(address(argument, f"argument {n}"))
+            argument = np.uint64(address(argument, name))
         value = argument.tobytes() if isinstance(argument, np.generic) else argument
         if len(value) != parameter.size:
             raise SanitizerError(
@@ -100,15 +106,26 @@ def _bind(
 class _CheckedRun:
     """One run of a launch, with the checks subscribed to each batch of its blocks."""
 
-    def __init__(self, state: LaunchState, profile: bool, strays: StrayReads | None) -> None:
+    def __init__(
+        self,
+        state: LaunchState,
+        profile: bool,
+        strays: StrayReads | None,
+        unfenced: _Listener | None,
+    ) -> None:
+        self.unfenced = unfenced
         self.state, self.strays, self.counters = state, strays, Counters()
-        self.races = RaceDetector([region for region in state.regions.values() if region.watched])
+        self.races = RaceDetector(state.kernel, [x for x in state.regions.values() if x.watched])
         self.profiler = Profiler(self.counters) if profile else None
 
-    def _blocks(self, blocks: range, clock: Clock | None) -> Iterator[None]:
+    def _blocks(
+        self, blocks: range, clock: Clock | None, spins: SpinWatch | None = None
+    ) -> Iterator[None]:
         t = Threads(self.state, blocks)
+        if spins:
+            spins.watch(t)
         BoundsCheck(t, self.strays)
-        RaceCheck(t, self.races, has_peers=clock is not None)
+        RaceCheck(t, self.races, clock is not None, self.unfenced)
         UninitialisedCheck(t, self.strays)
         if clock:
             check_peers(t, clock)
@@ -119,7 +136,29 @@ class _CheckedRun:
         self.counters.thread_instructions += t.thread_instructions
         t.emit(LaunchEnd())
 
-    def in_chunks(self) -> None:
+    def alone(self) -> None:
+        try:
+            if may_spin(self.state.kernel):
+                self._in_turns()
+            else:
+                self._in_chunks()
+        except SanitizerError as error:
+            self.races.finish(error)
+        self.races.finish()
+
+    def _in_turns(self) -> None:
+        """Each cluster runs until it ends or spins, so that the one that it waits for can run."""
+        size, spins = math.prod(self.state.cluster), SpinWatch()
+        firsts = range(0, math.prod(self.state.grid), size)
+        running = deque(self._blocks(range(n, n + size), None, spins) for n in firsts)
+        while running:
+            if next(running[0], "done") == "done":
+                running.popleft()
+            else:
+                running.rotate(-1)
+                spins.require_progress(len(running))
+
+    def _in_chunks(self) -> None:
         state = self.state
         blocks, size = math.prod(state.grid), math.prod(state.cluster)
         step = size * max(1, CHUNK_THREADS // (size * math.prod(state.block)))
@@ -145,6 +184,7 @@ class _CheckedRun:
             running.remove(chosen)
             if next(chosen, "done") != "done":
                 running.append(chosen)
+        self.races.finish()
         for finished in clocks:
             clock.learn(finished)
 
@@ -199,7 +239,10 @@ def launch(
     pause: Callable[[], None] = lambda: None,
     schedule: random.Random | None = None,
     variables: dict[str, Allocation] | None = None,
-    discarded: Callable[[SanitizerError], None] | None = None,
+    discarded: _Listener | None = None,
+    is_hand_written: bool = False,
+    unfenced: _Listener | None = None,
+    names: Sequence[str] = (),
     approximation_seed: int | None = None,
 ) -> Counters:
     """Run a kernel to its end, with `shared_bytes` of dynamic shared memory for each block.
@@ -214,7 +257,11 @@ def launch(
     documented error. Without it they round correctly.
 
     With `discarded`, a read of garbage is an error only if it changes a result, and one that is out
-    of bounds but changes nothing is passed to that function.
+    of bounds but changes nothing is passed to that function. If the kernel `is_hand_written`, every
+    read outside a buffer is an error, and so is storing what came from unwritten memory.
+
+    With `unfenced`, a missing proxy fence for shared memory is passed to that function, and is no
+    error. `names` are what messages call the arguments.
     """
     kernel = module.functions.get(name)
     if kernel is None or not kernel.is_kernel:
@@ -223,7 +270,7 @@ def launch(
     cluster = _three(cluster or kernel.required_cluster or 1)
     _require_launchable(kernel, grid, block, shared_bytes)
     _require_clusters(kernel, grid, cluster)
-    regions, parameters = _bind(kernel, arguments)
+    regions, parameters = _bind(kernel, arguments, names)
     variables, limits = (
         {} if variables is None else variables,
         (max_steps, shared_bytes, budget or Budget()),
@@ -233,14 +280,30 @@ def launch(
     runs: list[_CheckedRun] = []
 
     def run(strays: StrayReads | None = None) -> _CheckedRun:
-        runs.append(_CheckedRun(state, profile, strays))
+        runs.append(_CheckedRun(state, profile, strays, unfenced))
         return runs[-1]
+
+    def run_alone(before: SavedMemory | None) -> None:
+        if before is None or not (discarded or is_hand_written):
+            run().alone()
+        elif (found := tolerating(lambda s: run(s).alone(), before, is_hand_written)) and discarded:
+            discarded(found)
 
     with np.errstate(all="ignore"):
         if clock and any(region.allocation.shared_with_peers for region in regions.values()):
             run().beside_peers(clock, pause, schedule)
-        elif discarded is None:
-            run().in_chunks()
-        elif found := tolerating(lambda s: run(s).in_chunks(), [*regions.values()], variables):
-            discarded(found)
+            return runs[0].counters
+        unfused = without_fused_sums(kernel)
+        may_repeat = discarded or is_hand_written or unfused
+        before = SavedMemory([*regions.values()], variables) if may_repeat else None
+        try:
+            run_alone(before)
+        except SanitizerError as error:
+            if not (before and unfused and [x.verb for x in error.touches] == ["writes"] * 2):
+                raise
+            # The stores differ. That is harmless if they are equal once no sum is fused.
+            before.restore()
+            runs.clear()
+            state.kernel = unfused
+            run_alone(before)
     return runs[0].counters

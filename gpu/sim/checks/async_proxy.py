@@ -4,7 +4,7 @@ It may touch its memory at any time from its start until a thread has waited for
 memory by another path than threads do, and sees their stores only after a `fence.proxy.async`.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -71,8 +71,11 @@ def _overlaps(
 
 
 class AsyncProxy:
-    def __init__(self, t: Threads, clocks: WarpClocks) -> None:
-        self._clocks = clocks
+    def __init__(
+        self, t: Threads, clocks: WarpClocks, excuse: Callable[[SanitizerError], None] | None
+    ) -> None:
+        """`excuse` is told of a missing fence for shared memory, which is then no fault."""
+        self._clocks, self._excuse = clocks, excuse
         self._in_flight: list[_Outstanding] = []
         self._unfenced: list[_Outstanding] = []
         t.subscribe(ProxyFence, self._fence)
@@ -81,17 +84,23 @@ class AsyncProxy:
     def check(self, t: Threads, event: MemoryAccess, access: LoggedAccess) -> None:
         """This must see every access to memory that can change."""
 
-        def race(row: int, rest: str) -> SanitizerError:
-            agent = t.describe(access.threads[row])
-            return SanitizerError("race", f"{agent} {VERBS[access.kind]} {access.byte(row)}{rest}")
+        def race(row: int, other: _Outstanding, rest: str) -> SanitizerError:
+            own, distances = access.touch(row), np.abs(other.access.offsets - access.offsets[row])
+            message = f"{t.describe(access.threads[row])} {own.verb} {access.byte(row)}{rest}"
+            touches = own, other.access.touch(int(distances.argmin()))
+            return SanitizerError("race", message, own.place, touches)
 
         manner = event.manner
         for other, row in _overlaps(t, event, self._in_flight):
             verb = VERBS[other.access.kind]
-            raise race(row, f", which {other} still {verb}: nothing has waited for it")
+            raise race(row, other, f", which {other} still {verb}: nothing has waited for it")
         if access.moment == START and access.statement.name in ("cp", "wgmma", "tcgen05"):
             for store, row in _overlaps(t, event, self._unfenced):
-                raise race(row, f" in the background, with no fence.proxy.async since {store}")
+                rest = f" in the background, with no fence.proxy.async since {store}"
+                if not self._excuse or access.region.space != "shared":
+                    raise race(row, store, rest)
+                self._excuse(race(row, store, rest))
+                self._unfenced = [x for x in self._unfenced if x is not store]
         # The address that `tcgen05.alloc` stores has arrived by the time that a thread can load it.
         needs_fence = (
             manner.kind != READ and not manner.is_opaque and "alloc" not in access.statement.parts

@@ -51,6 +51,17 @@ def ordering_of(statement: Statement, access: MemoryAccess) -> str | None:
     return access.manner.ordering or ("relaxed" if is_seed else None)
 
 
+def is_guessed_update(statement: Statement) -> bool:
+    """Whether it is a seed, or a swap that has one. Its loop waits for no other thread."""
+    seeds = _seeds(statement.function)[0]
+    is_update = statement.name == "atom" and statement.parts & _FORGIVING
+    return any(
+        seed.operands[1] == statement.operands[1] and not seed.parts & {"volatile", "acquire"}
+        for seed in seeds
+        if is_update or seed is statement
+    )
+
+
 def inserts_bits(statement: Statement) -> bool:
     """Such a loop may start from a word that holds nothing."""
     return statement in _seeds(statement.function)[1]

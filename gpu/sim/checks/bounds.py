@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..engine.arithmetic.floats import Array
-from ..engine.events import AT_ONCE, ATOMIC, READ, MemoryAccess, StrayAccess
+from ..engine.events import AT_ONCE, ATOMIC, READ, VERBS, MemoryAccess, StrayAccess
 from ..engine.state import Threads
-from ..errors import SanitizerError
+from ..errors import SanitizerError, Touch
 from .atomic_seeds import ordering_of
 from .stray_reads import Stray, StrayReads
 
@@ -14,12 +14,15 @@ def _error(
     t: Threads, check: str, access: MemoryAccess, places: Array, rows: Array
 ) -> SanitizerError:
     region, row = access.region, rows.argmax()
+    thread, verb = access.threads[row], VERBS[access.manner.kind]
+    agent = int(t.blocks[thread]), int(t.rank[thread])
     return SanitizerError(
         check,
         f"{t.describe(access.threads[row])} {'reads' if access.manner.kind == READ else 'writes'} "
         f"{access.width} bytes at offset {places[row]} of {region.name}, "
         f"which has {region.size}{'' if region.writable else ' and is read-only'}",
         t.statement.place,
+        (Touch(t.statement.place, verb, *agent, region.name, int(places[row])),),
     )
 
 
@@ -49,7 +52,13 @@ class BoundsCheck:
         if not leaving.any():
             return
         is_plain_load = access.values is not None and manner.moment == AT_ONCE
-        if not (self._strays and is_plain_load) or (access.offsets % access.width).any():
+        may_stray = self._strays and not (
+            self._strays.is_strict and access.region.space == "global"
+        )
+        if (
+            not (self._strays and may_stray and is_plain_load)
+            or (access.offsets % access.width).any()
+        ):
             raise _error(t, "bounds", access, places, leaving)
         outside = (places < 0) | (places >= size)
         for kind, rows in ((Stray.OVERHANG, leaving & ~outside), (Stray.OUTSIDE, outside)):

@@ -27,8 +27,10 @@ class Stray(Enum):
 
 
 class StrayReads:
-    def __init__(self, kind: Stray | None = None, byte: int = 0) -> None:
-        self._kind, self._byte = kind, byte
+    """If `is_strict`, no load may leave a buffer, and garbage may not reach memory."""
+
+    def __init__(self, is_strict: bool, kind: Stray | None = None, byte: int = 0) -> None:
+        self.is_strict, self._kind, self._byte = is_strict, kind, byte
         self.first: dict[Stray, SanitizerError] = {}
 
     def garbage(self, kind: Stray, error: Callable[[], SanitizerError]) -> int:
@@ -37,23 +39,37 @@ class StrayReads:
         return self._byte if kind is self._kind else 0
 
 
+class SavedMemory:
+    """What a launch may change, as it is now, so that the launch can run again."""
+
+    def __init__(self, regions: list[MemoryRegion], variables: dict[str, Allocation]) -> None:
+        self._spans = [
+            (r.allocation, slice(r.start, r.start + r.size)) for r in regions if r.writable
+        ]
+        self._variables, self._saved_variables = variables, deepcopy(variables)
+        self._saved = self.contents()
+
+    def contents(self) -> list[tuple[Array, Array]]:
+        return [(x.data[span].copy(), x.written[span].copy()) for x, span in self._spans]
+
+    def put(self, contents: list[tuple[Array, Array]]) -> None:
+        for (memory, span), (data, written) in zip(self._spans, contents, strict=True):
+            memory.data[span], memory.written[span] = data, written
+
+    def restore(self) -> None:
+        self.put(self._saved)
+        self._variables.clear()
+        self._variables.update(deepcopy(self._saved_variables))
+
+
 def tolerating(
-    run: Callable[[StrayReads], None], regions: list[MemoryRegion], variables: dict[str, Allocation]
+    run: Callable[[StrayReads], None], before: SavedMemory, is_strict: bool
 ) -> SanitizerError | None:
     """Raises for a stray read that changes a result. Returns a discarded read out of bounds.
 
-    What is computed from global memory that holds nothing is left holding nothing.
+    Unless `is_strict`, what is computed from unwritten global memory counts as unwritten too.
     """
-    spans = [(r.allocation, slice(r.start, r.start + r.size)) for r in regions if r.writable]
-
-    def contents() -> list[tuple[Array, Array]]:
-        return [(memory.data[span].copy(), memory.written[span].copy()) for memory, span in spans]
-
-    def restore(saved: list[tuple[Array, Array]]) -> None:
-        for (memory, span), (data, written) in zip(spans, saved, strict=True):
-            memory.data[span], memory.written[span] = data, written
-
-    before, variables_before, strays = contents(), deepcopy(variables), StrayReads()
+    strays, contents = StrayReads(is_strict), before.contents
     try:
         run(strays)
     except SanitizerError as error:
@@ -67,20 +83,18 @@ def tolerating(
     defined = [written.copy() for _, written in after]
     for kind, error in strays.first.items():
         for byte in _GARBAGE:
-            restore(before)
-            variables.clear()
-            variables.update(deepcopy(variables_before))
+            before.restore()
             try:
-                run(StrayReads(kind, byte))
+                run(StrayReads(is_strict, kind, byte))
             except SanitizerError:
                 raise error from None
             for kept, (data, written), other in zip(defined, after, contents(), strict=True):
                 differs = (written != other[1]) | (written & (data != other[0]))
-                if kind is not Stray.UNSET_GLOBAL and np.any(differs):
+                if (is_strict or kind is not Stray.UNSET_GLOBAL) and np.any(differs):
                     raise error
                 kept &= ~differs
-    restore([(data, kept) for (data, _), kept in zip(after, defined, strict=True)])
+    before.put([(data, kept) for (data, _), kept in zip(after, defined, strict=True)])
     if outside := strays.first.get(Stray.OUTSIDE):
         message = f"{outside.message}, and discards the value"
-        return SanitizerError("discarded-read", message, outside.place)
+        return SanitizerError("discarded-read", message, outside.place, outside.touches)
     return None

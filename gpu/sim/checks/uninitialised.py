@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..engine.events import ISSUE, LANDING, READ, WRITE, MemoryAccess
+from ..engine.events import ISSUE, LANDING, READ, VERBS, WRITE, MemoryAccess
 from ..engine.state import Threads
-from ..errors import SanitizerError
+from ..errors import SanitizerError, Touch
 from ..ptx.forms import U8
 from .atomic_seeds import inserts_bits
 from .stray_reads import Stray, StrayReads
@@ -57,7 +57,10 @@ class UninitialisedCheck:
             )
             if any(copy.access.region is region for copy in t.copies):
                 message += " (or a cp.async that has not been waited for)"
-            return SanitizerError("uninitialised", message, t.statement.place)
+            thread, place = access.threads[row], t.statement.place
+            agent, byte = (int(t.blocks[thread]), int(t.rank[thread])), int(places[row, column])
+            touch = Touch(place, VERBS[access.manner.kind], *agent, region.name, byte)
+            return SanitizerError("uninitialised", message, place, (touch,))
 
         if not missing.any():
             return

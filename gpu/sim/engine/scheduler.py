@@ -41,7 +41,8 @@ class Execution:
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise PtxError(f"the operands do not fit ({error!r}), in {self._place()}") from error
         except SanitizerError as error:
-            raise SanitizerError(error.check, error.message, error.place or self._place()) from None
+            place = error.place or self._place()
+            raise SanitizerError(error.check, error.message, place, error.touches) from None
 
     def _place(self) -> PtxPlace:
         return self.function.statements[self.pc].place
