@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from .bounds import Profile
     from .comparing.reporting import Comparison
     from .generate import Example, arguments, element_types, modules, mutants, shapes
+    from .kernels.records import KernelError
+    from .kernels.session import simulate
     from .oracle.verdict import Output, Verdict
 
 __all__ = [
     "Backend",
     "Comparison",
     "Example",
+    "KernelError",
     "Numerics",
     "Output",
     "Profile",
@@ -34,6 +37,7 @@ __all__ = [
     "numerics",
     "reduce",
     "shapes",
+    "simulate",
 ]
 
 _HOMES = {
@@ -42,6 +46,8 @@ _HOMES = {
     "Numerics": "accuracy.analysis",
     **dict.fromkeys(["Backend", "get_backend"], "backends"),
     "Traits": "backends.base",
+    "KernelError": "kernels.records",
+    "simulate": "kernels.session",
     "Profile": "bounds",
     **dict.fromkeys("Example arguments element_types modules mutants shapes".split(), "generate"),
     **dict.fromkeys(["Output", "Verdict"], "oracle.verdict"),

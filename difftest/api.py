@@ -12,7 +12,7 @@ from .accuracy.subject import numerics_of
 from .backends import Backend, get_backend
 from .backends.base import traits_of
 from .bounds import Profile
-from .comparing.comparison import ComparisonSettings, compared
+from .comparing.comparison import ComparisonSettings
 from .comparing.eager import reconsidered
 from .comparing.reporting import Comparison
 from .evidence.policy import Policy
@@ -21,6 +21,7 @@ from .generate.example import Example
 from .inputs.arguments import default_devices
 from .judging import judge
 from .judging.programs import backend_for, judge_program, judge_result
+from .kernels.comparisons import compared_with_kernels
 from .oracle.verdict import Verdict
 from .reducer.predicates import reduce_failure
 from .transform.runs import DeviceArgs, Run
@@ -113,13 +114,15 @@ def compare(
     The two may differ in framework and in float type, and the candidate may be any callable. With
     `grad`, their gradients are compared too, for cotangents drawn from `seed`. With a backend, the
     candidate is compiled there and is not called. `rtol` and `atol` are for a candidate that is
-    meant as an approximation. Any further option goes to the backend.
+    meant as an approximation. Where there is no GPU, or with `target`, the candidate's Triton
+    kernels run on the simulator. Any further option goes to the backend.
     """
     if backend == "command" and profile is not None:
         options["profile"] = profile
+    target = None if backend else options.pop("target", None)
     executor = get_backend(backend or "xla", **options) if backend or options else None
     settings = ComparisonSettings(Policy(strict, rtol, atol, repeat), executor, profile, grad, seed)
-    return compared(candidate, plain, (args, dict(kwargs or {})), settings)
+    return compared_with_kernels(candidate, plain, (args, dict(kwargs or {})), settings, target)
 
 
 def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:

@@ -34,6 +34,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(f"hlo_{name}", text, type="linelist")
     text = "Judge each distinct JAX program that the tests run."
     group.addoption("--hlocheck", action="store_true", help=text)
+    text = "Run the tests' Triton kernels on the simulator, with its checks."
+    group.addoption("--hlocheck-sanitize", action="store_true", help=text)
+    text = "The card that --hlocheck-sanitize compiles for.  [default: H100]"
+    group.addoption("--hlocheck-target", metavar="CARD", help=text)
     for name, (kind, text) in _WATCH_OPTIONS.items():
         group.addoption(f"--hlocheck-{name}", type=kind, metavar=name.upper(), help=text)
 
@@ -46,6 +50,14 @@ def _options(config: pytest.Config) -> dict[str, Any]:
     from .backends.options import parse_options
 
     return parse_options(_setting(config, "option"))
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may already ask for the GPU."""
+    if early_config.known_args_namespace.hlocheck_sanitize:
+        from .kernels.pytest_hooks import SanitizePlugin
+
+        early_config.pluginmanager.register(SanitizePlugin(early_config))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -16,7 +16,7 @@ LAYOUT = {
     "gpu": """sim devices runtime targets.py options.py custom_calls.py analysis codegen schemes
         lower emit fusion passes spmd planning program.py __init__.py""".split(),
     "difftest": """transform inputs frontends bounds process backends evidence oracle blame judging
-        comparing generate reducer findings report
+        comparing kernels generate reducer findings report
         accuracy campaign bench watch api.py cli pytest_plugin.py __init__.py""".split(),
 }
 

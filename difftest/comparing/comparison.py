@@ -1,15 +1,17 @@
 """The course of a comparison: load both programs, run the candidate, and weigh what it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ...ir import ExecutionError, InputError, LimitError, UnsupportedError
 from ...ir.readers.mlir import imported
+from ...ir.types import ElementType
 from ...ir.values import flatten
 from ...ref.numerics import Array, native
 from ..backends.base import Backend, origin_of, traits_of
@@ -43,6 +45,10 @@ class ComparisonSettings:
     """What the candidate's device may do with floating point, where that is not known."""
     grad: bool = False
     seed: int = 0
+    other_calls: Callable[[], Iterable[None]] = tuple
+    """Yields once for each other way in which the candidate may run, having set that way up."""
+    hidden_type: Callable[[], ElementType | None] = lambda: None
+    """Gives a type that the candidate was seen to compute in, though it has no trace."""
 
 
 def _listed(names: list[str]) -> str:
@@ -145,10 +151,11 @@ def _runs(
 ) -> Iterator[tuple[Comparison, list[Array] | None, Any]]:
     """Each real run: a verdict to fill in, the results if any, and the judge of that run."""
     repeats, program = range(settings.policy.repeat or 1), side.program
-    for n in repeats if side.results is not None else ():
+    calls = chain(repeats, settings.other_calls()) if side.results is not None else ()
+    for n, _ in enumerate(calls):
         again = call(side.function, side.framework, side.given) if n else None
         results = [again[name] for name in side.names] if again else side.results
-        yield replace(_blank(side), runs=n + 1), results, None
+        yield replace(_blank(side), runs=n + 1 if n in repeats else 1), results, None
     for backend, runs_module in _backends(side, settings):
         assert program is not None and program.args is not None
         own_judge = partial(
@@ -174,7 +181,9 @@ def _weighed(
     candidate: ComparedSide, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
     order = matching_order(candidate.names, plain.names) or []
-    weighing = Weighing(candidate, plain, order, given, _profile(candidate, settings))
+    weighing = Weighing(
+        candidate, plain, order, given, _profile(candidate, settings), settings.hidden_type()
+    )
     found: list[Comparison] = []
     seen: list[list[bytes]] = []
     for blank, results, own_judge in _runs(candidate, settings):

@@ -72,7 +72,9 @@ class Weighing:
         order: Sequence[int],
         given: Arguments,
         profile: Profile,
+        seen_type: ElementType | None = None,
     ) -> None:
+        self._seen_type = seen_type or F64
         self.candidate, self.plain, self.order = candidate, plain, order
         arrays = [as_numpy(x) for x in leaves_by_path(given).values() if is_float_array(x)]
         self._are_finite = not any(np.isnan(x).any() for x in arrays)
@@ -123,7 +125,7 @@ class Weighing:
         arrays = [x for x in leaves_by_path(self.candidate.given).values() if is_float_array(x)]
         dtypes = [*(as_numpy(x).dtype for x in arrays), *weight_types(self.candidate.function)]
         types = [x.component for x in map(element_type, [*dtypes, actual.dtype]) if is_inexact(x)]
-        return max([F64, *(x for x in types if x.bits >= 16)], key=unit_roundoff)
+        return max([self._seen_type, *(x for x in types if x.bits >= 16)], key=unit_roundoff)
 
     @np.errstate(all="ignore")
     def _as_opaque(self, actual: Array, n: int) -> Nearness:

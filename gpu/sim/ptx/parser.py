@@ -19,6 +19,7 @@ _FUNCTION = re.compile(
     r"\s*(?:\.(?:visible|weak|extern)\s+)*\.(entry|func)\s*(?:\(([^()]*)\))?\s*([\w$]+)\s*"
     r"(?:\(([^()]*)\))?([^{;]*)([{;])"
 )
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"(.*?)"', re.M)
 _ITEM = re.compile(
     r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.loc\s(.*)|(?:@(!?[%\w$]+)\s+)?([^\s;{]+)\s*([^;]*);)"
@@ -165,7 +166,9 @@ def _line_breaks(found: re.Match[str]) -> str:
 
 
 def parse_ptx(source: str) -> PtxModule:
-    text = _COMMENT.sub(_line_breaks if "/*" in source else "", source)
+    # LLVM numbers the lines of inline assembly as if they were further lines of the source.
+    text = _INLINE_ASSEMBLY.sub(lambda found: re.sub(r"\.loc\s.*", "", found[0]), source)
+    text = _COMMENT.sub(_line_breaks if "/*" in source else "", text)
     text = _DEBUG_SECTION.sub(_line_breaks, _LINE_DIRECTIVE.sub("", text)).rstrip("\0 \t\r\n")
     if re.search(r"^\.address_size\s+32", source, re.M):
         raise PtxError("the simulator does not implement 32-bit addresses")

@@ -1,0 +1,1 @@
+"""Runs hand-written Triton kernels on the PTX simulator, with no GPU."""
