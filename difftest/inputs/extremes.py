@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir import ElementType, Shape
 from ...ir.types import BF16, F16, F32, PRED
-from ...ref.numerics import Array, convert, make_complex, native, type_of, widest
+from ...ref.numerics import Array, convert, native, type_of, widest
 from .arguments import made_up_array
 from .ranges import ValueRange
 from .roles import Role
@@ -25,6 +25,7 @@ EXTREME_STYLES = {
 }
 NON_FINITE_STYLES = ("special", "infinite")
 _LONG_LOOPS = (19, 21, 27, 35)
+_MOST_AT_ONCE = 1 << 20
 _FLOATS = (BF16, F16, F32)
 Generator = np.random.Generator
 
@@ -135,7 +136,7 @@ def _with_non_finite(generator: Generator, x: Array, style: str) -> Array:
 
 def _reals(generator: Generator, array: ArgumentArray, style: str, variant: int, x: Array) -> Array:
     """`x` has ordinary values, which the result may keep in part."""
-    info, dims = array.shape.type.finfo, array.shape.dims
+    info, dims = array.shape.type.finfo, x.shape
     if style == "spread":
         return x * (generator.uniform(2, 12) if variant else 6)
     if style in ("tiny", "huge"):
@@ -187,11 +188,15 @@ def styled(generator: Generator, array: ArgumentArray, style: str, variant: int)
     may_stay = variant or (style in NON_FINITE_STYLES and array.shape.is_scalar)
     if may_stay and generator.random() < 0.35:
         return ordinary
-    x = np.array(widest(ordinary))
-    if element.is_complex:
-        parts = (_reals(generator, array, style, variant, np.array(p)) for p in (x.real, x.imag))
-        return make_complex(*(_in_type(part, element.component) for part in parts))
-    return _in_type(_reals(generator, array, style, variant, x), element)
+    # Working in pieces keeps the copies in f64 small.
+    values = np.array(ordinary).reshape(-1)
+    del ordinary
+    for start in range(0, values.size, _MOST_AT_ONCE):
+        piece = values[start : start + _MOST_AT_ONCE]
+        for part in (piece.real, piece.imag) if element.is_complex else (piece,):
+            reals = _reals(generator, array, style, variant, np.array(widest(part)))
+            part[...] = _in_type(reals, element.component)
+    return values.reshape(array.shape.dims)
 
 
 @np.errstate(all="ignore")

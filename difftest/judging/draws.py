@@ -162,7 +162,10 @@ class _Checker:
         policy = replace(self.policy, repeat=1, blame=Blame.BRIEF)
         # A large module's bounds are worked out only where they help, and only at full effort.
         effort = policy.effort if self.is_large else min(policy.effort, Effort.QUICK)
-        verdict = self._later(draw, replace(policy, effort=effort))
+        if verdict := self._later(draw, replace(policy, effort=effort, blame=Blame.NONE)):
+            return verdict  # A pass needs no explanation, which can cost more than the check.
+        first, verdict = verdict, self._later(draw, replace(policy, effort=effort))
+        verdict = first if first.failure and not verdict.failure else verdict
         if verdict.failure or _is_off(verdict, draw):
             again = self._later(draw, self.policy if verdict.failure else policy)
             return verdict if verdict.failure and not again.failure else again
