@@ -97,6 +97,7 @@ class _Signature:
             xla_platform=None if client.platform == "tpu" else client.platform,
             is_one_compilation=not op_by_op,
             is_cheap_to_repeat=not (op_by_op or has_effects),
+            runs_op_by_op=op_by_op,
         )
 
     def program(self, options: Any, *calls: OwnCall) -> TracedProgram:

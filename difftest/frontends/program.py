@@ -31,6 +31,8 @@ class OwnCall:
     is_one_compilation: bool = False
     """XLA compiles the call as one program, so a worker process can try it first for a crash."""
     is_cheap_to_repeat: bool = False
+    runs_op_by_op: bool = False
+    """Its result may then differ from that of a compiled copy without either being wrong."""
     caveat: str = ""
     """What a verdict other than a pass must say, where the call does not run the module itself."""
 
