@@ -1,6 +1,6 @@
 """Says in words why an array has no proof, and what to try."""
 
-from ..evidence.noise import careful
+from ..evidence.noise import with_precise_sums
 from ..evidence.observation import Observation, ResultArray
 from ..evidence.outcomes import Unknown
 from ..oracle.check import Check
@@ -60,7 +60,7 @@ def _of_whole(run: Observation, array: ResultArray, unknown: Unknown) -> str:
     lacks_room = run.expected.lacks_room
     lack = "gave another result" if run.has_steps else "could not be judged"
     copy = f"A copy that returns every value {lack}{': ' * bool(lacks_room)}{lacks_room}"
-    noise = array.pick(run.expected.spreads(careful(run.expected.profile))).noise
+    noise = array.pick(run.expected.spreads(with_precise_sums(run.expected.profile))).noise
     if unknown.reason == "beyond rounding":
         how = "its error has a pattern that rounding does not make, such as a wrong row or scale"
         if unknown.error > unknown.resolution and noise:

@@ -31,7 +31,7 @@ from ..process.progress import doing
 from ..transform.runs import DeviceArgs
 from ..transform.surgery import without_calls
 from .freedoms import freedoms
-from .noise import Noisy
+from .noise import NoisyInterpreter
 from .outcomes import Tier
 from .policy import THOROUGH, Policy
 from .room import bytes_for_intervals, require_room
@@ -223,7 +223,9 @@ class Expectation:
         for number in range(count):
             doing(f"estimating rounding: run {number + 1} of {count}")
             with suppress(ExecutionError), limits(max_loop_trips=trips):
-                results = on_devices(self.module, self.device_args, Noisy, number=number, **options)
+                results = on_devices(
+                    self.module, self.device_args, NoisyInterpreter, number=number, **options
+                )
                 _add(spreads, results, may_overflow=gain > 1)
                 del results
         return self._spreads.setdefault(key, spreads)

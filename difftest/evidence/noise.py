@@ -43,9 +43,9 @@ from ..bounds.tensor_cores import Truncation, least_normal, truncation_of
 from ..transform.flows import Flows, flows_of
 from .identities import aligned, has_free_signs, routine_of
 
-LOUD = 8
+WORST_CASE_GAIN = 8
 """The gain of the runs that ask what rounding could possibly do, and not what it usually does."""
-FIRM = 4
+RANGE_GAIN = 4
 """The gain of runs that stay just short of that: one value still errs alike in all its uses."""
 
 _FLIP_GAIN = 16
@@ -59,7 +59,7 @@ _TRUNCATING = (1.0, 0.0, 0.5, 0.75, 0.25, 1.25, 0.125, 0.625)
 _WINDOWS = ("reduce-window", "select-and-scatter")
 
 
-def careful(profile: Profile) -> Profile:
+def with_precise_sums(profile: Profile) -> Profile:
     """Without the liberties that a backend takes only now and then, and that cost many digits."""
     return replace(
         profile,
@@ -96,7 +96,7 @@ def _lowest_bits(x: Array) -> Array:
 
 
 @dataclass
-class Noisy(Interpreter):
+class NoisyInterpreter(Interpreter):
     profile: Profile = field(default_factory=Profile)
     number: int = 0
     gain: float = 1
@@ -116,7 +116,7 @@ class Noisy(Interpreter):
         """Uniform in ±1. As in real rounding, one op on one value errs alike wherever it stands,
         so that what is worked out twice still compares equal. Loud runs break such ties too.
         """
-        if self.gain >= LOUD:
+        if self.gain >= WORST_CASE_GAIN:
             return self._generator.random(x.shape, np.float32) * 2 - 1
         h = np.atleast_1d(_lowest_bits(x)) ^ np.uint32(zlib.crc32(f"{self.number}{salt}".encode()))
         if by_place:
@@ -162,7 +162,7 @@ class Noisy(Interpreter):
 
     def _elementwise(self, op: Instruction, operands: Sequence[Any]) -> Any:
         element, profile = op.shape.type, self.profile
-        may_differ = self.gain >= LOUD and not profile.rounds_each_op
+        may_differ = self.gain >= WORST_CASE_GAIN and not profile.rounds_each_op
         if may_differ and op.opcode in ("add", "subtract", "compare"):
             # Each user may work its operand out afresh, with other excess precision.
             pairs = zip(op.operands, operands, strict=True)
@@ -257,7 +257,7 @@ class Noisy(Interpreter):
         if profile.partial_sums and op.shape.type.is_float:
             share += unit_roundoff(op.shape.type)
         # Equal terms all round the same way.
-        return share + steps / 4 * unit / self.gain * (self.gain >= LOUD)
+        return share + steps / 4 * unit / self.gain * (self.gain >= WORST_CASE_GAIN)
 
     def _truncation(self, op: Instruction) -> Truncation | None:
         """Tensor cores take f32 factors only if they may cut them, or if they were fp8."""

@@ -15,7 +15,7 @@ from ..bounds.interval import BrokenPromiseError
 from .compare import Mismatch, mismatches_in, same_bits
 from .expectation import Expectation
 from .measures import error_of
-from .noise import careful
+from .noise import with_precise_sums
 from .nonfinite import NonFinite
 from .partitioned import Partitioned
 from .policy import Blame
@@ -139,4 +139,4 @@ class Observation:
     def shown_profile(self) -> Profile:
         """Narrow sums and TF32 count as honest once a step needs them, or if there are no steps."""
         steps, profile = self.steps(seeks_proof=True), self.expected.profile
-        return profile if not steps or steps.needs_liberties else careful(profile)
+        return profile if not steps or steps.needs_liberties else with_precise_sums(profile)

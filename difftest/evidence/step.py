@@ -22,7 +22,7 @@ from .compare import Mismatch, by_bound, compare, differs, mismatches_in, patter
 from .expectation import LARGE, coarsest_unit, runs_for, underflow
 from .identities import worst_residual
 from .measures import deviations, error_of
-from .noise import LOUD, Noisy, careful
+from .noise import WORST_CASE_GAIN, NoisyInterpreter, with_precise_sums
 from .outcomes import Outcome, Proved, Refuted, Unknown, all_of
 from .spread import Spread, small
 
@@ -39,7 +39,7 @@ class ObservedStep(NamedTuple):
     """What it may have read. With excess precision, that is more than the values returned."""
     operands: Sequence[Any]
     actual: Any
-    noisy_operands: Callable[[Noisy, int], list[Any]]
+    noisy_operands: Callable[[NoisyInterpreter, int], list[Any]]
     """Works out the operands afresh, going back through this many returned instructions."""
 
 
@@ -102,7 +102,9 @@ class StepJudge(IntervalInterpreter):
         is_equal = same_bits([step.actual], [expected])
         needs_bound = is_shared or self.outward or not is_equal
         bound = self.bound(op, step.seen) if needs_bound else expected
-        spreads = self._spreads(step, expected, careful(self.profile)) if is_shared else None
+        spreads = (
+            self._spreads(step, expected, with_precise_sums(self.profile)) if is_shared else None
+        )
         if is_equal:
             return StepOutcome(_EQUAL, bound, is_equal=True, is_narrow=True)
         mismatches = mismatches_in([bound], [step.actual], place) or _strangers(step, bound, place)
@@ -129,8 +131,8 @@ class StepJudge(IntervalInterpreter):
         if not self.seeks_proof:
             return StepOutcome(Unknown(op=op), bound)
         wide = {n: leaves[n] for n, fit in fits.items() if not fit.holds}
-        outcome = self._proof(step, expected, wide, careful(self.profile), spreads)
-        has_liberties = careful(self.profile) != self.profile
+        outcome = self._proof(step, expected, wide, with_precise_sums(self.profile), spreads)
+        has_liberties = with_precise_sums(self.profile) != self.profile
         if not isinstance(outcome, Proved) and has_liberties and not is_shared:
             coarser = self._proof(step, expected, wide, self.profile, None)
             self.notes.needs_liberties |= isinstance(coarser, Proved)
@@ -150,10 +152,12 @@ class StepJudge(IntervalInterpreter):
 
         self.notes.allowances = needed(self.profile, fits, self.notes.allowances)
 
-    def _noisy_runs(self, step: ObservedStep, profile: Profile) -> list[Noisy]:
+    def _noisy_runs(self, step: ObservedStep, profile: Profile) -> list[NoisyInterpreter]:
         size = sum(x.shape.size for x in (step.op, *step.op.operands))
         return [
-            Noisy(self.module, self.device, self.rendezvous, profile=profile, number=number)
+            NoisyInterpreter(
+                self.module, self.device, self.rendezvous, profile=profile, number=number
+            )
             for number in range(runs_for(is_large=size >= LARGE // 8))
         ]
 
@@ -211,7 +215,9 @@ class StepJudge(IntervalInterpreter):
         limit = small(unit, element)
         # One op cannot be chaotic. Where its terms cancel, they are the measure.
         is_sum = (
-            _adds(op) and not _has_inside(op) and (profile == careful(profile) or spread.is_residue)
+            _adds(op)
+            and not _has_inside(op)
+            and (profile == with_precise_sums(profile) or spread.is_residue)
         )
         is_cancelled = is_sum and spread.noise > limit / 4 and not self.hidden_before(op)
         fit = spread.fit(actual, limit, terms_unit=unit * is_cancelled)
@@ -246,7 +252,7 @@ class StepJudge(IntervalInterpreter):
             self.bound(
                 op, [_around(x, gain * r) for x, r in zip(step.operands, radii, strict=True)]
             )
-            for gain in (1, LOUD)
+            for gain in (1, WORST_CASE_GAIN)
         )
         if admits(near):
             return Proved("rounding")

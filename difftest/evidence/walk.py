@@ -19,7 +19,7 @@ from ..bounds.rewrites import may_be_bypassed
 from ..process.progress import doing
 from ..transform.copies import is_observable
 from ..transform.flows import annotates
-from .noise import Noisy
+from .noise import NoisyInterpreter
 from .step import ObservedStep, StepJudge, StepOutcome
 
 _ALWAYS_STORED = frozenset(["reduction", "linalg", "collective"])
@@ -143,7 +143,7 @@ class StepWalk(StepJudge):
     def hidden_before(self, op: Instruction) -> Sequence[Instruction]:
         return [x for x in self._cone(op, 0) if not _only_moves(x)]
 
-    def _noisy_operands(self, op: Instruction, run: Noisy, depth: int) -> list[Any]:
+    def _noisy_operands(self, op: Instruction, run: NoisyInterpreter, depth: int) -> list[Any]:
         values: dict[Instruction, Any] = {}
 
         def value(x: Instruction) -> Any:

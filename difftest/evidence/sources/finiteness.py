@@ -17,7 +17,7 @@ from ...transform.onset import Onset, onset
 from ...transform.runs import DeviceArgs
 from ..compare import far_mismatch
 from ..freedoms import may_overflow
-from ..noise import FIRM
+from ..noise import RANGE_GAIN
 from ..nonfinite import NonFinite
 from ..observation import Observation, ResultArray
 from ..outcomes import Outcome, Refuted, Unknown
@@ -65,7 +65,7 @@ def by_finiteness(run: Observation, array: ResultArray) -> Outcome:
     if not array.is_newly_non_finite or array.actual.shape != array.reference.shape:
         return Unknown()
     is_new = ~np.isfinite(native(array.actual)) & np.isfinite(native(array.reference))
-    spread = array.pick(expected.spreads(expected.profile, FIRM))
+    spread = array.pick(expected.spreads(expected.profile, RANGE_GAIN))
     wrong = is_new & spread.far_out(array.actual)
     if not wrong.any() or spread.is_residue or _is_allowed_overflow(run):
         return Unknown("not finite")

@@ -14,7 +14,7 @@ from ....ref.running import execute
 from ...bounds.interval import unit_roundoff
 from ...bounds.pieces import blocks
 from ...process.progress import doing
-from ..noise import careful
+from ..noise import with_precise_sums
 from ..observation import Observation, ResultArray
 from ..outcomes import Outcome, Unknown
 
@@ -55,7 +55,9 @@ def by_agreement_with_copy(run: Observation, array: ResultArray) -> Outcome:
     if not steps or array.equals(steps.results) or run.subject is not run.expected.module:
         return Unknown()
     profile = run.expected.profile
-    if steps.needs_liberties and run.expected.unit(careful(profile)) < run.expected.unit(profile):
+    if steps.needs_liberties and run.expected.unit(with_precise_sums(profile)) < run.expected.unit(
+        profile
+    ):
         # TF32 is then the coarsest rounding, and the result may have it where the copy has none.
         return Unknown()
     if not (results := _exact(run)):

@@ -8,7 +8,7 @@ import numpy as np
 from ....ref.numerics import Array, type_of
 from ...bounds import Profile
 from ...bounds.interval import is_inexact
-from ..noise import LOUD, careful
+from ..noise import WORST_CASE_GAIN, with_precise_sums
 from ..observation import Observation, ResultArray
 from ..outcomes import Outcome, Proved, Unknown
 from ..spread import small
@@ -25,7 +25,7 @@ def _near(run: Observation, array: ResultArray, profile: Profile, centre: Array)
     is_residue = (
         spread.is_residue
         and expected.policy.thorough
-        and spread.grows_into(array.pick(expected.spreads(expected.profile, LOUD)))
+        and spread.grows_into(array.pick(expected.spreads(expected.profile, WORST_CASE_GAIN)))
     )
     terms_unit = min(unit, 2.0**-8) if is_residue else 0
     fit = spread.fit(array.actual, small(unit, element), centre, terms_unit)
@@ -37,13 +37,17 @@ def _near(run: Observation, array: ResultArray, profile: Profile, centre: Array)
 
 def by_rounding(run: Observation, array: ResultArray) -> Outcome:
     """Here sums are taken to be wide, and products to keep all the bits of their factors."""
-    return _near(run, array, careful(run.expected.profile), array.reference)
+    return _near(run, array, with_precise_sums(run.expected.profile), array.reference)
 
 
 def by_coarser_rounding(run: Observation, array: ResultArray) -> Outcome:
     """Here narrow sums and TF32 count as honest, if the backend is seen to use them."""
     profile = run.shown_profile
-    return Unknown() if profile == careful(profile) else _near(run, array, profile, array.reference)
+    return (
+        Unknown()
+        if profile == with_precise_sums(profile)
+        else _near(run, array, profile, array.reference)
+    )
 
 
 def by_rounding_from_copy(run: Observation, array: ResultArray) -> Outcome:

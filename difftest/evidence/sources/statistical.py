@@ -1,7 +1,7 @@
 """Refutes an array that lies far beyond anything that rounding could do. This is not sound."""
 
 from ..compare import far_mismatch
-from ..noise import LOUD
+from ..noise import WORST_CASE_GAIN
 from ..observation import Observation, ResultArray
 from ..outcomes import Outcome, Proved, Refuted, Unknown
 
@@ -20,7 +20,7 @@ def by_statistics(run: Observation, array: ResultArray) -> Outcome:
     expected = run.expected
     if _may_be_due_to_an_allowed_step(run, array):
         return Unknown()
-    wrong = array.pick(expected.spreads(expected.profile, LOUD)).far_out(array.actual)
+    wrong = array.pick(expected.spreads(expected.profile, WORST_CASE_GAIN)).far_out(array.actual)
     if not wrong.any():
         return Unknown()
     if free := array.pick(expected.freedoms):

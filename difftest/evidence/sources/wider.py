@@ -14,7 +14,7 @@ from ...transform.runs import Run
 from ..compare import far_mismatch
 from ..expectation import Expectation
 from ..measures import error_of
-from ..noise import LOUD
+from ..noise import WORST_CASE_GAIN
 from ..observation import Observation, ResultArray
 from ..outcomes import Outcome, Refuted, Unknown
 from ..running import NoResult, run_backend
@@ -56,7 +56,7 @@ def by_wider_type(run: Observation, array: ResultArray) -> Outcome:
     wide, right = (np.asarray(array.within(x)) for x in (results, expected.reference))
     if not wide.shape == right.shape == array.actual.shape or error_of(wide, right) < _NEGLIGIBLE:
         return Unknown()
-    wrong = array.pick(expected.spreads(expected.profile, LOUD)).far_out(wide)
+    wrong = array.pick(expected.spreads(expected.profile, WORST_CASE_GAIN)).far_out(wide)
     if not wrong.any() or array.pick(expected.freedoms):
         return Unknown()
     fault, error = _finite(wide) - _finite(right), _finite(array.actual) - _finite(array.reference)

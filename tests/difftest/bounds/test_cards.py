@@ -12,7 +12,7 @@ from hlocheck.difftest.backends import GpuBackend
 from hlocheck.difftest.bounds import Profile, result_bounds
 from hlocheck.difftest.bounds.profile import PROFILES, TPU, XLA, XLA_GPU, profile_named
 from hlocheck.difftest.evidence.compare import compare
-from hlocheck.difftest.evidence.noise import Noisy
+from hlocheck.difftest.evidence.noise import NoisyInterpreter
 from hlocheck.ref.running import on_devices
 
 F32, BF16, E4M3 = np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -81,7 +81,9 @@ def test_noisy_runs_shrink_a_sum_as_a_card_does_and_some_do_not():
     args, module = list(np.float16(np.abs(normal(2, 12, 2048)))), product("f16", 2048)
     exact = ref.run(module, *args, f64=True)
     card = np.mean(on_tensor_cores("A100", *args) / exact - 1)
-    runs = (on_devices(module, [args], Noisy, profile=XLA_GPU, number=n)[0] for n in range(3))
+    runs = (
+        on_devices(module, [args], NoisyInterpreter, profile=XLA_GPU, number=n)[0] for n in range(3)
+    )
     strong, none, half = (np.mean(run / exact - 1) / card for run in runs)
     assert card < 0
     assert 0.7 < strong < 1.5
