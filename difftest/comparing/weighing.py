@@ -27,7 +27,7 @@ from .accuracy import (
 )
 from .divergence import ProgramPlace, first_difference, first_loss
 from .frameworks import Arguments, is_float_array, weight_types
-from .nearness import Nearness, as_f64, difference
+from .nearness import ROUNDING_RMS, Nearness, as_f64, difference
 from .reporting import ArrayFinding, Comparison, concluded, errors_line, worst
 from .sameness import ProgramPair
 from .shaking import coarser, room
@@ -44,6 +44,8 @@ def _widened(side: ComparedSide, profile: Profile) -> tuple[WideProgram | None, 
     """The program, or why there is none."""
     if side.program is None or side.program.args is None:
         return None, side.untraced
+    if side.program.holds_computed_floats:
+        return None, "it computes with floats that Python has read from its tensors"
     if any(map(is_python_callback, side.program.module.entry.walk())):
         return None, "it calls back into Python"
     try:
@@ -148,7 +150,11 @@ class Weighing:
             return None
         found = weigh_result(actual, self.values, n, coarsest, coarsest)
         guess = 4 if isinstance(self.values, CalledValues) and coarsest.bits >= 32 else 1
-        ratio = found.error / max(found.noise * guess, unit) / (1 + 2 / np.sqrt(actual.size))
+        ratio = (
+            found.error
+            / max(found.noise * guess, ROUNDING_RMS * unit)
+            / (1 + 2 / np.sqrt(actual.size))
+        )
         if found.verdict == "pass" or ratio <= _STABLE:
             return None
         is_lost = ratio > _UNSTABLE or (found.error > np.sqrt(unit) / 4 and ratio > 2 * _STABLE)

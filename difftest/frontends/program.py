@@ -59,6 +59,8 @@ class TracedProgram:
     """What every verdict on this program must say."""
     result_leaves: Callable[[Any], list[Any]] = _nested_leaves
     """Flattens a value that the program returned into arrays, in the module's order."""
+    holds_computed_floats: bool = False
+    """Some of its constants are floats that the traced call computed and Python then read."""
 
 
 def summary(error: Exception) -> str:

@@ -162,5 +162,12 @@ def load(
         for _, file, line in recorder.reads[:1]
     ]
     return TracedProgram(
-        module, list(arrays.values()), list(results), {}, [call], notes, _result_leaves
+        module,
+        list(arrays.values()),
+        list(results),
+        {},
+        [call],
+        notes,
+        _result_leaves,
+        holds_computed_floats=recorder.reads_floats,
     )

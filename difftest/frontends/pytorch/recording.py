@@ -27,7 +27,7 @@ from .places import OpPlace, PlaceFinder
 from .state import UserState
 
 _LARGEST_CONSTANT = 1024
-_ESCAPES = frozenset("numpy __array__ __dlpack__ data_ptr __cuda_array_interface__".split())
+_ESCAPES = frozenset("numpy tolist __array__ __dlpack__ data_ptr __cuda_array_interface__".split())
 
 
 @dataclass(eq=False)
@@ -84,7 +84,7 @@ class OpRecorder(TorchDispatchMode):
         """The tensor that each stands for: an argument, a weight, or whatever else was read."""
         self.reads: list[OpPlace] = []
         """Where Python read a value that depends on the parameters."""
-        self.refusal = ""
+        self.reads_floats, self.refusal = False, ""
         self._memories = WeakIdKeyDictionary()
         self._place, self._depth = OpPlace(""), 0
 
@@ -186,6 +186,7 @@ class OpRecorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         if not _tensors(result) and result is not None and any(self.read(x).varies for x in given):
             self.reads.append(self._place)
+            self.reads_floats |= isinstance(result, float | complex)
         for x, value in self._paired(op, args, kwargs, result, values):
             self._bind(x, value)
         return result
@@ -327,13 +328,14 @@ class EscapeGuard(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, recorder = getattr(function, "__name__", ""), self._recorder
-        if name in _ESCAPES or name == "tolist":
+        if name in _ESCAPES and recorder.read_quietly(args[0]).varies:
             place = recorder.places.here(name)
-            if name == "tolist":
-                recorder.reads += [place] * recorder.read_quietly(args[0]).varies
-            elif place.file and recorder.read_quietly(args[0]).varies:
+            if name == "tolist" and not (args[0].is_floating_point() or args[0].is_complex()):
+                recorder.reads.append(place)
+            else:
+                where = f", at {place.file}:{place.line}," if place.file else ""
                 recorder.refuse(
-                    f"`{name}`, at {place.file}:{place.line}, hands a tensor to code outside "
-                    "PyTorch, which cannot be exported"
+                    f"`{name}`{where} hands a tensor to code outside PyTorch, "
+                    "which cannot be exported"
                 )
         return function(*args, **(kwargs or {}))

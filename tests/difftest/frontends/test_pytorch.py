@@ -134,6 +134,7 @@ def test_a_call_that_differs_from_its_export_does_not_pass():
     ("function", "named"),
     [
         (torch.linalg.eigvals, "linalg_eig"),
+        (np.tanh, "`__array__`"),
         (F.dropout, "model.eval()"),
         (lambda x: torch.from_numpy(x.numpy() * 2), "`numpy`"),
         (lambda x: (x, x.sum().item()), "result[1] is not a tensor"),
@@ -149,6 +150,11 @@ def test_python_may_branch_on_a_value():
     verdict = difftest.check(lambda x: x.exp() if x.sum() > -99 else x, X)
     assert verdict
     assert "Python read a tensor's value" in verdict.message
+
+
+def test_a_float_that_python_reads_is_not_taken_for_a_constant():
+    x = X.bfloat16()
+    assert difftest.compare(lambda x: x * x.exp().mean().item(), lambda x: x * x.exp().mean(), x)
 
 
 def test_nothing_of_the_users_is_changed():
