@@ -43,12 +43,16 @@ def load(folder=None):
     return weights, np.int32([vocabulary[f"Ġ{word}"] for word in TEXT.split()])
 
 
-def gpt2(weights, tokens):
+def gpt2(weights, tokens, epsilons=None):
+    """`epsilons` gives some of the norms, by name, another epsilon than the model's."""
+
     def dense(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def norm(name, x):
-        standard = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5).astype(x.dtype)
+        with jax.named_scope(name):
+            epsilon = (epsilons or {}).get(name, 1e-5)
+            standard = jax.nn.standardize(x.astype(jnp.float32), epsilon=epsilon).astype(x.dtype)
         return standard * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)]

@@ -59,7 +59,13 @@ def test_every_opcode_has_its_five_homes():
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text(encoding="utf-8")]
+    "page",
+    [
+        page
+        for page in PAGES
+        # test_recipes.py runs each recipe by itself.
+        if page != "docs/recipes.md" and "```python" in (ROOT / page).read_text(encoding="utf-8")
+    ],
 )
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)

@@ -110,23 +110,36 @@ def _result_leaves(result: Any) -> list[Any]:
     return [np.array(tf.convert_to_tensor(x)) for x in named_results(result).values()]
 
 
+def _unfolded(module: Module, arrays: list[Any]) -> list[Any]:
+    """The bridge folds an integer that sets a size or an axis, and then drops its parameter."""
+
+    def aligned(step: int) -> list[Any]:
+        wanted = [(p.shape.dims, p.shape.type.dtype) for p in module.entry.parameters][::step]
+        kept = []
+        for x in arrays[::step]:
+            if wanted[len(kept) : len(kept) + 1] == [(x.shape, x.dtype)]:
+                kept.append(x)
+        return kept[::step]
+
+    first, last = aligned(1), aligned(-1)
+    is_whole = len(first) == len(last) == len(module.entry.parameters)
+    if not is_whole or any(
+        x is not y and not np.array_equal(x, y) for x, y in zip(first, last, strict=True)
+    ):
+        raise UnsupportedError(
+            "the XLA bridge has folded some tensors into the module, and it is not clear which; "
+            "pass sizes and axes as Python integers"
+        )
+    return first
+
+
 def _load(function: Any, given: Any) -> TracedProgram:
-    tensors = {k: x for k, x in leaves_by_path(given).items() if isinstance(x, tf.Tensor)}
-    # The bridge folds an integer that sets a size or an axis, and then drops its parameter.
-    floats = {
-        k: x for k, x in tensors.items() if not x.dtype.is_integer or x.shape.num_elements() > 64
-    }
-    for inputs in tensors, floats:
-        module, concrete, names = _exported(function, given, inputs)
-        handles = {id(x.handle): x for x in concrete.variables}
-        # The weights follow the arguments in the order of capture, not in that of `variables`.
-        captured = [handles.get(id(x), x) for x in concrete.captured_inputs]
-        arrays = [np.asarray(x) for x in (*inputs.values(), *captured)]
-        shapes = [(p.shape.dims, p.shape.type.dtype) for p in module.entry.parameters]
-        if shapes == [(x.shape, x.dtype) for x in arrays]:
-            break
-    else:
-        raise UnsupportedError("the XLA bridge's parameters are not the arguments and the weights")
+    inputs = {k: x for k, x in leaves_by_path(given).items() if isinstance(x, tf.Tensor)}
+    module, concrete, names = _exported(function, given, inputs)
+    handles = {id(x.handle): x for x in concrete.variables}
+    # The weights follow the arguments in the order of capture, not in that of `variables`.
+    captured = [handles.get(id(x), x) for x in concrete.captured_inputs]
+    arrays = _unfolded(module, [np.asarray(x) for x in (*inputs.values(), *captured)])
     root = module.entry.root
     # The new values of variables follow the results.
     module = returning(module, root.operands[: len(names)])
