@@ -28,6 +28,7 @@ MODELS = {
 
 
 def main(names):
+    transformers.logging.disable_progress_bar()
     verdicts = []
     for name in names or MODELS:
         kind, inputs = MODELS[name]

@@ -26,6 +26,7 @@ from .lowerings import LOWERINGS
 from .places import OpPlace, PlaceFinder
 from .state import UserState
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LARGEST_CONSTANT = 1024
 _ESCAPES = frozenset("numpy tolist __array__ __dlpack__ data_ptr __cuda_array_interface__".split())
 
@@ -69,6 +70,14 @@ def _tensors(tree: Any) -> list[Any]:
 
 def _name(op: Any) -> str:
     return op._schema.name.replace("::", ".")
+
+
+def _is_composite(op: Any) -> bool:
+    """Whether eager PyTorch itself runs it as other ops."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
+    )
 
 
 def _refuse(message: str, *_: Any) -> Any:
@@ -160,21 +169,30 @@ class OpRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            return self._run(op, args, kwargs or {})
+            result = self._run(op, args, kwargs or {})
+            for x in _tensors(result):
+                # Memory that nothing accounts for would pass for a weight, and so go unchecked.
+                if (
+                    x.numel()
+                    and x.layout == torch.strided
+                    and x.untyped_storage() not in self._memories
+                ):
+                    self._bind(x, self._unknown(op))
+            return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = _name(op)
         if not self._depth:
             self._place = self.places.here(name.removeprefix("aten."))
-        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            return self._recording(op.decompose, *args, **kwargs)
+        if _is_composite(op):
+            return self._recording(op._op_dk, _COMPOSITE, *args, **kwargs)
         given = _tensors((args, kwargs))
         for x in given:
             if x.numel():
                 self._region(x) if name != "aten.lift_fresh" else self._constant(x)
         if torch.Tag.inplace_view in op.tags and name != "aten.resize_":
             return op(*args, **kwargs)
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and "batch_norm" not in name:
             return self._mutate(op, args, kwargs)
         is_view = op.is_view or name in ("aten._unsafe_view", "aten.unsafe_split")
         if is_view:

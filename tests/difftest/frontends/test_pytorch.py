@@ -61,6 +61,7 @@ OPS = {
     "algebra": (lambda x: (torch.linalg.cholesky(x @ x.T), torch.linalg.solve(x @ x.T, x)), X),
     "views": (through_views, X, IDS),
     "attention": (attention, HEADS),
+    "batch norm": (nn.Sequential(nn.BatchNorm2d(4).eval(), nn.ReLU(True), nn.BatchNorm2d(4), nn.InstanceNorm2d(4)), IMAGE),
     "recurrent": (nn.LSTM(8, 8), HEADS[0]),
     "encoder": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), HEADS[0]),
     "gradient of attention": (gradient(attention), HEADS),
@@ -73,6 +74,9 @@ OPS = {
 def test_the_export_computes_what_pytorch_does(name):
     function, *args = OPS[name]
     program = load_program(function, args)
+    # A parameter that held a computed value would leave that computation unchecked.
+    given = [*args, *(function.state_dict().values() if isinstance(function, nn.Module) else ())]
+    assert {x.tobytes() for x in program.args} <= {x.numpy().tobytes() for x in given}
     expected = torch.utils._pytree.tree_leaves(function(*args))
     for found, wanted in zip(
         flatten(ref.run(program.module, *program.args)), expected, strict=True
