@@ -1,6 +1,7 @@
 # pyright: reportMissingImports=false, reportMissingModuleSource=false
 """Makes a function return its gradients too, for cotangents that come as a further argument."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -109,6 +110,7 @@ def with_gradients(
 
         result, gradients = differentiate(run, [*inputs.values()], cotangents, [*weights.values()])
         named = zip([*inputs, *weights], gradients, strict=True)
-        return named_results(result) | {f"gradient of {name}": x for name, x in named}
+        # JAX would sort the keys of a plain dictionary.
+        return OrderedDict(named_results(result) | {f"gradient of {name}": x for name, x in named})
 
     return both
