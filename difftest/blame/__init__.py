@@ -1,1 +1,1 @@
-"""Names what a wrong result is due to, and puts a verdict into words."""
+"""Finds the cause of a wrong result, and puts a verdict into words."""

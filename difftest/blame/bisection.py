@@ -15,12 +15,12 @@ from ..transform.surgery import is_computed, prefix, returning
 
 
 def repeats_for(verdict: Verdict) -> int:
-    """Return enough runs to see again what took this verdict's runs to see once."""
+    """Return how many runs should reproduce a failure that took `verdict.runs` runs to appear."""
     return 1 if verdict.runs == 1 else max(20, 4 * verdict.runs)
 
 
 def policy_to_repeat(verdict: Verdict, policy: Policy) -> Policy:
-    """Return the least effort that shows this failure again."""
+    """Return the cheapest policy that still shows this failure."""
     effort = (
         Effort.QUICK if verdict.tier in ("intervals", "tolerance", "finiteness") else policy.effort
     )
@@ -40,7 +40,7 @@ def failing_onset(check: Check, failure: str | None, policy: Policy) -> Onset | 
 
 
 def partner(check: Check, found: Onset, policy: Policy) -> Instruction | None:
-    """Bisect for a value that cures the wrong part by being returned too."""
+    """Bisect for an earlier value such that returning it too makes the wrong prefix right."""
     part = prefix(found.module, found.op)
     shown = part.entry.root.operands
     hidden = [op for op in part.entry.instructions[:-1] if is_computed(op) and op not in shown]

@@ -1,4 +1,4 @@
-"""Says which instruction, kernel and pass a wrong result is due to, or that it is only rounding."""
+"""Names the instruction, kernel and pass that cause a wrong result, or says that rounding does."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _naming(verdict: Verdict, check: Check, op: Instruction, message: str) -> Ve
 
 
 def _only_rounding(check: Check) -> str:
-    """Return nothing unless the result differs from the reference's, and no step of it is wrong."""
+    """Describe a result that differs from the reference's with no wrong step, or return ""."""
     expected, run = check.expected, check.run
     steps = run and run.steps(seeks_proof=expected.policy.has_tolerance)
     if not steps or not steps.first_difference or steps.wrong:
@@ -93,7 +93,7 @@ def _by_bisection(check: Check, verdict: Verdict) -> Verdict:
 
 
 def _inside(check: Check, verdict: Verdict) -> Verdict:
-    """A loop that is wrong though none of its steps is has a fault of fusion in its body."""
+    """Search the body of a loop that is wrong though no step is, which means a fault of fusion."""
     op = next((x for x in check.expected.module.entry.walk() if repr(x) == verdict.wrong_op), None)
     if (
         not op
@@ -106,7 +106,10 @@ def _inside(check: Check, verdict: Verdict) -> Verdict:
 
 
 def with_culprit(check: Check, verdict: Verdict, search: bool) -> Verdict:
-    """With `search`, this goes on to kernels and to bisection if no one instruction is wrong."""
+    """Add the culprit.
+
+    With `search`, try kernels and bisection if no single instruction is wrong.
+    """
     module, run = check.expected.module, check.run
     if verdict.failure == "wrong result" and run:
         found = _by_steps(check, run, verdict)
@@ -127,7 +130,7 @@ def _with_kernel(check: Check, verdict: Verdict) -> Verdict:
     backend = check.backend
     if verdict.failure != "wrong result" or not isinstance(backend, DescribesKernels):
         return verdict
-    # Other modules have run since, and the backend describes only the last.
+    # Other modules have run since, and the backend describes only the latest one.
     given = check.expected
     kernels = judge_kernels(check.subject, given.device_args, backend, given.profile)
     if not kernels:
@@ -139,7 +142,7 @@ def _with_kernel(check: Check, verdict: Verdict) -> Verdict:
 
 
 def with_partitioner(check: Check, verdict: Verdict) -> Verdict:
-    """Tries a sharded module that has failed again, without its shardings."""
+    """Run a failing sharded module again without its shardings, to see if they are the cause."""
     given = check.expected
     is_own = verdict.failure and check.subject is given.module
     if not (is_own and is_run_sharded(given.module, given.device_args)):

@@ -33,7 +33,7 @@ def first_departure(expected: Expectation, backend: Backend, subject: Module) ->
         return None
     is_far: dict[Instruction, bool] = {}
     for n, (op, other) in enumerate(pairs.items()):
-        with suppress(InputError):  # The counterpart is no shard of it.
+        with suppress(InputError):  # The counterpart is not a shard of this value.
             got = [own[n] for own in values]
             got = joined(other, op, got) if len(got) > len(right) else got
             errors = map(error_of, got, itertools.cycle(own[op] for own in right))

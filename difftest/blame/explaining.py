@@ -1,4 +1,4 @@
-"""Puts a check's figures into its verdict, and says what a reader must know of them."""
+"""Adds a check's errors and resolutions to its verdict, with the notes that a reader needs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -130,7 +130,7 @@ def _allowances(run: Observation, verdict: Verdict) -> tuple[str, ...]:
 
 
 def _unjudged(check: Check, verdict: Verdict) -> Verdict:
-    """The module has no one meaning on these inputs, so the backend's result was not looked at."""
+    """Explain that the result was not judged, because the module is ambiguous on these inputs."""
     expected = check.expected
     pairs = zip(expected.names, expected.module.entry.root.shape.leaves(), strict=True)
     outputs = tuple(

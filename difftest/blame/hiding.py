@@ -19,7 +19,7 @@ _SECONDS = 60
 
 
 def hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
-    """Return the passes of which any one, left out, hides the failure."""
+    """Return each pass whose removal hides the failure."""
     backend, given = check.backend, check.expected
     if not isinstance(backend, HasPasses) or verdict.failure == "hang":
         return ()
@@ -41,7 +41,7 @@ def hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
 
     try:
         candidates = backend.passes(check.subject, given.device_args)
-        # A fault that comes and goes would seem to be hidden by whatever was left out just then.
+        # An intermittent fault would seem to be hidden by whichever pass was left out at the time.
         if any(is_right_without() for _ in range(3)):
             return ()
         in_time = (name for name in candidates if time.monotonic() < deadline)
@@ -51,7 +51,7 @@ def hiding_passes(check: Check, verdict: Verdict) -> tuple[str, ...]:
 
 
 def guilty_passes(run: Run, backend: str, policy: Policy = QUICK) -> list[str]:
-    """Return the passes of which any one, left out, hides this run's failure."""
+    """Return each pass whose removal hides this run's failure."""
     executor = get_backend(backend, **run.options)
     check = Check(Expectation(run.module, run.device_args, executor.profile, policy), executor)
     verdict = check.verdict()

@@ -13,18 +13,18 @@ _MOST_NAMED = 8
 
 @runtime_checkable
 class HasOrigins(Protocol):
-    """A backend has this if its compiler renames instructions and drops their source lines."""
+    """A backend whose compiler renames instructions and drops their source lines."""
 
     def origins(self, op: Instruction) -> list[Instruction]:
-        """The instruction that one in a kernel came from, after the calls that led to it.
+        """Return the calls that lead to a kernel instruction's origin, and then the origin itself.
 
-        It is empty if that is not known.
+        The list is empty if the origin is not known.
         """
         ...
 
 
 def _at_its_call(module: Module, inlined: Module, path: Sequence[Instruction]) -> Instruction:
-    """Calls share a body, so an instruction of it has one copy, and one line, for each call."""
+    """Pick the copy of an instruction that belongs to this call, since calls may share a body."""
     *calls, op = (original(module, x) for x in path)
     copies = [x for x in inlined.entry.walk() if op.location and x.location == op.location]
     frames = [user_frame(module, call) for call in reversed(calls)]
@@ -43,7 +43,7 @@ def _lines(inlined: Module, ops: Sequence[Instruction]) -> str:
 def wrong_kernel(
     module: Module, inlined: Module, backend: Backend, fusion: Instruction
 ) -> tuple[Instruction, str]:
-    """The last of the module's instructions that this kernel computes, and a sentence on it."""
+    """Return the last of the module's instructions that this kernel computes, and a description."""
     body = [x for x in fusion.attr("calls").instructions if x.opcode not in ("parameter", "tuple")]
     paths = [backend.origins(x) for x in body] if isinstance(backend, HasOrigins) else []
     ops = [_at_its_call(module, inlined, path) for path in paths if path and path[-1].operands]

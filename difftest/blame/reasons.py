@@ -76,7 +76,7 @@ def _of_whole(run: Observation, array: ResultArray, unknown: Unknown) -> str:
 
 
 def reason_for(check: Check, array: ResultArray, unknown: Unknown) -> tuple[str, str]:
-    """Return the keyword of `Output.reason`, and the words."""
+    """Return the keyword for `Output.reason`, and the explanation in words."""
     assert check.run
     is_plain = not unknown.op and unknown.reason in ("ill-conditioned", "beyond rounding")
     if (

@@ -1,4 +1,4 @@
-"""Holds actual values against their bounds."""
+"""Compares actual values with their bounds."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ class Mismatch:
     worst: tuple[str, ...] = ()
     pattern: str = ""
     nature: str = ""
-    """`sign of zero` or `lost NaN`, if that is all that is wrong with them."""
+    """`sign of zero` or `lost NaN`, if nothing else is wrong with the elements."""
 
     def __str__(self) -> str:
         head = (
@@ -62,7 +62,7 @@ def wrong_elements(bound: Value, actual: Array) -> Array:
 
 
 def pattern_of(wrong: Array) -> str:
-    """Where the wrong elements lie, if they keep to part of some dimension."""
+    """Describe where the wrong elements lie, if they are confined to part of some dimension."""
     if wrong.all():
         return ""
     parts = []
@@ -135,7 +135,11 @@ def mismatches_in(
     names: str | Sequence[str] = "result",
     holder: str = "on device",
 ) -> tuple[Mismatch, ...]:
-    """Each has a value for each device. `names` is for the value, or for each of its leaves."""
+    """List the arrays that are outside their bounds.
+
+    The results and the bounds each have a value for each device. `names` labels the whole value, or
+    each of its leaves.
+    """
     what = names if isinstance(names, str) else "result"
     found = []
     for device, (allowed, result) in enumerate(zip(bounds, results, strict=True)):
@@ -162,12 +166,12 @@ def far_mismatch(where: str, actual: Array, reference: Array, wrong: Array) -> M
 
 
 def narrow_share(element: ElementType) -> float:
-    """The widest that a narrow bound may be, relative to its value."""
+    """Return the widest that a narrow bound may be, relative to its value."""
     return 2.02 * unit_roundoff(element) * (_NARROW_ULPS if element.component.bits >= 32 else 1)
 
 
 def by_bound(bound: Value | None, actual: Array, reference: Array) -> Fit:
-    """For a result inside its bound: whether each element is the reference's, or is held narrowly.
+    """Prove an array inside its bound if each element equals the reference's or has a narrow bound.
 
     The resolution is the bound's own width.
     """
@@ -196,7 +200,7 @@ def by_bound(bound: Value | None, actual: Array, reference: Array) -> Fit:
 
 
 def _pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Array, Array]] | None:
-    """None unless they have the same shapes and types."""
+    """Pair the arrays of two results, or return None unless their shapes and types agree."""
     left, right = (
         [np.asarray(x) for x in flatten(tuple(v)) if x is not None] for v in (first, second)
     )
@@ -210,7 +214,7 @@ def differs(x: Array, y: Array) -> Array:
 
 
 def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """But that any NaN matches any NaN."""
+    """Say whether two results have the same bits, except that any NaN matches any NaN."""
     pairs = _pairs(first, second)
     with np.errstate(all="ignore"):
         return pairs is not None and all(
@@ -221,7 +225,7 @@ def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def distance(first: Sequence[Any], second: Sequence[Any]) -> float:
-    """Between two results, with each array on its own scale."""
+    """Return the distance between two results, with each array measured on its own scale."""
     if (pairs := _pairs(first, second)) is None:
         return math.inf
     return math.hypot(*(min(error_of(x, y), 1) for x, y in pairs))

@@ -83,7 +83,7 @@ def _within_tolerance(value: Array | None, rtol: float, atol: float) -> Value | 
 
 @dataclass
 class _GivingUp(IntervalInterpreter):
-    """In a deep module, intervals soon say nothing, and the rest of the work would be wasted."""
+    """Stops early in a deep module, where intervals soon say nothing and further work is wasted."""
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
         doing(f"bounding %{op.name}")
@@ -113,7 +113,7 @@ class Expectation:
         policy: Policy = THOROUGH,
         names: Sequence[str] = (),
     ) -> None:
-        """`names` are for the leaves of the result."""
+        """`names` label the leaves of the result."""
         require_room(module, len(device_args))
         if len(device_args) != 1:
             device_grid(module, len(device_args))
@@ -136,7 +136,7 @@ class Expectation:
 
     @cached_property
     def inlined(self) -> Module:
-        """Its tables have the frames of every op that a step or a bisection can name."""
+        """The module with its calls inlined, and with frames for every op that blame can name."""
         return without_calls(self.module)
 
     @cached_property
@@ -151,7 +151,8 @@ class Expectation:
         return longest[0]
 
     def is_hang(self, error: LimitError) -> bool:
-        """Whether a backend has gone round one of the module's loops far more than it should."""
+        """Say whether a backend has made far more trips of one of the module's loops than it
+        should."""
         loops = (op.name for op in self.module.entry.walk() if op.opcode == "while")
         is_own = error.loop.startswith(tuple(loops))
         return is_own and not self.doubt and error.trips > 16 + 4 * self.longest_loop
@@ -164,7 +165,7 @@ class Expectation:
 
     @cached_property
     def lacks_room(self) -> str:
-        """Empty if intervals fit in the limit."""
+        """Say why the intervals would exceed the memory limit, or return an empty string."""
         need, given = bytes_for_intervals(self.module, len(self.device_args)), current_limits()
         what = f"sound bounds would take {need:,} bytes"
         return given.refusal("max_array_bytes", what) if need > given.max_array_bytes else ""
@@ -181,7 +182,10 @@ class Expectation:
 
     @cached_property
     def bounds(self) -> list[Any]:
-        """Of the first tier. Raises UndecidableError if no other could say more."""
+        """The bounds that are carried from the arguments.
+
+        UndecidableError is raised if no other source of evidence could say more.
+        """
         shape = self.module.entry.root.shape
         if self.policy.has_tolerance:
             tolerances = self.policy.rtol or 0, self.policy.atol or 0
@@ -209,7 +213,7 @@ class Expectation:
         return freedoms(self.inlined, self.device_args, self.profile)
 
     def spreads(self, profile: Profile, gain: float = 1) -> list[list[Any]]:
-        """For each device and leaf, how far rounding moves it."""
+        """Return, for each device and leaf, how far rounding moves that array."""
         if (key := (repr(profile), gain)) in self._spreads:
             return self._spreads[key]
         unit = self.unit(profile) if gain == 1 else 0

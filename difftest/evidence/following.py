@@ -63,7 +63,7 @@ class TrackingInterpreter(Interpreter):
 
     evaluator_type: Callable[..., InstructionEvaluator] = InstructionEvaluator
     _departures: list[Any] = field(default_factory=list)
-    """One for each loop and conditional that the run is inside."""
+    """One entry for each loop and conditional that the run is inside."""
 
     @cached_property
     def evaluator(self) -> InstructionEvaluator:

@@ -1,4 +1,4 @@
-"""Finds the results behind which a backend has more choice than rounding gives it."""
+"""Finds the arrays that depend on a free choice of the backend, and not only on rounding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class _Freedoms(TrackingInterpreter):
     profile: Profile = field(default_factory=Profile)
     only_overflows: bool = False
     seen: dict[Instruction, None] = field(default_factory=dict)
-    """The ops that have been free so far, on any device."""
+    """The ops that have had several right results so far, on any device."""
 
     @cached_property
     def _observer(self) -> IntervalInterpreter:

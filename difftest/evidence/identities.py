@@ -20,7 +20,8 @@ from ..bounds.interval import unit_roundoff
 from .measures import norm, relative
 
 _HONEST, _ALLOWED = 16, 200
-"""Unit roundoffs, times √n and times n. LAPACK's own tests allow 60 n."""
+"""The residuals that prove a result and that refute one, in unit roundoffs times √n and times n.
+LAPACK's own tests allow 60 n."""
 
 Options = dict[str, str]
 Residuals = Iterator[tuple[str, float]]
@@ -59,7 +60,10 @@ def _is_set(op: Instruction, option: str) -> bool:
 
 
 def _as_in_lapack(op: Instruction, result: Any) -> list[Array]:
-    """The leaves. A GPU's SVD may give V for Vᴴ, or swap U and Vᴴ. It is its own inverse."""
+    """Return the leaves as LAPACK arranges them.
+
+    A GPU's SVD may give V for Vᴴ, or swap U and Vᴴ. This function is its own inverse.
+    """
     leaves = flatten(result)
     if routine_of(op) == "gesvd" and leaves[3].ndim > 1:
         if _gpu_name(op) in ("solver_gesvdj_ffi", "solver_gesvdp_ffi"):
@@ -78,7 +82,8 @@ def has_free_signs(op: Instruction) -> bool:
 
 
 def aligned(op: Instruction, result: Any, like: Any) -> Any:
-    """An eigenvalue or singular value decomposition, with its vectors turned as another's are."""
+    """Return an eigenvalue or singular value decomposition with its vectors' phases set to
+    another's."""
     leaves, others = _as_in_lapack(op, result), _as_in_lapack(op, like)
     for n in (n for n in free_leaves(op) if n or len(leaves) == 3):
         x, axis = leaves[n], -1 if n == 3 else -2
@@ -109,7 +114,7 @@ def _hermitian(options: Options, a: Array) -> Array:
 
 
 def _reflections(packed: Array, taus: Array, offset: int = 0) -> Array:
-    """Their product. Reflection j is stored below row j + offset of column j."""
+    """Multiply the reflections out. Reflection j is stored below row j + offset of column j."""
     q = np.eye(len(packed), dtype=packed.dtype)
     for j in reversed(range(len(taus))):
         v = np.concatenate([[1], packed[j + offset + 1 :, j]])
@@ -208,7 +213,7 @@ def _svd(options: Options, given: Any, got: Any, wanted: Any) -> Residuals:
 
 
 def _spectrum(a: Array, values: Array) -> tuple[str, float]:
-    """Each must be an eigenvalue of a nearby matrix, and none may be missing."""
+    """Check that each value is an eigenvalue of a nearby matrix, and that none is missing."""
     nearest = [np.linalg.svd(a - value * np.eye(len(a)), compute_uv=False)[-1] for value in values]
     return "the eigenvalues", _apart(
         np.array([*nearest, values.sum() - np.trace(a)]), np.zeros(1), a
@@ -268,7 +273,7 @@ def _rule_and_options(op: Instruction) -> tuple[str | None, Options]:
 
 
 class Residual(NamedTuple):
-    """The worst over a batch."""
+    """The worst residual over a batch of matrices."""
 
     identity: str
     error: float
@@ -277,7 +282,7 @@ class Residual(NamedTuple):
 
 
 def worst_residual(op: Instruction, operands: Any, actual: Any, expected: Any) -> Residual | None:
-    """None for other ops, and where some matrix has no factorisation that can be checked."""
+    """Return the worst residual, or None if the op or one of its matrices cannot be checked."""
     routine, options = _rule_and_options(op)
     if routine not in _RULES:
         return None

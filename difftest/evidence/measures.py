@@ -12,7 +12,11 @@ from ..bounds.pieces import blocks
 
 
 def deviations(values: Array, centre: Array) -> Array:
-    """Infinite where only one is finite, or where they are different kinds of non-finite."""
+    """Return each element's distance from the reference's.
+
+    It is infinite where only one of the two is finite, or where they are different non-finite
+    values.
+    """
     x, y = widest(native(values)).ravel(), widest(native(centre)).ravel()
     apart = np.abs(x - y)
     if not np.isfinite(apart).all():
@@ -29,7 +33,7 @@ def sizes_of(x: Array) -> Array:
 
 @np.errstate(all="ignore")
 def norm(x: Array) -> float:
-    """Of the finite elements, with no overflow on the way."""
+    """Return the 2-norm of the finite elements, with no overflow on the way."""
     parts = []
     for at in blocks(x.shape):
         largest = float((sizes := sizes_of(x[at])).max(initial=0))
@@ -38,7 +42,10 @@ def norm(x: Array) -> float:
 
 
 def relative(amount: float, size: float) -> float:
-    """1 where there is nothing to measure it against."""
+    """Divide an error by a size.
+
+    Any error counts as 1 if there is no size to measure it against.
+    """
     ratio = amount / size if size else float(amount > 0)
     return ratio if math.isfinite(ratio) else 1.0
 

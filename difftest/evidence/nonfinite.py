@@ -24,19 +24,20 @@ from .following import (
     values_of,
 )
 
-# An element's label is the number of the event that made it, above its place in that event's
-# result. Where several meet, the least is kept: the first that was made, then one from an argument.
+# An element's label has the number of the event that made it in its high bits, and its place in
+# that event's result in its low bits. Where labels meet, the least is kept, so the first value that
+# was made wins, and then one from an argument.
 _PLACE_BITS = 32
 _FROM_ARGUMENT = 1 << 29
 _GIVEN = 1 << 62
-"""A constant, or an infinite argument. These are usually masks, and meant."""
+"""The label of a constant or an infinite argument. These are usually deliberate masks."""
 _FINITE = np.iinfo(np.int64).max
 _PROBED = frozenset("reduce reduce-window dot convolution scatter select-and-scatter".split())
 _MOST_PROBES = 8
 
 
 class NonFinite(NamedTuple):
-    """How many of each an array holds."""
+    """How many NaNs and infinities an array holds."""
 
     nans: int = 0
     infinities: int = 0
@@ -107,10 +108,10 @@ class _Labelled:
 @dataclass
 class _Tracing(TrackingInterpreter):
     events: dict[int, Instruction] = field(default_factory=dict)
-    """Shared by the devices, as are the next two."""
+    """All the devices share this field and the next two."""
     sent: dict[Any, int] = field(default_factory=dict)
     wanted: dict[int, Sighting | None] = field(default_factory=dict)
-    """The labels whose making is to be described."""
+    """The labels whose origin is to be described."""
     _count: int = 0
 
     def _new_labels(self, op: Instruction, operands: Any, result: Array) -> Array:
@@ -128,7 +129,8 @@ class _Tracing(TrackingInterpreter):
             return _Labelled(x)
         labels = np.where(is_bad, inherited(), _FINITE)
         is_new = is_bad & (labels == _FINITE)
-        # -inf minus -inf is a NaN of this op's making, and so is a constant that it chooses.
+        # This op makes the NaN in -inf minus -inf, and is also the origin of a constant that it
+        # selects.
         if op.opcode == "select" or not (only_moves(op) or op.opcode == "constant"):
             is_new |= (labels == _GIVEN) & np.isnan(native(x))
         if is_new.any():
@@ -168,7 +170,7 @@ class _Tracing(TrackingInterpreter):
             return [_least(leaves)] * len(results)
 
         def probe(event: int) -> list[Array]:
-            """What is not finite when all but this event's elements are."""
+            """Return what is not finite if only this event's elements are left so."""
             given = [
                 x.value
                 if x.labels is None
@@ -203,7 +205,7 @@ def _least(leaves: Sequence[_Labelled]) -> int:
 
 
 def non_finite_origins(module: Module, device_args: DeviceArgs) -> list[list[Instruction | None]]:
-    """For each device and result leaf, where the first of its NaNs and infinities was made."""
+    """Return, for each device and result leaf, where its first NaN or infinity was made."""
     events: dict[int, Instruction] = {}
     results = on_devices(module, device_args, _Tracing, events=events, sent={})
     labels = [[_least([leaf]) >> _PLACE_BITS for leaf in flatten(x)] for x in results]
@@ -213,7 +215,7 @@ def non_finite_origins(module: Module, device_args: DeviceArgs) -> list[list[Ins
 def first_made(
     module: Module, device_args: DeviceArgs, evaluator_type: Callable[..., InstructionEvaluator]
 ) -> tuple[Sighting, list[int]] | None:
-    """The first that reaches the result, and the numbers of the leaves that it reaches."""
+    """Return the first NaN or infinity that reaches the result, and the leaves that it reaches."""
 
     def run(wanted: dict[int, Any]) -> list[list[_Labelled]]:
         shared = {"evaluator_type": evaluator_type, "sent": {}, "wanted": wanted}

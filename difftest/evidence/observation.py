@@ -30,7 +30,7 @@ class ResultArray:
 
     device: int
     number: int
-    """Its place among the leaves of the result."""
+    """The array's position among the leaves of the result."""
     actual: Array
     reference: Array
 
@@ -46,7 +46,8 @@ class ResultArray:
         return same_bits([self.actual], [self.within(results)])
 
     def is_like(self, results: list[Any]) -> bool:
-        """Say whether it departs from the reference in the way that another run's array does."""
+        """Say whether this array departs from the reference in the way that another run's array
+        does."""
         theirs = np.asarray(self.within(results))
         return self.error > 0 and error_of(self.actual, theirs) < min(self.error, 1) / 2
 
@@ -61,7 +62,7 @@ class ResultArray:
 
 @dataclass(eq=False)
 class Observation:
-    """Further runs, such as those of copies, are made when a source first asks for them."""
+    """One run and its expectation. Further runs, such as those of copies, are made on demand."""
 
     expected: Expectation
     backend: Backend
@@ -78,7 +79,7 @@ class Observation:
 
     @cached_property
     def bounds(self) -> list[Any] | None:
-        """A large result that equals the reference's needs no bounds, and then this is None."""
+        """The bounds, or None for a large result that equals the reference's and so needs none."""
         expected = self.expected
         may_skip = expected.is_large and not expected.policy.has_tolerance
         if may_skip and same_bits(self.results, self.per_result(expected.reference)):
@@ -87,7 +88,10 @@ class Observation:
 
     @cached_property
     def outside_bounds(self) -> tuple[Mismatch, ...]:
-        """This includes a result that has the wrong shapes, or comes from too few devices."""
+        """The arrays that are outside their bounds.
+
+        Wrong shapes or too few devices count as well.
+        """
         if self.bounds is None:
             return ()
         if len(self.bounds) != len(self.results):
@@ -97,7 +101,7 @@ class Observation:
 
     @cached_property
     def arrays(self) -> list[ResultArray]:
-        """It is empty if the result does not even have the right number of arrays."""
+        """The arrays of the result. The list is empty if there are too many or too few of them."""
         results = list(map(flatten, self.results))
         references = list(map(flatten, self.per_result(self.expected.reference)))
         if list(map(len, results)) != list(map(len, references)):
@@ -137,6 +141,9 @@ class Observation:
 
     @property
     def shown_profile(self) -> Profile:
-        """Narrow sums and TF32 count as honest once a step needs them, or if there are no steps."""
+        """The profile that the run has shown.
+
+        Narrow sums and TF32 count as honest once a step needs them, or if no steps can be judged.
+        """
         steps, profile = self.steps(seeks_proof=True), self.expected.profile
         return profile if not steps or steps.needs_liberties else with_precise_sums(profile)

@@ -20,7 +20,7 @@ from .stepwise import StepRequest, Steps, judge_steps
 
 
 def _annotated(op: Instruction) -> list[Sharding | None]:
-    """Each leaf's sharding, where the text gives one."""
+    """Return each leaf's sharding, where the text gives one."""
     count = len(op.shape.leaves())
     if "sharding" in op.attributes:
         return [*op.shardings]
@@ -35,8 +35,9 @@ def _annotated(op: Instruction) -> list[Sharding | None]:
 
 
 def _regions(local: Instruction, whole: Instruction, device: int) -> list[tuple[Any, ...]]:
-    """For each leaf, the part of the global array that a device holds. The last tile may be
-    short.
+    """Return, for each leaf, the part of the global array that a device holds.
+
+    The last may be short.
     """
     if len(local.shape.leaves()) != len(whole.shape.leaves()):
         raise InputError(
@@ -83,7 +84,7 @@ def _shard(local: Instruction, whole: Instruction, value: Any, device: int) -> A
 class Partitioned:
     """A backend that splits global arguments by their shardings, and joins the devices' results.
 
-    Where replicas disagree, it gives a global result for each.
+    Where replicas disagree, it gives one global result for each version.
     """
 
     def __init__(self, inner: Backend, local: Module, whole: Module) -> None:
@@ -120,7 +121,8 @@ class Partitioned:
         return joined(module.entry.root, self.whole.entry.root, results)
 
     def steps(self, device_args: DeviceArgs) -> Steps | None:
-        """The steps can show a fault of the backend, but not that the two modules agree."""
+        """Judge the steps, which can show a fault of the backend but not that the two modules
+        agree."""
         local, inner, shards = self.local, self.inner, self.shards(device_args)
         steps = judge_steps(local, local, shards, inner, inner.profile, StepRequest())
         if not steps or not steps.wrong:
@@ -131,7 +133,7 @@ class Partitioned:
 
 
 def joined(local: Instruction, whole: Instruction, results: Sequence[Any]) -> list[Any]:
-    """The global value with each device's part in it, once for each that is different."""
+    """Assemble the global value from the devices' parts, once for each version of them."""
     regions = [_regions(local, whole, device) for device in range(len(results))]
 
     def put(arrays: list[Any], device: int) -> list[Any]:

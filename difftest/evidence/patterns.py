@@ -29,13 +29,13 @@ class _Sums(NamedTuple):
     """Sums over each group of elements, of an array `e` beside the reference `r`."""
 
     squares: Array
-    """Of e²."""
+    """The sum of e²."""
     along: Array
-    """Of e·r, which a wrong scale makes large."""
+    """The sum of e·r, which a wrong scale makes large."""
     along_squares: Array
-    """Of (e·r)²."""
+    """The sum of (e·r)²."""
     total: Array
-    """Of e, which a shift makes large."""
+    """The sum of e, which a shift makes large."""
 
 
 def _wide(x: Array) -> Array:
@@ -43,7 +43,7 @@ def _wide(x: Array) -> Array:
 
 
 class Patterns:
-    """The noise of one array, by place."""
+    """The noise of one array, for each element, row and column."""
 
     def __init__(self, reference: Array, size: float, unit: float, tiny: float) -> None:
         """`unit` is the coarsest rounding on the way, and `tiny` is what underflow may lose."""
@@ -93,7 +93,10 @@ class Patterns:
         return [_Sums(*family) for family in (*families, by_row.sum(1, keepdims=True))]
 
     def add(self, values: Array) -> None:
-        """Take in the result of a noisy run. A small one waits, since most are never needed."""
+        """Record the result of a noisy run.
+
+        A small one is only stored, since most are never needed.
+        """
         self._pending.append(values)
         if values.size > _CHUNK:
             self._measure_pending()
@@ -111,7 +114,7 @@ class Patterns:
         return np.concatenate(parts)[: values.size]
 
     def _has_stray_element(self, actual: Array, centre: Array, limit: float) -> bool:
-        """An element may be off by much more than `limit` only if its own noise is as large."""
+        """Say whether an element is off by much more than `limit` and than its own noise."""
         if self._variances is None:
             return False
         scales = self._element_squares(self._reference, None)

@@ -1,4 +1,4 @@
-"""The memory that a check needs, as far as the module's text tells."""
+"""Estimates the memory that a check needs from the module's text."""
 
 from collections.abc import Callable
 
@@ -14,12 +14,13 @@ Weight = Callable[[Instruction], int]
 
 _INTERVAL_BYTES = 17
 _TEMPORARY_BYTES = 120
-"""For each element that is bounded at once, in an op that cannot be cut into pieces."""
+"""The temporary bytes for each element that is bounded at once, in an op that cannot be cut into
+pieces."""
 _VIEWS = frozenset("broadcast reshape transpose slice reverse copy bitcast iota constant".split())
 
 
 def _bytes(module: Module, devices: int, kept: Weight, temporary: Weight) -> int:
-    """The arguments, the reference's result and the backend's are held during another run."""
+    """Count the arguments and two results, which are all held during another run."""
     entry = module.entry
     held = sum(p.shape.nbytes for p in entry.parameters) + 2 * entry.root.shape.nbytes
     return devices * (held + _peak_bytes(entry, kept, temporary))
@@ -58,7 +59,7 @@ def _while_bounded(op: Instruction) -> int:
 
 
 def require_room(module: Module, devices: int) -> None:
-    """For the least that a check does. Raises LimitError."""
+    """Raise LimitError unless there is memory for the least that a check does."""
     check_runnable(module, devices)
     op = demands(module.entry).at_peak
     what = f"judging {module.name} takes {{}} bytes of arrays, with its peak at %{op.name}"

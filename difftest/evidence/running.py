@@ -1,4 +1,4 @@
-"""Runs a backend, and says what it means if no result comes."""
+"""Runs a backend, and classifies a run that gives no result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ def run_backend(
     device_args: DeviceArgs,
     is_hang: Callable[[LimitError], bool] = lambda _: False,
 ) -> list[Any] | NoResult:
-    """Return a result for each device. A limit's error is raised, unless it `is_hang`."""
+    """Return a result for each device.
+
+    A LimitError propagates, unless `is_hang` calls it a hang.
+    """
     try:
         return list(backend.run(module, device_args))
     except (UnsupportedError, OutOfMemoryError) as error:

@@ -18,7 +18,7 @@ from .patterns import Patterns
 
 _FEWEST_IN_A_POOL = 32
 _WIDEST_GAP = 8
-"""Binades. Values further apart than this are never pooled."""
+"""Values that are more than this many binades apart are never pooled."""
 _CONSERVATISM = 4
 """The noise stands for the worst honest order of a sum, so it may be this much over `small`."""
 _BIAS = 1022
@@ -26,19 +26,22 @@ _RESIDUE = 1 / 3
 
 
 class Fit(NamedTuple):
-    """Both figures are relative to the array's norm."""
+    """How an array's error compares with the noise.
+
+    Both figures are relative to the array's norm.
+    """
 
     holds: bool
     error: float
     resolution: float
     is_within_noise: bool = False
-    """Rounding could have done it, though it may be too far to count as evidence."""
+    """Rounding could have caused the error, though it may be too large to count as evidence."""
     has_pattern: bool = False
-    """The error is small enough, but rounding would not have spread it so."""
+    """The error is small enough, but rounding would not have distributed it in this way."""
 
 
 def small(unit: float, element: ElementType) -> float:
-    """The most that an error may be and yet be small: about half the digits are right.
+    """Return the largest error that counts as small, which leaves about half the digits right.
 
     `unit` is the coarsest rounding on the way to an array of this type.
     """
@@ -47,13 +50,13 @@ def small(unit: float, element: ElementType) -> float:
 
 
 def _binades(x: Array) -> Array:
-    """The exponent fields in f64: 0 for a zero, and 2047 for what is not finite."""
+    """Return the exponent fields in f64: 0 for a zero, and 2047 for what is not finite."""
     wide = np.abs(x).astype(np.float64) if np.iscomplexobj(x) else widest(native(x))
     return np.ascontiguousarray(wide).reshape(-1).view(np.int64) >> 52 & 2047
 
 
 def _pool_tops(reference: Array) -> Array:
-    """The exponent above each pool's magnitudes."""
+    """Return the exponent above each pool's magnitudes."""
     found: Any = sum(
         np.bincount(_binades(reference[at]), minlength=2048) for at in blocks(reference.shape)
     )
@@ -62,21 +65,24 @@ def _pool_tops(reference: Array) -> Array:
     for exponent, following in zip(exponents, [*exponents[1:], math.inf], strict=False):
         held += counts[exponent]
         if following - exponent > _WIDEST_GAP or held >= _FEWEST_IN_A_POOL:
-            # The last few of a run join the pool below them.
+            # The last few elements of a range of magnitudes join the pool below them.
             is_tail = held < _FEWEST_IN_A_POOL and tops and exponent - tops[-1] <= 2
             tops[len(tops) - bool(is_tail) :], held = [exponent], 0
     return np.array(tops or [0])
 
 
 class _Distances(NamedTuple):
-    """For each pool, in units of its top."""
+    """The distances of each pool's elements, in units of the pool's largest magnitude."""
 
     squares: Array
     largest: Array
 
 
 class Spread:
-    """Of one array. Pool 0 has the zeros and what is not finite."""
+    """The noise of one array, by pools of magnitude.
+
+    Pool 0 has the zeros and the non-finite values.
+    """
 
     @np.errstate(all="ignore")
     def __init__(self, reference: Array, tiny: float = 0, unit: float = 0) -> None:
@@ -124,7 +130,10 @@ class Spread:
 
     @np.errstate(all="ignore")
     def add(self, values: Array, may_overflow: bool = False) -> None:
-        """A noisy run's result. With `may_overflow`, a NaN in it opens that pool to anything."""
+        """Record a noisy run's result.
+
+        With `may_overflow`, a NaN in it lets its pool have any value.
+        """
         self._count += 1
         if values.shape != self.reference.shape:
             self.varies = True
@@ -137,7 +146,7 @@ class Spread:
 
     @property
     def noise(self) -> float:
-        """The usual distance of a run, relative to the array; infinite for an array of zeros."""
+        """The usual relative distance of a noisy run. It is infinite for an array of zeros."""
         if not self._runs:
             return 0.0
         usual = math.sqrt(np.mean([run.squares @ self._weights for run in self._runs]))
@@ -145,16 +154,17 @@ class Spread:
 
     @property
     def is_residue(self) -> bool:
-        """Whether rounding alone could have made all of it."""
+        """Whether the whole array could be rounding error."""
         return self.noise >= _RESIDUE
 
     def grows_into(self, louder: "Spread") -> bool:
-        """Rounding residue grows with the noise. A chaotic result is lost either way."""
+        """Say whether the error grows with the noise, as residue does and a chaotic result does
+        not."""
         usual = [np.mean([r.squares @ s._weights for r in s._runs] or 0) for s in (self, louder)]
         return bool(usual[1] >= 9 * usual[0] > 0)
 
     def _reaches(self) -> Array:
-        """The most that one element of each pool may be off by."""
+        """Return the most that one element of each pool may be off by."""
         seen = np.max([run.largest for run in self._runs], 0)
         seen = seen * (1.5 + 8 / np.sqrt(np.maximum(self._counts, 1) * len(self._runs)))
         one_ulp = np.maximum(2.01 * unit_roundoff(self.element) * self._own.largest, 2 * self._tiny)
@@ -164,7 +174,7 @@ class Spread:
 
     @np.errstate(all="ignore")
     def far_out(self, actual: Array) -> Array:
-        """The elements that lie well beyond every run."""
+        """Return the elements that lie well beyond every run."""
         wrong = np.zeros(actual.shape, bool)
         if self.varies or not self._count or actual.shape != self.reference.shape:
             return wrong
@@ -178,7 +188,10 @@ class Spread:
         return wrong
 
     def _multiple(self, norms: Array) -> float:
-        """Few degrees of freedom make for a norm that varies, and so needs more room."""
+        """Return the multiple of the noise that is allowed.
+
+        Few elements vary more, and so get more.
+        """
         variation = float(norms.std() / norms.mean()) if norms.mean() > 0 else 0
         return 1.5 + 3.5 * max(variation, 0.75 / math.sqrt(max(self.reference.size, 1)))
 
@@ -186,10 +199,10 @@ class Spread:
     def fit(
         self, actual: Array, limit: float, centre: Array | None = None, terms_unit: float = 0
     ) -> Fit:
-        """Whether it lies within a small multiple of the noise, and within `limit`.
+        """Say whether the array lies within a small multiple of the noise, and within `limit`.
 
-        With `terms_unit`, the array is measured against the size of the terms that left this much
-        noise when rounded so finely.
+        With `terms_unit`, the array is measured against the size of the terms that would leave this
+        much noise when rounded to that unit.
         """
         centre = self.reference if centre is None else centre
         if not is_inexact(self.element) or not self._runs or actual.shape != centre.shape:

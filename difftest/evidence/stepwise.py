@@ -46,10 +46,11 @@ _GIVEN = Proved("equal")
 
 class StepRequest(NamedTuple):
     seeks_proof: bool = False
-    """Otherwise a step that is within its bounds is looked at no further."""
+    """If this is false, a step that is within its bounds is examined no further."""
     names_allowances: bool = False
     sparse_for: list[Any] | None = None
-    """If given, the copy returns few values, and is judged only if it shares an array with this."""
+    """If given, the copy returns few values, and is judged only if it reproduces an array of
+    these results."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ class _Stepper:
     def judge(
         self, device_args: DeviceArgs, given: Sequence[list[Outcome]] = (), like: Any = None
     ) -> Steps | None:
-        """`given` has the outcomes of the arguments. The result must share an array with `like`."""
+        """Judge a run. `given` has the arguments' outcomes, and the result must share an array
+        with `like`."""
         session, entry, root = self.session, self.module.entry, self.subject.entry.root
         doing("running a copy that returns every value")
         values = self.copy.values(partial(run_backend, session.backend), device_args)
@@ -210,7 +212,8 @@ def _share_an_array(first: list[Any], second: list[Any]) -> bool:
 
 
 def _in_segments(module: Module, device_args: DeviceArgs, session: _Session) -> Steps | None:
-    """Each segment takes what the backend gave in the earlier ones, and is then let go."""
+    """Run the segments in turn, each on what the backend gave in the earlier ones, and then free
+    it."""
     entry, wrong, first_difference = module.entry, None, None
     values = [dict(zip(entry.parameters, args, strict=True)) for args in device_args]
     outcomes: dict[Instruction, list[Outcome]]

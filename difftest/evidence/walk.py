@@ -23,7 +23,7 @@ from .noise import NoisyInterpreter
 from .step import ObservedStep, StepJudge, StepOutcome
 
 _ALWAYS_STORED = frozenset(["reduction", "linalg", "collective"])
-"""The families whose results a compiler does not work out afresh for each user."""
+"""The families whose results a compiler does not recompute for each user."""
 _REDUCTIONS = ("reduce", "reduce-window")
 _PLUMBING = ("tuple", "get-tuple-element")
 
@@ -42,7 +42,8 @@ def can_be_fused(op: Instruction) -> bool:
 
 def _near(bound: Interval, actual: Any) -> Interval:
     """Return what `actual` may have been before it was rounded to be returned."""
-    if bound.type.bits < 8:  # With no NaN and no infinity, it may stand for either.
+    # In a type with no NaN and no infinity, the largest value may stand for either.
+    if bound.type.bits < 8:
         return bound
     x = of(actual)
     near = widened(x, spacing(x.low, x.type))
@@ -66,7 +67,7 @@ class StepWalk(StepJudge):
     judged: Sequence[dict[Instruction, StepOutcome]] = ()
     """The walk fills in its own device's entry."""
     _kept: dict[Instruction, Any] = field(default_factory=dict)
-    """The values that are not worked out again in a noisy run."""
+    """The values that are not recomputed in a noisy run."""
 
     def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
         if computation is not self.module.entry:
@@ -95,7 +96,10 @@ class StepWalk(StepJudge):
         return actual[computation.root]
 
     def _as_users_see_it(self, op: Instruction, bounds: Any) -> Any:
-        """A backend that keeps excess precision may hand on something else than it returns."""
+        """Return what users may have read.
+
+        With excess precision, that can differ from the returned value.
+        """
         returned = self.returned[self.device][op]
         if not self.outward or not self.module.entry.users[op]:
             return returned

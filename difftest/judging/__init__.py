@@ -1,4 +1,4 @@
-"""The one way from a module to a verdict."""
+"""The single entry point that takes a module to a verdict."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,8 @@ def judge(
     """Run a module on a backend, and judge the result with the policy's level of effort.
 
     Without `device_args`, arguments are made up from `seed`, for this many `devices`. With
-    `against`, the result is held to what that module may give. `names` are the result arrays'.
+    `against`, the result is held to what that module may give. `names` label the arrays of the
+    result.
     """
 
     def again(other: Backend, policy: Policy) -> Verdict:

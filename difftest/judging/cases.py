@@ -1,4 +1,4 @@
-"""Runs the cases of a corpus on a backend, with the judge to decide on those that miss."""
+"""Runs the cases of a corpus on a backend, and asks the judge about those that miss their check."""
 
 import queue
 from collections.abc import Generator, Mapping, Sequence

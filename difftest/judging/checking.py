@@ -55,7 +55,7 @@ def prepared(
 
 
 def concluded(check: Check) -> Verdict:
-    """The whole verdict, with its blame and its figures."""
+    """Return the whole verdict, with its blame and its figures."""
     expected, backend, verdict = check.expected, check.backend, check.verdict()
     if expected.policy.blame is Blame.NONE:
         return verdict

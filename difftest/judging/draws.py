@@ -92,12 +92,12 @@ def _is_clearly_off(output: Output, draw: Draw) -> bool:
 
 
 def _is_off(verdict: Verdict, draw: Draw) -> bool:
-    """Whether an inconclusive result differs from the reference in a way that nothing explains."""
+    """Say whether an inconclusive result differs from the reference with no explanation."""
     return any(_is_clearly_off(output, draw) for output in verdict.outputs)
 
 
 def _without_false_alarm(verdict: Verdict, draw: Draw) -> Verdict:
-    """Where a NaN may be honest, only a sound bound may fail a draw that nobody asked for."""
+    """Where a NaN may be honest, let only a sound bound fail a draw that the user did not give."""
     is_unsound = verdict.failure == "wrong result" and verdict.tier in ("finiteness", "statistical")
     if is_unsound and draw.may_overflow:
         return Verdict("inconclusive", verdict.backend, verdict.device)
@@ -105,7 +105,8 @@ def _without_false_alarm(verdict: Verdict, draw: Draw) -> Verdict:
 
 
 def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
-    """Draws that cover a module, with the liveliest first, and what they leave unexercised."""
+    """Return draws that cover a module, the most informative first, and what they leave
+    unexercised."""
     require_room(module, devices or default_devices(module))
     search = DrawSearch(module, seed, devices)
     search.ledger.credit(first := search.first())
@@ -138,7 +139,8 @@ class _Checker:
         return prepared(self.module, device_args, self.backend, policy, self.against, self.names)
 
     def run_ahead(self, device_args: DeviceArgs) -> None:
-        """Meet a limit of the backend's before the reference spends long on a large module."""
+        """Run the backend first, so that it refuses a large module before the reference spends
+        long on it."""
         check = self._prepared(device_args, self.policy)
         self.is_large, self.names = check.expected.is_large, check.expected.names
         if self.is_large and not check.expected.has_loop:

@@ -25,7 +25,7 @@ _DEFAULT_PROFILE_NOTE = (
 
 
 def backend_for(program: TracedProgram, backend: Backend | None) -> Backend:
-    """The given backend with the program's compile options, or else the user's own call."""
+    """Return the given backend with the program's compile options, or else the user's own call."""
     if backend is None:
         return own_call_backend(program)
     if program.options and isinstance(backend, TakesCompileOptions):
@@ -49,13 +49,13 @@ def _bytes(results: list[Any]) -> list[bytes]:
 
 
 def _answering_first_with(backend: ObservedBackend, results: list[Any]) -> ObservedBackend:
-    """Saves a second call, since a call may have side effects."""
+    """Reuse the first call's result, since a second call could repeat its side effects."""
     unused = [results]
     return replace(backend, observe=lambda args: unused.pop() if unused else backend.observe(args))
 
 
 def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgement:
-    """The worst of the verdicts on each way to call the program, with a note on the others."""
+    """Return the worst verdict over the ways to call the program, with a note on the others."""
     found: dict[str, Judgement] = {}
     # The last is compiled as a whole, so a crash of the compiler is met in a worker process first.
     for call in reversed(program.calls):
@@ -73,7 +73,8 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
             judged = _judged(program, backend, policy, **given)
         except LimitError:
             raise
-        except ExecutionError as error:  # A callback of the user's has raised, say.
+        # For example, one of the user's callbacks has raised an exception.
+        except ExecutionError as error:
             message = f"the reference cannot run it, so mend that or try other arguments: {error}"
             return Judgement(Verdict("unsupported", call.backend, call.device, message=message), [])
         disagrees = judged.verdict.verdict in ("fail", "inconclusive")

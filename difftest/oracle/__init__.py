@@ -1,1 +1,1 @@
-"""Decides what the evidence on a result comes to."""
+"""Turns the evidence on a result into a verdict."""

@@ -27,7 +27,7 @@ _CHEAP_SECONDS = 3
 
 
 class Check:
-    """The backend runs `subject`, which by default is the expectation's own module."""
+    """One check of a backend, which runs `subject`: by default, the expectation's own module."""
 
     def __init__(
         self, expected: Expectation, backend: Backend, subject: Module | None = None
@@ -37,7 +37,8 @@ class Check:
         self.run: Observation | None = None
         """The run that was judged, once `verdict` has been called and if there was a result."""
         self.evidence: list[ArrayEvidence] = []
-        """There is one for each array of that run, unless the effort was too low to ask."""
+        """The evidence on each array of that run. It is empty if the effort was too low to seek
+        any."""
         self._ahead: list[Observation | NoResult] = []
 
     @property
@@ -49,7 +50,7 @@ class Check:
         return describe(self.expected.inlined, original(self.expected.module, op))
 
     def run_ahead(self) -> list[Any] | None:
-        """Make the first run now, so that a limit of the backend's is met before the long work."""
+        """Make the first run now, so that any refusal comes before the long work."""
         self._ahead = [run := self._run_once()]
         return run.results if isinstance(run, Observation) else None
 
@@ -66,9 +67,9 @@ class Check:
         return Observation(expected, self.backend, self.subject, results, has_copies)
 
     def _worst_run(self) -> tuple[Observation | NoResult, int, int]:
-        """Return the run that is furthest out, its number, and how many runs were made."""
+        """Return the run that is furthest from the reference, its number, and the count of runs."""
         expected, policy = self.expected, self.expected.policy
-        # The backend should not be given what has no meaning, nor what never ends.
+        # The backend must not be given a module that is meaningless or never ends on these inputs.
         _ = expected.is_large or expected.bounds, expected.has_loop and expected.reference
         is_cheap = policy.thorough and traits_of(self.backend).is_cheap_to_repeat
         most, deadline = policy.repeat or (_CHEAP_RUNS if is_cheap else 1), None

@@ -27,14 +27,14 @@ from ..evidence.sources import (
 from .decision import ArrayEvidence, decide_array
 
 _FINE = 1e-4
-"""A result that is held this closely has little left to hide."""
+"""A proof with this resolution leaves little room for a hidden fault."""
 _MANY = 200
 """In f32 or f64, an error of so many roundings is rare enough to look into."""
 
 
 @dataclass(frozen=True)
 class _Standing:
-    """Where one array stands before the next source is asked."""
+    """What is known about one array before the next source is asked."""
 
     run: Observation
     array: ResultArray
@@ -51,11 +51,12 @@ class _Standing:
         return isinstance(self.outcome, Unknown)
 
     def may_be_proved(self) -> bool:
-        """No further proof helps once a source has been adverse."""
+        """Say whether a proof could still count. None does once a source has been adverse."""
         return isinstance(found := self.outcome, Unknown) and not found.is_adverse
 
     def lacks_figures(self) -> bool:
-        """A wide bound around a right result overstates what could have passed."""
+        """Say whether the array needs a finer resolution, as a wide bound overstates what
+        passes."""
         element, found = type_of(self.array.reference), self.outcome
         if not (self.run.expected.policy.thorough and isinstance(found, Proved)):
             return self.is_open()
@@ -69,7 +70,7 @@ class _Standing:
         return self.is_coarsely_proved() or (self.may_be_proved() and self._is_narrow())
 
     def is_coarsely_proved(self) -> bool:
-        """Its only proof is that it lies within noise, and that noise could hide a fault."""
+        """Say whether the only proof is by rounding, in noise that could hide a fault."""
         if not (isinstance(found := self.outcome, Proved) and found.by == "rounding"):
             return False
         is_stepped = any(isinstance(x, Proved) and x.by == "steps" for x in self.evidence)
@@ -99,7 +100,7 @@ class _Source(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its field of `ArrayEvidence`."""
+        """The field of `ArrayEvidence` that holds this source's answer."""
         return self.ask.__name__.removeprefix("by_")
 
 

@@ -18,7 +18,7 @@ _TIER_OF_PROOF: dict[str, Tier] = {"steps": "stepwise", "rounding": "statistical
 
 @dataclass(frozen=True)
 class ArrayEvidence:
-    """What each source has said of one array. Each is a function in `evidence/sources/`."""
+    """Each source's answer for one array. The sources are the functions in `evidence/sources/`."""
 
     bounds: Outcome = _NOT_ASKED
     rounding: Outcome = _NOT_ASKED
@@ -50,7 +50,7 @@ def _soundest(refutations: Sequence[Refuted]) -> Refuted:
 
 
 def _most_telling(unknowns: Sequence[Unknown]) -> Unknown:
-    """Signs of a fault come first, then a NaN, then what names an instruction."""
+    """Rank signs of a fault first, then a NaN, then an answer that names an instruction."""
 
     def rank(x: Unknown) -> tuple[bool, bool, bool, int]:
         is_named = x.op is not None and x.reason != "not judged"
@@ -60,7 +60,7 @@ def _most_telling(unknowns: Sequence[Unknown]) -> Unknown:
 
 
 def _best(proofs: Sequence[Proved]) -> Proved:
-    """Return the first proof, with the finest resolution that any of its kind has reached."""
+    """Return the first proof. One that is beyond doubt gets the finest resolution of them all."""
     first = proofs[0]
     if first.by not in _BEYOND_DOUBT:
         return first

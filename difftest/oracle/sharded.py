@@ -16,7 +16,8 @@ from ..transform.runs import DeviceArgs
 
 @dataclass
 class EveryCopy:
-    """Where devices that should hold the same part disagree, it gives a result for each."""
+    """Wraps a backend to give one global result for each version of a part on which replicas
+    differ."""
 
     inner: HasCopies
 
@@ -38,7 +39,7 @@ def with_copies(backend: Backend, module: Module, device_args: DeviceArgs) -> An
 
 
 def require_one_meaning(module: Module, device_args: DeviceArgs) -> None:
-    """A compiler may take a manual region's result from any device that is said to have it."""
+    """Reject a manual region whose replicas differ, since a compiler may take any one's result."""
     if len(device_args) == 1 and has_manual_region(module):
         first, *others = on_devices(module, [*device_args] * module.num_partitions, Interpreter)
         if not all(same_bits([first], [other]) for other in others):

@@ -1,4 +1,4 @@
-"""What a check comes to."""
+"""The result of a check: a verdict on the whole, and one on each array."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,26 +12,26 @@ _WORST_FIRST = ("fail", "inconclusive", "pass")
 
 @dataclass(frozen=True)
 class Output:
-    """The verdict on one array of the result. With several devices, it is the worst of theirs."""
+    """The verdict on one array of the result. With several devices, this is the worst device's."""
 
     name: str
     shape: str
     verdict: Literal["pass", "fail", "inconclusive"]
     error: float
-    """Its distance from the reference's, relative and in the 2-norm. For integers, the share that
-    differ."""
+    """The relative distance from the reference's array, in the 2-norm. For integers, it is the
+    share of elements that differ."""
     resolution: float
     """The smallest relative error that would not have passed."""
     evidence: str | None = None
-    """Of a pass: `equal`, `bounds`, `rounding`, `steps` or `tolerance`."""
+    """What proved a passing array: `equal`, `bounds`, `rounding`, `steps` or `tolerance`."""
     reason: str | None = None
-    """Why it is inconclusive: `beyond rounding`, `ill-conditioned`, `not finite`, `unspecified`,
-    `wrong copy`, `differs from copy`, `unexercised`, or
-    `not judged` once another array has failed."""
+    """Why the array is inconclusive: `beyond rounding`, `ill-conditioned`, `not finite`,
+    `unspecified`, `wrong copy`, `differs from copy`, `unexercised`, or `not judged` once another
+    array has failed."""
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Less is worse."""
+        """Return a sort key that puts the worst verdict first."""
         return _WORST_FIRST.index(self.verdict), -self.error / (self.resolution or 1e-300)
 
     def __str__(self) -> str:
@@ -44,42 +44,44 @@ class Output:
 
 @dataclass(frozen=True)
 class Verdict:
-    """True only if it is a pass."""
+    """The outcome of a check, with its evidence and its blame. It is true only for a pass."""
 
     verdict: Literal["pass", "fail", "inconclusive", "unsupported"]
     backend: str
     device: str
     failure: str | None = None
-    """Of a fail: `wrong result`, `crash`, `hang`, or the simulator's check, such as `race`."""
+    """The kind of failure: `wrong result`, `crash`, `hang`, or the simulator's check, such as
+    `race`."""
     message: str = ""
     mismatches: tuple[Mismatch, ...] = ()
     culprit: str | None = None
     """The name of the first instruction that is wrong on its actual inputs."""
     tier: str = "intervals"
-    """Which decided: `intervals`, `stepwise`, `per-kernel`, `finiteness`, `statistical` or
-    `tolerance`."""
+    """The kind of evidence that decided: `intervals`, `stepwise`, `per-kernel`, `finiteness`,
+    `statistical` or `tolerance`."""
     source: str | None = None
     """The culprit's file, line and op name, from its metadata: the user's own innermost line."""
     passes: tuple[str, ...] = ()
-    """Leaving out any one of these hides the fault. Of a fault of partitioning, this is the
+    """Each pass whose removal hides the fault. For a fault of partitioning, this holds
     `first_pass` instead."""
     runs: int = 1
-    """Of the backend. A fail after more than one is intermittent."""
+    """How often the backend ran. A failure that needed more than one run is intermittent."""
     wrong_op: str | None = None
     """The culprit with its shape and opcode, if it is wrong on its actual operands."""
     diagnostic: str = ""
     """What the backend said when it crashed or refused."""
     signal: str = ""
-    """What ended its process, if it died."""
+    """The signal that ended the backend's process, if it died."""
     outputs: tuple[Output, ...] = ()
     allowances: tuple[str, ...] = ()
-    """The liberties of the backend's profile without which the result would have failed."""
+    """The allowances of the backend's profile without which the result would have failed."""
     stack: tuple[str, ...] = ()
     """The frames of libraries between `source` and the culprit, outermost first."""
     only_sharded: bool = False
-    """Of a fail: without its shardings, the module does not fail on this backend."""
+    """Whether the module stops failing on this backend once its shardings are removed."""
     partner: str | None = None
-    """An earlier instruction that goes wrong only with the culprit: returning it too is a cure."""
+    """An earlier instruction that goes wrong only together with the culprit. The failure goes
+    away if the module also returns its value."""
     origin: str = ""
     """Where the judged result came from: `own call`, `recording`, `compiled afresh`, `as is` (an
     optimised module, run with its own schedule) or `interpreted`. It is empty if nothing ran."""

@@ -1,1 +1,1 @@
-"""Edits of a module, and what they need to know of it."""
+"""Edits of a module, and the analyses that they need."""

@@ -15,7 +15,10 @@ def is_observable(op: Instruction) -> bool:
 
 
 class ShowingCopy:
-    """One module object serves every run, so that a backend compiles it once."""
+    """A copy that returns inner values.
+
+    Every run uses one module object, so it is compiled once.
+    """
 
     def __init__(self, module: Module, shown: Sequence[Instruction]) -> None:
         self.shown, self.module = shown, returning(module, shown)

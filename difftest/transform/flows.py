@@ -1,4 +1,4 @@
-"""Which instruction's values reach which, looking through moves, tuples, calls and loops."""
+"""Finds which instructions' values reach which others, through moves, tuples, calls and loops."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,13 +32,13 @@ _IDENTITIES = {
     "maximum": (-np.inf, (0, 1)),
     "minimum": (np.inf, (0, 1)),
 }
-"""The operand that leaves the other as it is, and where it may stand."""
+"""For each op, its identity element and the operand positions in which that may stand."""
 _MOST_SOURCES = 64
 """A long chain of selects or updates would otherwise take quadratic time."""
 
 
 def annotates(op: Instruction) -> bool:
-    """Whether this is a custom call that a compiler removes, such as a sharding constraint."""
+    """Say whether this is a custom call that a compiler removes, such as a sharding constraint."""
     target = op.attr("custom_call_target")
     return target in PASS_THROUGH_TARGETS or target in TO_LOCAL + TO_GLOBAL
 
@@ -61,9 +61,10 @@ def _merged(*alternatives: tuple[ValueOrigin, ...]) -> tuple[ValueOrigin, ...]:
 
 
 class Flows:
-    """A loop is followed for one trip. Reducers and comparators are not entered.
+    """The data flow of a module.
 
-    If `simplified`, values also flow past the float ops that a simplifier may drop.
+    A loop is followed for one trip. Reducers and comparators are not entered. If `simplified`,
+    values also flow past the float ops that a simplifier may drop.
     """
 
     def __init__(self, module: Module, simplified: bool = False) -> None:
@@ -71,7 +72,7 @@ class Flows:
         self.uses: dict[ValueOrigin, list[Use]] = defaultdict(list)
         self.sources: dict[Use, tuple[ValueOrigin, ...]] = defaultdict(tuple)
         self.constants: set[Instruction] = set()
-        """What a compiler might fold."""
+        """The instructions that a compiler might fold into constants."""
         self._starts: dict[Instruction, list[int]] = {}
         self._call(module.entry, [self._fresh(p) for p in module.entry.parameters])
 
@@ -86,7 +87,7 @@ class Flows:
         return not self.constants.isdisjoint(self.producers(op, position))
 
     def literals(self, op: Instruction, position: int) -> list[Array]:
-        """The values of the constants that may reach this operand."""
+        """Return the values of the constants that may reach this operand."""
         constants = (x for x in self.producers(op, position) if x.opcode == "constant")
         return [widest(x.attr("value")) for x in constants if x.shape.is_array]
 
@@ -95,7 +96,7 @@ class Flows:
         return [(ValueOrigin(op, n),) for n in range(len(op.shape.leaves()))]
 
     def _offsets(self, op: Instruction) -> list[int]:
-        """Where each element of a tuple starts among its leaves."""
+        """Return where each element of a tuple starts among its leaves."""
         if op not in self._starts:
             self._starts[op] = [0, *accumulate(len(x.leaves()) for x in op.shape.elements)]
         return self._starts[op]
@@ -128,7 +129,8 @@ class Flows:
                 self.sources[use] = _merged(self.sources[use], *leaves)
                 for source in _merged(*leaves):
                     self.uses[source].append(use)
-        if op.opcode == "broadcast":  # It is a source too, since compilers rewrite around it.
+        # The op counts as a source too, since compilers rewrite around it.
+        if op.opcode == "broadcast":
             return [(*operands[0][0], ValueOrigin(op))]
         if moved:
             return list(map(_merged, *operands[moved]))
@@ -139,7 +141,7 @@ class Flows:
         return self._fresh(op)
 
     def _left_if_dropped(self, op: Instruction) -> tuple[ValueOrigin, ...]:
-        """The sources that would take this op's place."""
+        """Return the sources that would take this op's place."""
         if not (op.shape.is_array and op.shape.type.is_float):
             return ()
         if op.opcode == "negate":

@@ -31,7 +31,10 @@ def op_name(op: Instruction) -> str:
 
 
 class Frames:
-    """A module's tables. `text` has them with the frames that `inlined` adds."""
+    """A module's tables of stack frames.
+
+    `text` prints them, with any frames that `inlined` added.
+    """
 
     def __init__(self, module: Module) -> None:
         self._text, self._added = module.stack_frames, {}
@@ -56,7 +59,7 @@ class Frames:
             number = min(int(_field(frame, "parent_frame_id") or 0), number) - 1
 
     def of(self, op: Instruction) -> list[Frame]:
-        """The innermost first."""
+        """Return an instruction's frames, the innermost first."""
         frames = [
             Frame(
                 self._row("FileNames", _field(place, "file_name_id")).strip('"'),
@@ -69,8 +72,9 @@ class Frames:
         return frames or [Frame(file, line)] * bool(file)
 
     def inlined(self, call: Instruction, op: Instruction) -> str:
-        """The metadata of a callee's op at this call. JAX shares a body between its calls, so the
-        body's frames and names start at the call.
+        """Return the metadata of a callee's op at this call.
+
+        JAX shares a body between its calls, so the body's frames and names start at the call.
         """
         outer, inner = _metadata(call), _metadata(op)
         if not outer or "source_file" in inner:

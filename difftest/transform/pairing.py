@@ -32,7 +32,7 @@ def _label(op: Instruction) -> Hashable:
 
 
 def _are_alike(x: Instruction, y: Instruction) -> bool:
-    """Their sizes may differ, since one may be a device's part of the other."""
+    """Compare two instructions but not their sizes, since one may be a shard of the other."""
     mine, theirs = ([(leaf.type, leaf.rank) for leaf in op.shape.leaves()] for op in (x, y))
     return mine == theirs
 

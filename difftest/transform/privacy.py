@@ -25,19 +25,19 @@ def _source_paths(module: Module) -> set[str]:
 
 
 def without_source_paths(text: str, module: Module) -> str:
-    """Shortens the paths that the module names, and that of its own file. Code stays valid."""
+    """Shorten the paths that the module names, and that of its own file. Code stays valid."""
     for path in sorted(_source_paths(module), key=len, reverse=True):
         text = text.replace(path, file_name(path))
     return text
 
 
 def without_paths(message: str, module: Module) -> str:
-    """Shortens the module's paths and any other absolute one, in text that people read."""
+    """Shorten the module's paths and any other absolute one, in text that people read."""
     return _ABSOLUTE.sub("", without_source_paths(message, module))
 
 
 def with_file_names_only(module: Module) -> Module:
-    """Returns the module with no folder in its metadata or its table of stack frames."""
+    """Return the module with no folder in its metadata or its table of stack frames."""
 
     def shortened(found: re.Match[str]) -> str:
         return f'{found[1]}{file_name(found[2])}"'

@@ -1,4 +1,4 @@
-"""Makes a module's arrays or its devices fewer, for shrinking."""
+"""Gives a module smaller arrays or fewer devices, for the reducer."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ def cropped(value: Any, shape: Shape) -> Any:
 
 
 def resized(module: Module, old: int, new: int) -> Module:
-    """Raises VerifyError where the sizes then no longer fit together."""
+    """Return the module with other sizes, or raise VerifyError if they no longer fit together."""
 
     def smaller(shape: Shape) -> Shape:
         return Shape(
@@ -58,7 +58,7 @@ def resized(module: Module, old: int, new: int) -> Module:
 
 
 def on_fewer_devices(module: Module, count: int) -> Module:
-    """For the first `count` devices. Raises VerifyError where that makes no sense."""
+    """Return the module for its first `count` devices, or raise VerifyError if that is invalid."""
     if module.replica_count > 1 and module.num_partitions > 1:
         raise VerifyError("the ids of a grid of devices would change")
 

@@ -14,7 +14,7 @@ from .runs import Run
 
 
 def retyped(run: Run, old: ElementType, new: ElementType) -> Run:
-    """Raises VerifyError if some op does not take the new type."""
+    """Replace one element type with another, or raise VerifyError if some op does not take it."""
 
     def shape_of(shape: Shape) -> Shape:
         elements = tuple(map(shape_of, shape.elements))

@@ -31,10 +31,10 @@ class Run:
 
     @property
     def operations(self) -> int:
-        """The instructions other than parameters and constants."""
+        """Return the instructions other than parameters and constants."""
         return sum(op.opcode not in ("parameter", "constant") for op in self.module.entry.walk())
 
     @property
     def elements(self) -> int:
-        """Of all the arrays that it takes or makes."""
+        """Count the elements of all the arrays that the module takes or makes."""
         return sum(leaf.size for op in self.module.entry.walk() for leaf in op.shape.leaves())

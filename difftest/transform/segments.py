@@ -11,15 +11,15 @@ from .extract import extract
 class Segment(NamedTuple):
     module: Module
     taken: list[Instruction]
-    """The values of the whole that are its parameters."""
+    """The values of the whole computation that become this segment's parameters."""
     given: list[Instruction]
-    """Those in the tuple that it returns."""
+    """The values in the tuple that this segment returns."""
     dead: list[Instruction]
-    """Those from before it that no later segment takes."""
+    """The earlier values that no later segment takes."""
 
 
 def segments(module: Module, weight: Callable[[Instruction], int], most: int) -> Iterator[Segment]:
-    """Each has instructions of about `most` weight."""
+    """Cut the entry into segments whose instructions weigh about `most` in all."""
     entry, ops, dying, load = module.entry, [], set(), 0
     for op, dead in zip(entry.instructions, last_uses(entry), strict=True):
         if op.opcode != "parameter":

@@ -1,4 +1,4 @@
-"""Writes shardings, in GSPMD's spelling and in Shardy's, and takes them away."""
+"""Writes shardings, in GSPMD's spelling and in Shardy's, and removes them."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -34,7 +34,7 @@ def shardy_header(meshes: Mapping[str, Mesh]) -> dict[str, Any]:
 
 
 def shardy_text(mesh: str, spec: Spec, open_dims: Collection[int] = ()) -> str:
-    """Propagation may split an open dimension further."""
+    """Write a sharding in Shardy's spelling. Propagation may split an open dimension further."""
     dims = (
         ", ".join([*map(json.dumps, axes), *"?" * (n in open_dims)]) for n, axes in enumerate(spec)
     )
@@ -50,7 +50,7 @@ def shardy_sharding(op: Instruction) -> str:
 
 
 def is_annotation(op: Instruction) -> bool:
-    """Whether it only says where its operands lie."""
+    """Say whether the op only states how its operands are sharded."""
     return op.attr("custom_call_target") in CONSTRAINTS or is_marker(op)
 
 
@@ -59,7 +59,7 @@ def is_annotated(op: Instruction) -> bool:
 
 
 def manual_ops(module: Module) -> set[Instruction]:
-    """The markers of manual regions, what lies between them, and what says how arrays enter."""
+    """Return the markers of manual regions, their ops, and the shardings of their inputs."""
     inside: set[Instruction] = set()
     for op in module.entry.walk():
         target = op.attr("custom_call_target")
@@ -71,7 +71,7 @@ def manual_ops(module: Module) -> set[Instruction]:
 
 
 def stripped(op: Instruction) -> Instruction:
-    """Without its sharding, in either spelling."""
+    """Return the instruction without its sharding, in either spelling."""
     dropped = ("sharding", "frontend_attributes") if shardy_sharding(op) else ("sharding",)
     return replace(op, attributes={k: v for k, v in op.attributes.items() if k not in dropped})
 
@@ -92,7 +92,7 @@ def with_header(module: Module, without: Collection[str] = (), **changes: Any) -
 
 
 def unsharded(module: Module) -> Module:
-    """For one device. If it has manual regions, those stay, and all else is replicated."""
+    """Return the module for one device. Manual regions stay, with everything else replicated."""
     annotated = set(filter(is_annotated, module.entry.walk()))
     plain = without_shardings(module, annotated - manual_ops(module))
     if has_manual_region(module):
@@ -101,13 +101,13 @@ def unsharded(module: Module) -> Module:
 
 
 def per_device(module: Module) -> Module:
-    """Of what lay inside a manual region."""
+    """Return the per-device program of the ops that lay inside a manual region."""
     plain = without_shardings(module, set(filter(is_annotated, module.entry.walk())))
     return with_header(plain, ("frontend_attributes", TO_OUTPUT))
 
 
 def parameter_for(b: Builder, op: Instruction) -> Instruction:
-    """One that stands for a value, with the sharding that it has or is likely to be given."""
+    """Add a parameter that stands for a value, with its actual or likely sharding."""
     source = op
     while not is_annotated(source):
         alike = (x for x in source.operands if x.shape.is_array and x.shape.dims == op.shape.dims)

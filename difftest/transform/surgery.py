@@ -38,7 +38,7 @@ def without_calls(module: Module) -> Module:
 
 
 def returning(module: Module, values: Sequence[Instruction]) -> Module:
-    """The same entry, but that it returns a tuple of these of its values."""
+    """Return the module with its entry changed to return a tuple of these values."""
     entry = module.entry
     name = max((op.name for op in entry.instructions), key=len) + ".all"
     root = Instruction(name, "tuple", Shape.tuple_of(op.shape for op in values), tuple(values))
@@ -46,7 +46,7 @@ def returning(module: Module, values: Sequence[Instruction]) -> Module:
 
 
 def is_in_flight(op: Instruction) -> bool:
-    """Its value stands for work that is still going on, and only the op that waits may take it."""
+    """Say whether the op's value stands for unfinished work, which only a waiting op may take."""
     return op.opcode.endswith(("-start", "-update"))
 
 
@@ -57,12 +57,12 @@ def communicates(op: Instruction) -> bool:
 
 
 def is_computed(op: Instruction) -> bool:
-    """Whether it makes a value, and one that a module can return."""
+    """Say whether the op computes a value that a module can return."""
     return op.opcode not in ("parameter", "constant") and not is_in_flight(op)
 
 
 def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
-    """What the instructions up to this one compute for the rest."""
+    """Return the values up to this instruction that later instructions use."""
     done = entry.instructions[: entry.instructions.index(last) + 1]
     rest = set(entry.instructions) - set(done)
     return [
@@ -75,7 +75,7 @@ def live_after(entry: Computation, last: Instruction) -> list[Instruction]:
 
 
 def prefix(module: Module, last: Instruction) -> Module:
-    """The entry, ending at this instruction. It takes the same arguments."""
+    """Return the module with its entry cut off at this instruction. It takes the same arguments."""
     live = dict.fromkeys([*live_after(module.entry, last), last])
     entry = returning(module, list(live)).entry
     return with_entry(module, without_dead_code(entry, lambda _: False))
@@ -84,7 +84,7 @@ def prefix(module: Module, last: Instruction) -> Module:
 def leafwise(
     op: Instruction, operands: Sequence[list[_T]], join: Callable[[list[_T]], _T]
 ) -> list[_T]:
-    """Carries a fact about each leaf through tuples. Any other op joins those of its operands."""
+    """Carry a fact about each leaf through tuples. Any other op joins the facts of its operands."""
     facts = [fact for x in operands for fact in x]
     if op.opcode == "get-tuple-element":
         first = sum(len(x.leaves()) for x in op.operands[0].shape.elements[: op.attr("index")])
@@ -95,7 +95,7 @@ def leafwise(
 def entry_values(
     module: Module, device_args: Sequence[Sequence[Any]]
 ) -> list[dict[Instruction, Any]]:
-    """For each device, the reference's value of every instruction of the entry."""
+    """Return, for each device, the reference's value of every instruction of the entry."""
     instructions = module.entry.instructions
     results = on_devices(returning(module, instructions), device_args, Interpreter)
     return [dict(zip(instructions, values, strict=True)) for values in results]

@@ -24,7 +24,8 @@ from ..outcomes import Outcome, Refuted, Unknown
 from ..running import NoResult, run_backend
 
 _REGROUPED = frozenset("multiply divide dot convolution reduce".split())
-"""A factor may be moved through these, so that they overflow in place of their operand."""
+"""A compiler may move a factor through these ops, so that they overflow in place of their
+operand."""
 
 
 def _count(results: list[Any]) -> int:
@@ -47,7 +48,7 @@ def first_non_finite(run: Observation) -> Onset | None:
 
 
 def _is_allowed_overflow(run: Observation) -> bool:
-    """Say whether one op's bounds, on the reference's own operands, already allow it."""
+    """Say whether one op's bounds, on the reference's own operands, already allow an overflow."""
     expected = run.expected
     if "overflows" not in run.memo:
         run.memo["overflows"] = may_overflow(

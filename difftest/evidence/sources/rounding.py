@@ -1,6 +1,6 @@
 """Proves an array that is as near to the right one as honest rounding leaves it.
 
-It must be so in size and in pattern, and that distance must be small.
+The error must match rounding in both size and pattern, and it must be small.
 """
 
 import numpy as np
@@ -36,12 +36,12 @@ def _near(run: Observation, array: ResultArray, profile: Profile, centre: Array)
 
 
 def by_rounding(run: Observation, array: ResultArray) -> Outcome:
-    """Here sums are taken to be wide, and products to keep all the bits of their factors."""
+    """Seek a proof in which sums are wide, and products keep all the bits of their factors."""
     return _near(run, array, with_precise_sums(run.expected.profile), array.reference)
 
 
 def by_coarser_rounding(run: Observation, array: ResultArray) -> Outcome:
-    """Here narrow sums and TF32 count as honest, if the backend is seen to use them."""
+    """Seek a proof in which narrow sums and TF32 are honest, if the backend is seen to use them."""
     profile = run.shown_profile
     return (
         Unknown()
@@ -51,7 +51,7 @@ def by_coarser_rounding(run: Observation, array: ResultArray) -> Outcome:
 
 
 def by_rounding_from_copy(run: Observation, array: ResultArray) -> Outcome:
-    """A copy whose every step is proved is as good a centre as the reference."""
+    """Seek a proof around a copy whose every step is proved, which is as good as the reference."""
     steps = run.steps(seeks_proof=True)
     if not steps or not isinstance(steps.outcomes[array.number], Proved):
         return Unknown()

@@ -40,7 +40,7 @@ def _from_steps(run: Observation, array: ResultArray, steps: Steps | None) -> Ou
             return replace(
                 outcome, is_adverse=outcome.is_adverse and not _is_of_another_module(run)
             )
-    if array.is_newly_non_finite:  # However right each step may be, that is no right result.
+    if array.is_newly_non_finite:  # Such a result is not right, however right each step may be.
         return Unknown("not finite")
     return outcome if array.equals(steps.results) else Unknown("ill-conditioned")
 

@@ -21,11 +21,11 @@ _START = "pipeline-start"
 
 
 class Stage(NamedTuple):
-    """A module as one file has it."""
+    """A module at one point of its compilation, as one dumped file holds it."""
 
     file: Path
     made_by: str | None
-    """The pass, where the names of the files tell."""
+    """The pass that made this stage, if the file names show it."""
     is_midway: bool = False
     """The pass has not finished, so the module need not make sense yet."""
 
@@ -37,14 +37,17 @@ class Stage(NamedTuple):
         module = load(self.file)
         twin = self.file.with_name(re.sub(r"\.txt(\.gz)?$", ".hlo.pb", self.file.name))
         if elided_constant_error(module) and twin != self.file and twin.exists():
-            with suppress(HloError):  # Only jaxlib reads it.
+            with suppress(HloError):  # Only jaxlib can read a proto.
                 module = load(twin)
         verify(module)
         return module
 
 
 def _enclosing_pass(later: Sequence[re.Match[str]]) -> str | None:
-    """A pipeline that starts on a changed module runs inside a pass, which is dumped as it ends."""
+    """Return the pass inside which a nested pipeline runs.
+
+    XLA dumps that pass only when it ends.
+    """
     started = set()
     for name in later:
         if name["after"] == _START:
@@ -68,9 +71,9 @@ def _stages(files: dict[int, tuple[Path, re.Match[str]]]) -> Iterator[Stage]:
 
 
 def dumped_modules(folder: Path) -> dict[str, list[Stage]]:
-    """Each module's stages, in order."""
+    """Return each module's stages, in order."""
     groups: dict[str, dict[int, tuple[Path, re.Match[str]]]] = defaultdict(dict)
-    # Where there is both, the text comes later and so takes the proto's place.
+    # If a stage has both a proto and text, the text sorts later and so replaces the proto.
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         if (name := _NAME.fullmatch(path.name)) and not path.name.startswith("."):
             step = -1 if name["first"] else 1 << 62 if name["last"] else int(name["step"])
@@ -98,13 +101,13 @@ def what_is_missing(stages: Sequence[Stage]) -> str:
 
 
 def changing(stages: Sequence[Stage]) -> Iterator[Stage]:
-    """Without those that are the same as the one before. A pass's last word is always kept."""
+    """Drop the stages that equal the one before them, but always keep the last stage of a pass."""
     before, was_midway = None, False
     for stage in stages:
         try:
             contents = read_bytes(str(stage.file))
         except HloError:
-            contents = object()  # Its loading will say what is wrong.
+            contents = object()  # Loading the stage will report what is wrong.
         if contents != before or (was_midway and not stage.is_midway):
             yield stage
             before, was_midway = contents, stage.is_midway

@@ -18,7 +18,7 @@ _KNOWN_TRIPS = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*(?:\\?"n\\?"\s*:\s*\
 
 
 class _Trusting(Interpreter):
-    """As in XLA's runtimes, a loop whose trips a pass has counted does not ask its condition."""
+    """Runs a loop for its `known_trip_count` and ignores its condition, as XLA does."""
 
     def loop_continues(self, op: Instruction, state: Any) -> bool:
         if known := _KNOWN_TRIPS.search(str(op.attr("backend_config"))):
@@ -36,7 +36,7 @@ class StageBackend(ReferenceBackend):
 
 
 def with_signature_of(original: Module, stage: Module) -> Module:
-    """On its way to XLA a module has its tuples flattened and its tokens dropped."""
+    """Restore the source's signature, whose tuples XLA flattens and whose tokens it drops."""
     own, theirs = (
         (Shape.tuple_of(p.shape for p in x.entry.parameters), x.entry.root.shape)
         for x in (stage, original)

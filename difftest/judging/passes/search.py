@@ -1,4 +1,4 @@
-"""Holds each stage of a compilation to the first, and names the pass at which they first differ."""
+"""Compares each stage of a compilation with the first, and names the pass at which they differ."""
 
 import math
 import tempfile
@@ -38,9 +38,9 @@ class PassVerdict:
     module: str
     verdict: Literal["pass", "fail", "inconclusive", "unsupported", "error"]
     message: str
-    """One line."""
+    """A summary in one line."""
     made_by: str | None = None
-    """The pass."""
+    """The pass that first changes the meaning."""
     culprit: str | None = None
     source: str | None = None
     file: str | None = None
@@ -51,7 +51,7 @@ class _Known(NamedTuple):
     """A stage that has been run."""
 
     module: Module
-    """Its elided constants have been filled."""
+    """The module, with values made up for its elided constants."""
     elided: frozenset[Any]
     results: Any = None
 
@@ -99,7 +99,7 @@ class _Walk:
         return backend.shards(given) if isinstance(backend, Partitioned) else given
 
     def _against_before(self, module: Module, backend: Backend) -> Verdict:
-        """Neighbours share most of their structure, so steps can be judged and a culprit named."""
+        """Compare a stage with the one before it, which is alike enough to name a culprit."""
         before = self.before.module
         if (
             isinstance(backend, Partitioned)
@@ -110,11 +110,11 @@ class _Walk:
         return concluded(prepared(module, self.expected.device_args, _BACKEND, _POLICY, before))
 
     def judge(self, stage: _Known, is_midway: bool) -> Verdict:
-        """Raises HloError if it cannot be run."""
+        """Judge one stage, or raise HloError if it cannot be run."""
         module = with_signature_of(self.expected.module, stage.module)
         backend, verdict = self._backend(module), Verdict("pass", "", "")
         check, results = Check(self.expected, backend, module), None
-        with suppress(ExecutionError):  # The check tells a hang from a limit.
+        with suppress(ExecutionError):  # The check distinguishes a hang from a limit.
             results = backend.run(module, self.expected.device_args)
         if results is None or not same_bits(results, self.before.results):
             verdict = concluded(check)
@@ -145,7 +145,7 @@ class _Walk:
 
 
 def _replaced(before: Module, after: Module) -> Instruction:
-    """The last instruction that the pass took out or changed."""
+    """Return the last instruction that the pass took out or changed."""
 
     def outline(op: Instruction) -> tuple[Any, ...]:
         return op.name, op.opcode, op.shape, op.attr("backend_config")
@@ -164,7 +164,7 @@ def _failure(
     op = next(named, None) or _replaced(before, after)
     flat = without_calls(before)
     source = verdict.source or source_of(flat, original(flat, op))
-    # The way into XLA renames each instruction, and notes its old name as its source.
+    # The conversion for XLA renames each instruction, and records its old name as its source.
     if own := next((x for x in first.entry.walk() if x.name == source), None):
         op, source = own, source_of(first, own)
     others = list(dict.fromkeys(_name(x) for x in unjudged if _name(x) != _name(stage)))
@@ -194,7 +194,7 @@ def _searched(
     seed: int,
     deadline: float,
 ) -> PassVerdict:
-    """The first draw has to give evidence. The others can only show a fault."""
+    """Search every draw. The first must give evidence, while the others can only show a fault."""
     walks = [_Walk(first, draws[0])]
     for device_args in draws[1:]:
         with suppress(HloError):
@@ -238,8 +238,10 @@ def first_wrong_pass(
     source: Module | None = None,
     deadline: float = math.inf,
 ) -> PassVerdict:
-    """`arguments` takes the first module, and gives each device's or None. `source` is what the
-    compiler was given, if that is known.
+    """Search the stages for the first pass that changes the module's meaning.
+
+    `arguments` takes the first module, and returns each device's arguments or None. `source` is the
+    module that the compiler was given, if that is known.
     """
     stages = list(changing(stages))
     try:
@@ -258,10 +260,11 @@ def first_wrong_pass(
 def wrong_pass_of(
     name: str, module: Module, device_args: DeviceArgs, backend: HasDumps, seconds: float = math.inf
 ) -> PassVerdict:
-    """Have the backend dump its passes, and search them for so long."""
+    """Have the backend dump its passes, and search them within the time limit."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
-        with suppress(ExecutionError, UnsupportedError):  # What came before it may tell why.
+        # The stages that were dumped before the error may explain it.
+        with suppress(ExecutionError, UnsupportedError):
             backend.dump(module, device_args, Path(folder))
         stages = []
         with suppress(InputError):
