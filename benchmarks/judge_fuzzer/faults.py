@@ -7,15 +7,16 @@ import numpy as np
 
 from hlocheck import ir
 from hlocheck.difftest.bounds import Interval, IntervalInterpreter, UndecidableError
+from hlocheck.difftest.bounds.rewrites import products_in
 from hlocheck.ir.ops import RULES
 from hlocheck.ir.values import flatten
 from hlocheck.ref.numerics import convert, native, type_of, widest
 
+from .witness import least_error
+
 KINDS = ("element", "row", "last tile", "scale", "sign", "inside its bound")
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element")
-_HAS_WIDE_BOUND = "dot convolution reduce reduce-window scatter sort select-and-scatter fft".split()
-_NO_ROOM = ("collective", "elementwise")
-"""One device cannot bound the first. The bound of the second is just what its profile allows."""
+_LONG = 96
 _FACTORS = (2, 0.5, 1.1, 0.9, 32 / 31, 31 / 32, 1.01, 1.003, 1.001, 1.0001)
 
 
@@ -46,7 +47,25 @@ def _inside(bound, x, share):
     value, low, high = (widest(native(v)) for v in (x, bound.low, bound.high))
     end = np.where(high - value >= (value - low) * 0.99, high, low)
     moved = convert(value + share * (end - value), type_of(x))
-    return np.where(np.isfinite(end) & np.isfinite(value) & (low < high), moved, x)
+    is_open = np.isfinite(end) & np.isfinite(value) & (low < high)
+    if type_of(x).is_integer:  # An end of the bound is one of the allowed choices.
+        return np.where(is_open & (low < native(moved)) & (native(moved) < high), moved, x)
+    # A move as small as honest rounding is no fault, however much later ops amplify it.
+    change, size = (np.linalg.norm(v[is_open]) for v in (widest(moved) - value, value))
+    return np.where(is_open & (change > 2 * least_error([x.dtype]) * size), moved, x)
+
+
+def _has_wide_bound(op, profile):
+    """Only a long or narrow sum, a product of cut factors, or a choice leaves room for one."""
+    element, operand = op.shape.leaves()[0].type, op.operands[0].shape
+    if op.opcode in ("dot", "convolution"):
+        is_narrow = element.name in profile.narrow_dots or (profile.tf32 and element.name == "f32")
+        return is_narrow or (element.bits >= 32 and products_in(op) >= _LONG)
+    if op.opcode == "reduce":
+        is_narrow = element.bits <= 16 and not profile.sums_narrow_floats_in_f32
+        terms = operand.size // op.shape.leaves()[0].size
+        return element.is_float and (is_narrow or (element.bits >= 32 and terms >= _LONG))
+    return op.opcode in ("reduce-window", "scatter", "sort", "select-and-scatter", "fft")
 
 
 @dataclass(frozen=True)
@@ -101,12 +120,11 @@ class Fault:
         return spoilt
 
 
-def draw_fault(source, module, kind):
+def draw_fault(source, module, kind, profile):
     """Return None if the module has no instruction that suits this kind."""
     candidates = list(victims(module.entry))
     if kind == "inside its bound":
-        candidates = [op for op in candidates if RULES[op.opcode].family not in _NO_ROOM]
-        candidates = [op for op in candidates if op.opcode in _HAS_WIDE_BOUND] or candidates
+        candidates = [op for op in candidates if op.operands and _has_wide_bound(op, profile)]
     if not candidates:
         return None
     # Most instructions of a model only move data, and would crowd out the rest.

@@ -64,7 +64,10 @@ class Witness:
 
     def __init__(self, module, device_args, profile):
         self.module, self.device_args, self.profile = module, device_args, profile
-        self.right = Machine(profile).run(module, device_args)
+
+    @cached_property
+    def right(self):
+        return Machine(self.profile).run(self.module, self.device_args)
 
     @cached_property
     def _honest(self):
@@ -153,12 +156,9 @@ class Trial:
         variations = tuple(x for x in variations_of(profile) if source.random() < 0.3)
         while True:
             self.program = _, _, module, device_args = draw_program(source, self.settings.families)
-            try:
-                witness = Witness(module, device_args, profile)
-            except ir.HloError:
-                continue
-            for _ in range(_FAULTS_PER_PROGRAM):
-                if not (fault := draw_fault(source, module, self.kind)):
+            witness = Witness(module, device_args, profile)
+            for _ in range(2 if self.kind == "inside its bound" else _FAULTS_PER_PROGRAM):
+                if not (fault := draw_fault(source, module, self.kind, profile)):
                     break
                 only_in = module if self.where == "fused" else None
                 plain = Machine(profile, (), 0, fault, only_in)

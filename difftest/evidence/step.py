@@ -83,7 +83,7 @@ class StepJudge(IntervalInterpreter):
         if not run:
             assert profile
             run = IntervalInterpreter(self.module, self.device, self.rendezvous, profile=profile)
-            run.most_updates = self.most_updates
+            run.most_updates, run.exact_sums = self.most_updates, self.exact_sums
             self._interpreters.append(run)
         try:
             return run.apply(op, operands)

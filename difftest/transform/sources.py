@@ -2,6 +2,7 @@
 
 import os
 import re
+import sysconfig
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from .frames import Frame, Frames, op_name
 _LIBRARY = re.compile(r"^.*[/\\](site|dist)-packages[/\\]")
 _OWN_FOLDERS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("ir", "difftest"))
 
+_NOBODYS = (*_OWN_FOLDERS, "<frozen ", sysconfig.get_path("scripts") + os.sep)
+"""Frames that only start a program or trace it."""
 _MOST_LEAVES_SHOWN = 3
 
 _frames = lru_cache(1)(Frames)
@@ -19,7 +22,7 @@ _frames = lru_cache(1)(Frames)
 
 def _split(module: Module, op: Instruction) -> tuple[Frame | None, list[Frame]]:
     """The user's innermost frame, and the libraries' beneath it."""
-    frames = [x for x in _frames(module).of(op) if not x.file.startswith(_OWN_FOLDERS)]
+    frames = [x for x in _frames(module).of(op) if not x.file.startswith(_NOBODYS)]
     user = next((n for n, frame in enumerate(frames) if not _LIBRARY.search(frame.file)), 0)
     return frames[user] if frames else None, frames[:user][::-1]
 
