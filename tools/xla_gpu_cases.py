@@ -300,6 +300,14 @@ case(
     "r = f32[1,1,3] convolution(A, B), window={size=2 pad=2_0 rhs_dilate=2}, "
     "dim_labels=bf0_oi0->bf0",
 )
+case(
+    "dot_of_fp8_counts_products_twice",
+    literal(np.full((32, 32), 16)),
+    f"A = f8e4m3fn[32,16] constant({literal(np.ones((32, 16), int))})",
+    f"B = f8e4m3fn[16,32] constant({literal(np.ones((16, 32), int))})",
+    f"r = f32[32,32] dot(A, B), {PRODUCT}",
+    target="RTX5090",
+)
 
 # Crashes
 case(

@@ -34,7 +34,7 @@ def _has_terms(flows: Flows, op: Instruction, position: int) -> bool:
     return any(is_shifted_exponential(flows, x) for x in flows.producers(op, position))
 
 
-def _has_weights(flows: Flows, dot: Instruction, side: int) -> bool:
+def has_weights(flows: Flows, dot: Instruction, side: int) -> bool:
     quotients = (x for x in flows.producers(dot, side) if x.opcode == "divide")
     return _has_terms(flows, dot, side) or any(
         _has_terms(flows, x, 0) and any(_reduces(y, "add") for y in flows.producers(x, 1))
@@ -73,7 +73,7 @@ def online_softmax(site: Site, result: Interval) -> Interval:
             return result
         terms, axes = _finite_size(site.given[0]), tuple(op.attr("dimensions"))
         return widened(result, _drift(terms, math.prod(terms.shape[a] for a in axes)).sum(axes))
-    for side in (side for side in range(2) if _has_weights(flows, op, side)):
+    for side in (side for side in range(2) if has_weights(flows, op, side)):
         element, count = op.operands[side].shape.type, products_in(op)
         if not element.is_float or element.bits not in (16, 32):
             continue

@@ -34,7 +34,7 @@ from ..bounds import Profile
 from ..bounds.algorithms import factor_cut, sum_type
 from ..bounds.convolutions import may_be_transformed, over_whole_images
 from ..bounds.interval import is_inexact, unit_roundoff, working_type
-from ..bounds.kernels import is_shifted_exponential
+from ..bounds.kernels import has_weights, is_shifted_exponential
 from ..bounds.pieces import blocks, in_pieces
 from ..bounds.reduction import can_round
 from ..bounds.rewrites import products_in
@@ -302,6 +302,13 @@ class NoisyInterpreter(Interpreter):
         if strength and (truncation := self._truncation(op)):
             for n in inexact:
                 given[n] = self._worn(op, n, native(given[n]), 4 * strength * truncation.unit)
+        for n in inexact if self.profile.online_softmax and op.opcode == "dot" else ():
+            element = op.operands[n].shape.type
+            if element.bits == 16 and has_weights(self._flows, op, n):
+                # The weights are rounded under another maximum, and so to other values.
+                given[n] = self._shaken(
+                    native(given[n]), _ONE_ROUNDING * unit_roundoff(element), "weights"
+                )
         # Shaking either factor shakes every term, and the smaller is less work.
         for n in sorted(inexact, key=lambda n: given[n].size)[:1]:
             given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
