@@ -29,12 +29,14 @@ XLA_WRONG = "XLA is wrong"
 _FAULTS_PER_PROGRAM = 6
 _SHUFFLES = 3
 _MOST_TRIPS = 2000
+_WEIGHTS = [0.4 if kind == "inside its bound" else 1 for kind in KINDS]
+"""Few programs leave room for that kind, so it takes long to draw."""
 
 
 class Settings(NamedTuple):
     seed: int = 0
     sides: tuple = ("faults", "honest")
-    made_up: float = 0.1
+    made_up: float = 0.05
     """The share of the trials in which the judge makes up the inputs."""
     xla: float = 0.06
     """The share of the honest trials of models and nets that run on XLA itself."""
@@ -148,7 +150,7 @@ class Trial:
         self.has_fault = settings.sides[number % len(settings.sides)] == "faults"
         self.is_made_up = source.random() < settings.made_up
         self.profile = source.choice(list(PROFILES))
-        self.kind, self.where, self.note = source.choice(KINDS), "", ""
+        self.kind, self.where, self.note = source.choices(KINDS, _WEIGHTS)[0], "", ""
 
     def _draw_faulty(self):
         source, profile = self._source, PROFILES[self.profile]

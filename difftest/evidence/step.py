@@ -291,6 +291,8 @@ def _strangers(step: ObservedStep, bound: Any, place: str) -> tuple[Mismatch, ..
 
 def _adds(op: Instruction) -> bool:
     is_linear = RULES[op.opcode].family in ("linalg", "reduction", "collective", "indexing")
+    if reducer := op.attr("to_apply"):
+        return is_linear and any(x.opcode == "add" for x in reducer.walk())
     return is_linear or op.opcode in ("add", "subtract", "fma")
 
 

@@ -128,6 +128,16 @@ class StepWalk(StepJudge):
     def _positions(self) -> dict[Instruction, int]:
         return {op: n for n, op in enumerate(self.module.entry.instructions)}
 
+    @cached_property
+    def _never_rounded(self) -> set[Instruction]:
+        """Arguments and constants have no excess precision, wherever they are moved to."""
+        found: set[Instruction] = set()
+        for op in self.module.entry.instructions:
+            is_moved = _only_moves(op) and op.opcode != "iota" and found.issuperset(op.operands)
+            if is_moved or op.opcode == "parameter":
+                found.add(op)
+        return found
+
     def _cone(self, op: Instruction, depth: int) -> list[Instruction]:
         """Return the hidden instructions before this one, and `depth` layers of returned ones."""
         depths: dict[Instruction, int] = {}
@@ -153,7 +163,7 @@ class StepWalk(StepJudge):
         def value(x: Instruction) -> Any:
             if x not in values:
                 values[x] = self._kept[x]
-                if self.outward and x.opcode not in ("parameter", "constant"):
+                if self.outward and x not in self._never_rounded:
                     leaves = (run.shaken(leaf, salt=x.name) for leaf in flatten(values[x]))
                     values[x] = x.shape.nest(leaves)
             return values[x]
