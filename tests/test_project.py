@@ -13,7 +13,9 @@ import pytest
 from hlocheck.difftest.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = sorted(
+    p.relative_to(ROOT).as_posix() for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+)
 MAY_IMPORT = {
     "ir": set(),
     "ref": {"ir"},
@@ -67,7 +69,8 @@ def test_every_opcode_has_its_five_homes():
         if page != "docs/recipes.md" and "```python" in (ROOT / page).read_text(encoding="utf-8")
     ],
 )
-def test_the_examples_in_the_docs_run(page):
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The tutorial writes files.
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     assert "assert" in "".join(blocks)
     exec("\n".join(blocks), {})
