@@ -1,4 +1,4 @@
-"""Conformance cases: their format, a runner, and the project's own."""
+"""Conformance cases: their format, a runner, and the bundled cases."""
 
 from .case import Case, load_case, load_inputs, save_case
 from .runner import Outcome, find_cases, run_cases

@@ -79,6 +79,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             return _read_arrays(file, path)
     except HloError:
         raise
-    except Exception as error:  # Damaged files draw a dozen kinds from zipfile and NumPy.
+    # Damaged files raise a dozen kinds of exception in zipfile and NumPy.
+    except Exception as error:
         reason = getattr(error, "strerror", None) or str(error) or "it is cut off"
         raise InputError(f"cannot read {path}: {reason}") from None

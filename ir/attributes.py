@@ -42,7 +42,7 @@ class Alias(NamedTuple):
 
 
 class BlockScaling(NamedTuple):
-    """Of one factor of a dot-general. The indices are those of the instruction's operands."""
+    """The scaling of one factor of a dot-general. The indices refer to the op's operands."""
 
     side: str
     scale_idx: int
@@ -101,7 +101,7 @@ def _write_ints(values: tuple[int, ...]) -> str:
 
 
 def _items(text: str, pattern: str) -> list[re.Match[str]]:
-    """The comma-separated matches that make up a braced list."""
+    """Read the comma-separated matches that make up a braced list."""
     body = "".join(_inside(text).split())
     found = list(re.finditer(pattern, body))
     if ",".join(m[0] for m in found) != body:
@@ -224,7 +224,7 @@ def _write_aliases(aliases: tuple[Alias, ...]) -> str:
 
 
 def _per_side(kind: Any, example: str) -> Codec:
-    """For `{lhs={name=1 sizes=2x4} rhs={…}}`, as a tuple of `kind`."""
+    """Make a reader of `{lhs={name=1 sizes=2x4} rhs={…}}`, which gives a tuple of `kind`."""
 
     def read(text: str) -> tuple[Any, ...]:
         side = r"(lhs|rhs)\s*=\s*\{([^{}]*)\}"

@@ -19,7 +19,7 @@ _EFFECTS = frozenset(
 
 
 def has_effect(op: Instruction) -> bool:
-    """Whether `op` does more than give a value, so that it cannot be dropped or merged."""
+    """Say whether `op` does more than give a value, so that it cannot be dropped or merged."""
     reached = (op, *(inner for callee in op.called for inner in callee.walk()))
     return any(i.opcode in _EFFECTS or i.attr("custom_call_has_side_effect") for i in reached)
 
@@ -36,7 +36,7 @@ class Builder:
         self.name = name
         self.instructions: list[Instruction] = []
         self.origin: Instruction | None = None
-        """New instructions take their location and the stem of their name from this one."""
+        """New instructions take their location and the stem of their name from this instruction."""
         self._names: set[str] = set()
         self._parameters = 0
 
@@ -161,7 +161,7 @@ class Builder:
         return x if x.shape.type is type else self.op("convert", x, result_type=type)
 
     def slice(self, x: Instruction, axis: int, start: int, limit: int) -> Instruction:
-        """A range of one dimension, and the whole of the others."""
+        """Slice a range of one dimension, and keep the whole of the others."""
         ranges = [(start, limit, 1) if d == axis else (0, n, 1) for d, n in enumerate(x.shape.dims)]
         return self.op("slice", x, slice=ranges)
 
@@ -191,7 +191,7 @@ class Builder:
         return values[0] if len(values) == 1 else self.op("tuple", *values)
 
     def build(self, root: Instruction | None = None) -> Computation:
-        """The computation so far. Its root is the last instruction unless one is given."""
+        """Return the computation so far. Its root is the last instruction unless one is given."""
         if not self.instructions:
             raise VerifyError(f"computation {self.name} has no instructions")
         return Computation(self.name, tuple(self.instructions), root or self.instructions[-1])
@@ -201,7 +201,7 @@ class Builder:
 
 
 def scalar_computation(opcode: str, element: ElementType) -> Computation:
-    """`opcode` applied to two scalars, as a reduce takes it."""
+    """Return a computation that applies `opcode` to two scalars, as a reduce takes."""
     builder = Builder(f"{opcode}_{element}")
     builder.op(opcode, builder.parameter(Shape(element)), builder.parameter(Shape(element)))
     return builder.build()

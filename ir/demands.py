@@ -1,4 +1,4 @@
-"""What running a module would take, as far as its text tells."""
+"""Estimates from a module's text what running it would take."""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,9 +11,9 @@ _SHARES_MEMORY = frozenset("tuple get-tuple-element opt-barrier domain add-depen
 
 class Demands(NamedTuple):
     instructions: int
-    """With every call written out, and each loop's body once."""
+    """The count with every call inlined, and with each loop's body counted once."""
     peak_bytes: int
-    """Of the arrays that are needed at one time."""
+    """The most bytes of arrays that are needed at one time."""
     at_peak: Instruction
 
 
@@ -21,7 +21,7 @@ _known: WeakKeyDictionary[Computation, Demands] = WeakKeyDictionary()
 
 
 def last_uses(computation: Computation) -> list[list[Instruction]]:
-    """For each instruction, the values that nothing reads after it."""
+    """Return, for each instruction, the values that nothing reads after it."""
     needed, dying = {computation.root}, []
     for op in reversed(computation.instructions):
         dying.append([v for v in dict.fromkeys((op, *op.operands)) if v not in needed])

@@ -1,4 +1,4 @@
-"""How many devices a module is for."""
+"""Works out how many devices a module is written for."""
 
 import math
 import re
@@ -31,7 +31,7 @@ def depends_on_devices(module: Module) -> bool:
 
 
 def named_ids(op: Instruction) -> Sequence[Sequence[int]]:
-    """A collective's groups, or its pairs of a source and a target."""
+    """Return a collective's groups, or its pairs of a source and a target."""
     if op.opcode not in ("send", "recv"):
         return op.attr("replica_groups") or op.attr("source_target_pairs") or ()
     pairs = read_fields(op.attr("frontend_attributes")).get(TRANSFER_PAIRS, "")
@@ -39,7 +39,7 @@ def named_ids(op: Instruction) -> Sequence[Sequence[int]]:
 
 
 def _id_count(op: Instruction) -> int:
-    """The fewest ids with which a collective's lists and shapes make sense."""
+    """Return the fewest ids with which a collective's lists and shapes make sense."""
     if lists := named_ids(op):
         return 1 + max((member for members in lists for member in members), default=0)
     if op.opcode == "all-to-all" and op.shape.is_tuple:
@@ -71,24 +71,25 @@ def _partitions_named(module: Module) -> Iterator[int]:
 
 
 def with_implied_partitions(module: Module) -> Module:
-    """A header may leave out num_partitions, which the ids and the shardings then give."""
+    """Infer num_partitions from the ids and the shardings, if the header leaves it out."""
     if "num_partitions" in module.attributes:
         return module
     try:
         count = max(_partitions_named(module), default=1)
-    except (ValueError, LookupError, ArithmeticError, HloError):  # The verifier says what is wrong.
+    # The verifier will say what is wrong.
+    except (ValueError, LookupError, ArithmeticError, HloError):
         return module
     attributes = MappingProxyType({**module.attributes, "num_partitions": count})
     return replace(module, attributes=attributes) if count > 1 else module
 
 
 def is_global(module: Module) -> bool:
-    """Whether it is written for whole arrays, and not for one device's part of them."""
+    """Say whether the module is written for whole arrays, and not for one device's part."""
     return has_manual_region(module) or not depends_on_devices(module)
 
 
 def is_sharded(module: Module) -> bool:
-    """Whether the module has shardings or manual regions for a partitioner to follow."""
+    """Say whether the module has shardings or manual regions for a partitioner to follow."""
     if module.num_partitions == 1 or not is_global(module):
         return False
     stated = (s for op in module.entry.walk() for s in stated_shardings(module, op))
@@ -96,7 +97,7 @@ def is_sharded(module: Module) -> bool:
 
 
 def implied_devices(module: Module) -> int:
-    """The fewest devices on which a per-device program's ids and shapes make sense."""
+    """Return the fewest devices on which a per-device program's ids and shapes make sense."""
     replicas, partitions = module.replica_count, module.num_partitions
     for op in module.entry.walk():
         count = _id_count(op)
@@ -116,7 +117,7 @@ def require_few_devices(module: Module, devices: int) -> None:
 
 
 def device_grid(module: Module, devices: int) -> tuple[int, int]:
-    """The replicas and partitions of a run on this many devices."""
+    """Return the replicas and partitions of a run on this many devices."""
     require_few_devices(module, devices)
     replicas, extra = divmod(devices, module.num_partitions)
     if extra or replicas < 1 or module.replica_count not in (1, replicas):

@@ -39,7 +39,7 @@ class HloError(Exception):
 
 
 class _TextError(HloError):
-    """Its message quotes the module, in which a word or a shape may have any length."""
+    """An error whose message quotes the module, in which a word or a shape may have any length."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         if len(message) > _LONGEST_MESSAGE:
@@ -86,6 +86,6 @@ class LimitError(ExecutionError):
     """
 
     limit = ""
-    """Its name in `ir.limits`, such as `max_loop_trips`."""
+    """The limit's name in `ir.limits`, such as `max_loop_trips`."""
     loop, trips = "", 0
     """The name of the loop that was stopped, if one was, and the trips that it had made."""

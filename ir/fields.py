@@ -17,7 +17,7 @@ def unquoted(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def read_fields(text: str | None) -> Mapping[str, str]:
-    """The values in `{a=1,b="text"}` or in MLIR's `{a = 1 : i32}`, as written but unquoted."""
+    """Read `{a=1,b="text"}` or MLIR's `{a = 1 : i32}`. Values stay as written, but unquoted."""
     text = unquoted(text or "").strip()
     fields, depth, name, start = {}, 0, None, 1
     for token in _TOKEN.finditer(text):

@@ -1,4 +1,4 @@
-"""What hlocheck refuses to take on, so that no input can exhaust the machine."""
+"""Limits on the work that hlocheck takes on, so that no input can exhaust the machine."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _AMOUNT = re.compile(
     re.I,
 )
 _FRAMES_PER_LEVEL = 10
-"""Of Python's stack, for each level that a module nests."""
+"""The frames of Python's stack that each level of a module's nesting may need."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Limits:
                 raise InputError(f"{name} must be a number from 0 up, not {value!r}")
 
     def refusal(self, name: str, what: str) -> str:
-        """A message that says how to raise the limit, after `what` went past it."""
+        """Return a message that says that `what` is past the limit, and how to raise the limit."""
         value, option = getattr(self, name), name.replace("_", "-")
         return f"{what}; the limit is {value:,.12g}: raise it with --{option} ({name} in ir.limits)"
 

@@ -1,4 +1,4 @@
-"""Manual regions: the parts of a module of global arrays that are per device, as by shard_map."""
+"""Manual regions, which are the per-device parts of a global module, as shard_map writes them."""
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def shardy_meshes(module: Module) -> dict[str, Mesh]:
 
 
 def stated_shardings(module: Module, op: Instruction) -> list[Sharding | None]:
-    """For each leaf of the result, in either spelling. None where it is left to propagation."""
+    """Return each leaf's sharding in either spelling, or None where it is left to propagation."""
     text, found = read_fields(op.attr("frontend_attributes")).get("xla.sdy.sharding"), op.shardings
     if text and not found:
         try:
@@ -72,7 +72,7 @@ def _manual_part(sharding: Sharding, whole: Shape, part: Shape, partitions: int)
 
 
 def marker_shardings(module: Module, op: Instruction) -> list[Sharding]:
-    """For each array that crosses into or out of a region at `op`, the grid of its parts.
+    """Return, for each array that crosses into or out of a region at `op`, the grid of its parts.
 
     The grid's last axis runs over the devices that have the same part.
     """

@@ -31,10 +31,11 @@ class Axis(NamedTuple):
 class Mesh(NamedTuple):
     axes: tuple[tuple[str, int], ...]
     device_ids: tuple[int, ...] = ()
-    """In row-major order. Without them, the devices are numbered so."""
+    """The ids in row-major order. If there are none, the devices are numbered in that order."""
 
     def grid(self, groups: Sequence[Sequence[Axis | str]]) -> np.ndarray[Any, Any]:
-        """The devices, with a dimension for each group of axes and a last one for the others."""
+        """Return the devices, with a dimension for each group of axes and a last one for the
+        others."""
         sizes = dict(self.axes)
         named = [[Axis(a) if isinstance(a, str) else a for a in group] for group in groups]
         spans = [
@@ -83,7 +84,7 @@ def number(scanner: Scanner) -> int:
 
 
 def read_device_ids(scanner: Scanner) -> list[int]:
-    """Written `0,1,2`, or as a transposed iota, `[2,4]T(1,0)`."""
+    """Read ids that are written `0,1,2`, or as a transposed iota, `[2,4]T(1,0)`."""
     if scanner.sees("["):
         dims = listed(scanner, "[]", number)
         return _iota(dims, listed(scanner, "()", number) if scanner.accept("T") else None)
@@ -98,7 +99,7 @@ def _axis_name(scanner: Scanner) -> str:
 
 
 def read_mesh(scanner: Scanner) -> Mesh:
-    """What follows XLA's `mesh` or Shardy's `#sdy.mesh<`."""
+    """Read what follows XLA's `mesh` or Shardy's `#sdy.mesh<`."""
 
     def sized(scanner: Scanner) -> tuple[str, int]:
         name = _axis_name(scanner)
@@ -117,7 +118,7 @@ def read_mesh(scanner: Scanner) -> Mesh:
 
 
 def read_axes(scanner: Scanner, mesh: Mesh) -> list[Axis]:
-    """Such as `{'x', 'y':(1)2, ?}`. A question mark leaves the rest to propagation."""
+    """Read axes such as `{'x', 'y':(1)2, ?}`. A question mark leaves the rest to propagation."""
 
     def axis(scanner: Scanner) -> Axis | None:
         if scanner.accept("?"):

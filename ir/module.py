@@ -21,7 +21,8 @@ class Instruction:
     shape: Shape
     operands: tuple["Instruction", ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """By their names in HLO text. A parameter has `number`; a constant has `value`."""
+    """The attributes, by their names in HLO text. A parameter has `number`; a constant has
+    `value`."""
     location: Location | None = None
 
     def __post_init__(self) -> None:
@@ -29,7 +30,7 @@ class Instruction:
         object.__setattr__(self, "attributes", frozen)
 
     def attr(self, name: str) -> Any:
-        """An attribute's value, or what HLO means by leaving it out."""
+        """Return an attribute's value, or what HLO means by leaving it out."""
         return self.attributes[name] if name in self.attributes else DEFAULTS.get(name)
 
     @property
@@ -44,7 +45,10 @@ class Instruction:
 
     @property
     def shardings(self) -> list[Sharding]:
-        """One for each leaf of the shape, or none. The attribute is a Sharding, or its text."""
+        """A sharding for each leaf of the shape, or none.
+
+        The attribute is a Sharding or its text.
+        """
         given = self.attributes.get("sharding")
         if given is None:
             return []
@@ -87,7 +91,7 @@ class Computation:
 
     @cached_property
     def reachable(self) -> tuple["Computation", ...]:
-        """This computation and all that it calls, callees first."""
+        """Return this computation and all that it calls, callees first."""
         found: dict[Computation, None] = {}
         for instruction in self.instructions:
             for callee in instruction.called:
@@ -96,7 +100,7 @@ class Computation:
         return (*found, self)
 
     def walk(self) -> Iterator[Instruction]:
-        """Every instruction here or in a callee."""
+        """Yield every instruction of this computation and of those that it calls."""
         for computation in self.reachable:
             yield from computation.instructions
 
@@ -120,7 +124,7 @@ class Module:
 
     @staticmethod
     def of(entry: Computation, name: str = "module", **attributes: Any) -> "Module":
-        """A module of `entry` and whatever it calls."""
+        """Make a module of `entry` and whatever it calls."""
         return Module(name, entry.reachable, entry, MappingProxyType(attributes))
 
     def with_entry(self, entry: Computation, without: Iterable[str] = ()) -> "Module":
@@ -128,7 +132,7 @@ class Module:
         return Module(self.name, entry.reachable, entry, kept, self.stack_frames, self.location)
 
     def extract(self, name: str) -> "Module":
-        """A module whose entry is the computation with this name."""
+        """Return a module whose entry is the computation with this name."""
         for computation in self.computations:
             if computation.name == name.removeprefix("%"):
                 return self.with_entry(computation, without=ENTRY_ATTRIBUTES)

@@ -7,7 +7,7 @@ _Entry = TypeVar("_Entry")
 
 
 def registrar(table: dict[str, _Entry]) -> Callable[[str], Callable[[_Entry], _Entry]]:
-    """A decorator that enters a function in `table` under some opcodes, separated by spaces."""
+    """Make a decorator that enters a function in `table` under opcodes separated by spaces."""
 
     def for_opcodes(opcodes: str) -> Callable[[_Entry], _Entry]:
         def register(entry: _Entry) -> _Entry:

@@ -8,7 +8,7 @@ from .module import Computation, Instruction, Module
 
 Rewrite = Callable[[Builder, Instruction], Instruction | None]
 """Takes an instruction whose operands and callees are already rebuilt, and which is not yet in
-the builder. Returns what stands for it, or None to keep it."""
+the builder. It returns the replacement, or None to keep it."""
 
 
 def rewrite_computation(

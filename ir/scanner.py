@@ -21,7 +21,7 @@ _BRACE_OR_STRING = re.compile(rf"[{{}}]|{_STRING}", re.S)
 _WORD_OR_STRING = re.compile(rf"{_STRING}|[\w.+\-?>]+", re.S)
 _DIM = re.compile(r"\s*+(?:(<=)?\s*+(\d{1,18})|\?)\s*")
 _MOST_ELEMENTS = 1 << 59
-"""So that an array's bytes can be counted in 64 bits."""
+"""This limit lets an array's bytes be counted in 64 bits."""
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -32,12 +32,12 @@ def _blank(match: re.Match[str]) -> str:
 
 
 def without_comments(text: str) -> str:
-    """Comments become spaces, so that positions stay true."""
+    """Replace comments with spaces, so that positions stay true."""
     return _COMMENT_OR_STRING.sub(_blank, text) if "//" in text or "/*" in text else text
 
 
 class Scanner:
-    """Always rests on a token: every method skips the white space after what it reads."""
+    """A cursor that always rests on a token, since every method skips the white space after it."""
 
     def __init__(self, text: str, file: str, first_line: int = 1) -> None:
         self.text = without_comments(text)
@@ -113,7 +113,7 @@ class Scanner:
         return found[1]
 
     def raw_value(self) -> str:
-        """A word, a string or anything in balanced braces."""
+        """Read a word, a string or anything in balanced braces."""
         start = self.position
         simple = self.match(_FLAT_BRACES) or self.match(_WORD_OR_STRING)
         if simple:

@@ -23,7 +23,7 @@ class Layout:
 
 
 class Totals(NamedTuple):
-    """Over all that a shape holds."""
+    """Counts over all the leaves of a shape."""
 
     depth: int
     leaves: int
@@ -52,7 +52,8 @@ class Shape:
 
     @staticmethod
     def one_or_tuple(elements: Iterable["Shape"]) -> "Shape":
-        """The result of a variadic op, which is a tuple unless it has one element."""
+        """Return the shape of a variadic op's result, which is a tuple unless it has one
+        element."""
         shapes = tuple(elements)
         return shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
 
@@ -74,7 +75,8 @@ class Shape:
 
     @property
     def totals(self) -> Totals:
-        """Kept, since every user of a tuple would otherwise walk the whole of it."""
+        """The totals are cached, since every user of a tuple would otherwise walk the whole of
+        it."""
         if self._totals:
             return self._totals
         if self.is_tuple:
@@ -102,7 +104,7 @@ class Shape:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that NumPy needs for it: sub-byte elements take a byte each."""
+        """The bytes that NumPy needs for such a value. Sub-byte elements take a byte each."""
         return self.totals.nbytes
 
     @property
@@ -127,7 +129,7 @@ class Shape:
         return [(i, *path) for i, e in enumerate(self.elements) for path in e.paths()]
 
     def nest(self, leaves: Iterable[Any]) -> Any:
-        """Arrange one value per leaf in tuples, as this shape is."""
+        """Arrange one value per leaf in tuples, nested as this shape is."""
         remaining: Iterator[Any] = iter(leaves)
         if self.is_tuple:
             return tuple([element.nest(remaining) for element in self.elements])

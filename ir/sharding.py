@@ -1,4 +1,4 @@
-"""Shardings, in XLA's spellings and in Shardy's. What a device holds is for each executor."""
+"""Shardings, in XLA's spellings and in Shardy's. Each executor works out what a device holds."""
 
 import math
 import re
@@ -22,7 +22,7 @@ class Kind(StrEnum):
     TILED = auto()
     REPLICATED = auto()
     MAXIMAL = auto()
-    """All of it is on one device."""
+    """The whole value is on one device."""
     MANUAL = auto()
     UNREDUCED = auto()
     UNKNOWN = auto()
@@ -39,12 +39,12 @@ class Sharding:
     devices: tuple[int, ...] = ()
     trailing: tuple[Kind, ...] = ()
     elements: tuple["Sharding", ...] = ()
-    """Of a tuple, one for each leaf."""
+    """For a tuple, the sharding of each leaf."""
     text: str = field(default="", compare=False, repr=False)
 
     @staticmethod
     def tiled(grid: Any, trailing: Sequence[Kind] = ()) -> "Sharding":
-        """From an array of device ids."""
+        """Make a tiled sharding from an array of device ids."""
         devices = tuple(np.ravel(grid).tolist())
         if not devices or len(set(devices)) < len(devices) or len(trailing) > np.ndim(grid):
             raise ValueError(f"the sharding's {list(np.shape(grid))} tiles need distinct devices")
@@ -56,7 +56,8 @@ class Sharding:
         dims: Sequence[Sequence[Axis | str]],
         others: Mapping[Kind, Sequence[Axis | str]] | None = None,
     ) -> "Sharding":
-        """The axes that split each dimension, and the manual or unreduced ones."""
+        """Make a sharding from the mesh axes that split each dimension, and the manual or
+        unreduced ones."""
         if not mesh.axes:
             return (
                 Sharding(Kind.MAXIMAL, devices=mesh.device_ids) if mesh.device_ids else Sharding()
@@ -86,7 +87,7 @@ class Sharding:
 
 @lru_cache(maxsize=4096)
 def read_sharding(text: str) -> Sharding:
-    """XLA's spelling. Raises ParseError or ValueError, without a place in any file."""
+    """Read XLA's spelling. A ParseError or ValueError from here has no place in a file."""
     scanner = Scanner(text, "sharding")
     if text[1:].lstrip()[:1] in ("{", "}"):
         found = Sharding(Kind.TUPLE, elements=tuple(listed(scanner, "{}", _leaf)))
@@ -162,7 +163,7 @@ def read_shardy_mesh(text: str) -> Mesh:
 
 
 def read_shardy(text: str, meshes: Mapping[str, Mesh]) -> list[Sharding]:
-    """A `#sdy.sharding`, or each of a `#sdy.sharding_per_value`."""
+    """Read a `#sdy.sharding`, or each sharding of a `#sdy.sharding_per_value`."""
 
     def one(scanner: Scanner) -> Sharding:
         scanner.expect("<")

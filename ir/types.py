@@ -91,7 +91,7 @@ C64, C128 = TYPES["c64"], TYPES["c128"]
 
 
 def element_type(key: Any) -> ElementType:
-    """The element type with this HLO name (`"f32"`) or NumPy dtype."""
+    """Return the element type with this HLO name (`"f32"`) or NumPy dtype."""
     if isinstance(key, ElementType):
         return key
     found = TYPES.get(key) if isinstance(key, str) else _BY_DTYPE.get(np.dtype(key))

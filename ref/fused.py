@@ -13,7 +13,7 @@ _SAFE = 2.0**400
 
 
 def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
-    """The rounded sum, and what the rounding lost."""
+    """Return the rounded sum, and what the rounding lost."""
     total = x + y
     part = total - x
     return total, (x - (total - part)) + (y - part)
@@ -41,7 +41,7 @@ def _with_fractions(x: float, y: float, z: float) -> float:
 
 
 def fma(x: Array, y: Array, z: Array) -> Array:
-    """By Boldo and Melquiond's method, with fractions for what lies near the ends of the range."""
+    """Use Boldo and Melquiond's method, and exact fractions near the ends of the range."""
     x, y, z = np.broadcast_arrays(x, y, z)
     product, product_lost = _exact_product(x, y)
     total, total_lost = _exact_sum(z, product)

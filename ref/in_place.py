@@ -13,7 +13,7 @@ def _only_use(computation: Computation, value: Instruction) -> Instruction | Non
 
 
 def _is_update_of(op: Instruction, value: Instruction) -> bool:
-    """Whether `op` is `value` with some slices replaced, and shows it to nothing else."""
+    """Say whether `op` is `value` with some slices replaced, and nothing else reads that value."""
     if op.opcode == "dynamic-update-slice":
         return op.operands[0] is value and not op.shape.is_dynamic and not value.shape.is_dynamic
     if op.opcode not in ("call", "fusion"):
@@ -30,7 +30,7 @@ def _last_update(computation: Computation, value: Instruction) -> Instruction:
 
 
 def _readers(computation: Computation) -> dict[int, list[Instruction]] | None:
-    """By element of the state, unless something takes the state whole."""
+    """Return the readers of each element of the state, unless something takes the state whole."""
     readers: dict[int, list[Instruction]] = {}
     for user in computation.users[computation.parameters[0]]:
         if user.opcode != "get-tuple-element":
@@ -40,7 +40,10 @@ def _readers(computation: Computation) -> dict[int, list[Instruction]] | None:
 
 
 def updated_elements(loop: Instruction) -> list[int]:
-    """Of its state. After one trip each is a copy, which only its next update can see."""
+    """Return the elements of a loop's state that may be updated in place.
+
+    After one trip each of them is a copy, which only its next update can see.
+    """
     body = loop.attr("body")
     in_body, in_condition = _readers(body), _readers(loop.attr("condition"))
     if in_body is None or in_condition is None or body.root.opcode != "tuple":

@@ -56,7 +56,7 @@ class Interpreter:
     rng_state: int = 0
     """The 128-bit counter behind rng-get-and-update-state and rng."""
     trips: Trips = ()
-    """Where the run is now."""
+    """The loop trips that the run is now in."""
 
     def call(self, computation: Computation, arguments: Sequence[Any]) -> Any:
         values = dict(zip(computation.parameters, arguments, strict=True))

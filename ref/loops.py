@@ -30,7 +30,7 @@ _STATE = object()
 
 
 def _meaning(op: Instruction, bound: dict[Instruction, Any], depth: int = 0) -> Any:
-    """A `_Sum`, a `_Test`, `_STATE`, or None for anything less simple."""
+    """Return a `_Sum`, a `_Test`, `_STATE`, or None for anything less simple."""
     if op in bound or depth > _MOST_DEPTH or len(op.operands) > 3:
         return bound.get(op)
     if op.opcode == "constant":
@@ -58,7 +58,7 @@ def _meaning(op: Instruction, bound: dict[Instruction, Any], depth: int = 0) -> 
 
 
 def _step(body: Computation, value: _Sum) -> int | None:
-    """How much each trip adds to a value, if always the same."""
+    """Return how much each trip adds to a value, if that is always the same."""
     if value.element is None:
         return 0
     if body.root.opcode != "tuple":
@@ -68,7 +68,7 @@ def _step(body: Computation, value: _Sum) -> int | None:
 
 
 def _trips_left(op: Instruction, state: Any) -> int | None:
-    """Known where the condition compares a counter with a fixed bound."""
+    """Return the trips that are left, if the condition compares a counter with a fixed bound."""
     condition = op.attr("condition")
     test = _meaning(condition.root, {condition.parameters[0]: _STATE})
     if not isinstance(test, _Test) or test.direction not in _MIRRORED or state is None:
@@ -85,7 +85,7 @@ def _trips_left(op: Instruction, state: Any) -> int | None:
 
 
 def count_trip(run: Interpreter, op: Instruction, trips: int, state: Any) -> None:
-    """Call before each trip. A loop that counts its trips is not held to `max_loop_seconds`."""
+    """Count a trip before it starts. A counted loop is not held to `max_loop_seconds`."""
     run.rendezvous.check_alive()
     limits, now = run.limits, time.thread_time() * run.rendezvous.devices
     if trips == 0:

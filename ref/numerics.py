@@ -18,7 +18,7 @@ def bits_of(x: Array) -> Array:
 
 
 def native(x: Array) -> Array:
-    """The same values in a type that NumPy itself computes in."""
+    """Return the same values in a type that NumPy itself computes in."""
     element = type_of(x)
     if element.is_float and element.bits < 32:
         return x.astype(np.float32)
@@ -28,15 +28,15 @@ def native(x: Array) -> Array:
 
 
 def widest(x: Array) -> Array:
-    """Floats as f64 and complex numbers as c128."""
-    with np.errstate(invalid="ignore"):  # A signalling NaN.
+    """Return floats as f64 and complex numbers as c128."""
+    with np.errstate(invalid="ignore"):  # A signalling NaN would raise a warning.
         return np.asarray(x).astype(
             np.complex128 if x.dtype.kind == "c" else np.float64, copy=False
         )
 
 
 def make_complex(real: Array, imag: Array) -> Array:
-    """Unlike `real + 1j * imag`, keeps infinities and signed zeros."""
+    """Join two parts. Unlike `real + 1j * imag`, this keeps infinities and signed zeros."""
     real, imag = np.broadcast_arrays(real, imag)
     result = np.empty(real.shape, f"c{2 * real.itemsize}")
     result.real, result.imag = real, imag
@@ -83,7 +83,7 @@ def _to_f32_rounding_to_odd(x: Array) -> Array:
 
 
 def total_order_key(x: Array) -> Array:
-    """Integers that order as floats do under -NaN < -inf < -0 < +0 < inf < NaN."""
+    """Return integers that order as floats do under -NaN < -inf < -0 < +0 < inf < NaN."""
     element = type_of(x)
     if not element.is_float:
         return native(x)
@@ -100,7 +100,7 @@ def total_order_key(x: Array) -> Array:
 
 
 def accumulator_type(*elements: ElementType) -> ElementType:
-    """The type in which products of these types are summed."""
+    """Return the type in which products of these types are summed."""
     inexact = [e for e in elements if e.is_float or e.is_complex]
     if not inexact:
         return element_type("s64")

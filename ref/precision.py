@@ -28,7 +28,7 @@ def wide_value(value: Any, shape: Shape) -> Any:
 
 
 def in_f64(module: Module) -> Module:
-    """Every float becomes f64, but around the ops whose meaning depends on the type."""
+    """Change every float to f64, except around the ops whose meaning depends on the type."""
 
     def converted(b: Builder, x: Instruction, shape: Shape) -> Instruction:
         pairs = zip(b.leaves(x), shape.leaves(), strict=True)

@@ -26,7 +26,7 @@ def _is_recast(op: Instruction) -> bool:
 
 @lru_cache(256)
 def is_lanewise(computation: Computation) -> bool:
-    """Whether it means the same when its scalars are replaced by arrays."""
+    """Say whether a computation means the same when its scalars are replaced by arrays."""
     return all(
         (
             is_elementwise(op)
@@ -44,7 +44,7 @@ def lane_values(
     computation: Computation,
     arguments: Sequence[Any],
 ) -> dict[Instruction, Any]:
-    """The value of every instruction of a lanewise computation."""
+    """Return the value of every instruction of a lanewise computation."""
     values = dict(zip(computation.parameters, arguments, strict=True))
     for op in computation.instructions:
         operands = [values[operand] for operand in op.operands]
@@ -60,7 +60,7 @@ def lane_values(
 
 
 def vectorize(run: Interpreter, computation: Computation) -> Callable[..., list[Array]]:
-    """A function from arrays that broadcast together to one array per result."""
+    """Return a function from arrays that broadcast together to one array per result."""
 
     def at_once(*arrays: Array) -> list[Array]:
         results = flatten(lane_values(run.apply, computation, arrays)[computation.root])
@@ -81,7 +81,7 @@ def vectorize(run: Interpreter, computation: Computation) -> Callable[..., list[
 
 
 def monoids(reducer: Computation) -> list[str] | None:
-    """The opcode of each result, if each just combines its own two parameters with a monoid."""
+    """Return each result's opcode, if each just combines its own two parameters with a monoid."""
     roots = reducer.root.operands if reducer.root.opcode == "tuple" else (reducer.root,)
     for n, root in enumerate(roots):
         if root.opcode not in MONOIDS or set(root.operands) != set(

@@ -12,7 +12,7 @@ _ERF_STEPS, _ERF_LIMIT, _ERF_DEGREE = 64, 6, 8
 
 @cache
 def _erf_series() -> Array:
-    """Taylor coefficients at evenly spaced points. Derivatives of erf are Hermite functions."""
+    """Return Taylor coefficients at evenly spaced points, from erf's Hermite derivatives."""
     points = np.arange(_ERF_LIMIT * _ERF_STEPS + 1) / _ERF_STEPS
     rows = [np.array([math.erf(x) for x in points])]
     previous, current = np.zeros_like(points), 2 / math.sqrt(math.pi) * np.exp(-points * points)
@@ -35,7 +35,8 @@ def erf(x: Array) -> Array:
 def _lgamma(x: float) -> float:
     try:
         return math.lgamma(x)
-    except (ValueError, OverflowError):  # A pole, or past the range.
+    # The argument is at a pole, or the result is past the range.
+    except (ValueError, OverflowError):
         return math.inf
 
 
@@ -43,7 +44,7 @@ lgamma = np.vectorize(_lgamma, [np.float64])
 
 
 def digamma(x: Array) -> Array:
-    """Reflected to the right of a half, stepped up to where the asymptotic series is exact."""
+    """Reflect x to the right of a half, and step it up to where the asymptotic series is exact."""
     z = np.where(x < 0.5, 1 - x, x)
     steps, z = sum(1 / (z + n) for n in range(12)), z + 12
     series = np.polyval(

@@ -1,4 +1,4 @@
-"""Which input element each window position reads, for convolutions and pooling."""
+"""Finds the input element that each window position reads, for convolutions and pooling."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ def output_size(size: int, w: WindowDim) -> int:
 
 
 def _offsets(size: int, w: WindowDim) -> Sequence[int]:
-    """Those that may see input. A window can be far larger than its input and output together."""
+    """Return the offsets that may see input. A window can be far larger than input and output."""
     outputs = output_size(size, w)
     if w.size <= size * outputs:
         return range(w.size)
@@ -42,7 +42,7 @@ def _taps(size: int, w: WindowDim) -> Iterator[tuple[int, slice, slice]]:
 def taps(
     dims: Sequence[int], window: Sequence[WindowDim]
 ) -> Iterator[tuple[tuple[int, ...], Slices, Slices]]:
-    """For each offset in the window, in order: the outputs that see input there, and that input.
+    """Yield, for each offset in the window, the outputs that see input there and that input.
 
     Padding and the holes of base dilation are left out, as XLA's evaluator leaves them out.
     """

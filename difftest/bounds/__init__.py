@@ -32,7 +32,8 @@ __all__ = ["Interval", "IntervalInterpreter", "Profile", "UndecidableError", "re
 def result_bounds(
     module: Module, device_args: Sequence[Sequence[Any]], profile: Profile
 ) -> list[Any]:
-    """For each device, what a right implementation may return. The arguments must be checked
-    ones.
+    """Return, for each device, the bounds on a right result.
+
+    The arguments must have been checked.
     """
     return on_devices(module, device_args, IntervalInterpreter, profile=profile)

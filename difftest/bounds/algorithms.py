@@ -1,4 +1,4 @@
-"""The precision that a product's `algorithm` asks for. It takes the place of any default."""
+"""The precision that a product's `algorithm` asks for. It overrides the backend's default."""
 
 import re
 from typing import NamedTuple
@@ -17,20 +17,20 @@ class Cut(NamedTuple):
 
     share: float
     least: float
-    """Whatever its size."""
+    """The absolute error that a factor of any size may have."""
     overflow: float
-    """From here on it may become infinite."""
+    """The magnitude from which a factor may become infinite."""
     kept: ElementType
     """A value of this type loses nothing."""
     unit: float
-    """What rounding to nearest loses. TF32 may also be truncated."""
+    """The relative error of rounding to nearest. TF32 may also be truncated."""
     bias: float = 0
     """The share that a product loses on average if its factors are truncated."""
 
 
 TF32 = Cut(2.0**-10, 2.0**-136, (2 - 2.0**-11) * 2.0**127, F16, 2.0**-11, 1.5 * 2.0**-11)
 _PIECES = {3: 2, 6: 3, 9: 3}
-"""Into how many narrow values a factor is split, by the number of products that are then made."""
+"""How many narrow values a factor is split into, by the number of products that are then made."""
 
 
 def _cut_to(element: ElementType) -> Cut:
@@ -40,14 +40,14 @@ def _cut_to(element: ElementType) -> Cut:
 
 
 def _by_precision(op: Instruction) -> str:
-    """The algorithm that a TPU uses for the lower of the two operands' precisions."""
+    """Return the algorithm that a TPU uses for the lower of the two operands' precisions."""
     asked = re.findall("default|highest|high", str(op.attr("operand_precision")).lower())
     passes = "" if "default" in asked or not asked else "_x3" if "high" in asked else "_x6"
     return f"dot_bf16_bf16_f32{passes}"
 
 
 def factor_cut(op: Instruction, profile: Profile) -> Cut | None:
-    """None if the factors are taken as they are."""
+    """Return what the op's factors may lose, or None if they are used as they are."""
     widths = {x.shape.type.component for x in op.operands[:2]}
     algorithm = op.attr("algorithm") or ""
     if profile.bf16_passes and not _NAME.fullmatch(algorithm) and F64 not in widths:

@@ -1,4 +1,4 @@
-"""Every liberty that a profile can grant, by name, with where the compiler or its docs take it.
+"""Every allowance that a profile can grant, with its source in a compiler or its docs.
 
 Paths are in XLA's repository, and "the semantics" is its docs/operation_semantics.md.
 """
@@ -21,12 +21,13 @@ _REGROUPING = "rewrites_algebra"
 class Allowance:
     name: str
     setting: str
-    """The field of a profile that grants it, by differing from its default."""
+    """The field of a profile that grants this allowance when it differs from its default."""
     effect: str
     source: str
     opcodes: Collection[str] = ()
     widen: Callable[[rewrites.Site, Interval], Interval] | None = None
-    """Gives those ops more room. The other rows are read by the bound of each op."""
+    """Widens the bounds of the ops that a rewrite affects. Allowances without it are read by
+    each op's own bound."""
 
     def is_granted(self, profile: Profile) -> bool:
         is_set = getattr(profile, self.setting) != getattr(_PLAIN, self.setting)
@@ -170,7 +171,7 @@ def with_only(profile: Profile, kept: Iterable[Allowance]) -> Profile:
 def needed(
     profile: Profile, fits: Callable[[Profile], bool], known: Collection[Allowance] = ()
 ) -> list[Allowance]:
-    """Few allowances with which a result fits its bounds, given that it fits with them all."""
+    """Return a small set of allowances under which the result fits, given that it fits with all."""
     kept = list(known)
     for allowance in [None, *(a for a in granted(profile) if a not in known)]:
         kept += [allowance] if allowance else []

@@ -14,7 +14,7 @@ from .interval import Value, hull, of, simplest, working_type
 
 
 class _Formulas:
-    """Arithmetic in one type, in which a vector with an entry per feature spreads as needed."""
+    """Arithmetic in one type, which broadcasts a vector of features as needed."""
 
     def __init__(self, op: Instruction, element: ElementType) -> None:
         self.b, self.op, self.element = Builder("batch_norm"), op, element
@@ -48,7 +48,7 @@ class _Formulas:
 
 
 def _as_documented(op: Instruction) -> Computation:
-    """In f32 or wider."""
+    """Run the documented formulas, in f32 or wider."""
     f = _Formulas(op, working_type(op.operands[0].shape.type))
     x, scale, *rest = f.operands
     if op.opcode == "batch-norm-training":
@@ -70,7 +70,7 @@ def _as_documented(op: Instruction) -> Computation:
 
 
 def _as_compilers_regroup_it(op: Instruction) -> Computation:
-    """In the operand's own type, with one pass over the data."""
+    """Run the formulas in the operand's own type, with one pass over the data."""
     f = _Formulas(op, op.operands[0].shape.type)
     x, scale, *rest = f.operands
     if op.opcode == "batch-norm-inference":

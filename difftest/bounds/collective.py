@@ -1,4 +1,7 @@
-"""Collectives. Every device sends all three planes, so that all make the same exchanges."""
+"""Bounds for collectives.
+
+Every device sends its low ends, high ends and NaN flags, so that all make the same exchanges.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +43,7 @@ def _fold(opcode: str, terms: Sequence[Array]) -> Array:
 def _reduced(
     run: IntervalInterpreter, op: Instruction, rank: int, column: Sequence[Value]
 ) -> Value:
-    """Each step may round to the element type, as NCCL's do."""
+    """Bound a reduction in which each step may round to the element type, as NCCL's do."""
     planes, reducer = zip(*(of(x).planes for x in column), strict=True), op.attr("to_apply")
     rows = Interval(of(column[0]).type, *(np.stack(plane, -1) for plane in planes))
     if op.opcode == "reduce-scatter":

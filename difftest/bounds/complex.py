@@ -1,4 +1,4 @@
-"""Bounds on complex functions: a disc around the reference's value, where the function is tame.
+"""Bounds on complex functions: a disc around the reference's value, where the function is smooth.
 
 Errors are relative to the modulus, as is usual. Infinities, NaNs, branch cuts and moduli near the
 ends of the type's range are left unknown, because implementations differ there.
@@ -15,19 +15,19 @@ from .interpreter import IntervalInterpreter
 from .interval import Interval, around, unit_roundoff, unless
 
 _ULPS = 32
-"""A handful of real functions, each within a few units."""
+"""The error of a complex function, which is made of a few real ones that each err by a few ULPs."""
 
 _LN2, _ZERO = np.array(np.log(2)), np.array(0.0)
 
 
 def _to_ray(z: Array, start: float, direction: complex) -> Array:
-    """The distance to the half-line that leaves `start × direction` away from the origin."""
+    """Return the distance to the half-line that leaves `start × direction` away from the origin."""
     turned = z / direction
     return np.hypot(np.maximum(start - turned.real, 0), turned.imag)
 
 
 def _to_poles(z: Array) -> Array:
-    """The distance to the nearest odd multiple of iπ/2."""
+    """Return the distance to the nearest odd multiple of iπ/2."""
     return np.hypot(z.real, np.abs(np.remainder(z.imag, np.pi) - np.pi / 2))
 
 
@@ -58,7 +58,7 @@ _CANCELS = frozenset(
         "exponential-minus-one",
     ]
 )
-"""Near their zeros away from the origin, these are accurate only next to 1."""
+"""Near their zeros away from the origin, these functions have only an absolute accuracy."""
 
 
 def _value(opcode: str, *arguments: Array) -> Array:
@@ -69,7 +69,7 @@ Disc = tuple[Array, Array]
 
 
 def _analytic(opcode: str, z: Array, radius: Array) -> Disc:
-    """By Cauchy's estimate, from the largest change on a circle well inside the clear region."""
+    """Bound a function by Cauchy's estimate, from its largest change on a circle clear of poles."""
     value = _value(opcode, z)
     reach = (
         np.minimum(_CLEARANCE[opcode](z) / 4, 0.25 * np.maximum(np.abs(z), 1))
@@ -90,7 +90,7 @@ def _product(a: Disc, b: Disc) -> Disc:
 
 
 def _step(opcode: str, unit: float, *operands: Disc) -> Disc:
-    """One function of discs, with its own error."""
+    """Apply one function to discs, and add its own error."""
     (z, radius), other = operands[0], operands[-1]
     if opcode == "multiply":
         value, spread = _product(*operands)
@@ -138,7 +138,7 @@ def _step(opcode: str, unit: float, *operands: Disc) -> Disc:
 
 
 def _is_tame(modulus: Array, element: ElementType) -> Array:
-    """Whether its square neither overflows nor underflows."""
+    """Say whether a number's square neither overflows nor underflows."""
     limit = 2.0 ** (element.finfo.maxexp // 2 - 4)
     return (modulus < limit) & ((modulus > 1 / limit) | (modulus == 0))
 

@@ -1,4 +1,7 @@
-"""Control flow. An uncertain branch gives the hull of its choices; an uncertain loop, nothing."""
+"""Bounds for control flow.
+
+An uncertain branch gives the hull of its choices, and an uncertain loop gives no bound at all.
+"""
 
 from functools import reduce
 from typing import Any

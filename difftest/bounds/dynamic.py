@@ -1,4 +1,4 @@
-"""Bounded dynamic shapes. Sizes must be certain for anything to be said."""
+"""Bounds for dynamic shapes. Nothing can be said unless the sizes are certain."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def _resize(run: IntervalInterpreter, op: Instruction, x: Value, *sizes: Value) 
 
 
 def with_open_padding(run: IntervalInterpreter, grown: Value, dims: tuple[int, ...]) -> Value:
-    """Lets what lies beyond the former `dims` be anything, unless the backend defines it."""
+    """Let what lies beyond the former `dims` be anything, unless the backend defines it."""
     if run.profile.defines_dynamic_padding:
         return grown
     is_padding = np.ones(grown.shape, bool)

@@ -64,7 +64,8 @@ def _integer_op(opcode: str, operands: Sequence[Interval]) -> Interval:
 
 
 def _is_open_division(run: IntervalInterpreter, x: Interval, y: Interval) -> Array:
-    if run.profile.defines_integer_overflow:  # But x / x may have become 1.
+    # Even where 0 / 0 is defined, a simplifier may have replaced x / x with 1.
+    if run.profile.defines_integer_overflow:
         return (x.low == 0) & (y.low == 0) & run.profile.rewrites_algebra
     return (y.low == 0) | ((x.low == x.type.limits[0]) & (y.low == -1))
 
@@ -87,7 +88,7 @@ def _complex_op(run: IntervalInterpreter, opcode: str, operands: Sequence[Interv
 
 
 def _is_exact(run: IntervalInterpreter, opcode: str, element: ElementType) -> bool:
-    """Whether the operands' values determine the result's."""
+    """Say whether the operands' values determine the result exactly."""
     if element.is_complex:
         return opcode in ("real", "imag", "negate") or (
             opcode in ("add", "subtract") and not run.outward
@@ -105,7 +106,7 @@ def _is_exact(run: IntervalInterpreter, opcode: str, element: ElementType) -> bo
 
 
 def compute(run: IntervalInterpreter, opcode: str, *operands: Interval) -> Interval:
-    """A unary or binary op whose result has its operands' type, or a complex one's component's."""
+    """Bound a unary or binary op whose result has its operands' type, or their component type."""
     element = operands[0].type
     if element.is_complex:
         return _complex_op(run, opcode, operands)
@@ -118,7 +119,8 @@ def compute(run: IntervalInterpreter, opcode: str, *operands: Interval) -> Inter
             operands[0] if opcode == "real" else of(convert(np.zeros(operands[0].shape), element))
         )
     result = real_op(run.profile, opcode, *operands)
-    if opcode in ("maximum", "minimum"):  # Exact, but that either of +0 and -0 may win.
+    # The result is exact, except that either of +0 and -0 may win.
+    if opcode in ("maximum", "minimum"):
         return result
     if _is_exact(run, opcode, element):
         return where(
@@ -175,7 +177,8 @@ def _compare(run: IntervalInterpreter, op: Instruction, *operands: Value) -> Val
         decided = _all_points([x, y]) | ((apart[0] | apart[1]) & ~x.nan & ~y.nan)
         return unless(~decided, of(run.exact(op, x.sample, y.sample)))
     nan, total = x.nan | y.nan, is_total_order(op) and x.type.is_float
-    if op.operands[0] is op.operands[1] and direction in ("EQ", "NE") and not total:  # A NaN test.
+    # Comparing a value with itself is a test for NaN.
+    if op.operands[0] is op.operands[1] and direction in ("EQ", "NE") and not total:
         return _truth(x.must_be_nan, nan) if direction == "NE" else _truth(~nan, ~x.must_be_nan)
     (a, b), (c, d) = (
         [total_order_key(convert(end, v.type)) if total else end for end in (v.low, v.high)]
@@ -226,7 +229,7 @@ def converted(run: IntervalInterpreter, x: Interval, target: ElementType) -> Int
         )
     exact = of(convert(x.low, target))
     if target.is_float:
-        # To quantise is the whole point of a conversion to 8 bits or fewer.
+        # Quantising is the whole point of a conversion to 8 bits or fewer.
         may_skip = run.outward and (
             run.profile.skips_conversions or (source.is_float and target.bits > 8)
         )

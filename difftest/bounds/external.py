@@ -1,4 +1,4 @@
-"""Custom calls. Nothing is known of the rounding inside one that hlocheck does not define."""
+"""Bounds for custom calls. Nothing is known of the rounding in one that has no definition here."""
 
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ def _custom_call(run: IntervalInterpreter, op: Instruction, *operands: Any) -> A
         padded = simplest(x.map(partial(resized, dims=shaped.shape)))
         return op.shape.nest([with_open_padding(run, padded, x.shape), *sizes])
     if is_python_callback(op) and not is_ignorable_effect(op):
-        # It is the user's own function, which every backend calls.
+        # A callback is the user's own function, which every backend calls.
         return run.exact(op, *operands) if are_exact(*operands) else unknown_value(op.shape)
     result = run.exact(
         op,

@@ -1,4 +1,4 @@
-"""Dynamic slices, gather and scatter. An uncertain index makes its dependants unknown."""
+"""Bounds for dynamic slices, gather and scatter. An uncertain index makes its results unknown."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -80,7 +80,7 @@ def scattered(
     updates: Sequence[Interval],
     update_first: bool = False,
 ) -> list[Interval]:
-    """Flat arrays after updates in any order."""
+    """Bound flat arrays after their updates have been applied in any order."""
     counts = np.bincount(places, minlength=arrays[0].low.size)
 
     if monoids := monoids_of(combiner):
@@ -102,7 +102,7 @@ def scattered(
         return results
     if (
         len(arrays) == 1 and combiner.root is combiner.parameters[not update_first]
-    ):  # Any one may win.
+    ):  # Any one of the updates may win.
         for chosen in rounds(places):
             (other,) = _in_order(
                 run, combiner, results, places[chosen], [updates[0][chosen]], update_first

@@ -37,7 +37,7 @@ def are_exact(*values: Any) -> bool:
 
 
 def _require_equal_sizes(op: Instruction, operands: Sequence[Any]) -> None:
-    """Of the dynamic operands that have the same bounds."""
+    """Require equal run-time sizes of the dynamic operands that have the same bounds."""
     sizes: dict[tuple[tuple[int, ...], int], int] = {}
     for x, value in zip(op.operands, operands, strict=True):
         for axis in x.shape.dynamic:
@@ -59,7 +59,7 @@ def _require_declared_sizes(op: Instruction, result: Any) -> None:
 class IntervalInterpreter(Interpreter):
     profile: Profile = field(default_factory=Profile)
     most_updates: dict[Instruction, int] = field(default_factory=dict, init=False)
-    """To one place, by each scatter that may take in an addend."""
+    """For each scatter that may absorb an addend, the most updates that it makes to one place."""
     exact_sums: dict[Instruction, float] = field(default_factory=dict, init=False)
     """The greatest Σ|terms| that each product has summed without rounding."""
 
@@ -113,7 +113,7 @@ class IntervalInterpreter(Interpreter):
         return simplest(result) if isinstance(result, Interval) else result
 
     def exact(self, op: Instruction, *operands: Any) -> Any:
-        """What the reference gives for plain arrays."""
+        """Return what the reference gives for plain arrays."""
         return self.plain.apply(op, operands)
 
     def moved(
@@ -123,9 +123,8 @@ class IntervalInterpreter(Interpreter):
         count: int | None = None,
         always: bool = False,
     ) -> Any:
-        """An op that only moves the elements of its first `count` operands, applied to each
-        plane.
-        """
+        """Apply an op that only moves its first `count` operands to their ends and their NaN
+        flags."""
         if not always and are_exact(*operands):
             return self.exact(op, *operands)
         data, rest = operands[:count], operands[len(operands[:count]) :]
@@ -146,7 +145,7 @@ class IntervalInterpreter(Interpreter):
         return op.shape.nest(leaves)
 
     def lanes(self, computation: Computation, arguments: Sequence[Value]) -> list[Interval]:
-        """A scalar computation, applied to each element of arrays that broadcast together."""
+        """Apply a scalar computation to each element of arrays that broadcast together."""
         dims = np.broadcast_shapes(*(x.shape for x in arguments))
 
         def spread(plane: Array) -> Array:

@@ -1,6 +1,6 @@
 """The set of values that each element of an array may rightly have.
 
-Wherever a `Value` is a plain array, every bit of it is determined, NaNs' included.
+Wherever a `Value` is a plain array, every bit of it is determined, including the bits of its NaNs.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,9 @@ class BrokenPromiseError(UndecidableError):
 
 @dataclass(frozen=True)
 class Interval:
-    """Floats are held as f64, with -0 below +0; complex numbers as the corners of a box.
+    """The range of each element of an array.
+
+    Floats are held as f64, with -0 below +0; complex numbers as the corners of a box.
 
     `nan` says that an element may be NaN. Where it must be, its ends are NaN too.
     """
@@ -91,11 +93,11 @@ class Interval:
 
     @property
     def sample(self) -> Array:
-        """A member, in the element's own type."""
+        """Return a member of the interval, in the element's own type."""
         return convert(self.low, self.type)
 
     def ball(self) -> tuple[Array, Array]:
-        """A centre and a radius; both are zero where the element is not finite."""
+        """Return a centre and a radius; both are zero where the element is not finite."""
         low, high = (np.where(self.is_finite, widest(end), 0) for end in (self.low, self.high))
         centre = np.where(low == high, low, low / 2 + high / 2)
         return centre, np.maximum(np.abs(high - centre), np.abs(centre - low)) * (1 + 2.0**-50)
@@ -121,7 +123,7 @@ def simplest(x: Interval) -> Value:
 
 
 def computed(value: Array) -> Value:
-    """A result of arithmetic: exact, but that the bits of a NaN are not specified."""
+    """Wrap a result of arithmetic, which is exact except that a NaN's bits are not specified."""
     element = type_of(value)
     return (
         of(value) if (element.is_float or element.is_complex) and np.isnan(value).any() else value
@@ -151,7 +153,7 @@ def where(condition: Array, x: Interval, y: Interval) -> Interval:
 
 
 def unless(doubtful: Array, x: Interval) -> Interval:
-    """`x`, but unknown where it is doubtful."""
+    """Return `x`, with its doubtful elements made unknown."""
     return where(doubtful, unknown(x.type), x)
 
 
@@ -178,7 +180,7 @@ def hull(x: Interval, y: Interval) -> Interval:
 
 
 def spacing(x: Array, element: ElementType) -> Array:
-    """The unit in the last place. At an infinity it is the largest number's."""
+    """Return the unit in the last place. An infinity gets that of the largest number."""
     info = element.finfo
     size = np.fmin(np.fmax(widest(np.abs(x)), float(info.smallest_normal)), float(info.max))
     binade = np.asarray(size).view(np.int64) & 0x7FF << 52
@@ -186,7 +188,7 @@ def spacing(x: Array, element: ElementType) -> Array:
 
 
 def _outward(element: ElementType, low: Array, high: Array) -> tuple[Array, Array]:
-    """The nearest values of the type that enclose the ends."""
+    """Return the nearest values of the type that enclose the ends."""
     largest = float(element.finfo.max)
     below, above = spacing(low, element), spacing(high, element)
     down, up = np.floor(low / below) * below, np.ceil(high / above) * above
@@ -196,10 +198,11 @@ def _outward(element: ElementType, low: Array, high: Array) -> tuple[Array, Arra
 
 
 def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: bool) -> Interval:
-    """The values of a float type that numbers in [low, high] round to. Zero gets either sign.
+    """Return the values of a float type that numbers in [low, high] round to. Zero gets either
+    sign.
 
-    `outward` admits the unrounded numbers too. A narrow float's are held in f32, so its ends may
-    then lie between the type's own values.
+    `outward` admits the unrounded numbers too. For a narrow float those are held in f32, so its
+    ends may then lie between the type's own values.
     """
     largest = float(element.finfo.max)
     if outward:
@@ -223,7 +226,7 @@ def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: 
 
 
 def around(element: ElementType, centre: Array, radius: Array, outward: bool) -> Interval:
-    """Finite numbers within `radius` of a real or complex centre, rounded."""
+    """Return the finite numbers within `radius` of a real or complex centre, rounded."""
     if element.is_complex:
         real, imag = (
             around(element.component, part, radius, outward) for part in (centre.real, centre.imag)
@@ -237,7 +240,7 @@ def around(element: ElementType, centre: Array, radius: Array, outward: bool) ->
 
 
 def widened(x: Interval, radius: Array) -> Interval:
-    """A real interval with its finite ends moved apart."""
+    """Return a real interval with its finite ends moved apart."""
     grown = rounded(x.type, x.low - radius, x.high + radius, x.nan, outward=True)
     low = np.where((radius > 0) & np.isfinite(x.low), grown.low, x.low)
     high = np.where((radius > 0) & np.isfinite(x.high), grown.high, x.high)

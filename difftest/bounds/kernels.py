@@ -1,4 +1,4 @@
-"""Online softmax, where a GPU kernel's arithmetic is not the module's, op by op."""
+"""Bounds for online softmax, in which a GPU kernel does not follow the module op by op."""
 
 import math
 
@@ -22,7 +22,7 @@ def _reduces(op: Instruction, opcode: str) -> bool:
 
 
 def is_shifted_exponential(flows: Flows, op: Instruction) -> bool:
-    """exp(x − max x) in f32, where the maximum starts from −∞."""
+    """Say whether the op is exp(x − max x) in f32, where the maximum starts from −∞."""
     if op.opcode != "exponential" or op.shape.type is not F32:
         return False
     differences = (x for x in flows.producers(op) if x.opcode == "subtract")
@@ -43,28 +43,28 @@ def has_weights(flows: Flows, dot: Instruction, side: int) -> bool:
 
 
 def _finite_size(x: Interval) -> Array:
-    """What is not finite has already made the result so, or unknown."""
+    """Return magnitudes without the non-finite ones, which already decide the result."""
     return np.nan_to_num(x.magnitude, nan=0, posinf=0)
 
 
 def _drift(terms: Array, count: int) -> Array:
-    """How far exp(x − m₁)·exp(m₁ − m₂)·… may be from exp(x − m).
+    """Bound how far exp(x − m₁)·exp(m₁ − m₂)·… may be from exp(x − m).
 
-    There is a factor for each tile, of 2 ULPs and a product. The exponents add up to the whole,
-    and each is rounded, scaled to base 2 and rounded again.
+    There is a factor for each tile, of 2 ULPs and a product. The exponents add up to the whole, and
+    each is rounded, scaled to base 2 and rounded again.
     """
     factors = count / _FEWEST_KEYS_IN_A_TILE + 2
     return terms * (5 * factors + 3 * np.abs(np.log(np.where(terms > 0, terms, 1)))) * _UNIT
 
 
 def _widened_before_rounding(result: Interval, radius: Array) -> Interval:
-    """A narrow result's ends have been rounded already, perhaps inward."""
+    """Widen a narrow result, whose ends have been rounded already and perhaps inward."""
     rounding = spacing(result.magnitude, result.type) / 2 * (result.type.bits < 32)
     return widened(result, radius + rounding * (radius > 0))
 
 
 def online_softmax(site: Site, result: Interval) -> Interval:
-    """The sum of a softmax's terms, or their dot with values, under a maximum that still grows."""
+    """Bound the sum of a softmax's terms, or their dot with values, under a growing maximum."""
     op, flows = site.op, site.flows
     if op.opcode == "reduce":
         if not (

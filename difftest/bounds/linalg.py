@@ -43,7 +43,7 @@ Contract = Callable[[Array, Array], Array]
 
 
 def _grid(x: Array) -> float:
-    """The largest power of two of which every value is a multiple."""
+    """Return the largest power of two of which every value is a multiple."""
     values = np.concatenate([x.real.ravel(), x.imag.ravel()]) if x.dtype.kind == "c" else x.ravel()
     fraction, exponent = np.frexp(values[values != 0])
     whole = np.ldexp(fraction, 53).astype(np.int64)
@@ -53,7 +53,7 @@ def _grid(x: Array) -> float:
 class _Factor(NamedTuple):
     centre: Array
     radius: Array
-    """A scalar 0 where the factor is exact."""
+    """It is a scalar 0 if the factor is exact."""
     size: Array
     is_nonzero: Array
     may_be_infinite: Array
@@ -78,7 +78,8 @@ def _factor(
     cut = factor_cut(op, run.profile)
     if isinstance(value, np.ndarray) and type_of(value).is_float and accumulator.is_float:
         size, nowhere = np.abs(centre := widest(value)), np.array(False)
-        if not cut and np.isfinite(size.max(initial=0)):  # As weights are: it saves most work.
+        # Weights are exact, and skipping their radius saves most of the work.
+        if not cut and np.isfinite(size.max(initial=0)):
             return _Factor(centre, np.array(0.0), size, size != 0, nowhere, nowhere)
     x = converted(run, of(value), accumulator)
     (centre, radius), is_wild = x.ball(), ~x.is_finite
@@ -171,7 +172,7 @@ def _bilinear(
     if a.may_be_infinite.any() or b.may_be_infinite.any():
         # Whether padding is multiplied by an infinite weight is up to the implementation.
         padded = op.opcode == "convolution" and b.may_be_infinite.any()
-        # A transform spreads it over the whole image. A dilated kernel must skip it.
+        # A transform spreads a NaN over the whole image, but a dilated kernel must skip it.
         if may_be_transformed(op, run.profile) and not has_dilated_kernel(op):
             wild = np.broadcast_to(a.may_be_infinite, x.shape).astype(float)
             padded = padded | (over_whole_images(op, wild, np.ones(y.shape)) > 0)
@@ -212,7 +213,7 @@ def _ragged_dot(
 
 
 def _dequantised(run: IntervalInterpreter, scaled: Value, *factors: Instruction) -> Value:
-    """It may be rounded to the wider type of its two factors, or to bf16 if both are narrower."""
+    """Scale a factor, which may be rounded to the wider of the two types, and at least to bf16."""
     widest_type = max((x.shape.type for x in factors), key=lambda element: element.bits)
     narrow = widest_type if widest_type.bits >= 16 else element_type("bf16")
     if not narrow.is_float or narrow.bits > 16:
@@ -262,7 +263,7 @@ def _dot_general(run: IntervalInterpreter, op: Instruction, *operands: Value) ->
 def _within(
     run: IntervalInterpreter, op: Instruction, centre: Array, radius: Array, doubtful: Array
 ) -> Interval:
-    """Unknown also where squares would overflow or underflow."""
+    """Return a range that is also unknown where squares would overflow or underflow."""
     wide = working_type(op.shape.type)
     limit = 2.0 ** (wide.finfo.maxexp // 2 - 8)
     result = around(wide, centre, radius + (radius > 0) / limit, run.outward)

@@ -1,4 +1,4 @@
-"""Moving elements moves their bounds."""
+"""Bounds for data movement, which moves the elements' bounds with them."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ from ...ir.ops.linalg import dot_axes
 from .interval import Interval, Value, of
 
 PIECE = 1 << 17
-"""Elements: few enough for the temporaries to stay in a cache."""
+"""The elements in a piece, which are few enough for the temporaries to stay in a cache."""
 
 Index = tuple[Any, ...]
 _Axes = Sequence[int | None]
@@ -23,7 +23,7 @@ _Axes = Sequence[int | None]
 def _indices(
     dims: Sequence[int], operands: Sequence[tuple[_Axes, Sequence[int]]], most: int
 ) -> list[Index]:
-    """Halves the leading axis of the largest piece, until each is small or cannot be cut."""
+    """Halve the leading axis of the largest piece, until each is small or cannot be cut."""
     steps, may_cut = list(dims), {a for axes, _ in operands for a in axes} or range(len(dims))
     while True:
         sizes = [
@@ -42,7 +42,7 @@ def _indices(
 
 
 def blocks(dims: Sequence[int]) -> list[Index]:
-    """Indices that cover an array."""
+    """Return indices that cut an array into small blocks."""
     return [(...,)] if math.prod(dims) <= PIECE else _indices(dims, [], PIECE)
 
 
@@ -68,7 +68,7 @@ def _axes(op: Instruction) -> list[_Axes] | None:
 
 
 def pieces(op: Instruction, operands: Sequence[Any]) -> Iterator[tuple[Index, list[Any]]]:
-    """Parts of the result, each with the parts of the operands that it depends on."""
+    """Cut the result into parts, each with the parts of the operands that it depends on."""
     # Inside a reducer, a scalar op is given whole arrays.
     is_as_declared = can_be_cut(op) and all(
         value.shape == x.shape.dims for value, x in zip(operands, op.operands, strict=True)
@@ -93,7 +93,7 @@ def can_be_cut(op: Instruction) -> bool:
 
 
 def in_pieces(op: Instruction, operands: Sequence[Any], apply: Callable[..., Value]) -> Any:
-    """What `apply(op, operands)` gives."""
+    """Compute `apply(op, operands)` piece by piece."""
     if op.shape.size <= PIECE and all(x.shape.size <= PIECE for x in op.operands):
         return apply(op, operands)
     return assembled(op.shape.dims, ((at, apply(op, parts)) for at, parts in pieces(op, operands)))

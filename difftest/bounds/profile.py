@@ -20,15 +20,18 @@ CUDA_ULPS = {
 
 @dataclass(frozen=True)
 class Profile:
-    """The defaults describe `ref` and `gpu`. Each other value is a row of `allowances.py`."""
+    """A backend's floating-point allowances.
+
+    The defaults describe `ref` and `gpu`. Each other value is a row of `allowances.py`.
+    """
 
     ulps: Mapping[str, float] = field(default_factory=lambda: CUDA_ULPS)
-    """By opcode, or by `opcode type`. For narrow floats, in units of f32, in which they are
-    computed."""
+    """The error of each function in ULPs, by opcode or by `opcode type`. For narrow floats the
+    ULPs are those of f32, in which they are computed."""
     rounds_each_op: bool = True
-    """Otherwise a result may keep excess precision, as in a fused multiply-add."""
+    """If false, a result may keep excess precision, as in a fused multiply-add."""
     sums_narrow_floats_in_f32: bool = True
-    """Otherwise every step of a reduction may round to the element type."""
+    """If false, every step of a reduction may round to the element type."""
     narrow_dots: frozenset[str] = frozenset()
     """The result types to which every step of a dot or a convolution may round."""
     composed: frozenset[str] = frozenset()
@@ -44,9 +47,10 @@ class Profile:
     repeats_init: bool = False
     """A reduction may apply its init value any number of times, or not at all."""
     sorts_stably: bool = True
-    """Even where the module does not ask for it."""
+    """Whether every sort is stable, even where the module does not ask for that."""
     defines_integer_overflow: bool = True
-    """It has XLA's values for x / 0, MIN / -1, and a float that no integer of the type holds."""
+    """The backend gives XLA's values for x / 0, MIN / -1, and a float that no integer of the
+    type holds."""
     draws_xla_bits: bool = True
     """rng-bit-generator lays its bits out as XLA's expander does, which HLO does not promise."""
     tf32: Callable[[Instruction], bool] | None = None
@@ -68,27 +72,28 @@ class Profile:
     fp8_sums: Callable[[Instruction], bool] | None = None
     """Whether this product of 8-bit floats may keep only 13 bits in each run of 128 terms."""
     long_fp8_sums: Callable[[Instruction], bool] | None = None
-    """Whether it may keep only 13 bits over its whole depth."""
+    """Whether such a product may keep only 13 bits over its whole depth."""
     defines_dynamic_padding: bool = True
-    """An array that grows gains zeros, and dynamic operands that disagree are cut to the least."""
+    """An array that grows gains zeros, and dynamic operands that disagree are cut to the
+    smallest."""
     computes_f8_in_f16: bool = False
     """A float of 8 bits or fewer is worked out in f16, and so rounded twice."""
     skips_conversions: bool = False
     """Excess precision also covers a conversion from an integer, or to 8 bits or fewer."""
     rounds_products: bool = False
-    """Those of a dot with a vector, and of a scaled dot's factor with its scale."""
+    """A dot with a vector may round its products, and a scaled dot may round each scaled factor."""
     excluded_rewrites: frozenset[str] = frozenset()
     """The names of the rules that `rewrites_algebra` does not grant."""
     partial_sums: int = 0
-    """A sum may be split into so many parts, each rounded to the result's type."""
+    """A sum may be split into this many parts, each rounded to the result's type."""
     recomputes_reductions: bool = False
-    """Each user of a reduction may work it out afresh, and so see another allowed value."""
+    """Each user of a reduction may recompute it, and so see another allowed value."""
 
     def ulps_of(self, opcode: str, element: ElementType) -> float:
         return self.ulps.get(f"{opcode} {element}", self.ulps.get(opcode, CUDA_ULPS[opcode]))
 
     def inexactness(self, opcode: str, element: ElementType) -> float:
-        """The ULPs by which an op that IEEE 754 rounds correctly may be off."""
+        """Return the ULPs by which an op that IEEE 754 rounds correctly may be off."""
         return self.arithmetic_ulps.get(opcode, 0) if element.is_float and element is not F64 else 0
 
     def goes_through_f16(self, element: ElementType) -> bool:
@@ -96,12 +101,12 @@ class Profile:
         return self.computes_f8_in_f16 and fits
 
     def strict(self) -> "Profile":
-        """With every op rounded by itself, as written."""
+        """Return the profile in which every op is rounded by itself, as written."""
         return replace(self, rounds_each_op=True, rewrites_algebra=False, tf32=None)
 
 
 def optimizing(profile: Profile) -> Profile:
-    """For a module that stands for another: a pass may have done to it what XLA's may."""
+    """Return the profile for a module that may have been rewritten as XLA's passes would."""
     return replace(
         profile,
         rounds_each_op=False,
@@ -144,7 +149,7 @@ _KEEP_THE_TYPE = frozenset(
 
 
 def factor_origin(op: Instruction) -> tuple[ElementType, bool]:
-    """The narrowest float that a factor was converted from, and whether it was scaled since.
+    """Return the narrowest float that a factor was converted from, and whether it was scaled since.
 
     A compiler may fold both steps into the product.
     """
@@ -164,8 +169,11 @@ def factor_origin(op: Instruction) -> tuple[ElementType, bool]:
 
 
 def _is_fp8_product(op: Instruction) -> bool:
-    """Triton keeps such sums short at any precision. cuBLASLt, which also takes factors that are
-    converted and scaled first, does so below the highest."""
+    """Say whether a product may sum in fp8's 13 bits.
+
+    Triton keeps such sums short at any precision. cuBLASLt, which also takes factors that are
+    converted and scaled first, does so below the highest.
+    """
     if op.opcode == "scaled-dot" or op.shape.type is F64:
         return False
     types = [x.shape.type for x in op.operands[:2]]
@@ -231,7 +239,7 @@ PROFILES = {"strict": Profile(), "xla": XLA, "xla-gpu": XLA_GPU, "tpu": TPU, "ir
 
 
 def profile_named(name: str | Profile) -> Profile:
-    """A profile that is already made is returned as it is."""
+    """Look up a profile by name. A `Profile` is returned as it is."""
     if isinstance(name, Profile):
         return name
     if name not in PROFILES:

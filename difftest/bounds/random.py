@@ -1,4 +1,4 @@
-"""Random bits are exact. Of `rng`, only the range is specified."""
+"""Bounds for random numbers. Generated bits are exact, but only the range of `rng` is specified."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ from .profile import Profile
 Ends = tuple[Array, Array, Array]
 
 _REFERENCE_ULPS = 4
-"""What NumPy's own f64 functions, by which the ends are computed, may be off by."""
+"""The error of NumPy's own f64 functions, which compute the ends of the intervals."""
 
 _COMPOSED_ULPS = 4
 """Three steps that round to a narrow type, in units that may be half the size."""
@@ -81,7 +81,7 @@ def _unary(opcode: str, x: Interval) -> Ends:
         )
     if opcode == "tan":
         return _anything(ends, (low != high) & ~((width < 1) & (f(low) <= f(high))))
-    if opcode == "rsqrt":  # From -0 to +0 it leaps from -inf to inf.
+    if opcode == "rsqrt":  # From -0 to +0 the function leaps from -inf to inf.
         return _anything(ends, (low == 0) & np.signbit(low) & ~x.is_point)
     return ends
 
@@ -143,7 +143,7 @@ def _is_exact_in_f64(opcode: str, operands: Sequence[Interval], result: Array) -
 
 
 def fused_multiply_add(profile: Profile, x: Interval, y: Interval, z: Interval) -> Interval:
-    """It rises with the addend, and is monotonic in each factor, so its ends are at corners."""
+    """Bound an fma by its corners, since it is monotonic in the addend and in each factor."""
     corners = [
         fma(a, b, c) for a in (x.low, x.high) for b in (y.low, y.high) for c in (z.low, z.high)
     ]
@@ -159,7 +159,7 @@ def fused_multiply_add(profile: Profile, x: Interval, y: Interval, z: Interval) 
 
 
 def _fast_error(opcode: str, x: Interval, end: Array) -> Array | float:
-    """What CUDA's `__expf` and `__logf` lose beyond a few ULPs."""
+    """Return what CUDA's `__expf` and `__logf` lose beyond a few ULPs."""
     if opcode == "exponential":  # The argument is rounded again when it is scaled to base 2.
         return 1.173 * np.fmin(x.magnitude, F32.finfo.maxexp) * spacing(end, F32)
     return 2.0**-21.41 if opcode == "log" else 0.0
@@ -168,7 +168,7 @@ def _fast_error(opcode: str, x: Interval, end: Array) -> Array | float:
 def _approximated(
     opcode: str, last: Interval, low: Array, high: Array, ulps: float
 ) -> tuple[Array, Array]:
-    """Zeros and infinities stay exact, and so does a division by a power of two."""
+    """Widen an approximate op. Zeros, infinities and divisions by a power of two stay exact."""
     is_exact = (opcode == "divide") & last.is_point & (np.frexp(last.magnitude)[0] == 0.5)
 
     def moved(end: Array, direction: int) -> Array:
@@ -189,7 +189,8 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
         operands = (*operands[:-1], widened(last, ulps * spacing(last.magnitude, wide) * inexact))
     low, high, nan = _unary(opcode, *operands) if len(operands) == 1 else _binary(opcode, *operands)
     if opcode == "cbrt" and profile.flushes_subnormals:
-        # The C library's takes a subnormal apart, which goes wrong where arithmetic flushes it.
+        # The C library's function takes a subnormal apart, which goes wrong where arithmetic
+        # flushes it.
         size = operands[0].magnitude
         low, high, nan = _anything(
             (low, high, nan), (size > 0) & (size < wide.finfo.smallest_normal)
@@ -221,7 +222,7 @@ def real_op(profile: Profile, opcode: str, *operands: Interval) -> Interval:
         low = np.where(rounds & np.isfinite(low), np.nextafter(low, -np.inf), low)
         high = np.where(rounds & np.isfinite(high), np.nextafter(high, np.inf), high)
     result = rounded(element, low, high, nan, outward)
-    if opcode == "power":  # It can make a number of a NaN.
+    if opcode == "power":  # This op can turn a NaN into a number.
         return result
     return where(
         reduce(np.logical_or, (x.must_be_nan for x in operands)), not_a_number(element), result

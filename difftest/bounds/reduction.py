@@ -47,7 +47,7 @@ def _with_a_rival(
     rows: Sequence[Interval],
     valid: Array,
 ) -> list[list[Interval]]:
-    """The result, combined either way with a term that ties with it, which few orders may miss."""
+    """Combine the result both ways with a term that ties with it, which a few orders may miss."""
     own = [x[..., None] for x in result]
     ways = [run.lanes(reducer, [*map(simplest, (*a, *b))]) for a, b in ((own, rows), (rows, own))]
     ties = valid & ~np.all([hull(*pair).is_point for pair in zip(*ways, strict=True)], 0)
@@ -151,7 +151,7 @@ def _differ(old: Sequence[Array], new: Sequence[Array]) -> Array:
 
 
 def _extremes(values: Sequence[Interval]) -> list[list[Array]]:
-    """Their low ends, and if any is uncertain, their high ends."""
+    """Return the operands' low ends, and also their high ends if any is uncertain."""
     ends = 1 if all(x.is_point.all() for x in values) else 2
     return [[convert(x.planes[end], x.type) for x in values] for end in range(ends)]
 

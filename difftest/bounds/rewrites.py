@@ -55,20 +55,20 @@ def _ulp(x: Interval) -> Array:
 
 
 def regrouped_sum(result: Interval, size: Array, steps: Array | int = 1) -> Interval:
-    """(x + a) + b as x + (a + b), with so many more roundings of terms of this size."""
+    """Allow (x + a) + b as x + (a + b), which adds this many roundings of terms of this size."""
     overflows = np.isfinite(size) & (size > float(result.type.finfo.max) / 4) & (steps > 0)
     return unless(overflows, widened(result, steps * spacing(size, result.type) * (size != 0)))
 
 
 def takes_in_an_addend(flows: Flows, op: Instruction) -> bool:
-    """y + scatter(x, updates) as scatter(y + x, updates), where the scatter adds."""
+    """Allow y + scatter(x, updates) as scatter(y + x, updates), where the scatter adds."""
     if op.opcode != "scatter" or not op.shape.is_array or not op.shape.type.is_float:
         return False
     return op.called[0].root.opcode == "add" and any(x.opcode == "add" for x in flows.consumers(op))
 
 
 def common_factor(site: Site, result: Interval) -> Interval:
-    """a c + b c as (a + b) c, where c is a power of two: exact, but that a + b may overflow."""
+    """Allow a c + b c as (a + b) c for a power of two c. It is exact, but a + b may overflow."""
     flows, op, size = site.flows, site.op, site.larger_operand
 
     def factors(position: int) -> set[float]:
@@ -85,7 +85,7 @@ def common_factor(site: Site, result: Interval) -> Interval:
 
 
 def _regrouped_product(op: Instruction, result: Interval) -> Interval:
-    """(a / b) / c as a / (b c), log(a ^ b) as b log(a), and so on."""
+    """Allow (a / b) / c as a / (b c), log(a ^ b) as b log(a), and so on."""
     rounds = (result.magnitude != 0) & (~result.is_point | (op.opcode == "divide"))
     return widened(result, _ulp(result) * rounds)
 
@@ -102,7 +102,7 @@ def _with_other_factors(
 
 
 def _merges_exponents(flows: Flows, op: Instruction) -> bool:
-    """exp(a) exp(b) as exp(a + b), where rounding the sum costs as many ULPs as it is large."""
+    """Allow exp(a) exp(b) as exp(a + b), where rounding the sum costs as many ULPs as its size."""
     if op.opcode == "power":
         bases = [x for x in flows.producers(op, 0) if x.opcode != "power"]
         return any(x.opcode == "exponential" or _merges_exponents(flows, x) for x in bases)
@@ -146,7 +146,7 @@ def _is_in_a_sum_of_constants(flows: Flows, op: Instruction) -> bool:
 
 
 def may_be_bypassed(flows: Flows, op: Instruction) -> bool:
-    """Whether a user may regroup a sum, and so never see this op's rounding errors."""
+    """Say whether a user may regroup a sum, and so never see this op's rounding errors."""
     merges = op.opcode in _LINEAR and any(x.opcode == "reduce" for x in flows.consumers(op))
     return merges or _is_in_a_sum_of_constants(flows, op) or takes_in_an_addend(flows, op)
 
@@ -162,7 +162,7 @@ def sum_with_scatter(site: Site, result: Interval) -> Interval:
 
 
 def mask_as_select(site: Site, result: Interval) -> Interval:
-    """Selecting makes 0 of an infinity."""
+    """Allow a product with a mask as a select, which gives 0 for an infinity."""
     for position in range(2):
         if any(x.shape.type is PRED for x in site.flows.producers(site.op, position)):
             result = where(site.given[position].low == 0, hull(result, _zero(result)), result)
@@ -172,7 +172,7 @@ def mask_as_select(site: Site, result: Interval) -> Interval:
 def chain_of_powers(site: Site, result: Interval) -> Interval:
     flows, op, given, *_ = site
     if any(x.opcode in ("power", "sqrt", "rsqrt") for x in flows.producers(op)):
-        # The root of a negative may never be taken.
+        # The root of a negative number may never be taken.
         result = unless(given[0].nan & given[-1].nan, result)
     is_in_chain = any(x.opcode in POWERS for x in site.neighbours)
     return _regrouped_product(op, result) if is_in_chain and not _trades_factors(site) else result
@@ -180,7 +180,8 @@ def chain_of_powers(site: Site, result: Interval) -> Interval:
 
 def merged_exponents(site: Site, result: Interval) -> Interval:
     flows, op, given, *_ = site
-    if op.opcode == "power" and _merges_exponents(flows, op):  # It may multiply 0 by infinity.
+    # The rewritten form may multiply 0 by infinity.
+    if op.opcode == "power" and _merges_exponents(flows, op):
         return unless(~given[0].is_finite | ~given[1].is_finite | (given[0].low <= 0), result)
     if op.opcode == "exponential" and any(_merges_exponents(flows, x) for x in flows.consumers(op)):
         ulps = np.fmin(given[0].magnitude, result.type.finfo.maxexp)
@@ -195,7 +196,7 @@ def traded_factors(site: Site, result: Interval) -> Interval:
 
 
 def products_in(op: Instruction) -> int:
-    """How many make up each element of a dot or a convolution; 0 for any other op."""
+    """Count the products in each element of a dot or a convolution. Any other op has none."""
     if op.opcode.endswith(("dot", "dot-general")):
         return math.prod(op.operands[0].shape.dims[n] for n in op.attr("lhs_contracting_dims"))
     if op.opcode == "convolution":
@@ -207,7 +208,7 @@ def products_in(op: Instruction) -> int:
 
 
 def summed_into(site: Site, result: Interval) -> Interval:
-    """An add whose operand is a sum of products, each of which may be added to the other one."""
+    """Widen an add of a sum of products, which may be accumulated into the other operand."""
     producers = site.flows.producers(site.op)
     if not (terms := max(map(products_in, producers), default=0)):
         return result

@@ -23,8 +23,10 @@ def _picked(x: Value, index: Any) -> Value:
 def _ranks(
     run: IntervalInterpreter, comparator: Computation, rows: Sequence[Value]
 ) -> tuple[Array, Array]:
-    """Each element's rank, which its ties share; and for each row, whether the comparator is
-    certainly a strict weak order on it, and has it sorted.
+    """Rank the elements, with equal ranks for ties.
+
+    Also say, for each row, whether the comparator is certainly a strict weak order on it, and
+    whether the row is sorted by it.
     """
     length = rows[0].shape[-1]
 
@@ -56,7 +58,7 @@ def _ranks(
 
 
 def _with_ties_shuffled(value: Value, rank: Array) -> Value:
-    """Each element may be any of those that it ties with."""
+    """Let each element be any of those that it ties with."""
     x, first = of(value), np.diff(rank, prepend=-1).ravel() != 0
     if first.all():
         return value

@@ -1,4 +1,4 @@
-"""Flush-to-zero. Both outcomes are admitted, since a compiler that folds an op does not flush."""
+"""Bounds for flush-to-zero. Both outcomes are admitted, since a folded op does not flush."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +49,7 @@ def _has_subnormals(x: Interval, tiny: float) -> bool:
 
 
 def with_ties_to_zero(op: Instruction, operands: Sequence[Any], result: Any) -> Any:
-    """A maximum or a minimum that reads a subnormal as zero may yet hand it on unchanged."""
+    """A maximum or a minimum that reads a subnormal as zero may still return it unchanged."""
     inside = [op, *(inner for callee in op.called for inner in callee.instructions)]
     if not any(x.opcode in ("maximum", "minimum", "clamp") for x in inside):
         return result

@@ -29,7 +29,7 @@ Fold = Callable[[str, Sequence[Array]], Array]
 
 
 def monoids_of(reducer: Computation) -> list[tuple[str, bool]] | None:
-    """Each result's op, and whether it is wrapped in conversions, which round every step."""
+    """Return each result's op, and whether conversions around it round every step."""
 
     roots = reducer.root.operands if reducer.root.opcode == "tuple" else [reducer.root]
     found = []
@@ -56,7 +56,7 @@ def _counter(
 def of_partial_sums(
     profile: Profile, element: ElementType, accumulator: ElementType, size: Array
 ) -> Any:
-    """The further error where the parts of a sum are stored, and then added, in a narrower type."""
+    """Return the further error when parts of a sum are stored and added in a narrower type."""
     if partial_type(profile, element, accumulator) is accumulator:
         return 0
     tiny = float(element.finfo.smallest_subnormal) * (size > 0)
@@ -64,7 +64,7 @@ def of_partial_sums(
 
 
 def partial_type(profile: Profile, element: ElementType, accumulator: ElementType) -> ElementType:
-    """The narrowest in which a part of a sum or a product may be stored."""
+    """Return the narrowest type in which a part of a sum or a product may be stored."""
     is_narrower = element.is_float and element.bits < accumulator.bits
     return element if profile.partial_sums and is_narrower else accumulator
 
@@ -82,8 +82,8 @@ def _sum(
     # Jeannerod and Rump: any order of n terms errs by at most (n - 1) u Σ|term|.
     steps = np.maximum(count - 1, 0)
     drift = steps * (unit_roundoff(accumulator) + 2 * unit_roundoff(F64))
-    # No partial sum outgrows the terms of one sign, but by the error so far. Each is off by half
-    # its ULP at most, and the last one's rounding comes below.
+    # No partial sum outgrows the terms of one sign, except by the error so far. Each is off by half
+    # its ULP at most, and the last rounding is added below.
     one_sign = np.maximum(
         total(lambda x: np.maximum(finite(x.high), 0)),
         total(lambda x: np.maximum(-finite(x.low), 0)),
@@ -200,7 +200,7 @@ def combined(
 
 
 def _complex_extreme(opcode: str, fold: Fold, terms: Sequence[Interval]) -> Interval:
-    """HLO leaves open which wins of those that tie in their real parts."""
+    """HLO leaves open which complex number wins among those that tie in their real parts."""
     element, value = terms[0].type, fold(opcode, [x.low for x in terms])
     other = fold(opcode, [x.low.conj() for x in terms]).conj()
     doubtful = _counter(fold, terms)(lambda x: (x.low != x.high) | x.nan) > 0

@@ -1,9 +1,9 @@
 """What a tensor core loses in a sum of products.
 
-It takes a block of products and the running sum, cuts each toward zero a fixed number of bits
-below the greatest exponent among them, adds them exactly, and cuts the sum too. A subnormal factor
-counts with the least normal exponent of its type, so it can push that cut far up. The model is
-Khattak and Mikaitis's, from the results that they recorded on five generations of cards.
+A tensor core takes a block of products and the running sum, cuts each toward zero a fixed number of
+bits below the greatest exponent among them, adds them exactly, and cuts the sum too. A subnormal
+factor counts with the least normal exponent of its type, so it can push that cut far up. The model
+is Khattak and Mikaitis's, from the results that they recorded on five generations of cards.
 """
 
 import math
@@ -32,16 +32,16 @@ class Truncation(NamedTuple):
 
     @property
     def is_short(self) -> bool:
-        """Whether it keeps fewer bits than f32 has."""
+        """Whether the sum keeps fewer bits than f32 has."""
         return self.unit > _WIDE.unit
 
     def error(self, op: Instruction, terms: Array, reach: Array, lift: Array | float) -> Array:
-        """Bound the error of sums of so many nonzero terms.
+        """Bound the error of sums of this many nonzero terms.
 
         No partial sum exceeds `reach`, and `lift` is what subnormal factors add to the terms' size.
         """
         blocks = math.ceil(min(products_in(op), self.run) / self.blocks[0])
-        # The greatest in a block loses nothing, and the first block has no running sum.
+        # The greatest term in a block loses nothing, and the first block has no running sum.
         cuts = np.maximum(np.minimum(terms, self.run) + np.minimum(terms, blocks) - 1, 0)
         return self.unit * (cuts * reach + (np.minimum(terms, self.blocks[1]) + 1) * lift)
 
@@ -51,7 +51,7 @@ _SHORT = Truncation(2.0**-13, (16, 32))
 
 
 def truncation_of(op: Instruction, profile: Profile) -> Truncation | None:
-    """How this product may be summed, or None if no tensor core can take it."""
+    """Return how this product may be summed, or None if no tensor core can take it."""
     if profile.long_fp8_sums and profile.long_fp8_sums(op):
         return _SHORT
     if profile.fp8_sums and profile.fp8_sums(op):
@@ -61,7 +61,7 @@ def truncation_of(op: Instruction, profile: Profile) -> Truncation | None:
 
 
 def least_normal(op: Instruction, side: int, size: Array, profile: Profile) -> float:
-    """The size below which a factor may be subnormal in the type in which it is multiplied."""
+    """Return the size below which a factor may be subnormal when it is multiplied."""
     element, is_scaled = factor_origin(op.operands[side])
     if not (profile.aligns_subnormals and element.is_float):
         return 0.0
@@ -71,6 +71,7 @@ def least_normal(op: Instruction, side: int, size: Array, profile: Profile) -> f
 
 
 def lifted(size: Array, least: float) -> Array:
-    """The sizes by which factors are aligned. It is the same array if none is subnormal."""
+    """Return the sizes by which factors are aligned, which are their own unless they are
+    subnormal."""
     is_subnormal = (size < least) & (size > 0)
     return np.where(is_subnormal, least, size) if is_subnormal.any() else size

@@ -39,7 +39,7 @@ def _compare_kernels(
     modules: dict[str, ir.Module],
     options: dict[str, Any],
 ) -> None:
-    """Adds to the row whatever the installed tools allow, and says why not the rest."""
+    """Add the figures that the installed tools allow to the row, and say why others are missing."""
     target = target_for(row["arch"], options.get("target"))
     try:
         row["sass"] = {"hlocheck": describe_kernels(program.executable, target)}
@@ -62,7 +62,8 @@ def _measure(
     if simulates:
         row["simulated"] = {label: count(module, options) for label, module in modules.items()}
         if not modules and row["bytes_accessed"] <= _SIMULATED_WHOLE:
-            with suppress(ir.LimitError):  # Few bytes may yet be much work, as in attention.
+            # A module that moves few bytes may still be much work, as attention is.
+            with suppress(ir.LimitError):
                 row["simulated"] = {"whole": count(workload.module, options)}
     if compares:
         _compare_kernels(row, program, modules, options)
@@ -230,8 +231,8 @@ def bench(
 ) -> Status:
     """Measure the GPU compiler beside XLA:GPU, by default on the bundled workloads.
 
-    Anywhere, it shows each plan and the simulator's counters. On a GPU it checks each result at
-    full size, and then times it.
+    On any machine, it shows each plan and the simulator's counters. On a GPU it checks each result
+    at full size, and then times it.
     """
 
     options = {"arch": arch, **options}

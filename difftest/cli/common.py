@@ -26,7 +26,7 @@ class Status(IntEnum):
 
 
 STATUSES = {"pass": Status.PASSED, "fail": Status.FAILED, "error": Status.BAD_INPUT}
-"""By verdict. Any other is UNJUDGED."""
+"""The exit status for each verdict. Any other verdict gives UNJUDGED."""
 
 
 def worst(statuses: Iterable[Status]) -> Status:

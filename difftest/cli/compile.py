@@ -56,7 +56,7 @@ def compile(
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
-    """Show the GPU compiler's plan. Needs no GPU."""
+    """Show the GPU compiler's plan for a module. No GPU is needed."""
 
     program = GpuBackend({"arch": arch, **options}).compile(ir.load(file))
     if dump:

@@ -151,7 +151,7 @@ def corpus(
     html: Path | None,
     as_json: bool,
 ) -> Status:
-    """Run folders of cases, or the project's own, on one backend or several."""
+    """Run folders of cases, or the bundled ones, on one backend or several."""
 
     for opcode in (opcode for opcode in ops if opcode not in RULES):
         raise InputError(f"there is no opcode {opcode!r}{suggestion(opcode, RULES)}")

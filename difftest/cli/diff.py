@@ -45,7 +45,7 @@ _REDUCING_SECONDS = 120
 def _page(
     module: ir.Module, device_args: DeviceArgs, backend: Backend | None, verdict: str, path: Path
 ) -> str:
-    """Of the first module that does not pass. Its verdict stands, whatever happens here."""
+    """Write the page for the first module that does not pass. An error here keeps its verdict."""
     from ..accuracy.analysis import Numerics
 
     try:
@@ -57,7 +57,7 @@ def _page(
 
 @dataclass
 class _Diff:
-    """What the command line says, for all its files."""
+    """The command line's settings, which apply to all its files."""
 
     backend: str
     options: dict[str, Any]
@@ -75,7 +75,7 @@ class _Diff:
         return get_backend(self.backend, **self.options)
 
     def check(self, source: ir.Source) -> tuple[dict[str, Any], str]:
-        """The row for --json, and the text."""
+        """Judge one module, and return its row for --json and its text."""
         given, against = self.given, None
         module, device_args = module_and_inputs(self.original or source, **given)
         if self.original:

@@ -23,7 +23,7 @@ def _installed(package: str) -> str | None:
 
 
 def _about(backend: str) -> str:
-    """Other compilers are optional, so they do not change the exit status."""
+    """Describe another compiler. These are optional, so they do not change the exit status."""
 
     try:
         verdict = check(ir.parse(_TRIAL), backend=backend, repeat=1)

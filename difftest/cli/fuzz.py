@@ -53,7 +53,10 @@ def _device_counts(
 
 
 def _originals(paths: tuple[str, ...]) -> tuple[str, ...]:
-    """A file must have a module that can be varied, and a folder at least one."""
+    """Load the modules to vary.
+
+    A named file must be usable, and a folder must have a usable one.
+    """
     texts, left_out = [], []
     for path in paths:
         before = len(texts), len(left_out)
@@ -78,7 +81,7 @@ def _given(option: str) -> bool:
 
 
 def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | None]]:
-    """The settings and the limits of the folder's latest campaign."""
+    """Return the settings and the limits of the folder's latest campaign."""
 
     state = latest_state(settings.folder)
     for name, given in settings.identity().items():
@@ -200,7 +203,7 @@ def fuzz(
 ) -> Status:
     """Check a backend on generated modules.
 
-    A campaign that was cut short goes on when the same command is given again.
+    A campaign that was cut short resumes when the same command is given again.
     """
 
     settings = Settings(seed=seed or 0, mutate=_originals(mutate), **chosen)

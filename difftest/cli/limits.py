@@ -46,7 +46,7 @@ def _set_limit(context: click.Context, option: click.Parameter, text: str | None
 
 
 def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds every limit's option. The command's function gets no argument for them."""
+    """Add every limit's option. The command's function gets no argument for them."""
     for name, text in reversed(_HELP.items()):
         command = click.option(
             f"--{name}", metavar="N", expose_value=False, callback=_set_limit, help=text

@@ -35,7 +35,7 @@ def inputs_for(module: Module, inputs: str) -> DeviceArgs:
 
 
 def outputs_for(module: Module, outputs: str, devices: int) -> list[Any]:
-    """Each device's result, nested as the module's is."""
+    """Load each device's result, nested as the module's is."""
     if outputs.endswith(".pb"):
         snapshot = only_module(outputs).snapshot(module)
         if snapshot is None or snapshot.result is None:
@@ -51,7 +51,7 @@ def outputs_for(module: Module, outputs: str, devices: int) -> list[Any]:
 def module_and_inputs(
     file: str | Source, inputs: str | None, seed: int, devices: int | None, fill_constants: bool
 ) -> tuple[Module, DeviceArgs | None]:
-    """With no inputs named, they are a snapshot's own, or are left for the caller to make up."""
+    """Load a module and its inputs. If none are named, they are a snapshot's own or None."""
     source = only_module(file) if isinstance(file, str) else file
     paths = _paths(inputs) if inputs else []
     try:

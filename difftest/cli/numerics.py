@@ -48,7 +48,10 @@ def numerics(
     as_json: bool,
     **given: Any,
 ) -> Status:
-    """Say where the first NaN is made, where accuracy is lost, and what rests on luck."""
+    """Say where the first NaN is made, and where accuracy is lost.
+
+    It also finds results that depend on a choice which the compiler is free to make.
+    """
     if options and not backend:
         raise InputError("-O sets an option of a backend, so name one with --backend")
     executor = get_backend(backend, **options) if backend else None

@@ -11,7 +11,7 @@ from ..transform.runs import DeviceArgs
 from .loading import outputs_for
 
 _PROFILES = {"cuda": "xla-gpu", "gpu": "xla-gpu", "rocm": "xla-gpu", "tpu": "tpu"}
-"""By a snapshot's platform. XLA:CPU leaves that empty."""
+"""The profile for each platform that a snapshot may name. XLA:CPU leaves the name empty."""
 _ONLY_OPTIMISED = (
     "the snapshot holds the module after optimisation, so a fault of an HLO pass would not show; "
     "to check the passes too, also dump with --xla_dump_hlo_as_text --xla_dump_large_constants"
@@ -46,7 +46,7 @@ def recording_of(
     inputs: str | None,
     outputs: str | None,
 ) -> RecordedRun | None:
-    """None if there is no recorded result for these arguments, so that a backend must run."""
+    """Return the recorded result for these arguments, or None if a backend must run."""
     if outputs:
         if device_args is None and module.entry.parameters:
             raise InputError("--outputs needs the arguments that gave them, as --inputs")

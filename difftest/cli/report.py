@@ -110,7 +110,7 @@ def status_of(report: Report) -> Status:
 def report(
     folder: Path, mute: tuple[str, ...], baseline: Baseline | None, html: Path | None, as_json: bool
 ) -> Status:
-    """Sum up the findings of every campaign in a folder, and write an HTML report."""
+    """Summarise the findings of every campaign in a folder, and write an HTML report."""
 
     summary, html = open_campaign(folder, mute), html or report_file(folder)
     if baseline:

@@ -31,7 +31,7 @@ def _printing_to_stderr() -> Iterator[None]:
 
 
 def _run_script(script: Path, words: Sequence[str]) -> str | None:
-    """Runs it as Python would. Says how it went wrong, if it did."""
+    """Run the script as Python would, and say how it went wrong if it did."""
     path = [str(script.resolve().parent), *sys.path]
     try:
         with mock.patch.multiple(sys, argv=[str(script), *words], path=path):

@@ -18,7 +18,7 @@ def _dot(x: Term, x_axis: int, y: Term, y_axis: int) -> Term:
 
 
 def _for_heads(x: Term, heads: int) -> Term:
-    """Neighbouring heads of queries share a head of keys and values."""
+    """Repeat the heads of keys or values, since neighbouring heads of queries share one."""
     batch, own, *rest = x.dims
     return x.along((batch, own, heads // own, *rest), [0, 1, 3, 4]).reshape((batch, heads, *rest))
 
@@ -46,14 +46,15 @@ class _Attention:
             raise UndefinedError(feature)
 
     def ordered(self, x: Term, product: str, side: str, sums_positions: bool) -> Term:
-        """The order of an operand shows in the numbers of a product that takes it."""
+        """Reorder an operand, whose layout shows in the dimension numbers of a product that
+        takes it."""
         numbers = dot_numbers(self.config[f"{product}_dot_dimension_numbers"])
         batch, inner = numbers[f"{side}_batch_dims"], numbers[f"{side}_contracting_dims"]
         free = tuple(axis for axis in range(4) if axis not in batch + inner)
         return x.to(F32).transpose(batch + (inner + free if sums_positions else free + inner))
 
     def scores(self, q: Term, k: Term, extra: list[Term]) -> tuple[Term, Term]:
-        """With the bias, and which of them count. `extra` is the bias, then the lengths."""
+        """Return the biased scores and their mask. `extra` holds the bias and then the lengths."""
         scores = _dot(q, 3, _for_heads(k, q.dims[1]), 3) * self.scale
         if self.has_bias:
             scores += extra[0].to(F32)
@@ -69,7 +70,7 @@ class _Attention:
         return scores, counts
 
     def forward(self, q: Term, k: Term, v: Term, extra: list[Term], gain: Any = 1) -> list[Term]:
-        """The result, each row's log of its sum, and the weights. A masked row gives zeros."""
+        """Return the result, each row's log-sum-exp, and the weights. A masked row gives zeros."""
         q, k = self.ordered(q, "bmm1", "lhs", False) * gain, self.ordered(k, "bmm1", "rhs", False)
         scores, counts = self.scores(q, k, extra)
         top = scores.where(counts, -math.inf).reduced("maximum", [3])
@@ -80,7 +81,7 @@ class _Attention:
         return [_dot(weights, 3, v, 2), top + total.apply("log"), weights]
 
     def backward(self, operands: list[Term], logs: Term, extra: list[Term]) -> list[Term]:
-        """The gradients of the queries, keys, values and scores."""
+        """Return the gradients of the queries, keys, values and scores."""
         q, k, v, out, gradient = operands
         q, k = (
             self.ordered(q, "bmm1_grad_gemm1", "rhs", True),
@@ -127,7 +128,7 @@ def _backward(
 
 @defines("__cudnn$fmhaSoftmaxF8")
 def _forward_f8(op: Instruction, q: Term, k: Term, v: Term, *scales: Term) -> list[Term]:
-    """The rounding of the weights to f8 is left out."""
+    """Define attention on f8 inputs. The rounding of the weights to f8 is left out."""
     of_q, of_k, of_v, of_weights, to_weights, to_out = scales
     out, logs, weights = _Attention(op).forward(q, k, v, [], of_q * of_k)
     out *= of_v * of_weights * to_weights

@@ -48,10 +48,10 @@ def _product(
 
 
 def _bias(result: Shape, bias: Term) -> Term:
-    """It runs along the result's most minor dimensions, whichever those are.
+    """Return the bias, which runs along the result's most minor dimensions, whichever those are.
 
-    XLA fuses a bias across a slice of the result, and cuBLASLt then reads past the bias's end.
-    NaN stands for what it finds there.
+    XLA fuses a bias across a slice of the result, and cuBLASLt then reads past the bias's end. NaN
+    stands for what it finds there.
     """
     axes = list(result.major_to_minor)
     if axes and len(bias.dims) == 1 and (missing := result.dims[axes[-1]] - bias.dims[0]) > 0:
@@ -72,7 +72,7 @@ def _epilogue(config: dict[str, Any]) -> list[str]:
 def _finished(
     config: dict[str, Any], result: Shape, product: Term, addends: list[Term]
 ) -> list[Term]:
-    """activation(alpha × product + beta × matrix + bias), and its argument if that is asked for."""
+    """Return activation(alpha × product + beta × matrix + bias), and its argument if asked."""
     alpha, beta, words = (
         complex(config.get("alpha_real", 0), config.get("alpha_imag", 0)),
         config.get("beta", 0),
@@ -104,7 +104,7 @@ def _matmul(op: Instruction, lhs: Term, rhs: Term, *addends: Term) -> list[Term]
 
 @defines("__cublas$lt$matmul$f8")
 def _scaled_matmul(op: Instruction, lhs: Term, rhs: Term, *rest: Term) -> list[Term]:
-    """After the matrix come the factors' scales, the bias, and the scale of a result in f8."""
+    """Define an f8 product. The matrix is followed by two scales, a bias and the result's scale."""
     config, result, numbers = _gemm_config(op)
     matrix, scales = [*rest[: bool(config.get("beta"))]], [*rest[bool(config.get("beta")) :]]
     # Until 2024 all four scales were always given, and the bias came last.
@@ -128,7 +128,10 @@ def _block_scaled_matmul(op: Instruction, *operands: Term) -> list[Term]:
 def _block_scaled_dot(
     op: Instruction, lhs: Term, rhs: Term, scale: Term, *more: Term
 ) -> list[Term]:
-    """Both factors are contracted along their last dimension. A third scale is of the whole."""
+    """Both factors are contracted along their last dimension.
+
+    A third scale applies to the result.
+    """
     *batch, _, inner = range(len(lhs.dims))
     sides = {
         f"{side}_{kind}_dims": axes
@@ -164,7 +167,7 @@ def _triangular_solve(op: Instruction, a: Term, b: Term) -> list[Term]:
 
 @defines("__cusolver$cholesky")
 def _cholesky(op: Instruction, a: Term) -> list[Term]:
-    """It gives the factor over the matrix, its workspace, and which matrices had no factor."""
+    """Return the factor in the matrix's place, a workspace, and which matrices had no factor."""
     rank, lower = len(a.dims), bool(config_of(op).get("lower"))
     factor = a.apply("cholesky", lower=lower)
     inside = a.position(rank - 2).test("GE" if lower else "LE", a.position(rank - 1))

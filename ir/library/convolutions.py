@@ -30,7 +30,10 @@ _GRAPH_OPS = {
 
 
 class _Call:
-    """Works on arrays in the order batch, feature, space; and kernels as input, output, space."""
+    """A convolution call, with arrays ordered as batch, feature, space.
+
+    Kernels are ordered as input, output, space.
+    """
 
     def __init__(self, op: Instruction) -> None:
         self.config = config_of(op, "cudnn_conv_backend_config")
@@ -57,7 +60,7 @@ class _Call:
         return stored.transpose(axes.index(axis) for axis in range(len(axes)))
 
     def convolve(self, x: Term, kernel: Term, window: Sequence[WindowDim], **groups: int) -> Term:
-        """Scaled by conv_result_scale. Integers are summed exactly first."""
+        """Convolve, and scale by conv_result_scale. Integers are summed exactly first."""
         labels, wide = (
             ConvDims(*[tuple(range(len(x.dims)))] * 3),
             x.type if x.type.bits > 32 else F32,
@@ -109,7 +112,10 @@ def _fused(op: Instruction, x: Term, kernel: Term, bias: Term, *side: Term) -> l
 
 @defines("__cudnn$convForwardGraph")
 def _graph(op: Instruction, x: Term, kernel: Term, *extra: Term) -> list[Term]:
-    """Steps are written `id:[type]name(ids);`. One that lacks an operand takes the call's next."""
+    """Run a graph of steps written `id:[type]name(ids);`.
+
+    A step that lacks an operand takes the call's next one.
+    """
     call, values, operands, maxima = _Call(op), {}, list(extra), []
     y = call.forward(x, kernel)
     for key, type_name, name, ids in re.findall(
@@ -172,5 +178,8 @@ def _backward_filter(op: Instruction, x: Term, gradient: Term) -> list[Term]:
 
 @defines("__cudnn$convReorderFilter __cudnn$convReorderFilterAndBias")
 def _reorder(_: Instruction, *operands: Term) -> list[Term]:
-    """Only cuDNN knows the new order, and only its convolution reads it, so both leave it out."""
+    """Leave the filter as it is.
+
+    Only cuDNN's convolution reads the new order, and it is defined here on the old one.
+    """
     return list(operands)

@@ -1,4 +1,4 @@
-"""JAX's own kernels that have no LAPACK in them."""
+"""JAX's own kernels that do not call LAPACK."""
 
 import math
 
@@ -8,12 +8,12 @@ from .table import defines
 from .terms import Term
 
 _STEPS = 12
-"""From here up, the asymptotic series are exact in f64."""
+"""From this argument up, the asymptotic series are exact in f64."""
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
 def _series(z: Term, coefficients: list[float]) -> Term:
-    """In powers of 1 / z², from the first."""
+    """Sum a series in powers of 1 / z², starting from the first power."""
     total, square = z.like(0), z * z
     for coefficient in reversed(coefficients):
         total = (total + coefficient) / square
@@ -21,7 +21,8 @@ def _series(z: Term, coefficients: list[float]) -> Term:
 
 
 def _reflected(x: Term) -> tuple[Term, Term, Term]:
-    """Whether x is below a half; then 1 - x, or else x; and π times its distance from a pole."""
+    """Return whether x is below a half, 1 - x if so or else x, and π times its distance from a
+    pole."""
     is_low = x.test("LT", 0.5)
     return is_low, (x.like(1) - x).where(is_low, x), (x - x.apply("round-nearest-even")) * math.pi
 

@@ -11,7 +11,7 @@ from .terms import Term
 
 @defines("__cudnn$norm")
 def _layer_norm(op: Instruction, *operands: Term) -> list[Term]:
-    """Over every dimension but the first. Training also gives the mean and 1 / deviation."""
+    """Normalise every dimension but the first. Training also gives the mean and 1 / deviation."""
     config, (x, scale, *rest) = (
         config_of(op, "cudnn_norm_backend_config"),
         map(Term.widened, operands),
@@ -38,7 +38,7 @@ def _layer_norm(op: Instruction, *operands: Term) -> list[Term]:
     xla.gpu.ext.cub_sort_pairs xla.gpu.ext.cub_sort_unassigned_scratch_size"""
 )
 def _radix_sort(op: Instruction, keys: Term, *values: Term) -> list[Term]:
-    """Stable, and by the keys' bits, but that the two zeros are equal."""
+    """Sort stably by the keys' bits, except that the two zeros are equal."""
     b = Builder("before")
     x, y, *_ = [Term(b, b.parameter(Shape(v.type))) for v in (keys, *values) for _ in range(2)]
     order = {"type": "TOTALORDER"} if keys.type.is_float else {}

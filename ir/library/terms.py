@@ -32,7 +32,7 @@ class Term:
         return value if isinstance(value, Term) else Term(self.b, self.b.constant(value, self.type))
 
     def each(self, opcode: str, *others: Any, **attributes: Any) -> "Term":
-        """An elementwise op, in which numbers and dimensions of size 1 are broadcast."""
+        """Apply an elementwise op, broadcasting numbers and dimensions of size 1."""
         terms = [self, *map(self.like, others)]
         dims = np.broadcast_shapes(*(x.dims for x in terms))
         first, *rest = (x.spread(dims) for x in terms)
@@ -55,7 +55,7 @@ class Term:
         return self.each("compare", other, direction=direction)
 
     def where(self, condition: "Term", other: Any) -> "Term":
-        """This where the condition holds, and `other` elsewhere."""
+        """Select this term where the condition holds, and `other` elsewhere."""
         return condition.each("select", self, self.like(other))
 
     def to(self, element: ElementType) -> "Term":
@@ -65,7 +65,8 @@ class Term:
         return self.to(F32) if self.type.is_float and self.type.bits < 32 else self
 
     def saturated(self, element: ElementType) -> "Term":
-        """A library clamps to a type of a byte or less, and rounds to the nearest."""
+        """Convert as a library does, which clamps to a type of a byte or less and rounds to
+        nearest."""
         if element.bits > 8 or element is self.type:
             return self
         top = float(element.finfo.max) if element.is_float else element.limits[1]
@@ -81,7 +82,7 @@ class Term:
         return Term(self.b, self.b.transpose(self.op, order))
 
     def along(self, dims: Sequence[int], axes: Iterable[int]) -> "Term":
-        """Broadcast to `dims`, of which these axes are its own."""
+        """Broadcast to `dims`, of which these axes are the term's own."""
         return Term(self.b, self.b.broadcast(self.op, dims, axes))
 
     def spread(self, dims: Sequence[int]) -> "Term":
@@ -93,7 +94,7 @@ class Term:
         return Term(self.b, self.b.iota(S32, self.dims, axis))
 
     def reduced(self, opcode: str, axes: Iterable[int] | None = None) -> "Term":
-        """A sum or a maximum, whose axes stay with size 1."""
+        """Take a sum or a maximum, and keep its axes with size 1."""
         axes = list(range(len(self.dims)) if axes is None else axes)
         start = self.like(0 if opcode == "add" else -np.inf)
         total = self.apply(

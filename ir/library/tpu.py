@@ -25,6 +25,6 @@ def _combine(op: Instruction, low: Term, high: Term) -> list[Term]:
 
 @defines("ConcatBitcast")
 def _concatenate(op: Instruction, first: Term, *rest: Term) -> list[Term]:
-    """It joins the slices in which an array was prefetched."""
+    """Join the slices in which an array was prefetched."""
     axis = next((d for d, size in enumerate(op.shape.dims) if size != first.dims[d]), 0)
     return [first.apply("concatenate", *rest, dimensions=[axis])]

@@ -30,7 +30,7 @@ ROOTED = frozenset(["collective-broadcast", "collective-reduce"])
 
 
 def _group_size(op: Instruction, uniform: bool = True) -> int | None:
-    """Check the groups. Returns their size where the instruction alone determines it."""
+    """Check the groups, and return their size if the instruction alone determines it."""
     groups = op.attr("replica_groups")
     ids = sorted(member for group in groups for member in group)
     require(all(groups), "a replica group must not be empty")
@@ -54,7 +54,7 @@ def _require_combiner(op: Instruction) -> None:
 
 
 def _resized(op: Instruction, result: Shape, grow: bool) -> Shape:
-    """The result of an all-gather (`grow`) or a reduce-scatter."""
+    """Return the result's shape for an all-gather (`grow`) or a reduce-scatter."""
     shapes = shapes_of(op)
     axis = single_axis(op, min(shape.rank for shape in shapes))
     count = _group_size(op)

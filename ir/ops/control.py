@@ -132,9 +132,10 @@ def _async_start(op: Instruction) -> Shape:
 
 
 def started_by(op: Instruction, *opcodes: str) -> Shape:
-    """The shape of the operand of a `-done` op, which must come from its `-start`."""
+    """Return the shape of the operand of a `-done` op, which must come from its `-start`."""
     start = op.operands[0]
-    passed_on = start.opcode in ("parameter", "get-tuple-element")  # As in a pipelined loop.
+    # In a pipelined loop, the state arrives by way of other ops.
+    passed_on = start.opcode in ("parameter", "get-tuple-element")
     require(start.opcode in opcodes or passed_on, f"its operand must be {' or '.join(opcodes)}")
     return start.shape
 

@@ -25,17 +25,20 @@ _CHECKS = frozenset(
 
 
 def is_python_callback(op: Instruction) -> bool:
-    """Traced from a function, it has that as `callback`: arrays in, a sequence of arrays out."""
+    """Say whether the op calls a Python function.
+
+    If it was traced in this process, its `callback` takes arrays and returns a sequence of them.
+    """
     return _CALLBACK.fullmatch(op.attr("custom_call_target") or "") is not None
 
 
 def callback_index(op: Instruction) -> int:
-    """Its place among the callbacks of the program that JAX lowered."""
+    """Return the op's position among the callbacks of the program that JAX lowered."""
     return int(read_fields(op.attr("backend_config")).get("index", "0").split()[0])
 
 
 def is_ignorable_effect(op: Instruction) -> bool:
-    """A call that prints, logs or checks, on which no array depends."""
+    """Say whether the op only prints, logs or checks, so that no array depends on it."""
     is_effect = is_python_callback(op) or op.attr("custom_call_target") in _CHECKS
     return is_effect and not any(leaf.is_array for leaf in op.shape.leaves())
 

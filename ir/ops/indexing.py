@@ -20,7 +20,8 @@ from .rule import (
 def _require_starts(starts: Sequence[Shape], rank: int) -> None:
     for start in starts:
         require_kind("a start index", start.type, "signed unsigned")
-    if len(starts) == 1 and starts[0].dims == (rank,):  # The older form: one vector.
+    # In the older form, the starts are one vector.
+    if len(starts) == 1 and starts[0].dims == (rank,):
         return
     require_equal("the number of start indices", len(starts), rank)
     for start in starts:
@@ -52,7 +53,7 @@ def _dynamic_update_slice(op: Instruction) -> Shape:
 def _batch_and_window(
     op: Instruction, operand: Shape, indices: Shape, names: Sequence[str]
 ) -> tuple[list[int], list[int]]:
-    """Check what gather and scatter share. Returns batch sizes, and the operand's window axes."""
+    """Check what gather and scatter share, and return the batch sizes and the window's axes."""
     window, collapsed, index_map, operand_batch, index_batch = (op.attr(name) for name in names)
     vector = op.attr("index_vector_dim")
     require_kind("the indices", indices.type, "signed unsigned")
@@ -79,7 +80,7 @@ GATHER_ATTRIBUTES = """offset_dims collapsed_slice_dims start_index_map operand_
     start_indices_batching_dims""".split()
 SCATTER_ATTRIBUTES = """update_window_dims inserted_window_dims scatter_dims_to_operand_dims
     input_batching_dims scatter_indices_batching_dims""".split()
-"""The two ops' names for the same five things."""
+"""Gather's and scatter's names for the same five attributes."""
 
 
 @rule(

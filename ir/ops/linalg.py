@@ -23,7 +23,7 @@ _DOT = """lhs_batch_dims lhs_contracting_dims rhs_batch_dims rhs_contracting_dim
 
 
 def dot_axes(op: Instruction, side: int) -> tuple[tuple[int, ...], ...]:
-    """The batch, free and contracting axes of the left (0) or right (1) operand."""
+    """Return the batch, free and contracting axes of the left (0) or right (1) operand."""
     prefix = ("lhs", "rhs")[side]
     batch, contracting = op.attr(f"{prefix}_batch_dims"), op.attr(f"{prefix}_contracting_dims")
     taken = batch + contracting + (op.attr("rhs_group_dims") if side else ())
@@ -40,7 +40,7 @@ def _product_type(op: Instruction) -> ElementType:
 
 
 def side_config(op: Instruction, name: str, side: int) -> Any:
-    """The left (0) or right (1) factor's `block_scaling_config` or `sparsity_config`, or None."""
+    """Return the left (0) or right (1) factor's scaling or sparsity config, or None."""
     return next((c for c in op.attr(name) if c.side == ("lhs", "rhs")[side]), None)
 
 
@@ -77,7 +77,7 @@ def _scaled_dot(op: Instruction) -> Shape:
 
 
 def scale_blocks(op: Instruction, side: int) -> list[tuple[int, int, int]]:
-    """For each axis of a scaled factor: a block's size, and the stride and length of its runs."""
+    """Return, for each axis of a scaled factor, a block's size and its runs' stride and length."""
     config = side_config(op, "block_scaling_config", side)
     dims, counts = op.operands[side].shape.dims, op.operands[config.scale_idx].shape.dims
     require_equal("the rank of the scales", len(counts), len(dims))
@@ -119,7 +119,7 @@ def _dot_general(op: Instruction) -> Shape:
 
 
 def ragged_axes(op: Instruction) -> tuple[str, tuple[int, ...]]:
-    """Which kind of lhs axis is ragged, and the lhs axes that group_sizes may lead with."""
+    """Return which kind of lhs axis is ragged, and the lhs axes that group_sizes may start with."""
     (ragged,), (batch, free, contracting) = op.attr("lhs_ragged_dims"), dot_axes(op, 0)
     if ragged in batch:
         return "batch", batch[: batch.index(ragged)]

@@ -19,7 +19,7 @@ def _rng(op: Instruction) -> Shape:
 def _rng_bit_generator(op: Instruction) -> Shape:
     known = ("rng_default", "rng_three_fry", "rng_philox")
     require(op.attr("algorithm") in known, f"algorithm must be one of {', '.join(known)}")
-    if declared(op).is_array:  # The form that does not return the new state.
+    if declared(op).is_array:  # This form does not return the new state.
         return op.shape
     parts = op.shape.elements
     require(len(parts) == 2 and parts[1].is_array, "the result must be (state, bits)")

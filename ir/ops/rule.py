@@ -54,7 +54,7 @@ def rule(
 
 
 def infer_shape(op: Instruction) -> Shape:
-    """The shape that `op` must have. Raises VerifyError if it breaks its rule."""
+    """Return the shape that `op` must have, or raise VerifyError if it breaks its rule."""
     found = RULES[op.opcode]
     least, most = found.arity
     try:
@@ -120,7 +120,7 @@ def same_dims(shapes: Sequence[Shape]) -> tuple[int, ...]:
 
 
 def declared(op: Instruction) -> Shape:
-    """The result's shape, for opcodes whose operands do not determine it."""
+    """Return the written shape, for opcodes whose operands do not determine it."""
     require(op.shape is not UNDECLARED, "its result shape must be given")
     return op.shape
 
@@ -138,7 +138,7 @@ def single_axis(op: Instruction, rank: int) -> int:
 
 
 def windowed_dims(dims: Sequence[int], window: Sequence[WindowDim]) -> list[int]:
-    """How many places a window takes along each dimension."""
+    """Return how many positions a window takes along each dimension."""
     require_equal("the window's rank", len(window), len(dims))
     result = []
     for size, w in zip(dims, window, strict=True):

@@ -22,7 +22,8 @@ _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma} | {
     b"BZh%d" % level: bz2 for level in range(1, 10)
 }
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-"""Among all encodings, a short file would fit many that nobody uses for code."""
+"""Only these are tried, since a short file would also fit many encodings that nobody uses for
+code."""
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an .npz file",
     b"\x93NUMPY": "an .npy file",
@@ -78,7 +79,9 @@ def read_text(path: FilePath) -> str:
 
 
 def is_proto(data: bytes) -> bool:
-    """Every message that holds a module starts with its first field, whose tag is a line feed.
+    """Say whether these bytes are a serialised proto.
+
+    Every message that holds a module starts with its first field, whose tag is a line feed.
 
     The field's length comes next, and is not zero, as it would be in UTF-16 text.
     """
@@ -87,7 +90,8 @@ def is_proto(data: bytes) -> bool:
 
 
 def is_exported(data: bytes) -> bool:
-    """A flatbuffer starts with the small offset of its root, and JAX's holds MLIR's bytecode."""
+    """Recognise an export: a flatbuffer, which starts with a small offset and holds MLIR
+    bytecode."""
     return data[1:4] == bytes(3) and MLIR_BYTECODE in data
 
 

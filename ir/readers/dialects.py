@@ -1,4 +1,4 @@
-"""Rewrites what jaxlib cannot convert to HLO, in MLIR that compiler teams keep, into what it can.
+"""Rewrites the MLIR that compiler teams keep into a form that jaxlib can convert to HLO.
 
 Each function takes jaxlib's `mlir.ir` as its first argument, and runs inside the module's context.
 """
@@ -24,7 +24,7 @@ _RESHARDS = frozenset(
 
 
 def walk(op: Any) -> Iterator[Any]:
-    """Every op inside this one. The caller may erase the op that it was just given."""
+    """Yield every op inside this one. The caller may erase the op that it was just given."""
     for region in op.regions:
         for block in region.blocks:
             for inner in [x.operation for x in block.operations]:
@@ -40,7 +40,8 @@ def _replace(ir: Any, op: Any, name: str, **attributes: Any) -> None:
 
 
 def _dense(ir: Any, digits: str, tensor: Any) -> Any:
-    if str(tensor.element_type) == "i1":  # A resource has a byte for each, and hex text may not.
+    # A resource has a byte for each element, and hex text may not.
+    if str(tensor.element_type) == "i1":
         values = np.frombuffer(bytes.fromhex(digits), np.uint8) != 0
         return ir.DenseElementsAttr.get(values.reshape(tensor.shape))
     bits = int(re.findall(r"\d+", str(tensor.element_type))[0])

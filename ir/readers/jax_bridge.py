@@ -1,4 +1,4 @@
-"""Converts other formats to modules through jax, whose private interfaces stay here and in mlir."""
+"""Converts other formats to modules through jax and its private interfaces."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def _converted(program: MlirModule) -> Module:
 
 
 def _sizes(file: str, shapes: Sequence[Shape], arguments: Arguments) -> list[Shape]:
-    """The parameters' shapes, with each `?` as the arguments have it."""
+    """Return the parameters' shapes, with each `?` as the arguments have it."""
     if not any(shape.totals.is_unbounded for shape in shapes):
         return list(shapes)
     listed = ", ".join(map(str, shapes))
@@ -95,7 +95,7 @@ def from_stablehlo(
 
 
 def refined(module: Module, file: str, arguments: Arguments) -> Module:
-    """HLO with `?` dimensions, as PyTorch/XLA writes it, by way of StableHLO."""
+    """Fix the `?` dimensions of HLO, as PyTorch/XLA writes them, by way of StableHLO."""
     purpose = f"{file} has symbolic shapes, and fixing them"
     hlo, mlir = imported("jaxlib._hlo", purpose), imported("jaxlib._jax", purpose).mlir
     try:
@@ -108,7 +108,7 @@ def refined(module: Module, file: str, arguments: Arguments) -> Module:
 
 
 def _module_in_proto(data: bytes, file: str) -> tuple[Any, int]:
-    """jaxlib's HloModule, and how many messages deep it lay."""
+    """Return jaxlib's HloModule, and how many messages deep it lay."""
     purpose = f"{file} is binary, and reading it as an HLO proto"
     hlo = imported("jaxlib._hlo", purpose)
     first_field = imported("google.protobuf.wrappers_pb2", purpose).BytesValue.FromString
@@ -133,10 +133,10 @@ def snapshot_in_proto(data: bytes, file: str, module: Module) -> Snapshot | None
 def _as_called(
     module: Module, shapes: Sequence[Shape], kept: Collection[int], constants: Sequence[Any]
 ) -> Module:
-    """The function's own signature, in place of the one that JAX lowers it to.
+    """Give a module the function's own signature, in place of the lowered one.
 
-    That one lacks unused arguments, and leads with a token for each ordered effect and with
-    constants, such as the number of the platform.
+    The lowered signature lacks unused arguments, and leads with a token for each ordered effect and
+    with constants, such as the number of the platform.
     """
     parameters, hidden = module.entry.parameters, iter(constants)
     leading = parameters[: len(parameters) - len(kept)]
@@ -172,7 +172,7 @@ def _as_called(
 
 
 def _shape_of(dims: Sequence[Any], dtype: Any) -> Shape:
-    """A typed key is its words, and a symbolic size is `?`."""
+    """Return an argument's shape. A typed key counts as its words, and a symbolic size as `?`."""
     core = imported("jax._src.core", "tracing")
     sizes = [int(size) if str(size).isdigit() else UNBOUNDED for size in dims]
     array = core.physical_aval(core.ShapedArray((), dtype))
@@ -181,7 +181,7 @@ def _shape_of(dims: Sequence[Any], dtype: Any) -> Shape:
 
 
 def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module:
-    """Read field by field, since `jax.export.deserialize` wants the program's own classes."""
+    """Read an export field by field, since `jax.export.deserialize` needs the program's classes."""
     purpose = f"{file} is from jax.export, and reading it"
     imported("flatbuffers", purpose)
     serialization = imported("jax._src.export.serialization", purpose)
@@ -197,7 +197,8 @@ def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module
         shapes = list(map(_shape_of, symbols, dtypes))
         kept, platforms = each("ModuleKeptVarIdx"), each("Platforms")
         source = exported.MlirModuleSerializedAsNumpy().tobytes()
-    except Exception as error:  # Flatbuffers check nothing, so damage draws any exception.
+    # Flatbuffers check nothing, so a damaged one can raise any exception.
+    except Exception as error:
         raise ParseError(f"cannot read {file} as a jax.export artefact: {error!r}") from None
     program, shapes = MlirModule(source, file), _sizes(file, shapes, arguments)
     sizes: dict[str, int] = {}
@@ -213,7 +214,7 @@ def from_exported(data: bytes, file: str, arguments: Arguments = None) -> Module
 
 
 def callbacks_of(module: Module) -> dict[int, Any]:
-    """Its Python functions, which its text leaves out."""
+    """Return a lowering's Python callbacks, which its text leaves out."""
     ops = filter(is_python_callback, module.entry.walk())
     return {callback_index(op): op.attr("callback") for op in ops if op.attr("callback")}
 
@@ -227,7 +228,10 @@ def with_callbacks(module: Module, functions: Mapping[int, Any]) -> Module:
 
 
 def _with_all_parameters(module: Module, facts: Any, constants: Sequence[Any]) -> Module:
-    """`facts` are JAX's on a lowering. Refs that the function closes over come last."""
+    """Restore the unused parameters from JAX's `facts` on a lowering.
+
+    Closed-over Refs come last.
+    """
     avals, kept, mutation = facts["all_args_info"].in_avals, facts["kept_var_idx"], facts["mut"]
     refs = mutation.in_mut if mutation else []
     kept = {n - len(constants) for n in (*kept, *range(len(avals), len(avals) + len(refs)))}
@@ -236,7 +240,7 @@ def _with_all_parameters(module: Module, facts: Any, constants: Sequence[Any]) -
 
 
 def from_lowering(lowering: Any, name: str) -> Module:
-    """As `from_lowered`, for the private object behind a `jax.stages.Lowered`."""
+    """Do as `from_lowered` does, for the private object behind a `jax.stages.Lowered`."""
     facts = lowering.compile_args
     module = from_stablehlo(bytecode_of(lowering.stablehlo()), name)
     module = with_callbacks(module, dict(enumerate(facts["host_callbacks"])))
@@ -244,7 +248,8 @@ def from_lowering(lowering: Any, name: str) -> Module:
 
 
 def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
-    """What `jax.jit(f).lower(…)` gives. The parameters are all the leaves of f's arguments.
+    """Convert the result of `jax.jit(f).lower(…)`. The parameters are all the leaves of f's
+    arguments.
 
     A Ref is a parameter, and its final value follows the function's own results.
     """
@@ -252,7 +257,7 @@ def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
 
 
 def from_compiled(compiled: Any, name: str) -> Module:
-    """The optimised module of what `jax.jit(f).lower(…).compile()` gives."""
+    """Return the optimised module of `jax.jit(f).lower(…).compile()`."""
     executable = compiled._executable
     module = _reparse(compiled.runtime_executable().hlo_modules()[0], name)
     facts = {
@@ -264,7 +269,9 @@ def from_compiled(compiled: Any, name: str) -> Module:
 
 
 def to_stablehlo(module: Module) -> str:
-    """As text. Tuples among the arguments and the result become their arrays, in order.
+    """Return the module as StableHLO text.
+
+    Tuples among the arguments and the result become their arrays, in order.
 
     Fusions are inlined and layouts dropped, since StableHLO has neither.
     """
@@ -281,7 +288,7 @@ def to_stablehlo(module: Module) -> str:
 
 
 def with_device_counts(stablehlo: str, module: Module) -> str:
-    """jaxlib's conversion may leave them out."""
+    """Restore the numbers of replicas and partitions, which jaxlib's conversion may leave out."""
     counts = {"num_partitions": module.num_partitions, "num_replicas": module.replica_count}
     for name, count in counts.items():
         if count > 1 and f"mhlo.{name}" not in stablehlo:

@@ -1,4 +1,4 @@
-"""Cuts modules out of logs: lines around them, and a prefix on each of their own."""
+"""Cuts modules out of logs, which have other lines around them and a prefix on each line."""
 
 import itertools
 import re
@@ -55,7 +55,7 @@ def _blanked(prefix: re.Pattern[str] | None, text: str) -> str:
 
 
 def _mlir_only(before: str, text: str) -> str:
-    """A module, with the definitions of locations that stand on either side of it."""
+    """Keep only a module, and the definitions of locations on either side of it."""
     lines, depth = text.split("\n"), 0
     for n, line in enumerate(lines):
         bare = re.sub(r'"(?:[^"\\]++|\\.)*+"|//.*', "", line)
@@ -68,7 +68,7 @@ def _mlir_only(before: str, text: str) -> str:
 
 
 def modules_in(text: str) -> list[tuple[int, str]]:
-    """For each module that has a header, the lines before it, and its text from there on.
+    """Return, for each module that has a header, the lines before it and its text from there on.
 
     The parser stops at the end of an HLO module, so the text may run past that.
     """

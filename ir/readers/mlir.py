@@ -47,7 +47,10 @@ def _as_array(old: re.Match[str]) -> str:
 
 
 def _modernised(text: str) -> str:
-    """Lines keep their numbers. MHLO has kept the dense attributes that StableHLO gave up."""
+    """Update old spellings without changing line numbers.
+
+    MHLO has kept the dense attributes that StableHLO gave up.
+    """
     for old, new in _OLD_SPELLINGS.items():
         text = re.sub(old, new, text)
     return _NOW_ARRAYS.sub(_as_array, text) if re.search(r"\bstablehlo\.", text) else text
@@ -60,7 +63,7 @@ def bytecode_of(module: Any) -> bytes:
 
 
 def _shape(text: str) -> Shape:
-    """An MLIR type. Any but a ranked tensor's stands as a token."""
+    """Convert an MLIR type to a shape. Any type but a ranked tensor becomes a token."""
     tensor = re.match(r"tensor<((?:[\d?]+x)*)(complex<f\d+>|\w+)", text)
     if not tensor:
         return TOKEN_SHAPE
@@ -73,7 +76,8 @@ def _shape(text: str) -> Shape:
 class MlirFunction(NamedTuple):
     name: str
     is_entry: bool
-    """Whether it is a program by itself: it is `main`, or it is public and nothing calls it."""
+    """Whether the function is a program by itself, because it is `main`, or it is public and
+    nothing calls it."""
 
 
 def _name(function: Any) -> str:
@@ -132,7 +136,7 @@ class MlirFile:
             raise ParseError(f"cannot read it as StableHLO: {first.message}", location) from None
 
     def _definitions(self, module: Any = None) -> Iterator[Any]:
-        """The functions that have bodies, in nested modules too."""
+        """Return the functions that have bodies, in nested modules too."""
         for op in (module or self.module.operation).regions[0].blocks[0].operations:
             if op.operation.name == "builtin.module":
                 yield from self._definitions(op.operation)
@@ -179,7 +183,8 @@ class MlirModule(MlirFile):
         return chosen[0]
 
     def _keep_only(self, position: int) -> None:
-        """Drop what this function does not call, so that no other can stop its conversion."""
+        """Drop the functions that this one does not call, so that they cannot stop its
+        conversion."""
         ir, entry = self._ir, list(self._definitions())[position]
         name, has_others = _name(entry), sum(found.is_entry for found in self.functions) > 1
         if entry.parent != self.module.operation:
@@ -205,7 +210,7 @@ class MlirModule(MlirFile):
         return bytecode_of(self.module)
 
     def count(self, name: str) -> int:
-        """`num_partitions` or `num_replicas`, which jaxlib's conversion drops."""
+        """Return `num_partitions` or `num_replicas`, which jaxlib's conversion drops."""
         attributes = self.module.operation.attributes
         return attributes[f"mhlo.{name}"].value if f"mhlo.{name}" in attributes else 1
 
@@ -250,7 +255,7 @@ class MlirModule(MlirFile):
         self.module = self._parsed(refined)
 
     def to_xla(self) -> Any:
-        """jaxlib's HloModule."""
+        """Convert the program to jaxlib's HloModule."""
         data = self.bytecode
         if b"mhlo\0" in data:
             data = self._call("mhlo_to_stablehlo", data)

@@ -31,7 +31,7 @@ _CAUSES = {
 class Piece(NamedTuple):
     text: str
     line: int
-    """The line of the whole text on which it starts."""
+    """The line of the whole text on which this piece starts."""
 
     @property
     def is_mlir(self) -> bool:
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
 
     @property
     def likely_cause(self) -> str:
-        """Of an error in parsing it, where that is what surrounds the module."""
+        """Suggest why parsing failed, if the text around the module is the likely reason."""
         for pattern, cause in _CAUSES.items():
             if re.search(pattern, self.text[:100_000], re.M):
                 return f"; {cause}"
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Strings keep their contents, and lines their numbers."""
+    """Replace unusual spaces. Strings keep their contents, and lines keep their numbers."""
     text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     if text.isascii() and "\t" not in text:
         return text
@@ -68,7 +68,7 @@ def _cut(whole: Piece, spans: list[tuple[int, int]]) -> list[Piece]:
 
 
 def _code_blocks(whole: Piece) -> list[Piece]:
-    """Of Markdown, the fenced blocks that look like modules. Any other text is its own block."""
+    """Return the fenced blocks of Markdown that look like modules. Other text is one block."""
     text = whole.text
     fences = list(_FENCE.finditer(text)) if "```" in text or "~~~" in text else []
     if not fences or _MODULE_START.search(text, 0, fences[0].start()):
@@ -98,11 +98,11 @@ def _modules(block: Piece) -> list[Piece]:
     if not found:
         return [block]
     before = Piece("\n".join(block.text.split("\n", found[0].line - block.line)[:-1]), block.line)
-    # A module may lack its header, but what only speaks of instructions is no module.
+    # A module may lack its header, but prose that only mentions instructions is not a module.
     return [before, *found] if _STATEMENT.search(without_comments(before.text)) else found
 
 
 def pieces(text: str) -> list[Piece]:
-    """The text of each module. There is always one at least."""
+    """Return the text of each module. There is always at least one."""
     blocks = _code_blocks(Piece(_with_plain_spaces(text), 1))
     return [piece for block in blocks for piece in _modules(block)]

@@ -1,4 +1,4 @@
-"""Respells a module with what survives jaxlib's conversion to StableHLO, and a flat signature."""
+"""Rewrites a module so that it survives jaxlib's conversion to StableHLO, with a flat signature."""
 
 import itertools
 import re
@@ -53,7 +53,7 @@ def _mulhi(b: Builder, op: Instruction) -> Instruction:
 
 
 def _synchronous(b: Builder, start: Instruction, shape: Shape) -> Instruction:
-    """What an op that was started in the background gives in the end."""
+    """Return the final result of an asynchronous op, computed at once."""
     while start.opcode == "async-update":
         start = start.operands[0]
     if start.opcode == "async-start":
@@ -107,7 +107,7 @@ def _array_paths(shape: Shape) -> list[tuple[int, ...]]:
 
 
 def _flat_entry(entry: Computation) -> Computation:
-    """One parameter for each array of the arguments, and a flat tuple of the result's."""
+    """Give the entry one parameter for each array, and a flat tuple as its result."""
     b, numbers = Builder("main"), itertools.count()
 
     def passed(parameter: Instruction) -> Instruction:

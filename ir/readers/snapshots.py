@@ -43,7 +43,7 @@ _SCHEMA = {
 class Snapshot(NamedTuple):
     device_args: list[list[Any]]
     result: Any = None
-    """None in a snapshot of the unoptimised module, which holds only the arguments."""
+    """It is None in a snapshot of the unoptimised module, which holds only the arguments."""
     platform: str = ""
     """XLA's name for where it ran, such as `cpu`. It may be empty."""
 
@@ -67,7 +67,7 @@ def _message_class(name: str) -> Any:
 
 
 def _value(literal: Any, shape: Shape) -> Any:
-    """Raises ValueError if the literal does not have this shape."""
+    """Read a literal, or raise ValueError if it does not have this shape."""
     if shape.is_tuple:
         pairs = zip(literal.tuple_literals, shape.elements, strict=True)
         return tuple(_value(part, element) for part, element in pairs)
@@ -78,7 +78,8 @@ def _value(literal: Any, shape: Shape) -> Any:
     stored, element = getattr(literal, shape.type.name), shape.type
     if not isinstance(stored, bytes):
         flat = np.array(stored, element.dtype)
-    elif 1 < element.bits < 8 or element.name in ("s1", "u1"):  # Each takes a byte, sign-extended.
+    # Each element takes a byte, and is sign-extended.
+    elif 1 < element.bits < 8 or element.name in ("s1", "u1"):
         flat = (np.frombuffer(stored, np.uint8) & (1 << element.bits) - 1).view(element.dtype)
     else:
         flat = np.frombuffer(stored, element.dtype)
@@ -97,10 +98,10 @@ def _arguments(literals: Any, module: Module) -> list[Any]:
 
 
 def read_snapshot(data: bytes, file: str, depth: int, module: Module) -> Snapshot | None:
-    """What a serialised proto records of a run of its module, or None if it holds only that.
+    """Return the run that a serialised proto records, or None if it holds only a module.
 
-    `depth` is how many messages deep the module lies: 2 in an HloSnapshot, and 1 in an HloProto
-    or an HloUnoptimizedSnapshot.
+    `depth` is how many messages deep the module lies: 2 in an HloSnapshot, and 1 in an HloProto or
+    an HloUnoptimizedSnapshot.
     """
     damage = imported("google.protobuf.message", "reading a snapshot").DecodeError
     try:

@@ -1,4 +1,4 @@
-"""HLO text: its scanner, parser and printer."""
+"""HLO text: its parser and its printer."""
 
 from . import parser, printer
 

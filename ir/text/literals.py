@@ -1,4 +1,4 @@
-"""The text of constants."""
+"""Reads and prints the values of constants."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _NAN_PAYLOAD = re.compile(r"(-?)nan\((0x[0-9a-fA-F]+)\)")
 
 
 def read_literal(scanner: Scanner, shape: Shape) -> Any:
-    """An array, a tuple of literals, or None for `{...}`."""
+    """Read an array, a tuple of literals, or None for `{...}`."""
     if scanner.match(_ELIDED):
         return None
     if shape.is_tuple:
@@ -142,7 +142,7 @@ def _words(values: NDArray[Any], element: ElementType) -> list[str]:
         # XLA takes the shortest spelling of f32's largest value for out of range, in a complex.
         parts = [part.replace("3.4028235e+38", "3.40282346e+38") for part in parts]
         return [f"({re}, {im})" for re, im in zip(parts[::2], parts[1::2], strict=True)]
-    # XLA rounds anything above 2^-127 up, so f32's shortest spelling of it would not do.
+    # XLA rounds anything above 2^-127 up, so f32's shortest spelling of it would be misread.
     needs_all_digits = element is F64 or element.name == "f8e8m0fnu"
     with np.errstate(invalid="ignore"):
         wide = values.astype((F64 if needs_all_digits else F32).dtype)

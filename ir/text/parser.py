@@ -1,4 +1,4 @@
-"""HLO text to modules. Checks syntax only: `verify` checks the rest."""
+"""Parses HLO text into modules. It checks only the syntax, and `verify` checks the rest."""
 
 import copyreg
 import re
@@ -100,7 +100,7 @@ class _Parser:
             entry = self._fragment()
         while not (scanner.at_end and self.computations):
             if entry and name and not scanner.sees_pattern(_MORE_OF_A_MODULE):
-                break  # A log goes on.
+                break  # The rest belongs to the log around the module.
             start = scanner.position
             is_entry = scanner.match(_ENTRY)
             if is_entry and entry:
@@ -119,7 +119,7 @@ class _Parser:
         return with_implied_partitions(module)
 
     def _fragment(self) -> Computation:
-        """Bare instructions, whose undefined operands are parameters if they carry shapes."""
+        """Read bare instructions, whose undefined operands are parameters if they carry shapes."""
         body, location = _Body(is_fragment=True), self.scanner.locate()
         while not self.scanner.at_end:
             self._statement(body)
@@ -234,7 +234,7 @@ class _Parser:
         return op
 
     def _inferred(self, op: Instruction) -> Shape:
-        """Unlike a written shape, this one may be far larger than its text."""
+        """Infer a shape, which unlike a written one may be far larger than its text."""
         try:
             shape = infer_shape(with_widest_operands(op))
         except VerifyError as error:

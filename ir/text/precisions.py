@@ -1,4 +1,4 @@
-"""Writes out the conversions that an op of mixed precision leaves unsaid.
+"""Writes out the conversions that an op of mixed precision leaves implicit.
 
 Some of XLA's passes, and TPU code throughout, let floats of different widths meet in one op.
 """
@@ -25,7 +25,7 @@ _TYPE_PER_RESULT = _COMBINING | frozenset(
 
 
 def _widest(shapes: Sequence[Shape]) -> ElementType | None:
-    """A float type that holds all of those among `shapes`."""
+    """Return a float type that holds all of those among `shapes`."""
     floats = sorted({s.type for s in shapes if s.type.is_float}, key=lambda t: -t.bits)
     if len(floats) > 1 and floats[0].bits < 32:
         return F32
@@ -47,7 +47,7 @@ def _retyped(callee: Computation, parameters: list[Shape], results: list[Shape])
 
 
 def _lanes(op: Instruction) -> tuple[list[int], list[int], list[int]]:
-    """Which of the op's types each operand, each parameter of a callee and each result has."""
+    """Return which of the op's types each operand, callee's parameter and result has."""
     count, results = len(op.operands), len(op.shape.leaves())
     parameters = len(op.called[0].parameters) if op.called else 0
     if op.opcode in _ONE_TYPE:
@@ -62,7 +62,7 @@ def _lanes(op: Instruction) -> tuple[list[int], list[int], list[int]]:
 
 
 def may_mix_precisions(op: Instruction) -> bool:
-    """A quick test, since every instruction is put to it."""
+    """Say whether the op might mix precisions. The test is quick, since every op takes it."""
     if op.opcode not in _ONE_TYPE and op.opcode not in _TYPE_PER_RESULT:
         return False
     if op.opcode in _COMBINING:
@@ -79,7 +79,7 @@ def may_mix_precisions(op: Instruction) -> bool:
 
 
 def with_widest_operands(op: Instruction) -> Instruction:
-    """A stand-in for an op whose shape is not written, from which it can be inferred."""
+    """Return a stand-in from which the unwritten shape of an op can be inferred."""
     is_single = op.opcode in ("reduce", "reduce-window") and len(op.operands) == 2
     if op.opcode not in _ONE_TYPE and not is_single:
         return op
@@ -92,7 +92,7 @@ def with_widest_operands(op: Instruction) -> Instruction:
 
 
 def with_one_precision(b: Builder, op: Instruction) -> Instruction | None:
-    """The op works in the widest of the types that meet in it."""
+    """Rewrite an op to work in the widest of the types that meet in it."""
     given, results = [x.shape for x in op.operands], op.shape.leaves()
     inner = [x.shape for callee in op.called for x in (*callee.parameters, callee.root)]
     changes, reducer, scalar = {}, op.attr("to_apply"), Shape(given[0].type)
@@ -101,7 +101,7 @@ def with_one_precision(b: Builder, op: Instruction) -> Instruction | None:
         and inner[0] != scalar
         and reducer.root.operands == reducer.parameters
     ):
-        # Backends take only the kind of reduction from it.
+        # Backends take only the kind of reduction from the reducer.
         plain = scalar_computation(reducer.root.opcode, scalar.type)
         op = replace(op, attributes={**op.attributes, "to_apply": plain})
         return with_one_precision(b, op) or b.copy(op, op.operands)

@@ -1,4 +1,4 @@
-"""Modules to HLO text that XLA's parser accepts."""
+"""Prints modules as HLO text that XLA's parser accepts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +42,7 @@ def instruction_text(op: Instruction, names: Mapping[Computation, str] | None = 
 
 
 def _unique_names(computations: tuple[Computation, ...]) -> dict[Computation, str]:
-    """Computations that were built apart may share a name."""
+    """Give each computation its own name, since those that were built apart may share one."""
     names: dict[Computation, str] = {}
     taken = {c.name for c in computations}
     first = {c.name: c for c in reversed(computations)}

@@ -14,7 +14,7 @@ from .precisions import may_mix_precisions, with_one_precision
 from .tiles import tiles_of, untiled_bitcast
 
 _SHAPE_IS_IGNORED = frozenset("send send-done recv recv-done outfeed".split())
-"""XLA works their shapes out, whatever is written."""
+"""XLA works out the shapes of these ops, whatever is written."""
 _KEPT = ("metadata", "sharding", "control-predecessors")
 
 
@@ -32,7 +32,8 @@ def _open_transfers(callee: Computation) -> list[Instruction]:
 
 
 def _group_of_transfers(b: Builder, op: Instruction) -> Instruction:
-    """They end when the group does, and what was received is then read from their states."""
+    """End a group's sends and receives with the group, and read what was received from their
+    states."""
     inner, callee = Builder(op.attr("calls").name), op.attr("calls")
     root = inner.inline(callee, [inner.parameter(p.shape, p.name) for p in callee.parameters])
     results = []
@@ -50,14 +51,14 @@ def _group_of_transfers(b: Builder, op: Instruction) -> Instruction:
 
 
 def _state(b: Builder, op: Instruction, *known: Instruction) -> Instruction:
-    """That of an op in flight: what is known of it, and zeros for the rest."""
+    """Build the state of an op in flight from what is known of it, with zeros for the rest."""
     return b.op("tuple", *known, *(b.zeros(s) for s in op.shape.elements[len(known) :]))
 
 
 def _slots(
     b: Builder, buffers: Instruction, offsets: Instruction
 ) -> list[tuple[int, list[Instruction]]]:
-    """Each slice that a permute in place reads or writes: its buffer's number, and its start."""
+    """Return the buffer's number and the start of each slice that a permute in place moves."""
     slots, starts = [], [offsets]
     if buffers.shape.is_tuple:
         starts = [b.element(offsets, n) for n in range(len(buffers.shape.elements))]
@@ -68,7 +69,7 @@ def _slots(
 
 
 def _permute_in_place(b: Builder, op: Instruction) -> Instruction:
-    """A device's nth pair as a source sends its nth slice, and likewise as a target."""
+    """Expand a permute in place, in which a device's nth pair sends or receives its nth slice."""
     source, output, source_offsets, output_offsets = op.operands
     reads, writes = _slots(b, source, source_offsets), _slots(b, output, output_offsets)
     inputs, results, sizes = b.leaves(source), b.leaves(output), op.attr("slice_sizes")
@@ -97,7 +98,7 @@ def _reduction_to_a_tuple_of_one(b: Builder, op: Instruction) -> Instruction:
 
 
 def binds_late(shape: Shape, operands: Sequence[Instruction], callee: Computation) -> bool:
-    """Whether an asynchronous start leaves operands, or part of its result, to its updates."""
+    """Say whether an asynchronous start leaves operands, or part of its result, to its updates."""
     if len(shape.elements) < 2:
         return False
     bound, result = shape.elements[1], callee.root.shape
@@ -127,7 +128,7 @@ class Respeller:
             b.origin = replace(op, name=f"{op.name}.plain")
             made = rewrite(b, b.origin)
         except (VerifyError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError):
-            return [op]  # It is malformed, and the verifier will say how.
+            return [op]  # The op is malformed, and the verifier will say how.
         if made is None:
             return [op]
         if not b.instructions or made is not b.instructions[-1]:

@@ -50,7 +50,7 @@ def _resized(b: Builder, x: Instruction, dims: Sequence[int]) -> Instruction:
 
 
 def untiled_bitcast(b: Builder, op: Instruction) -> Instruction | None:
-    """What lay in the padding of a tile reads as zero."""
+    """Expand a bitcast between tiled layouts. What lay in a tile's padding reads as zero."""
     (x,), new = op.operands, op.shape
     stored, loaded = _tilings(x.shape), _tilings(new)
     if not stored or x.shape.type.bits != new.type.bits or x.shape.is_dynamic or new.is_dynamic:

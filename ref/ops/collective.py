@@ -19,7 +19,7 @@ from .reduction import reduce_arrays
 
 
 def _id_space(run: Interpreter, op: Instruction) -> list[list[int]]:
-    """The devices that each id in the op's groups or pairs stands for, as seen from this device."""
+    """Return the devices that each id in the op's groups or pairs means, as seen from this one."""
     replicas, partitions = run.rendezvous.replicas, run.rendezvous.partitions
     grid = np.arange(replicas * partitions).reshape(replicas, partitions)
     replica, partition = divmod(run.device, partitions)
@@ -45,7 +45,7 @@ def _resolve(
 
 
 def group_of(run: Interpreter, op: Instruction) -> list[int]:
-    """The devices in this one's group, in order. An op with a root may leave a device in none."""
+    """Return this device's group in order. An op with a root may leave a device in no group."""
     for group in _resolve(run, op, op.attr("replica_groups")):
         if run.device in group:
             return group
@@ -55,14 +55,14 @@ def group_of(run: Interpreter, op: Instruction) -> list[int]:
 
 
 def meet(run: Interpreter, op: Instruction, operands: Sequence[Any]) -> tuple[int, list[Any]]:
-    """This device's rank in its group, and for each operand every member's value."""
+    """Return this device's rank in its group, and every member's value of each operand."""
     group = group_of(run, op)
     posted = run.rendezvous.exchange(run.device, group, op, operands)
     return group.index(run.device), list(zip(*posted, strict=True))
 
 
 def share(op: Instruction, x: Array, count: int, rank: int) -> Array:
-    """One of `count` equal parts along the op's dimension."""
+    """Return one of `count` equal parts along the op's dimension."""
     (axis,) = op.attr("dimensions")
     if x.shape[axis] % count:
         raise ExecutionError(
@@ -127,7 +127,7 @@ def _all_to_all(run: Interpreter, op: Instruction, *operands: Array) -> Any:
 def meet_at_roots(
     run: Interpreter, op: Instruction, operands: Sequence[Any]
 ) -> tuple[int, list[tuple[int, Any]]]:
-    """This device's rank, and for each array its root's rank and every member's value."""
+    """Return this device's rank, and for each array its root's rank and every member's value."""
     rank, columns = meet(run, op, operands)
     if not op.attr("has_dynamic_root"):
         return rank, [(0, column) for column in columns]

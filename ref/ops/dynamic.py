@@ -22,7 +22,7 @@ def common_extent(op: Instruction, operands: Sequence[Array]) -> Sequence[Array]
 
 
 def resized(x: Array, dims: Sequence[int]) -> Array:
-    """Cut or extend with zeros."""
+    """Cut an array, or extend it with zeros."""
     result = np.zeros(dims, x.dtype)
     shared = tuple(slice(min(pair)) for pair in zip(x.shape, dims, strict=True))
     result[shared] = x[shared]
@@ -37,7 +37,10 @@ def checked_sizes(op: Instruction, sizes: Sequence[int | Array]) -> list[int]:
 
 
 def reshaped_dims(op: Instruction, actual: Sequence[int]) -> list[int]:
-    """A reshape's run-time sizes. Each run of merged or split dimensions keeps its product."""
+    """Return a reshape's run-time sizes.
+
+    Each run of merged or split dimensions keeps its product.
+    """
     old, new = op.operands[0].shape.dims, list(op.shape.dims)
     result, i, j = list(new), 0, 0
     while i < len(old) and j < len(new):

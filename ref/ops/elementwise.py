@@ -46,7 +46,7 @@ TRANSCENDENTAL: dict[str, Callable[..., Array]] = {
     "tan": np.tan,
     "tanh": np.tanh,
 }
-"""Computed in f64 and rounded once."""
+"""These functions are computed in f64 and rounded once."""
 
 
 def _round_half_away(x: Array) -> Array:
@@ -87,7 +87,7 @@ DIRECT: dict[str, Callable[..., Array]] = {
     "subtract": np.subtract,
     "xor": np.bitwise_xor,
 }
-"""Exact or correctly rounded. Going through f32 first does not change a narrower result."""
+"""These are exact or correctly rounded. Going through f32 does not change a narrower result."""
 
 
 def _unsigned(x: Array, bits: int) -> Array:
@@ -230,7 +230,7 @@ def _convert(_: Interpreter, op: Instruction, x: Array) -> Array:
 
 
 def reinterpret(x: Array, target: ElementType) -> Array:
-    """The same bits, little end first, as a flat array of another type."""
+    """Return the same bits, little end first, as a flat array of another type."""
     source, flat = type_of(x), np.ascontiguousarray(x).reshape(-1)
     old, new = (8 if t is PRED else t.bits for t in (source, target))
     if min(old, new) >= 8:
@@ -256,7 +256,8 @@ def _reduce_precision(_: Interpreter, op: Instruction, x: Array) -> Array:
         exponent = np.maximum(np.frexp(wide)[1] - 1, info.minexp)
         scaled = np.ldexp(wide, mantissa_bits - exponent)
         rounded = np.rint(scaled)
-        if mantissa_bits == 0:  # The last bit kept is then the exponent's, and ties make it even.
+        # The last bit that is kept then belongs to the exponent, and ties make it even.
+        if mantissa_bits == 0:
             down = (np.abs(scaled) == 1.5) & ((exponent - info.minexp) % 2 == 1)
             rounded = np.where(down, np.trunc(scaled), rounded)
         wide = np.ldexp(rounded, exponent - mantissa_bits)

@@ -42,7 +42,7 @@ def register_custom_call(target: str, function: CustomCall) -> None:
 
 
 def _called_back(op: Instruction, *operands: Any) -> Any:
-    """The function may write to its arguments, or keep its results, so each is a copy."""
+    """Call a Python callback on copies, since it may write to its arguments or keep its results."""
     token = np.zeros(0, bool)
     results = op.attr("callback")(*(token if x is None else x.copy() for x in operands))
     return op.shape.nest([np.array(result) for result in results])
@@ -76,7 +76,7 @@ def _custom_call(run: Interpreter, op: Instruction, *operands: Any) -> Any:
 
 
 def cross_manual_boundary(run: Interpreter, op: Instruction, arrays: list[Array]) -> list[Array]:
-    """Every partition runs the whole module: it takes its part here, or joins the others'."""
+    """Every partition runs the whole module: it takes its part here, or joins all the parts."""
     own, results = run.device % run.rendezvous.partitions, []
     shardings = marker_shardings(run.module, op)
     for x, sharding, shape in zip(arrays, shardings, op.shape.leaves(), strict=True):

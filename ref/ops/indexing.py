@@ -15,7 +15,7 @@ from .dynamic import resized
 
 
 def as_index(x: Array) -> Array:
-    """Indices of any integer type as s64. An unsigned one never turns negative."""
+    """Convert indices of any integer type to s64. An unsigned one never turns negative."""
     return (np.minimum(x, 1 << 62) if x.dtype == np.uint64 else native(x)).astype(np.int64)
 
 
@@ -43,7 +43,7 @@ def _dynamic_update_slice(
 
 
 def _window_starts(op: Instruction, indices: Array, names: Sequence[str]) -> list[Array]:
-    """For each axis of the operand, where each window starts."""
+    """Return, for each axis of the operand, where each window starts."""
     _, _, index_map, operand_batch, index_batch = map(op.attr, names)
     vector = op.attr("index_vector_dim")
     indices = as_index(indices)
@@ -85,7 +85,7 @@ def bits_or_self(x: Array) -> Array:
 def scatter_places(
     op: Instruction, dims: Sequence[int], indices: Array, updates: Sequence[Array]
 ) -> tuple[Array, list[Array]]:
-    """The flat destination of each update that lands, and those updates, in the order applied."""
+    """Return the flat destination of each update that lands, and those updates, in order."""
     window_axes = op.attr("update_window_dims")
     dropped = op.attr("inserted_window_dims") + op.attr("input_batching_dims")
     window = iter([updates[0].shape[axis] for axis in window_axes])

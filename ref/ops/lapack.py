@@ -20,7 +20,7 @@ Routine = Callable[..., list[Any]]
 
 
 def _routine(names: str, on_gpus: str = "", core_rank: int = 2) -> Callable[[Routine], Routine]:
-    """`on_gpus` has the targets that follow `cu` or `hip`."""
+    """Register a routine. `on_gpus` lists its GPU targets, without their `cu` or `hip` prefix."""
 
     def register(routine: Routine) -> Routine:
         def batched(op: Instruction, *operands: Array) -> Any:
@@ -62,7 +62,7 @@ def _hermitian(options: Options, a: Array) -> Array:
 
 
 def _reflector(x: Array) -> tuple[Array, Any, Any]:
-    """(v, tau, beta) such that (I - tau v vᴴ)ᴴ x = beta e₁, with v₁ = 1 and beta real."""
+    """Return (v, tau, beta) such that (I - tau v vᴴ)ᴴ x = beta e₁, with v₁ = 1 and beta real."""
     if not x[1:].any() and x[0].imag == 0:
         return np.eye(len(x), dtype=x.dtype)[0], 0, x[0].real
     beta = -np.copysign(np.linalg.norm(x), x[0].real)
@@ -182,7 +182,8 @@ def _geev(options: Options, a: Array) -> list[Any]:
 
 @_routine("gees")
 def _gees(_: Options, a: Array) -> list[Any]:
-    """Schur form by deflation: rotate one eigenvector, or one real pair, to the front at a time."""
+    """Find the Schur form by deflation, rotating one eigenvector or real pair to the front at a
+    time."""
     q, values = np.eye(len(a), dtype=a.dtype), []
     while (j := len(values)) < len(a):
         roots, vectors = np.linalg.eig(a[j:, j:])
@@ -231,7 +232,10 @@ def _hybrid_eig(options: Options, a: Array) -> list[Any]:
 
 @_routine("", "solver_geev_ffi")
 def _packed_geev(_: Options, a: Array) -> list[Any]:
-    """Of a real matrix, a pair of conjugate vectors is stored as the parts of the first."""
+    """Compute eigenvectors.
+
+    For a real matrix, a conjugate pair is stored as the parts of the first.
+    """
     values, right = np.linalg.eig(a)
     if a.dtype.kind != "c":
         right = np.where(np.imag(values) < 0, -np.imag(right), np.real(right))
@@ -269,7 +273,7 @@ def _lu_decomposition(op: Instruction, a: Array) -> tuple[Array, ...]:
 
 
 def _eigh(op: Instruction, a: Array) -> tuple[Array, ...]:
-    """Its config is `lower,sort,iterations,tolerance`."""
+    """Run XLA's `Eigh`, whose config is `lower,sort,iterations,tolerance`."""
     is_lower = unquoted(op.attr("backend_config") or "1").startswith("1")
     values, vectors = np.linalg.eigh(widest(a), "L" if is_lower else "U")
     return convert(vectors, op.shape.elements[0].type), convert(values, op.shape.elements[1].type)

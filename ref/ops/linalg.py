@@ -25,7 +25,8 @@ def _promoted(op: Instruction, *factors: Array) -> list[Array]:
 def _matmul(a: Array, b: Array) -> Array:
     if a.dtype.kind == "i" and a.size and b.size:
         largest = float(np.abs(widest(a)).max()) * float(np.abs(widest(b)).max())
-        if largest * a.shape[-1] < 2.0**53:  # Exact in f64, where there is a fast routine.
+        # These integers are exact in f64, for which there is a fast routine.
+        if largest * a.shape[-1] < 2.0**53:
             return (widest(a) @ widest(b)).astype(np.int64)
     if a.dtype.kind in "fc" and a.shape[-1] == 1:
         return a * b  # BLAS may skip a zero factor here, and so lose the NaN of 0 * inf.
@@ -33,7 +34,7 @@ def _matmul(a: Array, b: Array) -> Array:
 
 
 def contract(op: Instruction, lhs: Array, rhs: Array) -> Array:
-    """The dot of two arrays of one type, by the dimension numbers of `op`."""
+    """Return the dot of two arrays of one type, by the dimension numbers of `op`."""
     (lhs_batch, lhs_free, lhs_inner), (rhs_batch, rhs_free, rhs_inner) = (
         dot_axes(op, 0),
         dot_axes(op, 1),
@@ -57,7 +58,7 @@ def _dot(_: Interpreter, op: Instruction, lhs: Array, rhs: Array) -> Array:
 
 
 def block_scales(scale: Array, dims: tuple[int, ...]) -> Array:
-    """One scale for each element."""
+    """Return one scale for each element."""
     if scale.size == 1:
         return scale.reshape(())
     for axis, size in enumerate(dims):
@@ -73,7 +74,7 @@ def _scaled_dot(_: Interpreter, op: Instruction, *operands: Array) -> Array:
 
 
 def per_element(op: Instruction, side: int, per_block: Array) -> Array:
-    """The scale or the zero point of each element of a dot-general's factor."""
+    """Return the scale or the zero point of each element of a dot-general's factor."""
     for axis, (block, stride, step) in enumerate(scale_blocks(op, side)):
         k = np.arange(op.operands[side].shape.dims[axis])
         interleaved = stride // step
@@ -93,7 +94,8 @@ def densified(sparse: Sparsity, slots: Array, x: Array) -> Array:
 
 
 def value_operands(op: Instruction) -> list[int]:
-    """Those of a dot-general that are numbers, and not slots."""
+    """Return the operands of a dot-general that hold numbers, and not the slots of a sparse
+    factor."""
     slots = [sparse.idx for sparse in op.attr("sparsity_config")]
     return [n for n in range(len(op.operands)) if n not in slots]
 
@@ -113,7 +115,7 @@ def _dot_general(_: Interpreter, op: Instruction, *operands: Array) -> Array:
 
 
 def _group_masks(op: Instruction, dims: tuple[int, ...], sizes: Array) -> list[Array]:
-    """For each group, which elements of the lhs are in it. Each mask broadcasts to the lhs."""
+    """Return each group's mask of the elements of the lhs. Each mask broadcasts to the lhs."""
     axes = (*(ragged_axes(op)[1] if sizes.ndim > 1 else ()), *op.attr("lhs_ragged_dims"))
     ends = np.cumsum(as_index(sizes), -1)[..., None]
     position = np.arange(dims[axes[-1]])
@@ -149,7 +151,7 @@ def _ragged_dot(_: Interpreter, op: Instruction, lhs: Array, rhs: Array, sizes: 
 
 
 def convolve(op: Instruction, x: Array, kernel: Array) -> Array:
-    """The convolution of two arrays of one type, by the attributes of `op`."""
+    """Return the convolution of two arrays of one type, by the attributes of `op`."""
     labels, window = op.attr("dim_labels"), op.attr("window")
     feature_groups, batch_groups = op.attr("feature_group_count"), op.attr("batch_group_count")
     groups = feature_groups * batch_groups
@@ -184,7 +186,7 @@ def adjoint(a: Array) -> Array:
 
 
 def cholesky(a: Array, lower: bool) -> tuple[Array, Array]:
-    """The factor, and for each matrix the first pivot (from 1) that is not positive, or 0."""
+    """Return the factor, and each matrix's first pivot (from 1) that is not positive, or 0."""
     factor = np.tril(widest(a) if lower else adjoint(widest(a)))
     failed = np.zeros(a.shape[:-2], np.int32)
     for j in range(a.shape[-1]):

@@ -35,7 +35,7 @@ def threefry(key: int, counters: Array) -> list[Array]:
 
 
 def philox(key: int, counter: int, count: int) -> Array:
-    """Philox-4x32 with 10 rounds: four words for each of `count` successive counters."""
+    """Run Philox-4x32 with 10 rounds, which gives four words for each of `count` counters."""
     low = np.arange(count, dtype=np.uint64) + (counter & _LONG)
     high = (low < counter & _LONG).astype(np.uint64) + (counter >> 64)
     a, b, c, d = *_halves(low), *_halves(high)

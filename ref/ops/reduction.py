@@ -149,7 +149,7 @@ def reduce_arrays(run: Interpreter, reducer: Computation, arrays: Sequence[Array
 
 
 def cumulative_axis(dims: Sequence[int], window: Sequence[WindowDim]) -> tuple[int, bool] | None:
-    """The axis of a running total, and whether it runs backwards."""
+    """Return the axis of a running total, and whether it runs backwards."""
     moving = [axis for axis, w in enumerate(window) if w != WindowDim(1)]
     if len(moving) == 1 and (size := dims[moving[0]]):
         for backwards, w in enumerate(
@@ -161,7 +161,7 @@ def cumulative_axis(dims: Sequence[int], window: Sequence[WindowDim]) -> tuple[i
 
 
 def pool(opcode: str, x: Array, init: Array, window: Sequence[WindowDim]) -> Array:
-    """A reduce-window whose reducer is one of NumPy's."""
+    """Compute a reduce-window whose reducer is one of NumPy's functions."""
     ufunc, x = UFUNCS[opcode], native(x)
     dtype = _working_dtype(opcode, x)
     if cumulative := cumulative_axis(x.shape, window):
@@ -218,7 +218,7 @@ def _reduce_window(run: Interpreter, op: Instruction, *operands: Array) -> Any:
 def selected_places(
     keep: Callable[..., list[Array]], x: Array, window: Sequence[WindowDim]
 ) -> Array:
-    """The flat index of the element that each window selects, or -1 where it sees only padding."""
+    """Return the flat index that each window selects, or -1 where it sees only padding."""
     dims = list(map(output_size, x.shape, window))
     best, places = np.zeros(dims, x.dtype), np.full(dims, -1)
     numbers = np.arange(x.size).reshape(x.shape)

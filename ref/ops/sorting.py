@@ -14,7 +14,7 @@ from .elementwise import is_total_order
 
 
 def _key_comparisons(comparator: Computation) -> list[Instruction] | None:
-    """The steps of a comparator of the form `f(a) < f(b) or (f(a) == f(b) and …)`."""
+    """Return the steps of a comparator of the form `f(a) < f(b) or (f(a) == f(b) and …)`."""
     # Number each value by what it computes, both as written and with a and b swapped.
     numbers: dict[Any, int] = {}
     plain: dict[Instruction, int] = {}
@@ -66,7 +66,7 @@ def _stable_order(key: Array) -> Array:
 def sort_keys(
     run: Interpreter, comparator: Computation, rows: Sequence[Array]
 ) -> list[Array] | None:
-    """Arrays whose ascending order, most significant first, is the comparator's."""
+    """Return arrays whose ascending order, most significant first, is the comparator's."""
     steps = _key_comparisons(comparator) if is_lanewise(comparator) else None
     if steps is None:
         return None
@@ -87,7 +87,7 @@ def sort_keys(
 
 
 def _merge_order(before: Callable[[Array, Array], Array], count: int, length: int) -> Array:
-    """A bottom-up merge sort of `count` rows, given a test on pairs of flat positions."""
+    """Merge-sort `count` rows from the bottom up, given a test on pairs of flat positions."""
     order, position = np.arange(count * length).reshape(count, length), np.arange(length)
     width = 1
     while width < length:
@@ -110,7 +110,7 @@ def _merge_order(before: Callable[[Array, Array], Array], count: int, length: in
 
 
 def sorting_order(run: Interpreter, comparator: Computation, rows: Sequence[Array]) -> Array:
-    """The permutation that sorts the last axis."""
+    """Return the permutation that sorts the last axis."""
     if keys := sort_keys(run, comparator, rows):
         return _stable_order(keys[0]) if len(keys) == 1 else np.lexsort(keys[::-1])
     compare, flat = vectorize(run, comparator), [row.ravel() for row in rows]
