@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..ir.limiting import current_limits
 from ..ir.outputs import FilePath, require_not_an_input, write_output
 from ..ir.types import TYPES
 from ..ir.values import array_leaves, flatten
+from ..ir.verifier import require_module
 from .naming import keys_by_name
 from .storage import Array, read_arrays
 
@@ -43,6 +45,7 @@ class _Stored:
         self.name = ",".join(map(str, paths))
         files = list(map(read_arrays, paths))
         self.arrays = files[0]
+        self._stems = [path.stem for path in paths if all(list(x) == ["arg0"] for x in files)]
         if len(files) > 1:
             self.arrays = self._merged(paths, files)
         if self._integer("version") > FORMAT_VERSION:
@@ -96,32 +99,45 @@ class _Stored:
         parameters = [p for p in module.entry.parameters if p.shape.is_array]
         if not is_numbered and shapes and len(parameters) == len(shapes):
             return keys_by_name(self.name, parameters, self.arrays)
+        by_name = self._stems
+        if len(parameters) == len(shapes) == len(set(self._stems)):
+            with suppress(InputError):  # Files need not be named after the parameters.
+                by_name = keys_by_name(self.name, parameters, self._stems)
+        if by_name != self._stems:
+            raise InputError(
+                f"{self.name}: these files are taken in order, but are named after the parameters "
+                f"in another; give them as {', '.join(by_name)}, or rename them"
+            )
         return self._numbered("arr_" if "arr_0" in self.arrays else "arg", shapes)
 
-    def _untyped_as(self, key: str, shape: Shape) -> np.dtype[Any]:
+    def _untyped_as(self, key: str, shape: Shape, prefix: str) -> np.dtype[Any]:
         """Find the type of an array that np.save wrote as raw bytes, as it does for ml_dtypes.
 
-        Only bf16 has two bytes. A single byte may be of many types, and its high bits rule some
-        of them out.
+        Only bf16 has two bytes. A single byte may be of many types, so an argument is refused.
+        A result came from this very module, and has its type unless the bits rule that out.
         """
         array, wanted = self.arrays[key], shape.type
         if array.itemsize == 2:
             return TYPES["bf16"].dtype
         lost = f"{self.name}: np.save did not keep the type of {key}"
-        remedy = 'name the types in the .npz, as with arg_types=["int4", "float32"]'
+        remedy = (
+            f'name each array\'s type in an .npz, as with {prefix}_types=["{wanted.dtype.name}", …]'
+        )
         bits = int(array.view(np.uint8).max(initial=0)).bit_length() if array.itemsize == 1 else 99
         is_narrower = wanted.bits == 8 and 0 < bits <= 4 and array.size > 1
         if bits > wanted.bits or is_narrower or np.dtype(wanted.dtype).kind != "V":
             raise InputError(f"{lost}, and its bytes do not look like {wanted}; {remedy}")
+        if prefix == "arg":
+            raise InputError(f"{lost}, which may be {wanted} or another one-byte type; {remedy}")
         warnings.warn(f"{lost}, which is taken to be {wanted}; {remedy}", stacklevel=1)
         return wanted.dtype
 
-    def _typed(self, key: str, shape: Shape, declared: Any) -> Array:
+    def _typed(self, key: str, shape: Shape, declared: Any, prefix: str) -> Array:
         array = self.arrays[key]
         if declared is not None:
             dtype = _DTYPES.get(str(declared))
         elif array.dtype.kind == "V" and array.dtype.type is np.void and not array.dtype.names:
-            dtype = self._untyped_as(key, shape)
+            dtype = self._untyped_as(key, shape, prefix)
         else:
             dtype = array.dtype
         if (
@@ -150,7 +166,7 @@ class _Stored:
             raise InputError(
                 f"{self.name}: {prefix}_types names {len(declared)} types for {len(keys)} arrays"
             )
-        leaves = list(map(self._typed, keys, shapes, declared))
+        leaves = [self._typed(*each, prefix) for each in zip(keys, shapes, declared, strict=True)]
         return [[x[device, ...] for x in leaves] for device in range(self.devices)] or [leaves]
 
     def _has_device_axis(self, keys: list[str], shapes: Sequence[Shape]) -> bool:
@@ -195,6 +211,7 @@ def load_outputs(paths: Sequence[FilePath], module: Module, devices: int) -> lis
 
 def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:
     """Each device's arguments, from a case's `.npz`, a plain one, `.npy`s or safetensors."""
+    require_module(module)
     paths = [path] if isinstance(path, str | os.PathLike) else path
     return _Stored(*map(Path, paths)).arguments(module)
 

@@ -23,7 +23,7 @@ from ..ir import (
     VerifyError,
     verify,
 )
-from ..ir.outputs import protect_input
+from ..ir.outputs import FilePath, protect_input
 from ..ir.values import flatten
 from .case import Case, load_case
 from .checks import compare
@@ -49,9 +49,9 @@ class Outcome:
     """Each opcode with each element type that it works on."""
 
 
-def find_cases(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, Path]:
+def find_cases(paths: FilePath | Iterable[FilePath] = ()) -> dict[str, Path]:
     """Map each case's name to its module. A name is the path from the given folder's parent."""
-    found = {}
+    found, paths = {}, [paths] if isinstance(paths, str | os.PathLike) else paths
     for root in [Path(path).resolve() for path in paths] or sorted(
         p for p in BUNDLED.iterdir() if p.is_dir()
     ):

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from ..ir import InputError, Module, UnsupportedError
 from ..ir.values import checked_arguments
+from ..ir.verifier import require_module
 from .accuracy.analysis import Numerics
 from .accuracy.subject import numerics_of
 from .backends import Backend, get_backend
@@ -30,6 +32,20 @@ Checkable = Module | str | os.PathLike[str] | Callable[..., Any] | Any
 """A module, its text or its path; or a function of a framework in `frontends/table.py`."""
 
 
+def _backend(backend: str | Backend, options: Mapping[str, Any]) -> Backend:
+    if not isinstance(backend, str):
+        if missing := [x for x in ("name", "device", "profile", "run") if not hasattr(backend, x)]:
+            raise InputError(f"{backend!r} is no backend or name of one: it has no {missing[0]}")
+        if options:
+            raise InputError(f"a backend that is already made takes no option {', '.join(options)}")
+    return get_backend(backend, **options)
+
+
+def _require_seed(seed: object) -> None:
+    if not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
+
+
 def _named_backend(
     program: Checkable,
     args: Sequence[Any],
@@ -38,7 +54,7 @@ def _named_backend(
     options: Mapping[str, Any],
 ) -> Backend:
     default = "xla" if frontend_of(program, args, kwargs) else "gpu"
-    return get_backend(backend or default, **options)
+    return _backend(backend or default, options)
 
 
 def check(
@@ -63,6 +79,7 @@ def check(
     of `profile`. With no arguments, or only their shapes, they are made up from `seed`. The other
     named options are those of `hlocheck diff`, and any further one goes to the backend.
     """
+    _require_seed(seed)
     policy, is_function = Policy(strict, rtol, atol, repeat), frontend_of(module, args, kwargs)
     if is_function and result is None and against is not None and frontend_of(against):
         limits = {"strict": strict, "rtol": rtol, "atol": atol, "repeat": repeat, "seed": seed}
@@ -117,10 +134,11 @@ def compare(
     meant as an approximation. Where there is no GPU, or with `target`, the candidate's Triton
     kernels run on the simulator. Any further option goes to the backend.
     """
+    _require_seed(seed)
     if backend == "command" and profile is not None:
         options["profile"] = profile
     target = None if backend else options.pop("target", None)
-    executor = get_backend(backend or "xla", **options) if backend or options else None
+    executor = _backend(backend or "xla", options) if backend or options else None
     settings = ComparisonSettings(Policy(strict, rtol, atol, repeat), executor, profile, grad, seed)
     return compared_with_kernels(candidate, plain, (args, dict(kwargs or {})), settings, target)
 
@@ -152,6 +170,7 @@ def reduce(
     `seconds`. Raises InputError if there is no failure.
     """
     policy = Policy(strict, rtol, atol, repeat)
+    _require_seed(seed)
     executor = _named_backend(module, args, kwargs, backend, options)
     program = load_program(module, args, kwargs, traits_of(executor).jax_platform)
     subject, arrays, executor = program.module, program.args, backend_for(program, executor)
@@ -186,9 +205,10 @@ def check_replicated(
 ) -> Verdict:
     """As `check`, for a per-device program with one list of arguments for each device."""
     policy = Policy(strict, rtol, atol, repeat)
-    return judge(
-        module, device_args, get_backend(backend, **options), policy, against=against
-    ).verdict
+    require_module(module)
+    if not len(device_args):
+        raise InputError("there are arguments for no device; `check` makes them up if given none")
+    return judge(module, device_args, _backend(backend, options), policy, against=against).verdict
 
 
 def numerics(
@@ -207,8 +227,9 @@ def numerics(
     that advice aims for. The page quotes the code that this process traced, and Python files in
     `source_folders`.
     """
+    _require_seed(seed)
     if options and not backend:
         raise InputError(f"{', '.join(options)} would be an option of a backend, but none is named")
-    executor = get_backend(backend, **options) if backend else None
+    executor = _backend(backend, options) if backend else None
     folders = [source_folders] if isinstance(source_folders, str | os.PathLike) else source_folders
     return numerics_of(module, args, kwargs, executor, target, seed, folders)

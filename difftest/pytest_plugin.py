@@ -171,8 +171,9 @@ class CaseItem(pytest.Item):
         is_own = self.name == finding.backend
         options = (finding.options if is_own else {}) | _options(self.config)
         verdict = replay(finding, self.name, options)
-        still_refused = is_own and verdict.verdict == finding.failure == "unsupported"
-        return "fail" if still_refused else verdict.verdict, str(verdict)
+        if is_own and verdict.verdict in ("inconclusive", "unsupported"):
+            return "fail", f"nothing shows that the fault is fixed: {verdict}"
+        return verdict.verdict, str(verdict)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.path.stem} on {self.name}"

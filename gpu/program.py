@@ -15,6 +15,7 @@ from ..ir.devices import depends_on_devices, device_grid, implied_devices, is_gl
 from ..ir.limiting import limits, trips_limited_to
 from ..ir.manual import has_manual_region
 from ..ir.values import require_executable
+from ..ir.verifier import require_module
 from .codegen import nvrtc
 from .devices import Device, get_device
 from .options import Options, Topology
@@ -30,6 +31,7 @@ from .targets import TARGETS
 
 def compile(module: Module, device: Device | str | None = None, **options: Any) -> "Program":
     """Compile a module. `device` is as for `get_device`; `docs/gpu.md` lists the options."""
+    require_module(module)
     device = device if isinstance(device, Device) else get_device(device)
     chosen = Options.of(**options)
     if chosen.partition and module.num_partitions > 1 and is_global(module):

@@ -1,10 +1,11 @@
 """Writes files so that nothing is lost. Every file that hlocheck outputs goes through here."""
 
+import hashlib
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 from .errors import InputError
 
 FilePath = str | os.PathLike[str]
+
+_MANIFEST = ".hlocheck-files"
+"""It lists what `write_folder` wrote, with a digest and a name on each line."""
 
 _inputs: ContextVar[set[tuple[int, int]] | None] = ContextVar("inputs", default=None)
 
@@ -43,6 +47,15 @@ def protect_input(*paths: FilePath | int) -> None:
 
 def _is_input(path: FilePath) -> bool:
     return _identity(path) in (_inputs.get() or ())
+
+
+def _streams_to(path: FilePath) -> list[int]:
+    return [n for n in (1, 2) if _identity(n) and _identity(n) == _identity(path)]
+
+
+def is_standard_stream(path: FilePath) -> bool:
+    """Say whether the shell has redirected standard output or standard error to this file."""
+    return bool(_streams_to(path))
 
 
 def require_not_an_input(path: FilePath, contents: bytes | None = None) -> None:
@@ -85,7 +98,7 @@ def write_output(path: FilePath, contents: bytes | str) -> None:
     if _is_input(path):
         require_not_an_input(path, data)
         return
-    streams = [n for n in (1, 2) if _identity(n) and _identity(n) == _identity(path)]
+    streams = _streams_to(path)
     try:
         if streams:  # The path is /dev/stdout, say, and the shell has redirected that to a file.
             sys.stdout.flush()
@@ -98,3 +111,38 @@ def write_output(path: FilePath, contents: bytes | str) -> None:
             _replace(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _entry(name: str, data: bytes) -> str:
+    return f"{hashlib.sha256(data).hexdigest()}  {name}"
+
+
+def write_folder(folder: Path, files: Mapping[str, str]) -> None:
+    """Write a set of files in place of the set that an earlier call wrote to the folder.
+
+    A file that no call wrote, or that has been edited since, is never deleted. If it is in the
+    way, `InputError` is raised before anything is written.
+    """
+    new = {name: text.encode(errors="replace") for name, text in files.items()}
+    entries, manifest = {_entry(*file) for file in new.items()}, folder / _MANIFEST
+    try:
+        old = set(manifest.read_text("utf-8", "replace").splitlines() if manifest.exists() else ())
+        names = new.keys() | {line.partition("  ")[2] for line in old}
+        present = sorted(x for x in folder.glob("*") if x.name in names and x.is_file())
+        own = [x for x in present if _entry(x.name, x.read_bytes()) in old | entries]
+        for path in (x for x in present if x.name in new):
+            require_not_an_input(path, new[path.name])
+            if path not in own:
+                raise InputError(
+                    f"{path} would be replaced, but hlocheck has no record of writing it as it "
+                    "is now; choose another folder, or delete the file first"
+                )
+        # Both sets are listed meanwhile, so that an interrupted call leaves no file unaccounted.
+        write_output(manifest, "\n".join(sorted(old | entries)))
+        for name, data in new.items():
+            write_output(folder / name, data)
+        for path in (x for x in own if x.name not in new and not _is_input(x)):
+            path.unlink()
+        write_output(manifest, "\n".join(sorted(entries)))
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None

@@ -85,6 +85,8 @@ def checked_value(
         return tuple(checked_value(v, s, f"{what}[{i}]", as_array) for i, (v, s) in pairs)
     if not shape.is_array:
         return None
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise InputError(f"{what} has masked elements, which HLO lacks; use its .filled(value)")
     try:
         array = as_array(_typed_number(value, shape))
     except (ValueError, TypeError, OverflowError) as error:
@@ -106,4 +108,8 @@ def _typed_number(value: Any, shape: Shape) -> Any:
         return value
     if shape.type.is_integer and not shape.type.limits[0] <= value <= shape.type.limits[1]:
         raise OverflowError(f"{value} is out of range")
-    return np.array(value, shape.type.dtype)
+    with np.errstate(over="ignore"):
+        typed = np.array(value, shape.type.dtype)
+    if not shape.type.is_integer and np.isfinite(complex(value)) and not np.isfinite(typed):
+        raise OverflowError(f"{value} is out of range")
+    return typed

@@ -5,7 +5,7 @@ from typing import NoReturn
 from weakref import WeakSet
 
 from .attributes import Alias
-from .errors import HloError, VerifyError
+from .errors import HloError, InputError, VerifyError
 from .module import Computation, Instruction, Module
 from .ops import RULES, infer_shape
 from .ops.collective import HAS_GLOBAL_IDS
@@ -20,8 +20,18 @@ _ON_ANY_INSTRUCTION = frozenset(
 _verified: WeakSet[Module] = WeakSet()
 
 
+def require_module(value: object) -> None:
+    """Raise InputError if a caller has passed something else for a module, such as its path."""
+    if not isinstance(value, Module):
+        raise InputError(
+            f"expected a module, not a {type(value).__name__}; "
+            "ir.load reads one from a file, and ir.parse from text"
+        )
+
+
 def verify(module: Module) -> None:
     """Raise VerifyError at the first rule that `module` breaks."""
+    require_module(module)
     if module in _verified:
         return
     if min(module.replica_count, module.num_partitions) < 1:

@@ -19,6 +19,7 @@ from ..ir.values import (
     flatten,
     require_executable,
 )
+from ..ir.verifier import require_module
 from .interpreter import Interpreter
 from .precision import in_f64, wide_value
 from .rendezvous import Rendezvous
@@ -61,6 +62,7 @@ def run_replicated(
 
     With one list, a module of global arrays runs whole.
     """
+    require_module(module)
     if len(device_args) != 1 or not is_global(module):
         device_grid(module, len(device_args))
     with limits(**trips_limited_to(max_loop_trips)):
@@ -115,6 +117,7 @@ def execute(
 
 
 def check_runnable(module: Module, devices: int = 1) -> None:
+    require_module(module)
     if _runnable.get(module) == (devices, current_limits()):
         return
     require_executable(module)

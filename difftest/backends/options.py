@@ -9,6 +9,8 @@ from ...ir import InputError
 _TRUTH = {"true": True, "false": False}
 _LISTS = {"disable": ",", "xla_disable_hlo_passes": ",", "flags": " "}
 """Options that add up when they are repeated, with their separators. Of others, the last wins."""
+_TEXTS = ("run", "python", "plugin")
+"""Options that name a program or a path, which may be spelt like a number or a truth value."""
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
@@ -20,6 +22,8 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
         name = name.replace("-", "_")
         if name in _LISTS:
             options[name] = _LISTS[name].join(filter(None, [options.get(name), text]))
+        elif name in _TEXTS:
+            options[name] = text
         else:
             options[name] = int(text) if text.isdecimal() else _TRUTH.get(text.lower(), text)
     return options

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,10 @@ from ...gpu.devices.base import Binary
 from ...gpu.runtime.executable import Executable
 from ...gpu.runtime.thunks import KernelLaunch, walk
 from ...gpu.targets import Target
+from ..process.programs import run_program
+from ..process.supervisor import WorkerLostError
 
+_TIMEOUT_SECONDS = 600
 _SHORTEST_LOOP = 12
 """In instructions. A shorter one only waits."""
 
@@ -22,10 +24,13 @@ _SHORTEST_LOOP = 12
 def _run(tool: str, *words: str | Path) -> str:
     if not (path := importlib.import_module("cuda.pathfinder").find_nvidia_binary_utility(tool)):
         raise ir.UnsupportedError(f"{tool} is not installed (it comes with the `bench` extra)")
-    done = subprocess.run([path, *words], capture_output=True, text=True)
-    if done.returncode:
-        raise ir.UnsupportedError(f"{tool} failed: {done.stderr.strip()}")
-    return done.stdout
+    try:
+        status, output = run_program([path, *map(str, words)], _TIMEOUT_SECONDS)
+    except WorkerLostError as error:
+        raise ir.UnsupportedError(f"{tool} did not finish: {error}") from None
+    if status:
+        raise ir.UnsupportedError(f"{tool} failed: {output.strip()}")
+    return output
 
 
 def inner_loop(listing: str) -> int:

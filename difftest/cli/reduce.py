@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from ...corpus import load_case
-from ...ir import HloError, InputError, UnsupportedError
+from ...ir import HloError, InputError, UnsupportedError, parse
 from ..backends import Backend, get_backend
 from ..evidence.policy import Policy
 from ..findings.markdown import write_lone_bug_report
@@ -31,6 +31,8 @@ _PATIENCE_SECONDS = 600
 """Without --timeout, this is how long the command may take on the original module."""
 _ELEMENTS_PER_SECOND = 200_000
 """Roughly, of a check that fails, with its search for the culprit."""
+_CONTROLS = ("x = f32[2] parameter(0)\ny = f32[2] add(x, x)", "c = s32[] constant(1)")
+"""A command that fails on all of these would fail on anything."""
 
 
 def _left(seconds: float, started: float) -> float:
@@ -54,9 +56,14 @@ def _by_command(
         # An edit may make the command hang, which is not the failure that is being kept.
         test.timeout = 10 + 10 * (time.monotonic() - started)
     run = shrink(run, lambda candidate: test.failure(candidate) == status, _left(seconds, started))
-    if not run.operations:
-        click.echo(f"`{command}` fails with no instruction left, so suspect the command", err=True)
     failure = status if isinstance(status, str) else f"exit status {status}"
+    controls = (Run(module, make_inputs(module)) for module in map(parse, _CONTROLS))
+    if all(test.failure(control) == status for control in controls):
+        said = f"; it says:\n{test.output.strip()[-2000:]}" if test.output.strip() else ""
+        raise InputError(
+            f"`{command}` fails in the same way ({failure}) on trivial modules that have nothing "
+            f"to do with this one, so it does not test the module{said}"
+        )
     return {"file": str(save_reduced(run, out)), "failure": failure, "run": run}
 
 

@@ -41,6 +41,8 @@ class Policy:
     blame: Blame = Blame.FULL
 
     def __post_init__(self) -> None:
+        if self.strict not in (False, True):
+            raise InputError(f"strict must be True or False, not {self.strict!r}")
         for name in ("rtol", "atol"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):

@@ -17,7 +17,7 @@ from ..oracle.verdict import Verdict
 from ..transform.privacy import with_file_names_only, without_paths
 from ..transform.runs import Run
 from .markdown import write_lone_bug_report
-from .records import investigate, save_finding
+from .records import investigate, save_lone_finding
 
 
 class SavedFailure(NamedTuple):
@@ -63,6 +63,6 @@ def reduced_failure(
         return None
     evidence = investigate(run, backend, verdict, seconds, policy)
     finding = replace(evidence.finding, message=f"{evidence.finding.message}\n{ran_by}")
-    finding = save_finding(replace(evidence, finding=finding), folder)
+    finding = save_lone_finding(replace(evidence, finding=finding), folder)
     write_lone_bug_report(finding)
     return SavedFailure(finding.file, finding.replay)

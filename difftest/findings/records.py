@@ -26,9 +26,10 @@ from ..oracle.verdict import Verdict
 from ..process.workers import heartbeat
 from ..reducer.predicates import reduce_failure
 from ..reducer.search import LARGE
-from ..transform.privacy import with_file_names_only, without_paths, without_source_paths
+from ..transform.privacy import with_file_names_only, without_paths
 from ..transform.runs import Run
 from .legacy import upgraded_finding
+from .ownership import contents
 from .pictures import pictures_of
 from .reproducer import standalone_script
 
@@ -164,7 +165,7 @@ def investigate(
         flaky=flaky,
         flags=policy.flags(),
         wrong_op=final.wrong_op,
-        diagnostic=without_source_paths(final.diagnostic, original.module),
+        diagnostic=without_paths(final.diagnostic, original.module),
         signal=final.signal,
         nature=final.nature,
     )
@@ -211,6 +212,17 @@ def save_finding(evidence: Evidence, folder: Path) -> Finding:
     return finding
 
 
+def save_lone_finding(evidence: Evidence, folder: Path) -> Finding:
+    """Save a finding under a name at which no other module or script is, such as an edited one."""
+    path = folder / Path(evidence.finding.file).name
+    texts = {".hlo": str(evidence.case.module), ".py": evidence.script}
+    while any(contents(path.with_suffix(x)) not in (b"", texts[x].encode()) for x in texts):
+        digest = hashlib.sha256(path.stem.encode()).hexdigest()[:10]
+        path = path.with_stem(path.stem[: -len(digest)] + digest)
+    finding = replace(evidence.finding, file=path.name)
+    return save_finding(replace(evidence, finding=finding), folder)
+
+
 def record(
     run: Run,
     backend: str,
@@ -220,7 +232,7 @@ def record(
     policy: Policy = QUICK,
 ) -> Finding:
     """Reduce a run that got this verdict, and save it."""
-    return save_finding(investigate(run, backend, verdict, seconds, policy), folder)
+    return save_lone_finding(investigate(run, backend, verdict, seconds, policy), folder)
 
 
 def load_finding(path: Path) -> Finding:

@@ -100,14 +100,17 @@ class CommandTest:
         if not any("{}" in word or "{inputs}" in word for word in self.words):
             self.words.append("{}")
         self.timeout, self.repeat = timeout, repeat
+        self.output = ""
+        """What the latest run printed."""
 
     def _status(self, path: Path) -> int | str:
         inputs = str(path.with_suffix(".npz"))
         words = [word.replace("{inputs}", inputs).replace("{}", str(path)) for word in self.words]
         try:
-            return run_program(words, self.timeout).status
+            status, self.output = run_program(words, self.timeout)
         except WorkerLostError as error:
-            return error.failure
+            status, self.output = error.failure, ""
+        return status
 
     def failure(self, run: Run) -> int | str | None:
         """Return the first exit status that is not 0, or `hang` if the timeout passed."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir import Instruction, Module, Shape
-from ...ir.outputs import write_output
+from ...ir.outputs import write_folder
 from ...ir.values import flatten
 from ..analysis.tiling import FusionRegion
 from ..codegen import cubin, nvrtc
@@ -188,7 +188,6 @@ class Plan:
 
     def dump(self, folder: Path) -> None:
         executable = self.executable
-        folder.mkdir(parents=True, exist_ok=True)
         files = {f"{n:02}-{name}.hlo": str(module) for n, (name, module) in enumerate(self.stages)}
         for n, binary in enumerate(dict.fromkeys(executable.binaries.values())):
             texts = {"cu": binary.source, "ptx": binary.ptx, "log": binary.log}
@@ -198,5 +197,4 @@ class Plan:
             [f"arena: {executable.temp_bytes} bytes\n", *(f"{b.name}: {b}\n" for b in buffers)]
         )
         files["thunks.txt"] = "".join(f"{line}\n" for line in listing(executable.thunks))
-        for name, text in files.items():
-            write_output(folder / name, text)
+        write_folder(folder, files)

@@ -29,6 +29,8 @@ from .snapshots import Snapshot
 from .strings import parse_piece
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
+_DUMPED = re.compile(r"(^|[/.])module_\d+\.")
+"""XLA names each file or folder of a dump after its module's number."""
 _MOST_NAMES_SHOWN = 8
 
 
@@ -163,19 +165,26 @@ def _holds_hlo(path: Path) -> bool:
 def _in_folder(folder: Path) -> list[str]:
     visible = (p for p in folder.rglob("*") if "/." not in f"/{p.relative_to(folder).as_posix()}")
     files = sorted(filter(Path.is_file, visible))
-    # The MLIR in a dump is of its kernels, so MLIR counts only where there is no HLO.
-    found = list(filter(_holds_hlo, files)) or [
-        path for path in files if _COMPRESSED.sub("", path.name).endswith((".mlir", ".mlirbc"))
-    ]
+    hlo = list(filter(_holds_hlo, files))
+    mlir = [x for x in files if _COMPRESSED.sub("", x.name).endswith((".mlir", ".mlirbc"))]
+    # The MLIR in a dump holds its kernels, or repeats a module that is there as HLO.
+    dumped = {x for x in mlir if hlo and _DUMPED.search(x.relative_to(folder).as_posix())}
+    found = sorted({*hlo, *mlir} - dumped)
     if not found:
         raise InputError(f"there is no module in the folder {folder}")
     protect_input(*found)
     return list(map(str, found))
 
 
+def _path(given: object) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"expected the path of a file or a folder, not a {type(given).__name__}")
+    return os.fspath(given)
+
+
 def find_modules(*paths: str | os.PathLike[str]) -> Iterator[Source]:
     """Each module in these files and folders; `-` is standard input. Errors wait for `load`."""
-    for path in (os.fspath(given) for given in paths):
+    for path in map(_path, paths):
         try:
             if path != STANDARD_INPUT and os.path.isdir(path):
                 found = find_modules(*_in_folder(Path(path)))
@@ -195,7 +204,7 @@ def load(path: str | os.PathLike[str], arguments: Arguments = None) -> Module:
 
 
 def only_module(path: str | os.PathLike[str]) -> Source:
-    file = os.fspath(path)
+    file = _path(path)
     if file != STANDARD_INPUT and os.path.isdir(file):
         files = _in_folder(Path(file))
         if len(files) > 1:

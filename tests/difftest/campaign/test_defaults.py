@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -238,7 +237,7 @@ ENTRY e {
     [
         ["reduce", "-b", PLANTED],
         ["reduce", "-b", PLANTED, "--time", "0.001"],
-        ["reduce", "--test", f"{sys.executable} -c 'exit(1)'", "--time", "2"],
+        ["reduce", "--test", """sh -c '! grep -q cosine "$0"'""", "--time", "2"],
         ["diff", "-b", PLANTED],
         ["fuzz", "-b", PLANTED, "-n", "3", "--seed", "1", "--mutate"],
     ],

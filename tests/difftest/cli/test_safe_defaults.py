@@ -41,7 +41,7 @@ def hlocheck(line, *more):
         "run m.hlo#1 -b ref --out link",
         "run m.hlo -b ref --inputs in.npz,m.hlo --out ./in.npz",
         "numerics m.hlo --html m.hlo",
-        "numerics . --html m.hlo",
+        "partition . --out m.hlo",
         "partition m.hlo --out m.hlo",
         "diff in.npz -b ref --against m.hlo --html m.hlo",
         "corpus . -b ref --junit m.npz",
@@ -55,7 +55,7 @@ def test_an_output_never_replaces_an_input(line):
     os.symlink("m.hlo", "link")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, said = hlocheck(line)
-    assert status == 2 and "is an input" in said
+    assert status == 2 and ("not JUnit XML" if "--junit" in line else "is an input") in said
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
@@ -167,6 +167,9 @@ def test_a_slow_command_is_a_failure_only_past_its_own_timeout():
     status, said = hlocheck("reduce m.hlo --time 0.1 --test", slow)
     assert status == 2 and "exits with 0" in said
     status, said = hlocheck("reduce m.hlo --time 0.1 --timeout 0.1 --test", slow)
+    assert status == 2 and "does not test the module" in said
+    hangs = shlex.join(["sh", "-c", 'if grep -q negate "$0"; then sleep 60; fi'])
+    status, said = hlocheck("reduce m.hlo --time 0.1 --timeout 2 --test", hangs)
     assert status == 0 and "\nhang\n" in said
 
 

@@ -191,18 +191,18 @@ def test_a_name_that_fits_two_arrays_is_refused(tmp_path):
     [
         ("int4", "f8e4m3fn", "its bytes do not look like f8e4m3fn"),
         ("float8_e4m3fn", "s4", "its bytes do not look like s4"),
-        ("int4", "s4", "which is taken to be s4"),
-        ("float8_e4m3fn", "f8e4m3fnuz", "which is taken to be f8e4m3fnuz"),
+        ("int4", "s4", "may be s4 or another one-byte type"),
+        ("float8_e4m3fn", "f8e4m3fnuz", "may be f8e4m3fnuz or another one-byte type"),
     ],
 )
-def test_a_lost_type_is_mentioned(tmp_path, saved, wanted, said):
+def test_an_argument_that_has_lost_its_type_is_refused(tmp_path, saved, wanted, said):
     np.savez(tmp_path / "x.npz", np.array([3, -2], getattr(ml_dtypes, saved)))
     (tmp_path / "m").write_text(f"x = {wanted}[2] parameter(0)")
     result = CliRunner().invoke(
         main, ["run", str(tmp_path / "m"), "-b", "ref", "--inputs", str(tmp_path / "x.npz")]
     )
     assert "did not keep the type of arr_0" in result.output and said in result.output
-    assert (result.exit_code == 0) == ("taken" in said)
+    assert result.exit_code == 2
 
 
 def test_instructions_before_a_root_on_its_line_are_no_prefix():
