@@ -12,7 +12,7 @@ from ..backends.xla import XlaBackend
 from ..bounds import Profile
 from ..bounds.profile import XLA, profile_named
 from ..evidence.policy import Policy
-from ..frontends.program import TracedProgram
+from ..frontends.program import OwnCall, TracedProgram
 from ..oracle.verdict import Verdict
 from . import Judgement, judge
 
@@ -54,6 +54,19 @@ def _answering_first_with(backend: ObservedBackend, results: list[Any]) -> Obser
     return replace(backend, observe=lambda args: unused.pop() if unused else backend.observe(args))
 
 
+def _judge_call(
+    program: TracedProgram, call: OwnCall, backend: ObservedBackend, policy: Policy, **given: Any
+) -> Judgement:
+    found = _judged(program, backend, policy, **given)
+    reasons = {output.reason for output in found.verdict.outputs}
+    if found.verdict.failure or not (call.runs_op_by_op and "differs from copy" in reasons):
+        return found
+    # A copy is compiled as a whole, so its disagreement is no evidence against such a call.
+    alone = replace(backend, copies=None)
+    alone = _answering_first_with(alone, found.results) if found.results else alone
+    return _judged(program, alone, policy, **given)
+
+
 def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgement:
     """Return the worst verdict over the ways to call the program, with a note on the others."""
     found: dict[str, Judgement] = {}
@@ -70,7 +83,7 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
                     both = f"{call.description}, and {earlier.verdict.judged}, which are equal"
                     return earlier._replace(verdict=replace(earlier.verdict, judged=both))
         try:
-            judged = _judged(program, backend, policy, **given)
+            judged = _judge_call(program, call, backend, policy, **given)
         except LimitError:
             raise
         # For example, one of the user's callbacks has raised an exception.

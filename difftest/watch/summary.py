@@ -9,7 +9,7 @@ from typing import Any
 
 from ...ir import InputError
 from ...ir.outputs import write_output
-from ..report.markup import Content, document, listing, table, tag
+from ..report.markup import Content, document, table, tag
 from .verdicts import WORST_FIRST, WatchedProgram
 
 DEFAULT_FOLDER, PAGE = Path("hlocheck-watch"), "watch.html"
@@ -150,7 +150,7 @@ class JobSummary:
             "article",
             tag("h3", f"{first.program.name}: {first.verdict.verdict}"),
             tag("dl", pairs),
-            listing(str(first.verdict)),
+            tag("pre.wrapped", str(first.verdict)),
             tag("details", tag("summary", "Other variants"), tag("ul", others)) if others else None,
             id=f"program-{number}",
         )
@@ -180,13 +180,13 @@ class JobSummary:
             tag("p.note", tag("code", self.job), f": {self.ending}."),
             tag("div.totals", (tag("div", tag("b", f"{n:,}"), k) for k, n in totals.items())),
             None if self.programs else tag("p.alarm", NOTHING_SEEN),
-            [tag("h2", "Programs that did not pass"), *articles] if articles else None,
             tag("h2", "All programs"),
             tag(
                 "p.note",
                 "Variants are distinct programs of the same name, such as one function on several "
                 "shapes. The error is relative, and is measured against the reference.",
             ),
-            table([x.capitalize() for x in headings], self._page_rows()),
+            tag("div.scroll.tall", table([x.capitalize() for x in headings], self._page_rows())),
+            [tag("h2", "Programs that did not pass"), *articles] if articles else None,
         )
         write_output(self.page, page)

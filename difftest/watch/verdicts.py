@@ -30,6 +30,7 @@ from .spool import RecordedCall, RecordedProgram
 DEFAULT_SECONDS = 1800
 WORST_FIRST = ("fail", "inconclusive", "unsupported", "pass")
 _SHARE_OF_ONE_TASK = 0.2
+_FIRST_TRY_SECONDS = 20
 _CLOSE = 1e-4
 _PROGRAMS_PER_WORKER = 16
 _REDUCING_SECONDS = 30
@@ -44,6 +45,7 @@ class WatchedProgram:
     verdict: Verdict
     call: RecordedCall | None = None
     judged_calls: int = 0
+    is_slow: bool = False
     saved: SavedFailure | None = None
 
     @property
@@ -150,16 +152,21 @@ class _Session:
         finally:
             self.idle.put(worker)
 
-    def judge(self, watched: WatchedProgram, part: slice) -> None:
-        program, calls = watched.program, watched.program.calls[part]
+    def judge(self, watched: WatchedProgram, upto: int | None, is_last_try: bool = False) -> None:
+        """Judge the calls that are left before `upto`. Only the last try gets much time."""
+        program, calls = watched.program, watched.program.calls[watched.judged_calls : upto]
         is_settled = watched.call and watched.verdict.verdict in ("fail", "unsupported")
+        is_settled = is_settled or (watched.is_slow and not is_last_try)
         if not calls or is_settled or (patience := self.patience) <= 0:
             return
+        patience = patience if is_last_try else min(patience, _FIRST_TRY_SECONDS)
         try:
             verdicts = self.call(_judge_calls, program, calls, self.policy, patience=patience)
         except Exception as error:  # One program must not cost the verdicts on the others.
             is_late = isinstance(error, WorkerLostError) and error.failure == "hang"
-            if (is_late and watched.call) or self.deadline <= time.monotonic():
+            watched.is_slow |= is_late
+            may_stay = is_late and (watched.call or not is_last_try)
+            if may_stay or self.deadline <= time.monotonic():
                 return
             said = str(error) if isinstance(error, ir.HloError) else f"hlocheck failed: {error!r}"
             late = f"judging it took over {patience:.0f} s; allow more time"
@@ -215,8 +222,10 @@ def judge_programs(
     workers = [Worker() for _ in range(min(jobs, 1 + len(found) // _PROGRAMS_PER_WORKER))]
     session, pool = _Session(policy, out, seconds, workers), ThreadPoolExecutor(len(workers))
     phases = {
-        "judging first calls": partial(session.judge, part=slice(1)),
-        "judging later calls": partial(session.judge, part=slice(1, None)),
+        "judging first calls": partial(session.judge, upto=1),
+        "judging later calls": partial(session.judge, upto=None),
+        "judging slow first calls": partial(session.judge, upto=1, is_last_try=True),
+        "judging slow later calls": partial(session.judge, upto=None, is_last_try=True),
         "reducing failures": session.reduce,
     }
     try:
