@@ -23,9 +23,11 @@ from .sameness import ProgramPair
 from .shaking import WideRun
 from .widened import Inputs, WideProgram
 
+_MASKED = -1e8
 _MOST_VALUES = 100_000
 _LARGEST_SUMMARISED = 1 << 24
-_EQUAL = 1e-10
+_EQUAL = 1e-13, 1e-10
+"""The range of the tolerance for two values that are equal but for the rounding of f64."""
 
 
 class ProgramPlace(NamedTuple):
@@ -50,11 +52,13 @@ class _Computed:
     only_moves: bool
 
 
+@np.errstate(all="ignore")
 def _moments(x: Array) -> Array:
-    """The mean, the mean magnitude and the root mean square. A mask's huge values are clipped."""
+    """The mean, the mean magnitude and the root mean square. A mask's values count as zero."""
     if not x.size or x.size > _LARGEST_SUMMARISED:
         return np.full(3, np.nan)
-    values = np.clip(np.nan_to_num(as_f64(x), nan=-1e4), -1e4, 1e4)
+    values = np.nan_to_num(as_f64(x), posinf=0, neginf=0)
+    values = np.where(values < _MASKED, 0, values)
     return np.array([values.mean(), np.abs(values).mean(), np.sqrt(np.mean(values * values))])
 
 
@@ -91,7 +95,9 @@ def _history(program: WideProgram, changed: Inputs) -> tuple[list[_Computed], li
     return history.values, [history.by_identity.get(id(x)) for x in results]
 
 
-def _table(pair: ProgramPair, side: int) -> tuple[list[_Computed], list[Any], Array, Array]:
+def _table(
+    pair: ProgramPair, side: int, equal: float
+) -> tuple[list[_Computed], list[Any], Array, Array]:
     """A run's values, its results, their moments, and how far rounded constants move those."""
     program, fitted = pair.programs[side], pair.moved(side, pair.fit)
     values, results = _history(program, fitted)
@@ -106,7 +112,7 @@ def _table(pair: ProgramPair, side: int) -> tuple[list[_Computed], list[Any], Ar
         if changed and len(shaken := _history(program, changed)[0]) == len(values):
             moved = np.abs(np.array([x.moments for x in shaken]) - moments)
             room = np.fmax(room, 3 * moved.max(1))
-    return values, results, moments, room + _EQUAL * moments[:, 2]
+    return values, results, moments, room + equal * moments[:, 1]
 
 
 def _matched(moments: Array, room: Array, others: Array, their_room: Array) -> list[bool]:
@@ -139,9 +145,11 @@ def _place(module: Module, op: Instruction, trip: int) -> ProgramPlace:
     return ProgramPlace(op, source_of(module, op), trip)
 
 
-def first_difference(pair: ProgramPair, result: int) -> list[ProgramPlace | None]:
+def first_difference(pair: ProgramPair, result: int, error: float) -> list[ProgramPlace | None]:
     """In the candidate and in the plain program, on the way to the latter's result `result`."""
-    tables, places = [_table(pair, side) for side in (0, 1)], []
+    # A small difference moves the moments of the values on its way by even less.
+    equal = float(np.clip(1e-6 * error, *_EQUAL))
+    tables, places = [_table(pair, side, equal) for side in (0, 1)], []
     for side, n in enumerate((pair.order[result], result)):
         (values, results, *own), program = tables[side], pair.programs[side]
         if results[n] is None:

@@ -239,7 +239,9 @@ class Weighing:
             for n, x in enumerate(results)
         ]
         first = next(n for n, x in enumerate(same) if x.verdict == "fail")
-        places = first_difference(self._pair, first) if self._pair else [None, None]
+        places = (
+            first_difference(self._pair, first, same[first].error) if self._pair else [None, None]
+        )
         lines = [
             f"they are different functions: run in f64, they differ by {same[first].error:.2g}"
         ]

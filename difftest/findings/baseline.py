@@ -17,7 +17,7 @@ def baseline_file(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BaselineComparison:
     """The baseline's verdicts on the examples of one cause."""
 
     backend: str
@@ -93,6 +93,6 @@ class Baseline:
         unclear = ("error", "inconclusive", "unsupported")
         return {name: x == "pass" for name, x in self.verdicts.items() if x not in unclear}
 
-    def comparison(self, names: Iterable[str]) -> Comparison | None:
+    def comparison(self, names: Iterable[str]) -> BaselineComparison | None:
         verdicts = {name: self.verdicts[name] for name in names if name in self.verdicts}
-        return Comparison(self.backend, self.device, verdicts) if verdicts else None
+        return BaselineComparison(self.backend, self.device, verdicts) if verdicts else None

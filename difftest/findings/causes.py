@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...ir import Module, load
-from .baseline import Comparison
+from .baseline import BaselineComparison
 from .harm import Audience, harm, reach_of
 from .known import KnownFault, recognised
 from .records import Finding
@@ -62,7 +62,7 @@ class Cause:
     muted: bool = False
     title: str = ""
     """It is unique in the folder."""
-    comparison: Comparison | None = None
+    comparison: BaselineComparison | None = None
 
     @property
     def finding(self) -> Finding:

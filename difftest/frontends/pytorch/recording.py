@@ -85,6 +85,8 @@ def _refuse(message: str, *_: Any) -> Any:
 
 
 class OpRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, state: UserState) -> None:
         super().__init__()
         self.state, self.places = state, PlaceFinder(state.watch_module)
@@ -168,6 +170,11 @@ class OpRecorder(TorchDispatchMode):
         ]
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            if op.name() != "cond":
+                self.refuse(f"the op {op.name()} cannot be exported")
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
         with torch._C.DisableTorchFunction():
             result = self._run(op, args, kwargs or {})
             for x in _tensors(result):

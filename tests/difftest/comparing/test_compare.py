@@ -167,6 +167,15 @@ def test_the_first_difference_is_found_by_its_values():
     assert "in iteration 2 of its loop" in verdict.message
 
 
+def test_large_values_do_not_match_by_accident():
+    def deep(x, epsilon):
+        return norm(300 * jnp.sin(norm(x, epsilon)) * x)
+
+    verdict = compare(partial(deep, epsilon=1e-3), partial(deep, epsilon=1e-5), *ROWS)
+    assert verdict.source.startswith(line_of(norm, "epsilon)"))
+    assert verdict.plain_source.startswith(line_of(norm, "epsilon)"))
+
+
 def test_a_loss_of_accuracy_is_told_from_another_function():
     verdict = compare(one_pass_norm, norm, *normal(F32, (32, 64), mean=1000))
     assert verdict.same_function

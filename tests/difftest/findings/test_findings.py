@@ -15,7 +15,7 @@ from hlocheck import corpus, ir
 from hlocheck.difftest.backends import ReferenceBackend
 from hlocheck.difftest.campaign import open_campaign
 from hlocheck.difftest.cli import main
-from hlocheck.difftest.findings.baseline import Comparison
+from hlocheck.difftest.findings.baseline import BaselineComparison
 from hlocheck.difftest.findings.causes import grouped
 from hlocheck.difftest.findings.known import known_faults, measured, recognised
 from hlocheck.difftest.findings.markdown import write_lone_bug_report
@@ -265,7 +265,7 @@ def test_a_fault_of_the_corpus_is_known_on_the_versions_that_have_it(text, facts
 def test_a_regression_is_no_fault_that_the_baseline_has_too():
     (cause,) = grouped([found(POWER_OF.format("s32"), device=NEW)])
     for verdict, is_known in [("wrong result", True), ("pass", False)]:
-        cause.comparison = Comparison("xla", OLD, {cause.finding.name: verdict})
+        cause.comparison = BaselineComparison("xla", OLD, {cause.finding.name: verdict})
         assert bool(cause.known) == is_known
 
 

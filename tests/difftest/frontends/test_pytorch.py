@@ -59,6 +59,7 @@ OPS = {
     "factories": (lambda x: x * torch.arange(8) + torch.linspace(0, 1, 8) + torch.tensor([1.5]) + torch.eye(6, 8), X),
     "complex": (lambda x: (torch.fft.irfft(torch.fft.rfft(x, norm="ortho").conj()), torch.view_as_real(torch.polar(x.abs(), x))), X),
     "algebra": (lambda x: (torch.linalg.cholesky(x @ x.T), torch.linalg.solve(x @ x.T, x)), X),
+    "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), X),
     "views": (through_views, X, IDS),
     "attention": (attention, HEADS),
     "batch norm": (nn.Sequential(nn.BatchNorm2d(4).eval(), nn.ReLU(True), nn.BatchNorm2d(4), nn.InstanceNorm2d(4)), IMAGE),
