@@ -57,7 +57,7 @@ def require_few_instructions(module: Module) -> None:
     current_limits().require(
         "max_instructions",
         demands(module.entry).instructions,
-        f"with its calls written out, {module.name} has {{}} instructions",
+        f"with its calls inlined, {module.name} has {{}} instructions",
         module.location,
     )
 

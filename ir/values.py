@@ -39,7 +39,7 @@ def require_executable(module: Module) -> None:
         if is_packed and (
             op.opcode == "convolution" or any(s.sparsity[0] > 1 for s in op.attr("sparsity_config"))
         ):
-            message = f"%{op.name}: scaled or sparse convolutions, and sparsity but 1:m, do not run"
+            message = f"%{op.name}: only 1:m sparsity runs, and no scaled or sparse convolution"
             raise UnsupportedError(message, op.location)
 
 

@@ -148,7 +148,7 @@ class Advice:
     @property
     def headline(self) -> str:
         if not self.keep:
-            return f"no instruction in a wider type lessens the error of {self.before:.2g}"
+            return f"no instruction in a wider type reduces the error of {self.before:.2g}"
         types = " and ".join(dict.fromkeys(x.type for x in self.keep))
         these = (
             "this instruction" if len(self.keep) == 1 else f"these {len(self.keep)} instructions"

@@ -41,7 +41,7 @@ class Findings(NamedTuple):
                 "so the rest of the error comes from how it was compiled"
             )
         if self.first_nonfinite:
-            return "a run in f64 is not finite either, so a wider type is no cure"
+            return "a run in f64 is not finite either, so a wider type would not help"
         return f"every error is under the target of {self.target:.2g}"
 
     @property

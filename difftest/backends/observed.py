@@ -44,7 +44,9 @@ class ObservedBackend:
 
     def _real(self) -> Any:
         if self.copies is None:
-            raise UnsupportedError("no backend is at hand to run a changed module or other inputs")
+            raise UnsupportedError(
+                "no backend is available to run a changed module or other inputs"
+            )
         return self.copies
 
     def _copied(self, run: Callable[[Any], list[Any]]) -> list[Any]:
@@ -70,7 +72,7 @@ class ObservedBackend:
 
     def without(self, passes: Sequence[str]) -> Backend:
         if not isinstance(self.copies, HasPasses):
-            raise UnsupportedError("no backend is at hand that can leave out a pass")
+            raise UnsupportedError("no available backend can leave out a pass")
         return self.copies.without(passes)
 
 

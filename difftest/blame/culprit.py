@@ -21,7 +21,7 @@ from .hiding import hiding_passes
 from .kernels import wrong_kernel
 
 _ONLY_TOGETHER = (
-    "no instruction is wrong when each result is kept apart, so suspect a rewrite, fusion or "
+    "no instruction is wrong when every value is returned, so suspect a rewrite, fusion or "
     "buffer reuse"
 )
 

@@ -109,7 +109,7 @@ def _remarks(names: Sequence[str], judged: _Judged) -> Iterator[str]:
             "every step is right; the module amplifies rounding, or leaves a choice"
         )
     if zeros:
-        yield f"{listed(zeros)}: all zero on these inputs, which says little of what computes it"
+        yield f"{listed(zeros)}: all zero on these inputs, which says little about its code"
 
 
 def _allowances(run: Observation, verdict: Verdict) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ _COMMANDS = {
     "passes": "Name the first pass that changes a module's meaning.",
     "reduce": "Shrink a failing module to a minimal reproducer.",
     "fuzz": "Check a backend on generated modules.",
-    "report": "Sum up a folder of findings, and write its HTML report.",
+    "report": "Summarise a folder of findings, and write its HTML report.",
     "corpus": "Run folders of cases on a backend.",
     "compile": "Show the GPU compiler's plan.",
     "partition": "Turn a sharded module into a per-device one.",

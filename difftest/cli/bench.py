@@ -109,7 +109,7 @@ def _print_counters(rows: list[dict[str, Any]]) -> None:
     def ratio(counts: dict[str, Any], name: str) -> str:
         return f"{counts[f'modelled_{name}'] / counts[name]:.2f}" if counts[name] else "-"
 
-    click.echo("\nOn the simulator. The last two columns are the cost model's over its count.")
+    click.echo("\nOn the simulator. The last two columns are modelled over counted bytes.")
     print_table(
         [
             "workload",
@@ -196,7 +196,7 @@ def _print_times(rows: list[dict[str, Any]], device: str) -> None:
 @click.command()
 @click.argument("workloads", nargs=-1, metavar="[FILE|NAME]...")
 @click.option(
-    "--arch", metavar="sm_90", help="The target.  [default: this machine's GPU, or sm_90]"
+    "--arch", metavar="sm_90", help="The GPU architecture.  [default: this machine's GPU, or sm_90]"
 )
 @click.option(
     "--xla-plans",
@@ -204,7 +204,10 @@ def _print_times(rows: list[dict[str, Any]], device: str) -> None:
     help="XLA:GPU's plans.  [default: xla_gpu_plans.json beside each file]",
 )
 @click.option(
-    "--resize", metavar="OLD=NEW[,…]", callback=_sizes, help="Smaller sizes, for the simulator."
+    "--resize",
+    metavar="OLD=NEW[,…]",
+    callback=_sizes,
+    help="Replace sizes with smaller ones, for the simulator.",
 )
 @click.option(
     "--simulate/--no-simulate",
@@ -214,7 +217,7 @@ def _print_times(rows: list[dict[str, Any]], device: str) -> None:
 @click.option(
     "--kernels/--no-kernels",
     default=None,
-    help="Set the kernels beside XLA:GPU's, with the `bench` extra.  [default: as --simulate]",
+    help="Compare the kernels with XLA:GPU's, with the `bench` extra.  [default: as --simulate]",
 )
 @settings_option
 @limit_options
@@ -271,7 +274,7 @@ def bench(
     if runs:
         _print_executed(runs)
     for reason in dict.fromkeys(row["not_compared"] for row in rows if "not_compared" in row):
-        click.echo(f"Some kernels were not set beside XLA:GPU's: {reason}")
+        click.echo(f"Some kernels were not compared with XLA:GPU's: {reason}")
     if timed := [row for row in rows if "correct" in row]:
         _print_times(timed, device.name)
     click.echo()

@@ -67,14 +67,14 @@ html_option = click.option(
     "--html",
     metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Write a page on where NaNs arise and accuracy is lost.",
+    help="Write an HTML page that shows where NaNs arise and accuracy is lost.",
 )
 jobs_option = click.option(
     "--jobs",
     "-j",
     type=click.IntRange(1),
     default=_cores,
-    help="Worker processes.  [default: one per core]",
+    help="The number of worker processes.  [default: one per core]",
 )
 settings_option = click.option(
     "--option",
@@ -94,7 +94,7 @@ def backend_options(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="NAME",
         default="gpu",
         show_default=True,
-        help="gpu, ref, xla, xla-gpu, iree, pjrt, command, or package.module:name.",
+        help="What to check: gpu, ref, xla, xla-gpu, iree, pjrt, command or package.module:name.",
     )
     return backend(settings_option(command))
 
@@ -107,11 +107,15 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--devices",
             type=click.IntRange(1),
-            help="Devices to make inputs for.  [default: as the module says]",
+            help="How many devices to make up inputs for.  [default: as the module says]",
         ),
-        click.option("--seed", type=click.IntRange(0), default=0, help="For made-up inputs."),
         click.option(
-            "--inputs", metavar="X.npz", help="The arguments; or A.npy,B.npy.  [default: made up]"
+            "--seed", type=click.IntRange(0), default=0, help="The seed for made-up inputs."
+        ),
+        click.option(
+            "--inputs",
+            metavar="X.npz",
+            help="The module's arguments, as one file or as A.npy,B.npy.  [default: made up]",
         ),
     ):
         command = option(command)
@@ -121,7 +125,7 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def policy_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options for judging, which the command's function receives as one `policy`."""
 
-    @click.option("--strict", is_flag=True, help="Demand rounding after every op.")
+    @click.option("--strict", is_flag=True, help="Require every op to round its result.")
     @click.option("--rtol", type=float, help="Judge by this relative tolerance alone.")
     @click.option("--atol", type=float, help="Judge by this absolute tolerance alone.")
     @click.option(

@@ -34,7 +34,7 @@ def _print_explanation(explanation: dict[str, Any]) -> None:
 @click.command()
 @click.argument("file")
 @click.option(
-    "--arch", metavar="sm_90", help="The target.  [default: this machine's GPU, or sm_90]"
+    "--arch", metavar="sm_90", help="The GPU architecture.  [default: this machine's GPU, or sm_90]"
 )
 @click.option(
     "--dump",

@@ -92,7 +92,7 @@ def _print(result: Conformance, by_opcode: bool) -> None:
     multiple=True,
     default=["gpu"],
     metavar="'NAME [OPTION=VALUE …]'",
-    help="Give it again for each further backend or version.  [default: gpu]",
+    help="The backend to check. Repeat it to compare backends or versions.  [default: gpu]",
 )
 @settings_option
 @click.option(
@@ -101,22 +101,26 @@ def _print(result: Conformance, by_opcode: bool) -> None:
     "patterns",
     multiple=True,
     metavar="GLOB",
-    help="Only cases whose names hold this.",
+    help="Run only the cases whose names contain this.",
 )
-@click.option("--exclude", multiple=True, metavar="GLOB", help="No cases whose names hold this.")
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="Skip the cases whose names contain this."
+)
 @click.option(
     "--ops",
     multiple=True,
     callback=comma_separated,
     metavar="OP[,OP…]",
-    help="Only cases that use one of these.",
+    help="Run only the cases that use one of these opcodes.",
 )
 @click.option(
     "--expected-failures",
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
-    help="A file of case names or globs, one a line.",
+    help="A file that lists the cases which should fail, with a name or a glob on each line.",
 )
-@click.option("--strict", is_flag=True, help="Fail a case that is only close.")
+@click.option(
+    "--strict", is_flag=True, help="Fail a case that misses its check, even if only by rounding."
+)
 @click.option("--by-opcode", is_flag=True, help="Also print a table by opcode.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
 @click.option(
@@ -130,7 +134,7 @@ def _print(result: Conformance, by_opcode: bool) -> None:
     default=600,
     show_default=True,
     metavar="SECONDS",
-    help="A case that takes longer fails.",
+    help="Fail a case that takes longer than this.",
 )
 @jobs_option
 @json_option
@@ -181,7 +185,7 @@ def corpus(
                 outcomes.append(runner.as_reported(outcome, known, strict))
                 update(len(outcomes), f"{text}: {len(outcomes):,} of {len(cases):,} cases")
         if not outcomes:
-            raise InputError("no case was found that fits")
+            raise InputError("no case matches these options")
         results.append(Conformance(text, device, outcomes))
         if not as_json:
             _print(results[-1], by_opcode)

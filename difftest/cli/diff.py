@@ -168,12 +168,12 @@ class _Diff:
     "--against",
     "original",
     metavar="B.hlo",
-    help="Hold the results to this module's, such as the same before a pass or partitioning.",
+    help="Require a result that this module could give. It is usually FILE before a pass.",
 )
 @click.option(
     "--outputs",
     metavar="Y.npz",
-    help="Judge this result, which was computed elsewhere from --inputs; or A.npy,B.npy.",
+    help="Judge a result that was computed elsewhere from --inputs: one file, or A.npy,B.npy.",
 )
 @click.option(
     "--profile",

@@ -100,22 +100,24 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     "--examples",
     "-n",
     type=click.IntRange(1),
-    help=f"Modules to check.  [default: {_DEFAULT_EXAMPLES}, unless --time is given]",
+    help=f"How many modules to check.  [default: {_DEFAULT_EXAMPLES}, unless --time is given]",
 )
 @click.option(
     "--time",
     "seconds",
     type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
-    help="Start no module after this long.",
+    help="Stop starting new modules after this long.",
 )
-@click.option("--seed", type=click.IntRange(0), help="Repeat a campaign.  [default: random]")
+@click.option(
+    "--seed", type=click.IntRange(0), help="The seed, which repeats a campaign.  [default: random]"
+)
 @click.option(
     "--devices",
     multiple=True,
     callback=_device_counts,
     metavar="N[,N…]",
-    help="Generate replicated modules.",
+    help="Generate per-device programs, with collectives, for these numbers of devices.",
 )
 @click.option(
     "--sharded", is_flag=True, help="Generate global modules with shardings over --devices instead."
@@ -125,16 +127,18 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     multiple=True,
     callback=comma_separated,
     metavar="OP[,OP…]",
-    help="Keep to these opcodes.",
+    help="Generate only these opcodes and motifs.",
 )
 @click.option(
     "--types",
     multiple=True,
     callback=comma_separated,
     metavar="T[,T…]",
-    help="Keep to these element types.",
+    help="Generate only these element types.",
 )
-@click.option("--max-elements", type=click.IntRange(1), help="Generate no larger array.")
+@click.option(
+    "--max-elements", type=click.IntRange(1), help="The most elements in a generated array."
+)
 @click.option(
     "--rare",
     type=click.FloatRange(0, 1),
@@ -161,14 +165,14 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
 @click.option(
     "--resume",
     is_flag=True,
-    help="Go on with the folder's latest campaign, to its own limits or to new ones.",
+    help="Continue the folder's latest campaign, up to its own limits or to new ones.",
 )
 @mute_option
 @baseline_option
 @click.option(
     "--refusals/--no-refusals",
     default=None,
-    help="Take a refusal for a finding.  [default: on, except for other projects' compilers]",
+    help="Report each module that the backend refuses.  [default: off for outside compilers]",
 )
 @click.option(
     "--timeout",
@@ -176,7 +180,7 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     default=120,
     show_default=True,
     metavar="SECONDS",
-    help="A module that takes longer has hung. For xla and iree, use -O timeout=SECONDS.",
+    help="Count a module as a hang after this long. For xla and iree, use -O timeout=SECONDS.",
 )
 @click.option(
     "--reduce-time",
@@ -185,7 +189,7 @@ def _resumed(settings: Settings) -> tuple[Settings, tuple[int | None, float | No
     default=60,
     show_default=True,
     metavar="SECONDS",
-    help="The most that one reduction may take.",
+    help="The most time that one reduction may take.",
 )
 @limit_options
 @json_option

@@ -10,14 +10,14 @@ import click
 from ...ir.limiting import read_amount
 
 _HELP = {
-    "max-file-bytes": "Of one file, once decompressed.",
-    "max-nesting": "Of tuples, and of calls.",
-    "max-instructions": "With every call written out.",
-    "max-array-bytes": "Of the arrays that a run on the host needs at one time.",
-    "max-devices": "Of one run.",
-    "max-loop-trips": "Of one loop.",
-    "max-loop-seconds": "Of one loop whose trips cannot be counted ahead.",
-    "max-simulated-work": "Of one run on the simulator, in instructions times threads.",
+    "max-file-bytes": "The largest file that is read, once decompressed.",
+    "max-nesting": "The deepest nesting of tuples, and of calls.",
+    "max-instructions": "The most instructions, counted as if every call were inlined.",
+    "max-array-bytes": "The most memory for the arrays that a run on the host needs at one time.",
+    "max-devices": "The most devices in one run.",
+    "max-loop-trips": "The most trips of one loop.",
+    "max-loop-seconds": "The most CPU time in one loop whose trip count is not known in advance.",
+    "max-simulated-work": "The most instructions times threads in one run on the simulator.",
 }
 
 

@@ -20,7 +20,10 @@ from .progress import activity
 @click.argument("file")
 @input_options
 @click.option(
-    "--backend", "-b", metavar="NAME", help="Study what this computes.  [default: the reference]"
+    "--backend",
+    "-b",
+    metavar="NAME",
+    help="Study the result that this backend computes.  [default: the reference]",
 )
 @settings_option
 @click.option(

@@ -71,7 +71,7 @@ def _of_folder(
 
     for name, stages in chosen.items():
         if len(stages) == 1:
-            reason = "there is only one file of it; dump with --xla_dump_hlo_pass_re=.*"
+            reason = "the dump has only one file for it; dump with --xla_dump_hlo_pass_re=.*"
             yield PassVerdict(name, "inconclusive", reason)
             continue
         with activity(name) as say, listening(say):
@@ -86,10 +86,15 @@ def _of_folder(
 @click.command()
 @click.argument("path", metavar="DUMP_FOLDER|FILE")
 @click.option(
-    "--backend", "-b", metavar="NAME", help="Have this compile FILE: xla, xla-gpu or gpu."
+    "--backend",
+    "-b",
+    metavar="NAME",
+    help="Compile FILE with xla, xla-gpu or gpu, and search its passes.",
 )
 @settings_option
-@click.option("--module", "only", metavar="TEXT", help="Only the modules whose names have this.")
+@click.option(
+    "--module", "only", metavar="TEXT", help="Search only the modules whose names contain this."
+)
 @input_options
 @limit_options
 @json_option
@@ -108,7 +113,7 @@ def passes(
     """
     made_up = {"seed": given["seed"], "devices": given["devices"]}
     if backend and only:
-        raise InputError("--module chooses from a dump; for one of a file's, write FILE#name")
+        raise InputError("--module chooses from a dump; to choose from a file, write FILE#name")
     if backend:
         executor = get_backend(backend, **options)
         with activity(path) as say, listening(say):

@@ -115,7 +115,7 @@ def _by_backend(
     "--test",
     "command",
     metavar="COMMAND",
-    help="Keep to this command's exit status instead. {} is the module, {inputs} its arrays.",
+    help="Let this command decide what fails. {} is the module's path, and {inputs} its arrays'.",
 )
 @click.option(
     "--timeout",
@@ -130,14 +130,14 @@ def _by_backend(
     default=100,
     show_default=True,
     metavar="SECONDS",
-    help="Try no further edit after this long.",
+    help="Stop trying edits after this long.",
 )
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     default="findings",
     show_default=True,
-    help="Where the case and the script go.",
+    help="The folder for the reduced case, its script and its bug report.",
 )
 @limit_options
 @json_option

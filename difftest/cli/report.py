@@ -104,7 +104,7 @@ def status_of(report: Report) -> Status:
 @click.option(
     "--html",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Where the page goes.  [default: FOLDER/report.html]",
+    help="Where to write the page.  [default: FOLDER/report.html]",
 )
 @json_option
 def report(

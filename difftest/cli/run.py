@@ -31,7 +31,7 @@ from .loading import module_and_inputs
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="X.npz",
-    help="Save the arguments and the results.",
+    help="Save the arguments and the results in this file.",
 )
 @click.option(
     "--profile",

@@ -77,7 +77,7 @@ def _run_job(words: Sequence[str], variables: Mapping[str, str], to_stderr: bool
     metavar="BYTES",
     default="1G",
     show_default=True,
-    help="The most that the recorded calls may take.",
+    help="The most disk space that the recorded calls may take.",
 )
 @click.option(
     "--time",

@@ -12,7 +12,9 @@ from ...ir.values import checked_value, flatten
 def call_back(op: Instruction, *buffers: NDArray[np.uint8]) -> list[Any]:
     """The function of a `HostCall`, once it has `op`. The runner adds that to each error."""
     if op.attr("callback") is None:  # Not refused sooner: it may be in a branch that is not taken.
-        raise UnsupportedError("it calls Python, which no file holds: give the function itself")
+        raise UnsupportedError(
+            "it calls Python, which a file cannot hold; give the function itself"
+        )
     given = iter(buffers)
     operands = [
         next(given).view(s.type.dtype).reshape(s.dims) if s.is_array else np.zeros(0, bool)

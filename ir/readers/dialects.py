@@ -76,7 +76,9 @@ def inline_resources(ir: Any, module: Any, file: str) -> None:
             op.attributes["value"] = _dense(ir, blobs[name], op.result.type)
         except (ir.MLIRError, ValueError):
             size = len(blobs[name]) // 2
-            message = f"in {file}, resource {name} has {size} bytes, which is no {op.result.type}"
+            message = (
+                f"in {file}, resource {name} has {size} bytes, which does not fit {op.result.type}"
+            )
             raise ParseError(message) from None
 
 

@@ -59,7 +59,7 @@ def _synchronous(b: Builder, start: Instruction, shape: Shape) -> Instruction:
     if start.opcode == "async-start":
         return b.inline(start.attr("calls"), start.operands)
     if not start.opcode.endswith("-start"):
-        raise _refusal(start, "it carries an op in flight")
+        raise _refusal(start, "it carries an unfinished asynchronous op")
     return _respelled(b, replace(start, opcode=start.opcode.removesuffix("-start"), shape=shape))
 
 

@@ -61,7 +61,7 @@ def _custom_call(run: Interpreter, op: Instruction, *operands: Any) -> Any:
     if function is None:
         message = f"%{op.name}: unknown custom call {target!r}; see ref.register_custom_call"
         if is_python_callback(op):
-            message = f"%{op.name} calls Python, which no file holds: give the function itself"
+            message = f"%{op.name} calls Python, which a file cannot hold; give the function itself"
         raise UnsupportedError(message, op.location)
     try:
         return checked_value(function(op, *operands), op.shape, "its result")

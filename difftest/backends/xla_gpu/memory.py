@@ -20,7 +20,7 @@ _ALIGNMENT = 256
 def _packed_bits(shape: Shape) -> int:
     details = shape.layout.details if shape.layout else ""
     if re.sub(r"[ES]\(\d+\)", "", details):
-        raise UnsupportedError(f"the simulator has no arrays that lie as {shape.text()}")
+        raise UnsupportedError(f"the simulator cannot lay out an array as {shape.text()}")
     found = re.search(r"E\((\d+)\)", details)
     return int(found[1]) if found and int(found[1]) < 8 else 0
 
