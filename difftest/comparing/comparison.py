@@ -20,7 +20,7 @@ from ..bounds import Profile
 from ..bounds.profile import profile_named
 from ..evidence.compare import Mismatch
 from ..evidence.policy import Policy
-from ..evidence.running import run_backend
+from ..evidence.running import NoResult, run_backend
 from ..frontends.table import framework_of_function
 from ..frontends.trees import leaves_by_path
 from ..judging import judge
@@ -45,6 +45,8 @@ class ComparisonSettings:
     """What the candidate's device may do with floating point, where that is not known."""
     grad: bool = False
     seed: int = 0
+    untraced: str = ""
+    """Why the candidate can have no trace, if that is known beforehand."""
     other_calls: Callable[[], Iterable[None]] = tuple
     """Yields once for each other way in which the candidate may run, having set that way up."""
     hidden_type: Callable[[], ElementType | None] = lambda: None
@@ -163,9 +165,10 @@ def _runs(
         )
         for n in repeats:
             blank = replace(_blank(side, backend), runs=n + 1)
-            found: Any = run_backend(backend, program.module, [program.args], blank)
-            if isinstance(found, Comparison):
-                yield found, None, None
+            found = run_backend(backend, program.module, [program.args])
+            if isinstance(found, NoResult):
+                outcome = "fail" if found.failure else "unsupported"
+                yield replace(blank, verdict=outcome, **vars(found)), None, None
             else:
                 arrays = [np.asarray(x) for x in flatten(found[0]) if x is not None]
                 yield blank, arrays, own_judge if runs_module else None
@@ -181,6 +184,7 @@ def _weighed(
     candidate: ComparedSide, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
     order = matching_order(candidate.names, plain.names) or []
+    candidate = replace(candidate, untraced=settings.untraced or candidate.untraced)
     weighing = Weighing(
         candidate, plain, order, given, _profile(candidate, settings), settings.hidden_type()
     )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import HloError
+from ...ir.library.kernels import KERNEL_TARGETS
 from ...ir.ops.external import is_python_callback
 from ...ir.types import BF16, F16, F32, F64, ElementType, element_type
 from ...ref.numerics import Array, convert, type_of
@@ -84,6 +85,8 @@ class Weighing:
         for program, other in (own, theirs), (theirs, own):
             if program:
                 program.refine([*arrays, *(other.inputs.values() if other else ())])
+        ops = candidate.program.module.entry.walk() if candidate.program else ()
+        self._has_kernel = any(x.attr("custom_call_target") in KERNEL_TARGETS for x in ops)
         self._own = own and TracedValues(own)
         self._pair = ProgramPair(own, theirs, order) if own and theirs else None
         self.values: ExactValues = TracedValues(theirs) if theirs else CalledValues(plain)
@@ -287,7 +290,9 @@ class Weighing:
 
         def weigh(n: int) -> Nearness:
             lost = self._stability(results[n], n, types[self.order[n]])
-            return lost or _worse(near[n], same[n])
+            # A kernel chooses its own accumulators, so its narrow sums are not the user's formula.
+            plainly = self._as_opaque(results[n], n) if self._has_kernel else None
+            return _worse(lost or _worse(near[n], same[n]), plainly)
 
         findings = [self._with_nonfinite(n, x, partial(weigh, n)) for n, x in enumerate(results)]
         is_same = all(x.verdict == "pass" for x in same)

@@ -14,6 +14,7 @@ from jax._src.interpreters import pxla
 from ...ir import HloError, InputError, Module, UnsupportedError
 from ...ir.readers import jax_tracer
 from ...ir.readers.jax_bridge import from_compiled, from_lowered, from_lowering
+from ...ir.readers.pallas import describing_device, kernel_primitives
 from ...ir.values import array_leaves
 from .jax_calls import JaxCaller, host_array
 from .jax_runtime import compile_options, describe, physical, profile_name
@@ -28,6 +29,14 @@ _ONLY_OPTIMISED = (
     "JAX has discarded the program that this function was compiled from, so the result is held to "
     "the optimised module and XLA's HLO passes are not checked; to check them too, pass the jitted "
     "or the lowered function"
+)
+_KERNEL_ON_CPU = (
+    'a Pallas kernel cannot be called on a CPU; give backend="xla-gpu" to compile and simulate '
+    'one for a GPU, or backend="ref" to run its interpreted form'
+)
+_INTERPRETED = (
+    "each Pallas kernel stands here as its interpreted form, which says nothing of its "
+    "synchronisation or its compiler"
 )
 
 
@@ -126,8 +135,24 @@ def _compiling(lowered: Any) -> Callable[..., Any]:
 def _load_function(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
 ) -> TracedProgram:
-    found = jax_tracer.trace(function, args, kwargs)
-    lowered = jax_tracer.lower(found.traced, platform)
+    with describing_device(platform):
+        found = jax_tracer.trace(function, args, kwargs)
+    program = _load_traced(function, args, kwargs, found, jax_tracer.lower(found.traced, platform))
+    if (platform or jax.default_backend()) != "cpu" or not kernel_primitives(
+        found.traced.jaxpr.jaxpr
+    ):
+        return program
+
+    def refuse(_: Any) -> Any:
+        raise UnsupportedError(_KERNEL_ON_CPU)
+
+    call = replace(program.calls[0], run=refuse, is_one_compilation=False)
+    return replace(program, calls=[call], notes=[_INTERPRETED])
+
+
+def _load_traced(
+    function: Any, args: Sequence[Any], kwargs: Any, found: jax_tracer.JaxTrace, lowered: Any
+) -> TracedProgram:
     module, lowering = from_lowered(lowered, jax_tracer.name_of(function)), lowered._lowering
     signature = _Signature(
         module, found.leaves, found.arguments_with, lowered, lowering.compile_args

@@ -65,7 +65,12 @@ def _on_values(
 
     found = Comparison("unsupported", "triton", "")
     try:
-        own = replace(settings, other_calls=configurations, hidden_type=hidden_type)
+        own = replace(
+            settings,
+            untraced="it launches kernels",
+            other_calls=configurations,
+            hidden_type=hidden_type,
+        )
         with card.mode.reading_results():
             found = compared(candidate, plain, given, own)
     except HloError:

@@ -125,7 +125,7 @@ class FaultWording:
                 f", and {size} is not a multiple of {name}={value}"
                 for name, value in self._launch.settings.items()
                 if name.isupper() and type(value) is int and value > 1 and not value & value - 1
-                for size in facts.shape
+                for size in reversed(facts.shape)
                 if size % value
             )
             yield f"the access has no mask{next(uneven, '')}"

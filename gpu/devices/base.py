@@ -34,6 +34,8 @@ class Binary:
     log: str = ""
     other_cubins: Mapping[str, bytes] = field(default_factory=dict)
     """By architecture, where a run has GPUs of several."""
+    is_hand_written: bool = False
+    """The simulator then excuses no read outside a buffer."""
 
     @cached_property
     def kernels(self) -> list[str]:
@@ -71,10 +73,12 @@ class TiledTensor(Generic[Memory]):
     box: tuple[int, ...]
     swizzle: int = 0
     """Its span in bytes."""
+    element_type: str | None = None
+    """A PTX type such as `f32`, which only a copy that reduces needs."""
 
 
-Argument = Span | np.generic | tuple[Span, ...] | TiledTensor[Span]
-"""A pointer, a value, a pointer to a table of pointers, or a tensor map."""
+Argument = Span | np.generic | tuple[Span | TiledTensor[Span], ...] | TiledTensor[Span]
+"""A pointer, a value, a pointer to a table of pointers, or one or several tensor maps."""
 
 
 Graph = Callable[[], None]

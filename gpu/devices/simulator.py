@@ -30,6 +30,7 @@ class KernelFault(ExecutionError):
 
     kernel = ""
     place: sim.PtxPlace | None = None
+    touches: tuple[sim.Touch, ...] = ()
 
 
 def _pointer(span: Span) -> sim.Pointer:
@@ -38,16 +39,20 @@ def _pointer(span: Span) -> sim.Pointer:
 
 def _kernel_argument(argument: Argument) -> Any:
     if isinstance(argument, tuple):
-        return sim.PointerTable(tuple(map(_pointer, argument)))
+        items = tuple(map(_kernel_argument, argument))
+        return items if items and isinstance(items[0], sim.TensorMap) else sim.PointerTable(items)
     if isinstance(argument, TiledTensor):
         geometry = argument.element_size, argument.dims, argument.strides, argument.box
-        return sim.TensorMap(_pointer(argument.memory), *geometry, argument.swizzle)
+        return sim.TensorMap(
+            _pointer(argument.memory), *geometry, argument.swizzle, argument.element_type
+        )
     return _pointer(argument) if isinstance(argument, Span) else argument
 
 
 def _fault(error: sim.SanitizerError, kernel: str) -> KernelFault:
     fault = KernelFault(str(error))
     fault.failure, fault.kernel, fault.place = error.check, kernel, error.place
+    fault.touches = error.touches
     return fault
 
 
@@ -174,6 +179,7 @@ class Simulator(Device):
                 profile=measure,
                 variables=self._variables.setdefault(binary, {}),
                 discarded=(lambda error: tell(_fault(error, name))) if tell else None,
+                is_hand_written=binary.is_hand_written,
                 approximation_seed=self.approximation_seed,
                 **peers,
             )

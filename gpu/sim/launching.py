@@ -40,7 +40,7 @@ MAX_STEPS = 50_000_000
 _SHARED_KIB = {60: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
 """The most shared memory that a block can opt in to, from each compute capability on."""
 
-Argument = Pointer | PointerTable | TensorMap | np.generic | bytes
+Argument = Pointer | PointerTable | TensorMap | tuple[TensorMap, ...] | np.generic | bytes
 _Listener = Callable[[SanitizerError], None]
 
 
@@ -83,6 +83,9 @@ def _bind(
         name = names[n] if n < len(names) else f"argument {n}"
         if isinstance(argument, TensorMap):
             argument = argument.encoded(place(argument.pointer, name))
+        elif isinstance(argument, tuple):
+            maps = enumerate(argument)
+            argument = b"".join(x.encoded(place(x.pointer, f"map {k} of {name}")) for k, x in maps)
         elif isinstance(argument, Pointer | PointerTable):
             argument = np.uint64(address(argument, name))
         value = argument.tobytes() if isinstance(argument, np.generic) else argument

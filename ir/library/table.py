@@ -11,6 +11,7 @@ from ..fields import read_fields, unquoted
 from ..module import Computation, Instruction, Module
 from ..registry import registrar
 from ..rewrite import rewrite_module
+from .kernels import KERNEL_TARGETS, kernel_definition
 from .terms import Term
 
 Define = Callable[..., Sequence[Term]]
@@ -51,6 +52,8 @@ def float_results(op: Instruction) -> int:
 
 def definition(op: Instruction) -> Computation | None:
     """What a custom call computes from its operands, if that is known here."""
+    if op.attr("custom_call_target") in KERNEL_TARGETS:
+        return kernel_definition(op)
     return _built(op) if op.attr("custom_call_target") in DEFINITIONS else None
 
 
@@ -85,5 +88,6 @@ def with_definitions(module: Module) -> Module:
         notes = {k: v for k, v in op.attributes.items() if k in ("metadata", "sharding")}
         return b.op("call", *op.operands, shape=op.shape, to_apply=callee, **notes)
 
-    has_any = any(op.attr("custom_call_target") in DEFINITIONS for op in module.entry.walk())
+    targets = KERNEL_TARGETS.union(DEFINITIONS)
+    has_any = any(op.attr("custom_call_target") in targets for op in module.entry.walk())
     return rewrite_module(module, called) if has_any else module

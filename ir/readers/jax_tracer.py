@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..module import Module
 from .jax_bridge import from_lowered
 from .mlir import imported
+from .pallas import describing_device, lowering_options
 
 _NEEDS_A_DEVICE = "is different from the lowering platform"
 """JAX says this when it lowers a Python callback for a platform that the machine lacks."""
@@ -168,9 +169,12 @@ def was_traced(file: str) -> bool:
 def lower(traced: Any, platform: str | None = None) -> Any:
     """Lower for a platform such as `cuda`, or by default for the device that a call would use."""
     _note_files(traced.jaxpr.jaxpr, set())
-    with _showing_jax_frames():
+    options = lowering_options(traced.jaxpr.jaxpr)
+    with _showing_jax_frames(), describing_device(platform):
         try:
-            return traced.lower(lowering_platforms=(platform,) if platform else None)
+            return traced.lower(
+                lowering_platforms=(str(platform),) if platform else None, **options
+            )
         except ValueError as error:
             if _NEEDS_A_DEVICE not in str(error):
                 raise

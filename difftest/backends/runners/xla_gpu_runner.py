@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ffi_stand_ins  # pyright: ignore[reportMissingImports]
+import mosaic_stand_in  # pyright: ignore[reportMissingImports]
 import pjrt_api  # pyright: ignore[reportMissingImports]
 import xla_protos  # pyright: ignore[reportMissingImports]
 from google.protobuf import text_format
@@ -44,6 +46,7 @@ _OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: 
 @functools.cache
 def _plugin() -> Any:
     """It starts threads, so it must not be loaded before this process forks."""
+    os.environ["MOSAIC_GPU_RUNTIME_LIB_PATH"] = mosaic_stand_in.library_like(_LIBRARY)
     log = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:  # It says that there is no driver, which is known.
@@ -158,7 +161,24 @@ def _sharding(proto: Any) -> str:
     return str(xla_client.HloSharding.from_proto(copy))
 
 
-def compile_module(**request: Any) -> dict[str, Any]:
+_mosaic_dumps: dict[tuple[str, str], dict[str, str]] = {}
+"""The plugin may cache a kernel, and then does not dump it again."""
+
+
+def _mosaic_dump(key: str, hlo: str, spec: str) -> dict[str, str]:
+    """The PTX of the one Mosaic GPU kernel in a module, and the host code that launches it."""
+    if (key, spec) not in _mosaic_dumps:
+        with tempfile.TemporaryDirectory() as folder:
+            dumps = {"PTX": "1", "HOST_LLVM": "1", "TO": folder}
+            variables = {f"MOSAIC_GPU_DUMP_{name}": value for name, value in dumps.items()}
+            with mock.patch.dict(os.environ, variables), _compiled(hlo, spec, [1, 1], {}, None):
+                ptx, host = (max(Path(folder).glob(x)).read_text() for x in ("*.ptx", "*.ll"))
+        _mosaic_dumps[key, spec] = {"ptx": ptx, "host": host}
+    return _mosaic_dumps[key, spec]
+
+
+def compile_module(mosaic: dict[str, str] | None = None, **request: Any) -> dict[str, Any]:
+    kernels = {key: _mosaic_dump(key, hlo, request["spec"]) for key, hlo in (mosaic or {}).items()}
     with _compiled(**request) as (data, folder):
         # The executable holds cubins only, and its constants are empty.
         ptx = {str(path): path.read_text() for path in sorted(folder.glob("*.ptx"))}
@@ -173,6 +193,7 @@ def compile_module(**request: Any) -> dict[str, Any]:
     return {
         "hlo": hlo,
         "ptx": ptx,
+        "mosaic": kernels,
         "thunks": [*map(_plain, executable.thunks)],
         "allocations": [*map(_plain, allocations)],
         "outputs": [*map(_plain, executable.output_info_map)],

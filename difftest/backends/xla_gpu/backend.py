@@ -35,11 +35,13 @@ from . import autotuning
 from .autotuning import FIRST, TunerCandidate
 from .choices import draw_options
 from .kernels import Observer
+from .mosaic import kernels_alone
 from .origins import Origins
 from .program import XlaProgram
 from .saved_tuning import MISS, NO_MISS_FLAGS
 from .screening import screen
 from .settings import XlaGpuSettings
+from .targets import platform_of
 
 _DEFAULT_FLAGS = {
     # Both need a GPU.
@@ -79,6 +81,7 @@ class XlaGpuBackend:
 
     def __init__(self, **options: Any) -> None:
         self.options, self.settings = options, XlaGpuSettings(options)
+        self.traits = replace(self.traits, jax_platform=platform_of(self.settings.spec))
         self._xla = XlaBackend(**{k: options[k] for k in ("python", "timeout") if k in options})
         self._programs: WeakKeyDictionary[Module, XlaProgram] = WeakKeyDictionary()
         """Repeats and other inputs run one module many times."""
@@ -157,7 +160,9 @@ class XlaGpuBackend:
         }
 
     def _compile(self, function: str, request: dict[str, Any], dump: str | None = None) -> Any:
-        settings = {name: request[name] for name in ("hlo", "grid", "options")}
+        settings = {
+            name: request[name] for name in ("hlo", "grid", "options", "mosaic") if name in request
+        }
         try:
             return self._call(
                 function,
@@ -206,6 +211,7 @@ class XlaGpuBackend:
 
     def _compiled(self, module: Module, device_args: DeviceArgs) -> dict[str, Any]:
         request, dump = self._request(module, device_args), self.settings.dump_folder()
+        request["mosaic"] = kernels_alone(module)
         origins = None if self._keeps(module) else Origins(module)
         request |= {"hlo": origins.text} if origins else {}
         if self.settings.saved:

@@ -79,7 +79,12 @@ class XlaProgram:
         return ""
 
     def explained(self, fault: KernelFault) -> KernelFault:
-        fault.message = "\n".join(filter(None, [fault.message, self.describe(fault.kernel, False)]))
+        places = [(f"block {x.block} {x.verb} at", x.place) for x in fault.touches]
+        sources = [(what, x and x.source) for what, x in places or [("at", fault.place)]]
+        lines = [f"{what} {x.file}:{x.line}" for what, x in sources if x and x.file.endswith(".py")]
+        fault.message = "\n".join(
+            filter(None, [fault.message, *lines, self.describe(fault.kernel, False)])
+        )
         fault.location, fault.args = None, (fault.message, None)
         return fault
 

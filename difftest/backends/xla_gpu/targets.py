@@ -1,10 +1,12 @@
 """The GPUs that XLA can compile for, from NVIDIA's data sheets and CUDA's programming guide."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ....ir import InputError
 from ....ir.readers.contents import read_text
+from ....ir.readers.pallas import CudaPlatform
 
 
 class Card(NamedTuple):
@@ -78,6 +80,14 @@ def card_spec(name: str, card: Card) -> str:
         bandwidth=card.gigabytes_per_second * 10**9,
         rates=" ".join(rates),
     )
+
+
+def platform_of(spec: str) -> CudaPlatform:
+    platform = CudaPlatform("cuda")
+    numbers = dict(re.findall(r"\b(major|minor|core_count): *(\d+)", spec)[::-1])
+    platform.compute_capability = f"{numbers.get('major', 9)}.{numbers.get('minor', 0)}"
+    platform.core_count = int(numbers.get("core_count", platform.core_count))
+    return platform
 
 
 def target_spec(target: str) -> tuple[str, str]:

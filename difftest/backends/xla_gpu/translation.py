@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from ....gpu.runtime import thunks as kinds
 from ....gpu.runtime.executable import Executable
 from ....gpu.runtime.thunks import Buffer, Thunk
 from ....ir import Builder, Instruction, Module, Shape, UnsupportedError, element_type
+from ....ir.library.kernels import KERNEL_TARGETS, MOSAIC_GPU
 from .collectives import CollectiveTranslator
 from .kernels import Observer, observed
 from .libraries import LIBRARY_THUNKS, library_call, library_name, operands_first
 from .memory import Arena, Proto, byte_size, part, sliced, to_bytes
+from .mosaic import kernel_key, mosaic_launch
 
 _NCCL = "all_reduce reduce_scatter all_gather all_to_all ragged_all_to_all collective_permute"
 _BY_NCCL = frozenset([*_NCCL.split(), "collective_broadcast", "collective_reduce"])
@@ -55,6 +58,7 @@ class Translation:
         self, compiled: Proto, module: Module, grid: tuple[int, int], observe: Observer | None
     ) -> None:
         self._observe, self._grid = observe, grid
+        self._mosaic = compiled.get("mosaic", {})
         self._ops = {op.name: op for op in module.entry.walk()}
         self._temporaries, self._symmetric = Arena(), Arena(kinds.ABORT_BYTES)
         self._collectives = CollectiveTranslator(grid, self._temporaries, self._symmetric)
@@ -165,6 +169,12 @@ class Translation:
             ends = (buffer(copy[end]) for end in ("source_buffer", "destination_buffer"))
             source, target = (part(end, 0, copy.get("mem_size", 0)) for end in ends)
             return [kinds.Copy(op, [source], [target])]
+        if op.attr("custom_call_target") == MOSAIC_GPU and kind == "custom_call":
+            reads, writes = ([*map(buffer, xs)] for xs in LIBRARY_THUNKS[kind](thunk, op))
+            launch, binary = mosaic_launch(op, self._mosaic[kernel_key(op)], reads, writes)
+            self.binaries[launch.name] = binary
+            self.launches.append(launch)
+            return [launch]
         if kind in LIBRARY_THUNKS:
             return [self._library(op, *LIBRARY_THUNKS[kind](thunk, op), allocations)]
         if kind in _BY_NCCL or kind == "collective_kernel":
@@ -218,6 +228,8 @@ class Translation:
     def _launch(self, op: Instruction, name: str, thunk: Proto) -> kinds.KernelLaunch:
         if name not in self.binaries:
             raise UnsupportedError(f"XLA gives no PTX for the kernel {name}")
+        if op.attr("custom_call_target") in KERNEL_TARGETS:
+            self.binaries[name] = replace(self.binaries[name], is_hand_written=True)
         if "custom_kernel" in thunk:
             kernel = thunk["custom_kernel"]
             grid, block = kernel["block_dims"], kernel["thread_dims"]
