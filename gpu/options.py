@@ -34,8 +34,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True)
 class Options:
     arch: str | None = None
-    """Such as `sm_90`, or several between commas. By default the GPU's own. On the simulator it
-    is sm_90, or that of a newer `target`."""
+    """The architecture, such as `sm_90`, or several between commas. The default is the GPU's
+    own. On the simulator it is sm_90, or that of a newer `target`."""
     disable: tuple[str, ...] = ()
     """Names of passes to leave out."""
     verify_passes: bool = False
@@ -122,7 +122,8 @@ class Topology:
     replicas: int = 1
     partitions: int = 1
     nccl_version: int = 0
-    """As ncclGetVersion gives it. 0 where replicas share a GPU and data moves by copies."""
+    """The version as ncclGetVersion gives it, or 0 if replicas share a GPU and data moves by
+    copies."""
     peer_access: bool = False
 
     @property

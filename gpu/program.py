@@ -96,7 +96,8 @@ class Program:
         return self._latest.executable
 
     def strategies(self) -> list[str]:
-        """Its emitters, its kinds of communication, and as `pass:NAME` what changed the module."""
+        """List the emitters, the kinds of communication, and as `pass:NAME` what changed the
+        module."""
         return sorted(self._latest.strategies())
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
@@ -104,7 +105,7 @@ class Program:
         self._replanned().dump(Path(folder))
 
     def kernels(self) -> list[dict[str, Any]]:
-        """Each launch's scheme, registers and spills, and the cost model's figures for it."""
+        """List each launch's scheme, registers and spills, with the cost model's figures."""
         return self._latest.kernels()
 
     def explain(self) -> dict[str, Any]:
@@ -161,7 +162,10 @@ class Program:
         observe: Observer | None = None,
         max_loop_trips: int | None = None,
     ) -> list[Any]:
-        """One result for each list of arguments. All devices stop after `timeout` seconds."""
+        """Return one result for each list of arguments.
+
+        All devices stop after `timeout` seconds.
+        """
         device_grid(self.module, len(device_args))
         hosts = [self._host(n, observe=observe) for n in range(len(device_args))]
         with limits(**trips_limited_to(max_loop_trips)):

@@ -8,7 +8,7 @@ WARPGROUP = 4 * WARP
 SECTOR_BYTES = 32
 VECTOR_BYTES = 16
 _MOST_BLOCKS, _REGISTERS = 32, 1 << 16
-"""On one multiprocessor."""
+"""These limits are for one multiprocessor."""
 STATIC_SHARED_BYTES = 48 << 10
 """What a kernel may declare. More must be asked for at launch."""
 
@@ -32,14 +32,14 @@ class Target:
     warpgroup_rate: float = 0
     """The same through `wgmma`, which only Hopper has."""
     most_threads: int = 2048
-    """On one multiprocessor."""
+    """The most threads on one multiprocessor."""
 
     @property
     def instruction_rate(self) -> float:
         return self.multiprocessors * self.lanes * self.clock
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
-        """How many blocks a multiprocessor holds at once; 0 if it cannot run one."""
+        """Return how many blocks a multiprocessor holds at once, or 0 if it cannot run one."""
         if registers > 255:
             return 0
         by_registers = _REGISTERS // (threads * (registers + -registers % 8))

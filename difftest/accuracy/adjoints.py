@@ -86,7 +86,7 @@ def _by_linearity(step: Evaluation, adjoint: Any, erring: Sequence[int]) -> list
 
 
 def _parts(step: Evaluation, erring: Sequence[int]) -> Iterator[list[Array]]:
-    """What each operand's error adds to the result's, as one after another is let in."""
+    """Return what each operand's error adds to the result's, taking the operands in turn."""
     truths = [x.truth for x in step.results]
     whole = [
         np.zeros(()) if y is None else gap(x, y) for x, y in zip(step.exact, truths, strict=True)
@@ -118,7 +118,7 @@ def along(error: Array, credit: float) -> Array:
 
 
 def carried_back(step: Evaluation, adjoints: Adjoints) -> dict[int, Array]:
-    """For the position of each operand that has an error."""
+    """Return the adjoint of each operand that has an error, by its position."""
     erring = [n for n, x in enumerate(step.operands) if x.shadow is not None]
     if not erring:
         return {}

@@ -32,7 +32,7 @@ _CONTROLS = [(seed, sign) for seed in (1, 2, 3) for sign in (1, -1)]
 _MOST_HAZARDS, _MOST_TOGETHER = 8, 4
 
 _Results = list[Array]
-"""One array for each of the study's truths."""
+"""One array for each array of the result that the study has in f64."""
 _Reason = Literal["unstable", "cancelling", "skipped rounding"]
 
 
@@ -115,7 +115,7 @@ class HazardSearch:
 
     @cached_property
     def _sensitivities(self) -> list[Any]:
-        """For each array, how far the control runs move each element."""
+        """Return, for each array, how far the control runs move each element."""
         found: list[Any] = [0.0] * len(self._written)
         for seed, sign in _CONTROLS:
             doing("measuring how sensitive the result is to rounding")

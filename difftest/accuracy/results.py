@@ -36,7 +36,7 @@ class NonFiniteOrigin(Located):
     value: str
     index: tuple[int, ...]
     operands: tuple[str, ...]
-    """Their values there, or their ranges if the op is not elementwise."""
+    """The operands' values at that element, or their ranges if the op is not elementwise."""
     trips: tuple[tuple[str, int], ...]
     """Each loop around it with its trip, from 0, the outermost first."""
     device: int | None
@@ -138,7 +138,7 @@ class Kept(Located):
 
 @dataclass(frozen=True)
 class Advice:
-    """Both errors were measured, on the reference, and are those of the worst output."""
+    """The instructions to widen. Both errors are the worst output's, measured on the reference."""
 
     keep: tuple[Kept, ...]
     before: float

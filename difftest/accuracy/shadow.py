@@ -122,7 +122,7 @@ class ShadowInterpreter(TrackingInterpreter):
         return after
 
     def departure(self, op: Instruction, selector: Shadowed, operands: Sequence[Any]) -> Any:
-        """Where the shadow would choose otherwise, it goes its own way to the end of the op."""
+        """Where the shadow would take another branch or trip, let it do so until the op ends."""
         if selector.shadow is not None and not is_shared(op):
             with suppress(LimitError):
                 return selector, self._exactly(op, [x.truth for x in flatten(tuple(operands))])

@@ -35,7 +35,7 @@ def gap(x: Array, truth: Array) -> Array:
 
 
 def unmasked(truth: Array) -> Any:
-    """Which elements count. The large negative values of a mask would dwarf the rest."""
+    """Return which elements count. The large negative values of a mask would dwarf the rest."""
     lowest = truth.min(initial=0, where=np.isfinite(truth)) if truth.dtype == np.float64 else 0
     if lowest > -_MASK:
         return True
@@ -97,7 +97,8 @@ class Evaluation(NamedTuple):
     exact: Sequence[Any]
     """Worked out in f64, but from the operands that it really had."""
     evaluate: Callable[[Sequence[Any]], Sequence[Any]] | None
-    """In f64, on other operands. None if other devices would have to take part."""
+    """Evaluates the op in f64 on other operands. It is None if other devices would have to take
+    part."""
 
     @property
     def nbytes(self) -> int:

@@ -43,8 +43,9 @@ def backend_names() -> list[str]:
 
 
 def get_backend(backend: str | Backend, **options: Any) -> Backend:
-    """By name, or as `package.module:name`, made with these options. One that is already made is
-    returned as it is.
+    """Make a backend with these options, from its name or from `package.module:name`.
+
+    A backend object is returned as it is.
     """
     if not isinstance(backend, str):
         return backend

@@ -21,16 +21,16 @@ class Backend(Protocol):
 
     @property
     def profile(self) -> Profile:
-        """What it is allowed to do with floating point."""
+        """What the backend may do with floating point."""
         ...
 
     @property
     def device(self) -> str:
-        """What it runs on, for reports."""
+        """The device that the backend runs on, as reports name it."""
         ...
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
-        """One result for each list of arguments."""
+        """Run the module, and return one result for each device's list of arguments."""
         ...
 
     def require_available(self) -> None:
@@ -45,9 +45,10 @@ class Traits:
     refusals_are_findings: bool = True
     """It is meant to run every valid module."""
     is_native: bool = True
-    """Otherwise it is interpreted or simulated, and gets smaller arrays and fewer inputs."""
+    """If false, the backend is interpreted or simulated, and gets smaller arrays and fewer
+    inputs."""
     compiles: bool = True
-    """So a campaign saves time by packing modules together, and by reusing each."""
+    """Each module costs a compilation, so a campaign packs modules together and reuses each."""
     uses_gpus: bool = False
     """On a cluster that has GPUs, its workers are given some."""
     has_own_process: bool = False
@@ -75,7 +76,7 @@ class Origin(NamedTuple):
 @runtime_checkable
 class HasOrigin(Protocol):
     def origin(self, module: Module) -> Origin | None:
-        """Where this module's results come from, or None if the backend compiles it afresh."""
+        """Say where this module's results come from, or return None if it is compiled afresh."""
         ...
 
 
@@ -101,7 +102,7 @@ class HasPasses(Protocol):
     """A backend that also has these gets its faults traced to a pass."""
 
     def passes(self, module: Module, device_args: DeviceArgs) -> list[str]:
-        """What could be left out of this module's compilation."""
+        """List the passes that could be left out of this module's compilation."""
         ...
 
     def without(self, passes: Sequence[str]) -> Backend: ...
@@ -137,14 +138,14 @@ class HasKernels(Protocol):
         device_args: DeviceArgs,
         observe: Callable[[Instruction, list[Any], Any], None],
     ) -> list[Any]:
-        """As `run`. Calls `observe` with each kernel as a fusion, its operands and its result."""
+        """Run the module, and call `observe` with each kernel's fusion, operands and result."""
         ...
 
 
 @runtime_checkable
 class DescribesKernels(Protocol):
     def describe_kernel(self, op: Instruction) -> str:
-        """Where the code is of a kernel that `run_observed` has just shown, and what made it."""
+        """Say where the code of a kernel from the last `run_observed` is, and what made it."""
         ...
 
 
@@ -160,7 +161,7 @@ class HasCopies(Protocol):
 @runtime_checkable
 class HasNotes(Protocol):
     def notes(self, module: Module) -> list[str]:
-        """What a verdict must say of how this module has just been run."""
+        """Return what a verdict must say about how this module has just been run."""
         ...
 
 
@@ -187,14 +188,14 @@ class Script(NamedTuple):
     source: str
     """Defines `run`, which gives a flat list of arrays for each device."""
     request: Mapping[str, Any]
-    """Its keyword arguments."""
+    """The keyword arguments of the runner's `run` function."""
     environment: Mapping[str, str]
 
 
 @runtime_checkable
 class HasScript(Protocol):
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
-        """How to run this without hlocheck."""
+        """Describe how to run the module without hlocheck."""
         ...
 
 

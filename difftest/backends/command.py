@@ -34,7 +34,10 @@ def _one_of(option: str, value: str, choices: dict[str, Any]) -> Any:
 
 
 class CommandBackend:
-    """In `run`, `{module}`, `{inputs}` and `{outputs}` stand for paths. No shell is involved."""
+    """Runs a program, with no shell.
+
+    In `run`, `{module}`, `{inputs}` and `{outputs}` stand for paths.
+    """
 
     name = "command"
     traits = Traits(refusals_are_findings=False, has_own_process=True, crash_patterns=MLIR_PATTERNS)

@@ -65,7 +65,7 @@ def _describe_kernel(recipe: bytes, name: str) -> str:
 
 
 class IsolatedBackend:
-    """Each optional method is present only if the inner backend has it."""
+    """Runs a backend in a worker. It has only the optional methods that the inner backend has."""
 
     def __init__(self, inner: Backend, recipe: _Recipe, timeout: float) -> None:
         self.name, self.inner, self.recipe, self.timeout = recipe[0][0], inner, recipe, timeout

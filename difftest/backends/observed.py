@@ -77,7 +77,8 @@ class ObservedBackend:
 
 
 def _rehearse(backend: Backend, module: Module, device_args: DeviceArgs) -> None:
-    """Raises if XLA kills or hangs a worker process, since the call would do so to this one."""
+    """Try the module in a worker, and raise if XLA crashes or hangs there, as the call would
+    here."""
     try:
         backend.run(module, device_args)
     except ExecutionError as error:

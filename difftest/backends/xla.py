@@ -44,7 +44,7 @@ _REFUSAL = re.compile(
 _BROKEN_BY_A_PASS = re.compile(r"(?s)\[hlo verifier\].*\nFailed after (?!pipeline-start)")
 """The verifier took the module as it was given, so it now refuses XLA's own work."""
 _CUDA_FAILURE = re.compile(r"CUDA_ERROR|cudaError|CUDA error|CU(BLAS|DNN|FFT)_|NCCL")
-"""After some of these, every later call of the process fails too."""
+"""After some of these errors, every later CUDA call of the process fails too."""
 CRASH_PATTERNS = [
     (r"^JaxRuntimeError: (INTERNAL: )?|<no source information>.*", ""),
     (r"(?<=UNIMPLEMENTED:)\s+", " "),  # Some of these start with an empty line.
@@ -57,13 +57,13 @@ _DUMPED_PASS = re.compile(r"\.after_([^.]+)\.before_")
 _SWITCHES = {"llvm-optimization": {"xla_backend_optimization_level": 0}}
 """What is not a pass of XLA's, but can be left out like one."""
 _INDISPENSABLE = "copy-insertion"
-"""Without it, a program whose result is a constant never answers."""
+"""Without this pass, a program whose result is a constant hangs."""
 
 _descriptions: dict[tuple[RunnerProcess, str | None], str] = {}
 
 
 def is_compile_option(name: str) -> bool:
-    """Whether `jax.jit` would take it among its `compiler_options`."""
+    """Say whether `jax.jit` would take this name among its `compiler_options`."""
     return name.startswith("xla_") or name.endswith(("_level", "_effort"))
 
 

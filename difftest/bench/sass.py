@@ -18,7 +18,7 @@ from ..process.supervisor import WorkerLostError
 
 _TIMEOUT_SECONDS = 600
 _SHORTEST_LOOP = 12
-"""In instructions. A shorter one only waits."""
+"""A loop of fewer instructions than this only waits."""
 
 
 def _run(tool: str, *words: str | Path) -> str:
@@ -64,7 +64,7 @@ def _assembled(binary: Binary) -> Iterator[tuple[str, dict[str, int]]]:
 
 
 def describe_kernels(executable: Executable, target: Target) -> list[dict[str, Any]]:
-    """For each distinct kernel that is launched, with the bytes of its buffers."""
+    """Describe each distinct kernel that is launched, with the bytes of its buffers."""
     launches = {t.name: t for t in walk(executable.thunks) if isinstance(t, KernelLaunch)}
     binaries = dict.fromkeys(executable.binaries[t.binary or t.name] for t in launches.values())
     figures = {name: row for binary in binaries for name, row in _assembled(binary)}

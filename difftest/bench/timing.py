@@ -20,7 +20,7 @@ _ROUNDS, _BATCH = 9, 10
 """A time is the median of so many rounds, each the mean of a batch that is queued at once."""
 _TOLERANCES = {64: 1e-9, 32: 3e-3}
 _NARROW_TOLERANCE = 3e-2
-"""Of an array's norm, by the bits of the module's narrowest float. f32 allows for TF32."""
+"""The allowed relative error, by the bits of the module's narrowest float. f32 allows for TF32."""
 _CUDA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
 _COMPUTE_TYPES, _ANY_ALGORITHM = {"f32": 68, "f64": 70, "tf32": 77}, -1
 """The values of cudaDataType, cublasComputeType_t and cublasGemmAlgo_t."""
@@ -42,7 +42,7 @@ def _milliseconds(device: gpu.Device, work: Callable[[], object]) -> float:
 
 
 def _on_device(device: gpu.Device, value: Any, shape: ir.Shape) -> Any:
-    """In the entry's layout, so that no run has to copy it."""
+    """Put an array on the device in the entry's layout, so that no run has to copy it."""
     if shape.is_tuple or value is None:
         return value and tuple(
             _on_device(device, *pair) for pair in zip(value, shape.elements, strict=True)
@@ -79,7 +79,7 @@ def _cublas() -> Any:
 
 
 def _cublas_milliseconds(device: gpu.Device, module: ir.Module, tf32: bool | None) -> float | None:
-    """For a module with one dot, that product alone. `cupy.matmul` would widen a batch to f32."""
+    """Time a module's one dot by itself. `cupy.matmul` would widen a batch to f32."""
     dots = [op for op in module.entry.walk() if op.opcode == "dot"]
     if len(dots) != 1 or (element := dots[0].operands[0].shape.type).name not in _CUDA_TYPES:
         return None

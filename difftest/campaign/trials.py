@@ -148,7 +148,10 @@ def _original(text: str) -> Original:
 
 
 def _pack_number(settings: TrialSettings, number: int) -> int:
-    """Only modules for one device are packed, so each pack spans the numbers of PACK of those."""
+    """Return a module's pack.
+
+    Each pack has PACK modules for one device, since no others are packed.
+    """
     return number // (PACK * len(settings.devices) // max(1, settings.devices.count(1)))
 
 
@@ -269,9 +272,9 @@ def _member_verdicts(
 
 
 def _together(name: str, candidates: Sequence[DrawnModule]) -> list[Trial]:
-    """One compile settles those that show no fault. Any other is checked again by itself.
+    """Check a pack in one compile, and check again by itself any member that shows a fault.
 
-    A pack that crashes or is refused says nothing of its members, and is cut in two.
+    A pack that crashes or is refused says nothing about its members, and is cut in two.
     """
     if len(candidates) == 1:
         return [_alone(name, candidates[0])]

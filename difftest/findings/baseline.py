@@ -23,7 +23,7 @@ class BaselineComparison:
     backend: str
     device: str
     verdicts: dict[str, str]
-    """By finding's name: `pass`, how it fails, or why there is no answer."""
+    """For each finding's name: `pass`, how it fails, or why there is no answer."""
 
     @property
     def is_regression(self) -> bool:
@@ -43,7 +43,7 @@ class Baseline:
 
     @staticmethod
     def of(backend: str, options: Mapping[str, Any]) -> "Baseline":
-        """Raises an error if the backend cannot run on this machine."""
+        """Make a baseline, or raise an error if its backend cannot run on this machine."""
         executor = get_backend(backend, **options)
         executor.require_available()
         return Baseline(backend, dict(options), executor.device)
@@ -89,7 +89,10 @@ class Baseline:
 
     @property
     def cures(self) -> dict[str, bool]:
-        """By name, whether it gets a finding right. Those without a clear verdict are left out."""
+        """Say, by name, whether the baseline gets each finding right.
+
+        Unclear verdicts are left out.
+        """
         unclear = ("error", "inconclusive", "unsupported")
         return {name: x == "pass" for name, x in self.verdicts.items() if x not in unclear}
 

@@ -74,7 +74,8 @@ class Cause:
 
     @property
     def known(self) -> KnownFault | None:
-        """It is not the corpus's fault if the baseline has that fault and passes this one."""
+        """The known fault that matches, unless the baseline has that fault and passes this
+        finding."""
         known, seen = self.examples[0].known, self.comparison
         is_right = seen and seen.verdicts.get(self.finding.name) == "pass"
         return None if known and seen and is_right and seen.device in known.fails_on else known
@@ -90,7 +91,7 @@ class Cause:
         return *worst, not self.is_regression, bool(self.known), -self.count, self.title
 
     def facts(self) -> dict[str, str]:
-        """Returns what every form of report says of it, beside its verdict."""
+        """Returns what every form of report says about this cause, beside its verdict."""
         finding = self.finding
         facts = {
             "Types and ops": str(self.reach),

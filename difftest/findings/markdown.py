@@ -31,7 +31,7 @@ def _rendered(token: Token) -> str:
 
 
 def _code(text: str) -> str:
-    """In a code span, GitHub makes no link, mention or formula of anything."""
+    """Quote text as a code span, in which GitHub makes no link, mention or formula."""
     return _rendered(Token("code_inline", "code", 0, content=" ".join(text.split())))
 
 

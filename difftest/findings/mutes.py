@@ -17,6 +17,6 @@ def listed_mutes(folder: Path) -> dict[int, str]:
 
 
 def without_file_parts(mute: str) -> str:
-    """Any file of a finding stands for its name, wherever the finding is by now."""
+    """Turn the path of any file of a finding into its name, wherever the finding now is."""
     found = re.fullmatch(r"(?:.*[/\\])?([^/\\]+)\.(?:hlo|json|npz|py|md)", mute)
     return found[1] if found and ": " not in mute else mute

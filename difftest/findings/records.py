@@ -71,7 +71,7 @@ class Finding:
     nature: str | None = None
     """These four are copied from the verdict. `nature` is None in a record of version 1."""
     rebuilt: bool = False
-    """Its record was damaged, so any field may have been lost."""
+    """The finding's record was damaged, so any field may have been lost."""
 
     @property
     def name(self) -> str:

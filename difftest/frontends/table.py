@@ -20,7 +20,7 @@ class Frontend(NamedTuple):
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """As `isinstance`, but imports nothing: a class has no instances until its module is loaded."""
+    """Act as `isinstance` without importing, since an unloaded class has no instances."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
 
@@ -37,7 +37,7 @@ def owner_of(program: Any) -> Any:
 
 
 def framework_of_function(program: Any) -> str | None:
-    """None for a plain callable, whose framework shows only in what it does."""
+    """Return a function's framework, or None for a plain callable, which must be run to tell."""
     owner = owner_of(program)
     if is_instance(owner, "torch.nn", "Module"):
         return "torch"
@@ -66,7 +66,7 @@ FRONTENDS = [
 def frontend_of(
     program: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> Frontend | None:
-    """None if the program is not a function of any framework."""
+    """Return the program's frontend, or None if it is not a function of any framework."""
     given = [*args, *(kwargs or {}).values()]
     return next((x for x in FRONTENDS if x.recognises(program, given)), None)
 

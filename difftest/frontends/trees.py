@@ -47,7 +47,7 @@ def numpy_type(torch_type: Any) -> np.dtype[Any]:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether its attributes are data, as those of a dataclass or a key-value cache are."""
+    """Say whether an object's attributes are data, as in a dataclass or a key-value cache."""
     if isinstance(value, type | types.ModuleType | enum.Enum) or not hasattr(value, "__dict__"):
         return False
     return dataclasses.is_dataclass(value) or not callable(value)

@@ -162,7 +162,7 @@ class Draft:
         return weights
 
     def _is_welcome(self, added: Sequence[Instruction], choosy: bool) -> bool:
-        """Whether a step keeps to the budget, and to what the backend can do."""
+        """Say whether a step keeps to the budget, and to what the backend can do."""
         guidance = self.swarm.guidance
         # The first step may be a whole motif or loop, and a body gets a part of the budget.
         budget = self.swarm.budget // (1 + self.depth) + (_OVERRUN if self.taken else _FIRST_STEP)
@@ -417,9 +417,8 @@ class Draft:
         most: int | None = None,
         allowed: Callable[[ElementType], bool] = _any_type,
     ) -> Instruction:
-        """Some value of one of these kinds, with at least this rank and at most this many
-        elements.
-        """
+        """Returns some value of one of these kinds, with at least this rank and at most this
+        size."""
         limit = max(1 << 16, 2 * self.room()) if most is None else most
 
         def has_type(shape: Shape) -> bool:
@@ -444,7 +443,7 @@ class Draft:
 
     @grouped
     def like(self, shape: Shape) -> Instruction:
-        """Some value of exactly this shape."""
+        """Returns some value of exactly this shape."""
         habit = self.weighted(self.swarm.operand_habits)
         if habit == "earlier" and (x := self.recent(lambda s: s == shape)):
             return x

@@ -158,7 +158,8 @@ class _SeededProvider(PrimitiveProvider):
 
 
 class _UnpooledData(ConjectureData):
-    """Some versions pool two tables of odds for the same answers, and keep whichever came first."""
+    """Stops Hypothesis from pooling two tables of odds, of which some versions keep only the
+    first."""
 
     def _pooled_constraints(self, choice_type: Any, constraints: Any) -> Any:
         return constraints

@@ -87,7 +87,7 @@ class Original:
 
 
 def _is_result(op: Instruction) -> bool:
-    """Whether it computes arrays, and is not plumbing or an op in flight."""
+    """Says whether the op computes arrays, and is neither plumbing nor an unfinished async op."""
     is_plumbing = op.opcode in ("tuple", "get-tuple-element")
     return not (is_plumbing or is_in_flight(op)) and all(
         leaf.is_array for leaf in op.shape.leaves()
@@ -235,7 +235,7 @@ def draw_mutant(
 
 
 def require_mutants(originals: Iterable[Original], scope: Scope) -> None:
-    """Raises unless one of these has a mutant."""
+    """Raises an error unless one of these modules has a mutant."""
     error = None
     for original in originals:
         try:

@@ -24,7 +24,7 @@ def monoid_for(d: Draft, element: ElementType) -> str:
 
 @grouped
 def reducer(d: Draft, opcodes: Sequence[str], types: Sequence[ElementType]) -> Computation:
-    """Each op is sometimes spelled so that a compiler cannot recognise it."""
+    """Draws a reducer, whose ops are sometimes spelled so that a compiler cannot recognise them."""
     b = Builder("reducer")
     left, right = ([b.parameter(Shape(t)) for t in types] for _ in range(2))
     # Of floats that share a reducer with such a spelling, nothing could be said.

@@ -53,8 +53,10 @@ def _notable_places(flat: Array) -> list[int]:
 
 
 def spelled_out(choices: Choices, values: Array) -> Array:
-    """All the odds are on the elements as they are. They stay when the rest is simplified, and
-    wrap around when the array gets smaller."""
+    """Makes some elements draws of their own, which at first always give their present values.
+
+    They stay when the rest is simplified, and wrap around when the array gets smaller.
+    """
     if not choices.may_shrink or not values.size:
         return values
     element = type_of(values).component

@@ -128,7 +128,7 @@ def default_devices(module: Module) -> int:
 def make_inputs(
     module: Module, seed: int = 0, devices: int | None = None, style: str = "normal"
 ) -> list[tuple[Any, ...]]:
-    """Each device's arguments."""
+    """Make up one ordinary list of arguments for each device."""
     check_runnable(module)
     count = devices or default_devices(module)
     check_runnable(module, count)

@@ -160,7 +160,10 @@ def coverage_of(
     watched: Collection[Site] = (),
     most_work: float = np.inf,
 ) -> Coverage:
-    """Raises ExecutionError if the module has no result on these arguments within `most_work`."""
+    """Run the reference for its coverage.
+
+    ExecutionError is raised if the module has no result on these arguments within `most_work`.
+    """
     found = Coverage()
     options = {"decisions": decisions, "watched": watched, "found": found, "most_work": most_work}
     found.results = on_devices(module, device_args, _CoverageInterpreter, **options)

@@ -25,7 +25,7 @@ def liveliness(x: Array) -> float:
 
 
 def varying_arrays(results: Sequence[Any], sources: Sequence[int]) -> dict[int, list[Array]]:
-    """For each array of the result that the arguments can affect, what every device gave."""
+    """Return every device's values of each result array that the arguments can affect."""
     columns = enumerate(zip(*map(flatten, results), strict=True))
     return {n: list(own) for n, own in columns if sources[n] and own[0] is not None}
 

@@ -37,7 +37,7 @@ def _keeps_sign(flows: Flows, op: Instruction, position: int) -> bool:
 
 
 def _uses(flows: Flows, source: ValueOrigin) -> Iterator[Use]:
-    """Of the value itself, and of what a few shifts and scalings make of it."""
+    """Find the uses of a value, and of what a few shifts and scalings make of it."""
     edge, seen = [source], {source}
     for _ in range(_MOST_STEPS):
         uses = [use for x in edge for use in flows.uses[x]]
@@ -64,13 +64,13 @@ def _as_index(op: Instruction, position: int) -> Role | None:
 
 
 def is_index(flows: Flows, op: Instruction, position: int) -> bool:
-    """Whether the value of this operand also serves as an index somewhere."""
+    """Say whether the value of this operand also serves as an index somewhere."""
     sources = flows.sources[Use(op, position)]
     return any(_as_index(*use) for source in sources for use in _uses(flows, source))
 
 
 def is_solver(op: Instruction) -> bool:
-    """Whether it factorises its first operand, or solves a system of equations."""
+    """Say whether the op factorises its first operand, or solves a system of equations."""
     is_library = _SOLVER.match(str(op.attr("custom_call_target")))
     return bool(is_library) or op.opcode in ("cholesky", "triangular-solve")
 

@@ -62,13 +62,13 @@ class DrawSearch:
         self.ledger = Ledger([self._own])
         self._style = DENSE_STYLES[0]
         self._usual = Coverage()
-        """Of the first draw, without its results."""
+        """The coverage of the first draw, without its results."""
         self._watched: set[Site] = set()
         self._spent = 0.0
         self._runs = 0
 
     def first_arguments(self) -> DeviceArgs:
-        """They are made again when needed, so that a large module holds one draw at a time."""
+        """Make the first draw again, so that a large module holds only one draw at a time."""
         return make_inputs(self.module, self.seed, self.devices, self._style)
 
     def _draw(self, device_args: DeviceArgs, description: str, coverage: Coverage) -> Draw:
@@ -232,7 +232,8 @@ class DrawSearch:
             yield from (partial(self._styled, style, variant) for style in EXTREME_STYLES)
 
     def others(self, rounds: int, is_large: bool = False) -> Iterator[Draw]:
-        """Each round has a draw in every extreme style. With none, only needed draws are given."""
+        """Give the later draws: one in every extreme style for each round, or else only those
+        needed."""
         if not any(x.shape.is_array and x.shape.size for x in self._arrays):
             return
         for make in self._planned(rounds, is_large):

@@ -22,7 +22,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
 
 def receive(stream: Any) -> Any:
-    """Raises EOFError if the other side has gone."""
+    """Read one message, or raise EOFError if the other side has gone."""
 
     def restore(item: dict[str, Any]) -> Any:
         if "__array__" not in item:

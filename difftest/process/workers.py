@@ -106,7 +106,10 @@ class Worker:
         patience: float,
         listen: Callable[..., None] | None = None,
     ) -> Any:
-        """Raises what the function raises, or WorkerLostError."""
+        """Call a function in the worker.
+
+        Its own exception is raised here, or else WorkerLostError.
+        """
         self.start()
         return self._call(function, args, patience, listen)
 

@@ -40,8 +40,10 @@ def _is_of_body(op: Instruction) -> bool:
 
 
 def has_whole_regions(module: Module) -> bool:
-    """Whether each device's own values stay between the markers, and all others stay outside.
-    An edit that breaks this leaves a module with no meaning, on which any compiler may fail."""
+    """Say whether per-device values stay between the markers, and all others stay outside.
+
+    An edit that breaks this leaves a module with no meaning, on which any compiler may fail.
+    """
     if not has_manual_region(module):
         return True
     local: set[Instruction] = set()

@@ -52,7 +52,7 @@ class _Tally:
     most_calls: int
     calls: int = 0
     digests: set[bytes] = field(default_factory=set)
-    """One for the arrays of each recorded call."""
+    """A digest of the arrays of each recorded call."""
     has_non_finite: bool = False
     is_closed: bool = False
 

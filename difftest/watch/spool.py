@@ -55,9 +55,10 @@ class RecordedProgram:
     place: str = ""
     test: str = ""
     file: Path | None = None
-    """Its HLO text."""
+    """The file that holds the program's HLO text."""
     setting: dict[str, Any] = field(default_factory=dict)
-    """Its `options`, `platform`, `profile` and `device`, and the job's `python` and `flags`."""
+    """The program's `options`, `platform`, `profile` and `device`, and the job's `python` and
+    `flags`."""
     calls: list[RecordedCall] = field(default_factory=list)
     problem: str = ""
     """Why the recorder could not record it, if it said."""
@@ -79,7 +80,8 @@ class Spool:
                     yield json.loads(line)
 
     def programs(self) -> list[RecordedProgram]:
-        """Each distinct program, and an entry without calls for whatever the recorder missed."""
+        """Return each distinct program, and an entry without calls for whatever the recorder
+        missed."""
         found: dict[str, RecordedProgram] = {}
         # A forked process may log calls of a program that its parent has logged.
         for event in sorted(self._events(), key=lambda event: event["event"] != "program"):

@@ -81,7 +81,7 @@ class Index:
 
     @property
     def signature(self) -> str:
-        """Its text, with the ranges that the text leaves out."""
+        """The expression's text, with the ranges that the text leaves out."""
         if not self._signature:
             atoms = (
                 f"{a.low}:{a.high}({a.dividend.signature if a.dividend else ''})"
@@ -109,7 +109,7 @@ class Index:
 
     @property
     def is_known(self) -> bool:
-        """Whether the values of its symbols decide its own."""
+        """Whether the values of the expression's symbols decide its own."""
         return all(
             atom.operator != "?" and (atom.dividend is None or atom.dividend.is_known)
             for atom in self.terms
@@ -132,7 +132,10 @@ class Index:
         return _recombined(weighted_sum(parts))
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
-        """For integers or arrays of them. Missing symbols are 0; unknown functions scatter."""
+        """Evaluate on integers or arrays of them.
+
+        Missing symbols are 0, and unknown functions scatter.
+        """
         total = self.constant
         for atom, c in self.terms.items():
             if atom.dividend is None:

@@ -51,7 +51,7 @@ _moves, maps = registrar(MOVES), registrar(MAPS)
 
 
 def keeps_position(op: Instruction) -> bool:
-    """Whether each element comes from the same row-major position, or from a scalar."""
+    """Say whether each element comes from the same row-major position, or from a scalar."""
     return op.opcode in ("reshape", "map") or is_elementwise(op)
 
 
@@ -96,7 +96,7 @@ def _slice(op: Instruction, index: Indices, _: Offsets) -> list[Read]:
 
 
 def _undilated(shifted: Indices, steps: list[int], dims: Sequence[int]) -> tuple[Guards, Indices]:
-    """For an index into an array spread out by `steps`: when it hits an element, and which."""
+    """Say when an index into an array dilated by `steps` hits an element, and which one."""
     guards, source = [], []
     for i, step, size in zip(shifted, steps, dims, strict=True):
         guards += [(i, (size - 1) * step + 1), (i % step, 1)]
@@ -134,7 +134,7 @@ def _bitcast_convert(op: Instruction, index: Indices, symbols: Symbols) -> list[
 def clamped_starts(
     symbols: Offsets, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
 ) -> list[Index]:
-    """Where a window of `sizes` begins. `starts` are scalars, or one vector."""
+    """Return where a window of `sizes` begins. `starts` are scalars, or one vector."""
     result = []
     for axis, (extent, size) in enumerate(zip(dims, sizes, strict=True)):
         is_vector = bool(starts[0].shape.dims)

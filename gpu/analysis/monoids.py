@@ -24,7 +24,7 @@ def identity(opcode: str, element: ElementType) -> Any:
 
 
 def combining_opcodes(reducer: Computation) -> list[str] | None:
-    """For a reducer whose nth result is `op(nth accumulator, nth element)`, each op."""
+    """Return each op of a reducer whose nth result is `op(nth accumulator, nth element)`."""
     count = len(reducer.parameters) // 2
     results = [reducer.root] if count == 1 else reducer.root.operands
     if count > 1 and reducer.root.opcode != "tuple":

@@ -11,7 +11,7 @@ def is_collective(op: Instruction) -> bool:
 
 
 def is_ordered(op: Instruction) -> bool:
-    """Whether the host or another device can tell if and when it runs."""
+    """Say whether the host or another device can tell if and when the op runs."""
     return (
         has_effect(op)
         or is_collective(op)

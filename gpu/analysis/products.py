@@ -19,7 +19,7 @@ _LEAST_FOR_TF32 = 1 << 27
 
 
 def product_type(*types: ElementType) -> ElementType:
-    """What sums of products accumulate in, given the result's type and then the factors'."""
+    """Return the accumulator's type, given the result's type and then the factors'."""
     if types[0] is PRED:
         return PRED
     double = any(t.component is F64 for t in types)
@@ -151,7 +151,7 @@ def _product(op: Instruction, index: Indices, symbols: Symbols) -> list[Read]:
 
 
 def may_use_fp8(op: Instruction, setting: bool) -> bool:
-    """Whether a product may be summed by Hopper's 8-bit instructions, given the option `fp8`."""
+    """Say whether a product may use Hopper's 8-bit instructions, given the option `fp8`."""
     if not setting or op.opcode not in ("dot", "convolution"):
         return False
     is_fp8 = all(x.shape.type.name in FP8_NAMES for x in op.operands)
@@ -160,7 +160,7 @@ def may_use_fp8(op: Instruction, setting: bool) -> bool:
 
 
 def may_use_tf32(op: Instruction, setting: bool | None) -> bool:
-    """Whether a product's f32 factors may be rounded to TF32, given the option `tf32`."""
+    """Say whether a product's f32 factors may be rounded to TF32, given the option `tf32`."""
     if op.opcode not in ("dot", "convolution"):
         return False
     if setting is False or any(x.shape.type is not F32 for x in (op, *op.operands)):

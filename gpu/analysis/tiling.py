@@ -28,7 +28,7 @@ def axis(name: str, extent: int) -> Index:
 
 
 def size_of(op: Instruction) -> int:
-    """Its elements; for a variadic op, those of each result."""
+    """Count the op's elements. For a variadic op, count those of one result."""
     return op.shape.leaves()[0].size
 
 
@@ -58,7 +58,7 @@ class FusionRegion:
         return [op for op in self.members if op.opcode in opcodes]
 
     def levels(self, steps: Collection[Instruction]) -> dict[Instruction, int]:
-        """For each op, the most `steps` on any path that ends at it, itself included."""
+        """Return, for each op, the most `steps` on any path that ends at it, itself included."""
         levels = dict.fromkeys(self.inputs, 0)
         for op in self.members:
             levels[op] = max((levels[x] for x in op.operands), default=0) + (op in steps)
@@ -163,7 +163,7 @@ class Tracer:
 
 
 def _share_inside(index: Index, size: int) -> float:
-    """Of the values in its range, those that pass a guard."""
+    """Return the share of the values in an index's range that pass a guard."""
     inside = min(index.high, size - 1) - max(index.low, 0) + 1
     return max(inside, 0) / (index.high - index.low + 1)
 
@@ -207,7 +207,7 @@ def place(region: FusionRegion, seeds: Mapping[Instruction, Index]) -> dict[Inst
 
 
 def stride_along(position: Index, along: Index) -> int:
-    """How far the first step along an axis moves a position."""
+    """Return how far the first step along an axis moves a position."""
     return position.evaluate({along.text: 1}) - position.evaluate({})
 
 
@@ -219,8 +219,10 @@ def linear_stride(position: Index, along: Index) -> int | None:
 
 @lru_cache(4096)
 def lane_stride(position: Index, along: Index, run: int) -> int | None:
-    """For aligned runs along an axis: 0 if a position stays put within each, 1 if it makes an
-    aligned run too, and otherwise None."""
+    """Say how a position moves within aligned runs along an axis.
+
+    The stride is 0 if the position stays put, 1 if it makes an aligned run too, and otherwise None.
+    """
     if run == 1 or along.text not in position.symbols():
         return int(along.text in position.symbols())
     if (along.high + 1) % run:
@@ -278,5 +280,5 @@ def tile_of(position: Index, dims: Sequence[int], block: Mapping[Index, int]) ->
 
 @lru_cache(4096)
 def footprint(position: Index, dims: tuple[int, ...]) -> int:
-    """At most how many elements of an array a whole kernel reaches at this position."""
+    """Bound how many elements of an array a whole kernel reaches at this position."""
     return min(math.prod(tile_of(position, dims, {}).sizes), math.prod(position.symbols().values()))

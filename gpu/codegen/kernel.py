@@ -46,7 +46,10 @@ def program_source(kernels: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are its buffers, integers and tensor maps. No name from a module gets in."""
+    """A kernel, whose arguments are its buffers, integers and tensor maps.
+
+    No name from a module gets into its source.
+    """
 
     emitter: str
     body: str
@@ -58,17 +61,17 @@ class Kernel:
     overwritable: frozenset[tuple[int, int]] = frozenset()
     """An input and an output that may be one buffer: each element is read only by its writer."""
     shared_bytes: int = 0
-    """Of dynamic (`extern __shared__`) memory, for each block."""
+    """The dynamic (`extern __shared__`) memory of each block."""
     parts: frozenset[str] = frozenset()
     """The emitters of the kernels that it runs side by side, and its notable features."""
     tensors: tuple[TiledTensor[int], ...] = ()
-    """Its tensor maps, each over one of its buffers."""
+    """The kernel's tensor maps, each over one of its buffers."""
     is_roomy: bool = False
     """Whether it takes all the registers that one block can have."""
 
     @property
     def extents(self) -> tuple[Dim3, Dim3]:
-        """Its grid and its block."""
+        """The kernel's grid and block."""
         return (self.blocks, 1, 1), (self.threads, 1, 1)
 
     def tensor_maps(self, buffers: Sequence[Memory]) -> list[TiledTensor[Memory]]:
@@ -104,7 +107,7 @@ class _Place(NamedTuple):
     line: int
 
     def leads_to(self, later: "_Place") -> bool:
-        """Whether each thread that passes here goes on to `later`."""
+        """Say whether each thread that passes here goes on to `later`."""
         return self.line <= later.line and self.path[: len(later.path)] == later.path
 
 
@@ -123,7 +126,7 @@ class KernelBuilder:
     _aligned: dict[Index, Index] = field(default_factory=dict)
 
     def tensor_map(self, tensor: TiledTensor[int]) -> str:
-        """Over an input, any part of which any block may read."""
+        """Add a tensor map over an input, any part of which any block may read."""
         self.input(tensor.memory, Index.symbol("anywhere", 0, 1))
         self._tensors.append(tensor)
         return f"map{len(self._tensors) - 1}"
@@ -150,7 +153,10 @@ class KernelBuilder:
         return self.code.index("threadIdx.x", 0, threads - 1)
 
     def each(self, count: int, threads: int) -> tuple[int, Index]:
-        """One thread for each of `count` items: the number of blocks, and this thread's item."""
+        """Give each of `count` items a thread.
+
+        Return the number of blocks, and this thread's item.
+        """
         blocks = -(-count // threads)
         item = self.thread_in_grid(blocks, threads)
         if blocks * threads > count:
@@ -161,7 +167,10 @@ class KernelBuilder:
         return min(self.vector_width, VECTOR_BYTES // shape.type.dtype.itemsize)
 
     def load(self, number: int, address: Index) -> str:
-        """Where the address is a constant past an aligned one, its whole vector is loaded, once."""
+        """Load an element.
+
+        At a constant offset from an aligned address, load its whole vector once.
+        """
         shape, address = self.inputs[number], self._aligned.get(given := address, address)
         lanes, text = self._lanes(shape), f"{self.input(number, address)}[{address}]"
         size = shape.size if address is given else 0
@@ -206,7 +215,7 @@ class KernelBuilder:
             self.code.line(f"store_vector({self.output(number)} + ({address + first}), {vector});")
 
     def store_lanes(self, number: int, addresses: Sequence[Index], values: Sequence[str]) -> None:
-        """As vectors, if the addresses are an aligned run."""
+        """Store the lanes' values, as vectors if the addresses are an aligned run."""
         addresses = [self._aligned.get(address, address) for address in addresses]
         first = addresses[0]
         is_run = all(address == first + n for n, address in enumerate(addresses))

@@ -207,7 +207,7 @@ class Cluster:
         raise self.failure
 
     def _drop_communicators(self, groups: Sequence[tuple[int, ...]]) -> None:
-        """All at once: NCCL's abort may wait for the other ranks to abort too."""
+        """Abort all the communicators at once, since NCCL's abort may wait for the other ranks."""
         aborts = [
             threading.Thread(target=c.abort, daemon=True)
             for group in groups

@@ -28,7 +28,7 @@ def _cupy() -> Any:
 
 
 def probe() -> tuple[int, str]:
-    """How many GPUs there are, and if none, why."""
+    """Count the GPUs, and say why if there are none."""
     try:
         count = _cupy().cuda.runtime.getDeviceCount()
     except ImportError:

@@ -15,7 +15,7 @@ _NAMES = {
     4: "bf16", 7: "f8e3m4", 8: "f8e4m3", 9: "f8e4m3b11fnuz", 10: "f8e4m3fn", 11: "f8e4m3fnuz",
     12: "f8e5m2", 13: "f8e5m2fnuz", 14: "f8e8m0fnu",
 }  # fmt: skip
-"""By `DLDataTypeCode` in dlpack.h."""
+"""The type for each `DLDataTypeCode` in dlpack.h."""
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 """Where that code lies in the struct of each kind of capsule."""
 

@@ -14,7 +14,7 @@ _loads = itertools.count(1)
 
 
 class LoadedKernels:
-    """One device's. That device must be the current one."""
+    """The kernels that one device has loaded. That device must be the current one."""
 
     def __init__(self, cupy: Any, arch: str) -> None:
         self._cupy, self._arch = cupy, arch

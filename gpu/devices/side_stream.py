@@ -29,7 +29,7 @@ class SideStream:
         self._unfinished.clear()
 
     def access(self, span: Span, writes: bool) -> None:
-        """By whichever stream is current."""
+        """Record an access by whichever stream is current."""
         if self._is_current:
             self._unfinished.append((span, writes))
             return

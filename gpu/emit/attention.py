@@ -65,7 +65,7 @@ class _Rescaling(NamedTuple):
     """One tile's step of an online sum."""
 
     factor: str
-    """For all that was summed under the old maximum."""
+    """The factor for everything that was summed under the old maximum."""
     terms: list[str]
 
 
@@ -136,7 +136,7 @@ class _AttentionEmitter:
         return sums
 
     def _scores(self, sweep: KeySweep, number: Index, stage: Index) -> list[list[_Score]]:
-        """For each of the thread's queries."""
+        """Return the scores for each of the thread's queries."""
         code, keys, scores = self.code, self.scheme.block_keys, [[], []]
         sums = {product.op: self._multiply_scores(product, stage) for product in sweep.scores}
         width = self.e.kernel.vector_width = math.gcd(self.length, 2)
@@ -160,7 +160,7 @@ class _AttentionEmitter:
     def _each_tile(
         self, sweep: KeySweep, adds_nothing: Callable[[TileRun], list[str]]
     ) -> Iterator[tuple[list[list[_Score]], Index]]:
-        """Gives the scores, and the stage that holds the tile."""
+        """Loop over the tiles of keys, giving the scores and the stage that holds the tile."""
         stagers = [self.key_tiles[product.op] for product in sweep.scores]
         stagers += [self.value_tiles] * (sweep is self.chain.sweeps[-1])
         runs: Any = nullcontext()

@@ -94,7 +94,7 @@ def emit_fusion(fusion: Computation, options: Options, choose: Chooser | None = 
 
 
 def emit_custom_call(op: Instruction) -> list[Step]:
-    """For the targets that the compiler has kernels of its own for."""
+    """Emit a custom call for which the compiler has kernels of its own."""
     target = op.attr("custom_call_target")
     if target == CSR_PRODUCT:
         return emit_csr_product(op)

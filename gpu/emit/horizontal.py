@@ -8,7 +8,7 @@ from ..codegen.kernel import Kernel
 
 
 def side_by_side(parts: Sequence[tuple[Kernel, Sequence[int]]]) -> Kernel:
-    """Each part comes with the numbers that its buffers have in the whole."""
+    """Join kernels into one. Each comes with the numbers that its buffers have in the whole."""
     threads, first = max(kernel.threads for kernel, _ in parts), 0
     lines, buffers, overwritable = [], {}, set[tuple[int, int]]()
     for kernel, numbers in parts:

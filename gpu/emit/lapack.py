@@ -53,7 +53,7 @@ class _Call:
         scratch: Sequence[Shape] = (),
         flags: Sequence[bool] = (),
     ) -> list[Step]:
-        """Of a function in `cuda/`, which takes all of these in this order."""
+        """Launch a function from `cuda/`, which takes all of these arguments in this order."""
         op, shapes = self.op, [*operands, *results, *scratch]
         batched = self.batched(shapes)
         inputs, count = len(operands), len(operands) + len(results)

@@ -45,7 +45,7 @@ def live_first(
 
 
 def are_finite(stager: Stager, run: TileRun, tiles: int) -> str:
-    """Whether this thread's part of some tiles is."""
+    """Test whether this thread's part of some tiles is finite."""
     code, info = stager.e.code, stager.factor.engine.stored.finfo
     exponent = 0x8000 - (1 << info.nmant) if info.bits == 16 else 0
     holds = code.variable("bool", "true")

@@ -53,7 +53,10 @@ def store_sums(
     threads: int,
     known: Callable[[Index], dict[Instruction, Any]] = lambda _: {},
 ) -> None:
-    """So many threads finish and store a tile of sums. `known` gives a row's other values."""
+    """Have this many threads finish and store a tile of sums.
+
+    `known` gives a row's other values.
+    """
     code, product, width = e.code, epilogue.product, epilogue.width
     slow, fast = sides[::-1] if is_transposed else sides
     e.kernel.vector_width = width

@@ -82,7 +82,7 @@ def emit_one_shot_all_reduce(shape: Shape, reducer: Computation, peers: int) -> 
 
 
 def emit_one_shot_ragged(source: Shape, output: Shape, table: Shape, peers: int) -> Kernel:
-    """Takes each peer's staged output, then the input and the first three tables. No flags.
+    """Takes each peer's staged output, then the input and the first three tables. It uses no flags.
 
     A block copies one update straight to its receiver, in the widest words that rows allow.
     """

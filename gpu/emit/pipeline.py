@@ -144,7 +144,7 @@ def deposit(code: Code, deposits: Sequence[tuple[str, str]]) -> None:
 
 
 class TileRun(NamedTuple):
-    """Some of the tiles, going round from the last to the first."""
+    """A run of tiles, which wraps from the last to the first."""
 
     first: Index
     length: Index
@@ -196,7 +196,7 @@ def multiply(
     right: tuple[str, Index],
     depth: int,
 ) -> None:
-    """Each side is a tile, and the warp's first row or column in it."""
+    """Multiply two factors, each given as a tile and the warp's first row or column in it."""
     arguments = ", ".join(map(str, (sums, *left, *right)))
     if engine.is_tensor:
         steps = ceil_div(depth, 2 * engine.chunk)

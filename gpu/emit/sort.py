@@ -48,7 +48,7 @@ class _Network:
         read: Callable[[int, Index], str],
         write: Callable[[int, Index, str], None],
     ) -> None:
-        """One comparison of the step that the variables `span` and `merged` describe."""
+        """Emit one comparison of the step that the variables `span` and `merged` describe."""
         code, last = self.e.code, 2 * pair.high + 1
         low = code.index(
             f"({pair}) * 2{'LL' * (last >> 31 > 0)} - (({pair}) & (span - 1))", 0, last

@@ -15,7 +15,7 @@ SPECIAL_FUNCTIONS = {
 
 
 def emit_special_function(op: Instruction) -> list[Step]:
-    """In f64, whatever the type."""
+    """Emit a special function, which is computed in f64 whatever the type."""
     if [x.shape for x in op.operands] != [op.shape] or not op.shape.type.is_float:
         raise unsupported(op, "it must take one array of floats and give another like it")
     if not op.shape.size:

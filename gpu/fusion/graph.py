@@ -28,7 +28,7 @@ class Node:
     """Several if they run side by side."""
     scheme: Scheme | None = None
     seconds: float | None = None
-    """None if it cannot be merged."""
+    """The modelled time, or None if the node cannot be merged."""
     needs: Nodes = field(default_factory=dict)
     users: Nodes = field(default_factory=dict)
     is_alive: bool = True
@@ -91,7 +91,10 @@ class KernelGraph:
         self.add(new, needs, users)
 
     def exchange(self, old: Sequence[Node], new: Sequence[Node]) -> None:
-        """For nodes that are ordered only by their data. The new give all that others read."""
+        """Replace nodes that only their data orders.
+
+        The new ones must give all that others read.
+        """
         for node in old:
             self.remove(node)
         for node in new:

@@ -50,7 +50,7 @@ class _Group:
 @dataclass
 class _Demand:
     paths: dict[Instruction, set[_Path]] = field(default_factory=lambda: defaultdict(set))
-    """By the root of each kernel that uses the instruction."""
+    """The paths from the root of each kernel that uses the instruction."""
     depth: int = 0
     needs_buffer: bool = False
 
@@ -68,7 +68,7 @@ def _is_generated(op: Instruction) -> bool:
 
 
 def _costs_no_traffic(op: Instruction) -> bool:
-    """Whether recomputing it reads no more than reading its result would."""
+    """Say whether recomputing an op reads no more than reading its result would."""
     streams = {x for x in op.operands if x.shape.size == op.shape.size and not _is_generated(x)}
     return sum(x.shape.nbytes for x in streams) <= op.shape.nbytes
 

@@ -232,7 +232,7 @@ class Merger:
                         yield [first, *between, last]
 
     def _fuse_chains(self, may_store_scores: bool) -> None:
-        """No two of attention's kernels need gain from merging, so they merge all at once."""
+        """Merge all of attention's kernels at once, since no two of them need gain from merging."""
         for first in list(self.graph.nodes):
             is_dot = first.is_alive and isinstance(first.scheme, MatmulScheme)
             for nodes in self._chains(first) if is_dot else ():

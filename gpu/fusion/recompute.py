@@ -17,7 +17,8 @@ from .graph import KernelGraph, Node, Nodes
 _MOST_NODES = 48
 
 MakeKernel = Callable[[int, Sequence[Node], Sequence[Instruction]], Node]
-"""From a rank, the nodes whose ops it may use, and its outputs. It raises `UnfitError`."""
+"""Makes a kernel from a rank, the nodes whose ops it may use, and its outputs, or raises
+`UnfitError`."""
 
 
 @dataclass
@@ -25,15 +26,15 @@ class ScoreFamily:
     """The kernels around one array of scores."""
 
     scores: Nodes = field(default_factory=dict)
-    """Those that give nothing but arrays of that size."""
+    """The nodes that give only arrays of the size of the scores."""
     summaries: Nodes = field(default_factory=dict)
-    """Those that reduce such arrays."""
+    """The nodes that reduce such arrays."""
     sinks: Nodes = field(default_factory=dict)
-    """Those that multiply one with something else."""
+    """The nodes that multiply such an array with something else."""
 
 
 def _multiplies(node: Node, arrays: Iterable[Instruction]) -> bool:
-    """Whether a factor of its product comes from one of these."""
+    """Say whether a factor of the node's product comes from one of these nodes."""
     reached = set(arrays)
     for op in node.region.members:
         if not reached.isdisjoint(op.operands):
@@ -44,7 +45,7 @@ def _multiplies(node: Node, arrays: Iterable[Instruction]) -> bool:
 
 
 def family_of(graph: KernelGraph, first: Node) -> ScoreFamily | None:
-    """None if anything but such kernels needs the scores, so that they must be stored anyway."""
+    """Find the kernels around some scores, or return None if others need the scores stored."""
     assert isinstance(first.scheme, MatmulScheme)
     size, family, pending = first.scheme.epilogue.product.op.shape.size, ScoreFamily(), [first]
 

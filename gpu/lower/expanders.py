@@ -49,7 +49,7 @@ def index_type(limit: int) -> ElementType:
 
 
 def positions(b: Builder, element: ElementType, dims: Sequence[int]) -> Instruction:
-    """Each element's row-major position."""
+    """Return each element's row-major position."""
     return b.reshape(b.iota(element, [math.prod(dims)], 0), dims)
 
 

@@ -54,7 +54,8 @@ def flat_scatter(
 
 
 def _is_one_hot(op: Instruction) -> bool:
-    """Whether it puts one element into each row of an array that would have to be filled first."""
+    """Say whether a scatter puts one element into each row of an array that must be filled
+    first."""
     x, *_, update = op.operands
     rows = math.prod(x.shape.dims[axis] for axis in op.attr("input_batching_dims"))
     is_simple = len(op.operands) == 3 and len(op.attr("to_apply").instructions) <= 3
@@ -62,7 +63,7 @@ def _is_one_hot(op: Instruction) -> bool:
 
 
 def _one_hot(b: Builder, op: Instruction, places: Instruction, updates: Instruction) -> Instruction:
-    """As elementwise ops, which fuse with what reads them. The gradient of a loss is like this."""
+    """Rewrite such a scatter, as in a loss's gradient, as elementwise ops that can be fused."""
     x, dims = op.operands[0], op.shape.dims
     pairs = zip(
         op.attr("scatter_indices_batching_dims"), op.attr("input_batching_dims"), strict=True

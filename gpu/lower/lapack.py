@@ -22,7 +22,7 @@ def _setting(op: Instruction, key: str, spellings: dict[str, str]) -> str:
 
 
 def letter(op: Instruction, key: str, letters: str) -> str:
-    """One of LAPACK's options, which JAX writes as the letter's code."""
+    """Read one of LAPACK's options, which JAX writes as the letter's code."""
     return _setting(op, key, {str(ord(choice)): choice for choice in letters})
 
 

@@ -26,7 +26,7 @@ from .trip_counts import count_trips
 
 class PassContext(NamedTuple):
     source: Module
-    """As it was given. Passes do not keep the layouts of instructions."""
+    """The module as it was given. Passes do not keep the layouts of instructions."""
     options: Options
     topology: Topology
     log: FusionLog
@@ -35,11 +35,11 @@ class PassContext(NamedTuple):
 class Pass(NamedTuple):
     name: str
     run: Callable[[Module, PassContext], Module] | None
-    """None for a part of `fusion`."""
+    """The pass itself, or None if the name stands for a part of `fusion`."""
     opcodes: Collection[str] = ()
     """If there are any, it runs only on a module that has one of them."""
     is_optional: bool = True
-    """Without one that is not, some instructions become unsupported."""
+    """If a pass is not optional, disabling it makes some instructions unsupported."""
 
 
 _RAGGED, _required = ["ragged-all-to-all"], partial(Pass, is_optional=False)
@@ -70,7 +70,7 @@ OPTIONAL_PASSES = tuple({step.name: None for step in PASSES if step.is_optional}
 
 
 def lowerings() -> dict[str, str]:
-    """What becomes of each opcode."""
+    """Say what becomes of each opcode."""
     thunks = """parameter tuple get-tuple-element after-all while conditional custom-call infeed
         outfeed replica-id partition-id rng-get-and-update-state""".split()
     transfers = "ragged-all-to-all send send-done recv recv-done".split()
@@ -100,7 +100,7 @@ def run_passes(
     log: FusionLog | None = None,
     fuses: bool = True,
 ) -> Iterator[tuple[str, Module, bool]]:
-    """Each pass that applies, the module after it, and whether it changed anything."""
+    """Yield each pass that applies, the module after it, and whether it changed anything."""
     names = list({step.name: None for step in PASSES})
     for name in set(options.disable).difference(names):
         raise InputError(f"there is no pass named {name!r}; the passes are {', '.join(names)}")

@@ -62,5 +62,5 @@ def _combine(computation: Computation) -> Computation:
 
 
 def combine_all_reduces(module: Module) -> Module:
-    """Only the entry's are combined: elsewhere, a peer may be in another branch's all-reduce."""
+    """Combine the entry's all-reduces. Elsewhere, a peer may be in another branch's all-reduce."""
     return module.with_entry(_combine(module.entry))

@@ -41,7 +41,7 @@ class _Ragged:
         return self.collective("all-to-all", x, groups=groups, dimensions=[0])
 
     def own_row(self, table: Sequence[Any]) -> Instruction:
-        """This device's row of a constant table that has one for each id."""
+        """Return this device's row of a constant table that has one for each id."""
         return take(
             self.b,
             self.b.constant(table, S64),
@@ -119,7 +119,7 @@ def _by_host(r: _Ragged, host_size: int) -> Instruction | None:
 
 
 def host_offsets(b: Builder, dims: Sequence[int], rows: int) -> Instruction:
-    """Where each host's rows start in the pooled input."""
+    """Return where each host's rows start in the pooled input."""
     return apply(b, "multiply", b.iota(S64, dims, 0), rows)
 
 

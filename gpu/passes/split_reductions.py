@@ -37,7 +37,7 @@ def _part_length(op: Instruction, target: Target) -> int:
 
 
 def _dot_parts(op: Instruction, extent: int, options: Options) -> int:
-    """How many parts to make of a contracting dimension of this extent."""
+    """Return how many parts to make of a contracting dimension of this extent."""
     if part := options.split_length:
         return extent // part if extent % part == 0 else 1
     batches, rows, columns, depth = contraction_of(op).sizes

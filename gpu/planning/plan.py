@@ -28,13 +28,14 @@ from .buffers import aligned, assign_buffers
 from .sequence import Sequencer
 
 _UNIT_CHARACTERS = 100_000
-"""Of source. NVRTC has a fixed cost per program, but separate programs compile in parallel."""
+"""The source in one program for NVRTC, which has a fixed cost for each but compiles them in
+parallel."""
 
 _COMMUNICATION_PASSES = {"ragged-by-host", "ragged-to-dense", "combine-all-reduces"}
 
 
 def _members(op: Instruction) -> list[Instruction]:
-    """What its kernel computes. A horizontal fusion holds other fusions."""
+    """Return the ops that a fusion's kernel computes. A horizontal fusion holds other fusions."""
     if op.opcode != "fusion":
         return [op]
     inside = op.attr("calls").instructions
@@ -139,7 +140,8 @@ class Plan:
         }
 
     def strategies(self) -> set[str]:
-        """Its emitters, its kinds of communication, and the passes that changed the module."""
+        """List the plan's emitters, its kinds of communication, and the passes that changed the
+        module."""
         found = {f"pass:{name}" for name in self._changed}
         found |= {name.replace("-", "_") for name in self._changed & _COMMUNICATION_PASSES}
         for step in self._steps.values():
@@ -154,7 +156,7 @@ class Plan:
         return found
 
     def kernels(self) -> list[dict[str, Any]]:
-        """Each launch, with what the cost model made of it. Some emitters have no model."""
+        """List each launch with the cost model's figures. Some emitters have no model."""
         rows = []
         for launch, step in self._steps.items():
             if not launch.arguments:
@@ -182,7 +184,7 @@ class Plan:
         return rows
 
     def explain(self) -> dict[str, Any]:
-        """Only a plan that keeps its stages knows the edges."""
+        """Explain the fusions. The edges are known only if the plan has kept its stages."""
         target = self.options.machine.name
         return {"target": target, "kernels": self.kernels(), "edges": self._log.edges}
 

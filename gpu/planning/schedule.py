@@ -8,7 +8,7 @@ from ..analysis.predicates import is_ordered, updated_in_place
 
 _VIEWS = frozenset(["tuple", "get-tuple-element", "reshape"])
 _MOST_FOR_GREEDY = 3000
-"""Its time grows with the square of the instructions."""
+"""The greedy schedule's time grows with the square of the instructions."""
 
 
 class _Dependencies:

@@ -132,7 +132,7 @@ def download(
 
 
 def _sharing_memory(arguments: Sequence[_OnGpu]) -> set[_OnGpu]:
-    """Those that may overlap another, and so cannot be donated."""
+    """Return the arguments that may overlap another, and so cannot be donated."""
     owners = Counter(id(x.array.data.mem) for x in arguments)
     starts = Counter(x.array.data.ptr for x in arguments)
     return {x for x in arguments if owners[id(x.array.data.mem)] + starts[x.array.data.ptr] > 2}

@@ -64,7 +64,7 @@ def _has_nccl_barrier(thunk: PeerCollective) -> bool:
 
 
 def _scratch_sizes(thunk: Thunk, number: int) -> list[int]:
-    """What one thunk borrows on one device."""
+    """Return the sizes of the scratch buffers that one thunk borrows on one device."""
     match thunk:
         case Transfer(kind="send"):
             return [b.size for sender, _ in thunk.pairs if sender == number for b in thunk.reads]
@@ -112,7 +112,7 @@ class Communication:
         self.cluster.start_together()
 
     def _borrow(self, size: int) -> Span:
-        """Only a loop that starts transfers and never ends them can use the scratch up."""
+        """Borrow scratch memory. Only a loop that never ends its transfers can use it all up."""
         return self._scratch[size].pop() if self._scratch[size] else self.device.allocate(size)
 
     def _give_back(self, spans: Sequence[Span]) -> None:

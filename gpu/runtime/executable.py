@@ -18,7 +18,7 @@ class Executable:
     thunks: Sequence[Thunk]
     binaries: Mapping[str, Binary]
     arguments: Sequence[Buffer | None]
-    """One for each leaf of the parameters, or None for a token."""
+    """A buffer for each leaf of the parameters, or None for a token."""
     results: Sequence[Buffer | None]
     """Likewise. One that lies in an argument overwrites it."""
     constants: Mapping[Buffer, bytes]

@@ -24,14 +24,14 @@ class RngState:
         self._value, self._lock = 0, threading.Lock()
 
     def advance(self, delta: int) -> NDArray[np.uint64]:
-        """Its two words as they were, the low one first."""
+        """Advance the counter, and return its two words as they were, the low one first."""
         with self._lock:
             before, self._value = self._value, (self._value + delta) % (1 << 128)
         return np.array(divmod(before, 1 << 64)[::-1], np.uint64)
 
 
 def read_value(device: Device, spans: Sequence[Span], shape: Shape) -> Any:
-    """From one span for each of the shape's arrays."""
+    """Read a value from one span for each of the shape's arrays."""
     arrays = iter(map(device.read, spans))
     return shape.nest(
         next(arrays).view(leaf.type.dtype).reshape(leaf.dims) if leaf.is_array else None
@@ -42,7 +42,7 @@ def read_value(device: Device, spans: Sequence[Span], shape: Shape) -> Any:
 @dataclass
 class Host:
     number: int = 0
-    """Its device's."""
+    """The number of the device."""
     rng_state: RngState = field(default_factory=RngState)
     infeed: deque[Any] = field(default_factory=deque)
     outfeed: list[Any] = field(default_factory=list)

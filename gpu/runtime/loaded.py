@@ -40,7 +40,7 @@ class _ResidentConstants:
 
 
 class LoadedExecutable:
-    """It may be run many times, from several threads."""
+    """An executable on a device. It may be run many times, and from several threads."""
 
     def __init__(self, executable: Executable, device: Device) -> None:
         self.executable, self.device = executable, device
@@ -55,7 +55,7 @@ class LoadedExecutable:
             self.steady = steady.SteadyRuns(executable, device, self._constants.on)
 
     def run(self, args: Sequence[Any], host: Host, donate: bool = False, stream: Any = None) -> Any:
-        """On one device, which has no peers to communicate with."""
+        """Run on one device, which has no peers to communicate with."""
         with metered(self.executable.module), self.device.activate(stream):
             return self._run_on(self.device, args, host, donate, None)
 

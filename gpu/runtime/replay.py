@@ -39,7 +39,8 @@ class Graphs:
         self._by_first_thunk: dict[Thunk, Graph | None] = {}
 
     def find(self, stretch: Stretch, capture: Callable[[], Graph]) -> Graph | None:
-        """None the first time: that run loads the kernels, and may be the only one."""
+        """Find a graph. A first run gets None, since it loads the kernels and may be the only
+        run."""
         first = stretch.thunks[0]
         if first not in self._by_first_thunk:
             self._by_first_thunk[first] = None

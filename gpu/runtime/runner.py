@@ -39,7 +39,7 @@ class Runner:
     graphs: Graphs | None = None
     limits: Limits = field(default_factory=current_limits)
     _operands: list[Any] = field(default_factory=list)
-    """Of the fusion that is being observed."""
+    """The operands of the fusion that is being observed."""
     _trips: list[int] = field(default_factory=list)
     """How many each running loop has finished, the innermost last."""
 

@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     pick: Callable[[Sequence[Any]], Any]
     """Takes the arguments and then the exports, and gives the result."""
     graphs: dict[Hashable, Graph | None]
-    """By where the fresh buffers and the arena lie."""
+    """A graph for each placement of the fresh buffers and the arena."""
 
 
 def suits(executable: Executable) -> bool:
@@ -55,7 +55,7 @@ def _make_room(table: dict[Any, Any], most: int) -> None:
 
 
 class SteadyRuns:
-    """For an executable that `suits`. It keeps no array alive."""
+    """The fast path for an executable that `suits` it. It keeps no array alive."""
 
     def __init__(
         self, executable: Executable, device: Device, constants: Callable[[Device], Span]
@@ -63,13 +63,13 @@ class SteadyRuns:
         self._executable, self._device, self._constants = executable, device, constants
         self._is_flat = not any(shape.is_tuple for shape in executable.parameters)
         self._descriptions: dict[int, str] = {}
-        """Of the live arrays that have been passed, by their ids."""
+        """The descriptions of the live arrays that have been passed, by their ids."""
         self._watchers: dict[int, weakref.ref[Any]] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._lock = threading.Lock()
 
     def run(self, args: Sequence[Any], donate: bool) -> Any:
-        """None if the run must go the general way, which also says what is wrong with it."""
+        """Run, or return None if the general path is needed, which also reports any error."""
         device, leaves = self._device, args if self._is_flat else self._leaves(args)
         call = self._calls.get((donate, *map(self._descriptions.get, map(id, leaves))))
         if not (call := call or self._find(args, leaves, donate)) or not device.is_current():
@@ -90,7 +90,7 @@ class SteadyRuns:
         return call.pick([*leaves, *[export(spans[n], *view) for n, view in call.exports]])
 
     def _leaves(self, args: Sequence[Any]) -> list[Any]:
-        """None at all unless they are nested as the parameters are."""
+        """Return the arrays, or none at all unless they are nested as the parameters are."""
 
         def fits(value: Any, shapes: Sequence[Shape]) -> bool:
             if type(value) is not tuple or len(value) != len(shapes):

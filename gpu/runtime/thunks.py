@@ -12,7 +12,7 @@ from ...ir.types import ElementType
 from ..devices.base import Dim3, TiledTensor
 
 Groups = tuple[tuple[int, ...], ...]
-"""Of device numbers."""
+"""Groups of device numbers."""
 
 
 @dataclass(eq=False)
@@ -25,7 +25,8 @@ class Buffer:
     home: "Buffer | None" = None
     """The buffer that this one lies in, if it has no memory of its own."""
     offset: int = 0
-    """In its home. Without one, a temporary's in the arena or a constant's among the constants."""
+    """The offset in the buffer's home. If it has no home, a temporary's offset is in the arena,
+    and a constant's is among the constants."""
 
     @property
     def storage(self) -> "Buffer":
@@ -45,7 +46,8 @@ class Thunk:
     """A buffer that is updated in place, or only in part, is among both `reads` and `writes`."""
 
     op: Instruction
-    """For errors, profiles and observers. It decides nothing of what the thunk does."""
+    """The instruction that errors, profiles and observers name. It does not affect what the
+    thunk does."""
     reads: list[Buffer]
     writes: list[Buffer]
 
@@ -67,11 +69,11 @@ class KernelLaunch(Thunk):
     """Each is a pointer, a value of its own NumPy type, a table of pointers, or a tensor map."""
     shared_bytes: int = 0
     binary: str = ""
-    """Its key among the executable's binaries, if that is not its name."""
+    """The kernel's key among the executable's binaries, if that is not its name."""
     operands: Sequence[Buffer | None] | None = None
-    """On a fusion's first launch: where each operand is then, or None if nothing reads it."""
+    """On a fusion's first launch, each operand's buffer, or None if nothing reads that operand."""
     results: Sequence[Buffer] | None = None
-    """On a fusion's last launch."""
+    """On a fusion's last launch, the buffers of its results."""
 
 
 @dataclass(eq=False)
@@ -171,15 +173,15 @@ class Collective(Thunk):
     """Calls a communicator, which gathers, scatters and splits by runs of bytes."""
 
     kind: str
-    """Its opcode in HLO."""
+    """The collective's opcode in HLO."""
     groups: Groups
     """For a collective-permute, the pairs of sender and receiver."""
     element: ElementType
-    """Of the data or, for a ragged-all-to-all, of the offsets and sizes."""
+    """The type of the data or, for a ragged-all-to-all, of the offsets and sizes."""
     reduction: str = ""
     """`add`, `multiply`, `maximum` or `minimum`."""
     row_bytes: int = 0
-    """Of a ragged-all-to-all."""
+    """The bytes in a row of a ragged-all-to-all."""
     asynchronous: bool = False
 
 
@@ -194,7 +196,7 @@ class Transfer(Thunk):
     channel: int
     pairs: Groups = ()
     sizes: Sequence[int] = ()
-    """Of the arrays that a `recv` expects."""
+    """The sizes of the arrays that a `recv` expects."""
 
 
 ABORT_BYTES = 256

@@ -101,7 +101,7 @@ def _is_over_keys(op: Instruction, dot: Instruction) -> bool:
 
 
 def best_schemes(region: FusionRegion, options: Options) -> list[Scheme]:
-    """For a fusion that has been formed. Where no scheme has room, threads work alone."""
+    """Rank the schemes for a fusion. If none has room, each thread works alone."""
     try:
         return schemes_for(region, options)
     except UnfitError:

@@ -45,7 +45,7 @@ class AttentionScheme(Scheme):
     """The breadth of the last dot, padded to a power of two."""
     by_warpgroups: bool
     live: Mapping[KeySweep, LiveTiles]
-    """For the sweeps that can leave tiles out."""
+    """The tiles that matter, for each sweep that can leave tiles out."""
 
     def uses_wgmma(self, engine: Engine) -> bool:
         return self.by_warpgroups and has_16_bit_fragments(engine)

@@ -22,7 +22,7 @@ HEROES = OWN_KERNELS | frozenset(["reduce", "reduce-window", "dot", "convolution
 _ENOUGH_FOR_VECTORS = 1 << 14
 """Below this many elements, more threads matter more than wider ones."""
 _MOST_UNROLLED_CODE = 1024
-"""In simple instructions. Lanes are unrolled, so this bounds the time to compile."""
+"""The size is in simple instructions. Lanes are unrolled, so this bounds the time to compile."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ def ceil_div(n: int, divisor: int) -> int:
 
 
 def is_serial(op: Instruction, options: Options) -> bool:
-    """Whether each element may be computed by one thread alone."""
+    """Say whether each element may be computed by one thread alone."""
     if op.opcode == "reduce":
         return options.reduction == "loop" or (
             not options.reduction and reduced_length(op) <= SHORT
@@ -69,7 +69,7 @@ def cooperative(region: FusionRegion, options: Options) -> list[Instruction]:
 
 
 def itemsizes(region: FusionRegion, least: int) -> list[int]:
-    """Of the inputs and outputs that have at least so many elements."""
+    """Return the element sizes of the inputs and outputs that have at least this many elements."""
     shapes = (leaf for op in (*region.inputs, *region.outputs) for leaf in op.shape.leaves())
     return [s.type.dtype.itemsize for s in shapes if s.size >= least] or [4]
 

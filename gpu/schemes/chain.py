@@ -53,7 +53,7 @@ class OneSweep(NamedTuple):
     """The weights are the terms of an online sum, so the last sweep can find that sum too."""
 
     weights: Instruction
-    """Before any conversion."""
+    """The last dot's weights, before any conversion."""
     total: Instruction
     divides: bool
     """Whether the weights are divided by the sum."""
@@ -96,7 +96,7 @@ def _starts_from(reduction: Instruction, value: float) -> bool:
 def _maximum_under(
     total: Instruction, rows: Mapping[Instruction, Index], key: Index
 ) -> Instruction | None:
-    """For a sum of `exp(x - max x)` in f32, the maximum."""
+    """Return the maximum in a sum of `exp(x - max x)` in f32."""
     if total.shape.type is not F32 or monoid_opcodes(total.attr("to_apply")) != ["add"]:
         return None
     term = _beneath(total.operands[0], "reshape")
@@ -146,7 +146,8 @@ class _Finder:
         return visits
 
     def check(self, visits: list[Visit], has_scores: bool) -> None:
-        """Each hero must be needed at one place only, which its first visit fixes."""
+        """Require that each dot or reduction is needed at one place only, which its first visit
+        fixes."""
         own_row = {self.batch.text, self.query.text}
         for op, position, scope, _ in visits:
             if op in self.firsts and has_scores and not scope and position.is_known:
@@ -211,7 +212,7 @@ class _Finder:
         return OneSweep(top, total, divides) if len(places) == 1 else None
 
     def mask(self, sweep: KeySweep, starts: list[tuple[Instruction, Index]]) -> Mask | None:
-        """Only where the kernel can tell that the masked terms add nothing."""
+        """Return a mask only if the kernel can tell that the masked terms add nothing."""
         opcodes = [monoid_opcodes(op.attr("to_apply")) for op in sweep.reductions]
         types = [op.shape.type for op in sweep.reductions]
         if any(x not in (["add"], ["maximum"], ["minimum"]) for x in opcodes):

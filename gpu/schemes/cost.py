@@ -20,7 +20,7 @@ from ..targets import SECTOR_BYTES, WARP, Target
 LAUNCH_SECONDS = 4e-6
 _ROUND_TRIP_SECONDS = 0.4e-6
 _CYCLES_PER_INSTRUCTION = 2
-"""For one warp running alone."""
+"""This is the rate of one warp that runs alone."""
 _CACHE_BYTES_PER_CYCLE = 32
 _LOCAL_BYTES_PER_CYCLE = 128
 """Both for a multiprocessor: from the L2 cache, and from L1 or shared memory."""
@@ -86,7 +86,7 @@ class Work:
     cache_bytes: float = 0
     """The part of those that passes between L2 and the multiprocessors."""
     local_bytes: float = 0
-    """From L1, and to and from shared memory."""
+    """The bytes that come from L1, or go to and from shared memory."""
     reread_bytes: float = 0
     """What comes from device memory a second time, having left the cache."""
     instructions: float = 0

@@ -14,7 +14,7 @@ from ..targets import VECTOR_BYTES, WARP, Target
 from .cost import Work, instructions_for, sector_bytes
 
 GROUP_ROWS = 64
-"""Of one `wgmma`."""
+"""The rows of one `wgmma`."""
 _ONLY_MOVES = frozenset("reshape transpose slice broadcast reverse".split())
 
 
@@ -60,7 +60,7 @@ class Engine:
         work.local_bytes += products * self.itemsize * (1 / GROUP_ROWS + 1 / columns)
 
     def registers(self, rows: int, columns: int) -> int:
-        """For the sums of a warp tile."""
+        """The registers that hold the sums of a warp's tile."""
         return rows * columns // WARP * max(1, self.accumulator.dtype.itemsize // 4)
 
 
@@ -102,7 +102,7 @@ class Factor:
 
     @property
     def is_transposed(self) -> bool:
-        """Whether its chunks run along `outer`, which only 16-bit `ldmatrix` can undo."""
+        """Whether the factor's chunks run along `outer`, which only 16-bit `ldmatrix` can undo."""
         return _is_transposed(self.engine, self.along_depth)
 
     def code(self, region: FusionRegion) -> int:

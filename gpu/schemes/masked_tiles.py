@@ -59,7 +59,7 @@ def find_mask(
     query: Index,
     key: Index,
 ) -> Mask | None:
-    """For a sweep that computes `starts` at each query and key."""
+    """Find the mask of a sweep that computes `starts` at each query and key."""
     for conditions, fills in _selects(region, Tracer(region, heroes).trace(starts), key).items():
         scalars = [(fill, ZERO) for fill in fills.values()]
         visits = Tracer(region, {*heroes, *fills}).trace([*starts, *scalars])

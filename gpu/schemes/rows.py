@@ -252,7 +252,7 @@ def _column_layouts(rows: _Rows, options: Options) -> Iterator[RowLayout]:
 
 
 def _resources(rows: _Rows, layout: RowLayout, cache: str, kept: _Kept) -> Work | None:
-    """None if the row does not fit that cache."""
+    """Estimate a kernel's resources, or return None if the row does not fit that cache."""
     work = Work(rows.region, ceil_div(rows.rows, layout.block_rows), layout.threads)
     leaves = [leaf for op in rows.reductions for leaf in op.shape.leaves()]
     if layout.parts * layout.lanes > WARP:

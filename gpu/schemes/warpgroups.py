@@ -41,7 +41,7 @@ class Boxes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WarpgroupScheme(MatmulScheme):
-    """Its work counts a block for each tile."""
+    """A product by warpgroups. Its work is counted as a block for each tile."""
 
     boxes: tuple[Boxes, Boxes]
     blocks: int
@@ -123,7 +123,10 @@ def _as_fp8(region: FusionRegion, factor: Factor) -> Factor:
 
 
 def warpgroup_schemes(plain: MatmulScheme, options: Options) -> Iterator[WarpgroupScheme]:
-    """For the product that `plain` computes with `mma.sync`. TF32 stays there, to be rounded."""
+    """List Hopper's schemes for the product that `plain` computes with `mma.sync`.
+
+    TF32 products keep `mma.sync`, so that their factors are rounded.
+    """
     region, product, (left, right) = plain.region, plain.epilogue.product, plain.factors
     is_wanted = options.matmul == "warpgroup" or (
         not options.matmul and min(product.sizes[1:]) >= GROUP_ROWS

@@ -24,7 +24,7 @@ class Budget:
             raise BudgetError(self.spent + work)
 
     def require_open_ended(self, work: int) -> None:
-        """For a loop inside a kernel, whose end nothing foretells: it gets a share of the limit."""
+        """Limit a loop inside a kernel, whose end cannot be predicted, to a share of the budget."""
         self.require(work)
         if work * _UNFORESEEN_SHARES > self.limit:
             raise BudgetError(work * _UNFORESEEN_SHARES)

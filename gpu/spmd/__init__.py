@@ -33,7 +33,7 @@ class Partition:
     parameters: Sequence[Tensor]
     results: Sequence[Tensor]
     purposes: dict[int, str]
-    """By channel."""
+    """The purpose of each collective, by its channel."""
 
     def traffic(self) -> list[Traffic]:
         devices = self.local.num_partitions * self.local.replica_count
@@ -47,7 +47,7 @@ class Partition:
         ]
 
     def tiles(self, args: Sequence[Any]) -> list[tuple[Any, ...]]:
-        """Each device's arguments, from the global ones."""
+        """Cut the global arguments into each device's."""
         shape = Shape.tuple_of(p.shape for p in self.whole.entry.parameters)
         leaves = flatten(tuple(checked_arguments(self.whole, args)))
         pairs = list(zip(self.parameters, leaves, strict=True))

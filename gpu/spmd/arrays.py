@@ -28,7 +28,7 @@ def tile_of(x: Tensor, array: Any, device: int) -> Any:
 
 
 def joined(x: Tensor, tiles: Sequence[Any], copy: int) -> Any:
-    """From one of the copies of each tile. The copies are counted round and round."""
+    """Join a global array from one copy of each tile. The number of the copy wraps around."""
     spare = copies(x.tiling, len(tiles))
     holders = [d for d in range(len(tiles)) if spare.place(d) == copy % spare.parts]
     if x.tiling == whole(x.shape.rank):

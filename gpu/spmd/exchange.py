@@ -19,7 +19,7 @@ class Exchange:
         self.b, self.module, self.purposes = b, module, purposes
         self.devices = module.num_partitions
         self.purpose = ""
-        """Of the collectives that are written next."""
+        """The purpose of the collectives that are written next."""
         self.sent = 0
 
     # What differs between devices
@@ -37,7 +37,7 @@ class Exchange:
     def within(
         self, dims: Sequence[int], axis: int, split: Split, ranges: Sequence[tuple[int, int]]
     ) -> Instruction:
-        """Whether each element's index lies in this device's range."""
+        """Test whether each element's index lies in this device's range."""
         b, index = self.b, self.b.iota(S64, [dims[axis]], 0)
         lows, highs = (self.own(split, ends) for ends in zip(*ranges, strict=True))
         inside = b.op("and", compare(b, index, "GE", lows), compare(b, index, "LT", highs))
@@ -46,7 +46,7 @@ class Exchange:
     def masked(
         self, x: Instruction, axis: int, split: Split, size: int, fill: Instruction
     ) -> Instruction:
-        """With `fill` in place of the padding of a dimension that does not divide."""
+        """Put `fill` in place of the padding of a dimension that does not divide."""
         if size % split.parts == 0:
             return x
         ranges = [(0, size - n * split.tile(size)) for n in range(split.parts)]

@@ -98,7 +98,7 @@ class _Tracer:
         makers: dict[Tensor, FlowOp] = {}
 
         def own(x: Tensor) -> Tensor:
-            """Each user gets its own broadcast, or unrelated arrays would be tiled alike."""
+            """Give each user its own broadcast, or unrelated arrays would be tiled alike."""
             if x not in makers:
                 return x
             flow.tasks.append(replace(makers[x], results=[replace(x)]))

@@ -11,7 +11,7 @@ from .tilings import Tiling, groups_along
 
 
 class _Piece(NamedTuple):
-    """From one tile's device to another's."""
+    """A range that goes from one tile's device to another's."""
 
     source: int
     target: int
@@ -67,7 +67,7 @@ def fetched(
 
 
 def reached(reach: Reach, parts: int, trips: int) -> tuple[list[int], int]:
-    """Where each tile of a loop starts to read, and how much, once the operand is dilated."""
+    """Return where each tile of a loop starts to read the dilated operand, and how much."""
     span = reach.stride * (trips - 1)
     starts = [reach.stride * n * trips + min(span, 0) + reach.low for n in range(parts)]
     return starts, abs(span) + reach.high - reach.low + 1
@@ -83,7 +83,7 @@ def with_halo(
     trips: int,
     fill: Instruction | None,
 ) -> Instruction:
-    """All that this device's trips of a loop read, with its holes and padding spelled out."""
+    """Return all that this device's trips of a loop read, with explicit holes and padding."""
     b, split, step = ex.b, tiling[axis], reach.dilation
     starts, length = reached(reach, split.parts, trips)
     firsts = [start // step for start in starts]

@@ -24,12 +24,12 @@ class Share:
     work: Tiling
     operands: list[Instruction]
     wanted: Tiling
-    """For the result. Partial results are scattered towards it."""
+    """The tiling that the result should have. Partial results are scattered towards it."""
 
     def __post_init__(self) -> None:
         self.b = self.ex.b
         self.tiling = self.work[: self.rule.rank]
-        """Of the result so far."""
+        """The tiling of the result so far."""
         self.partial = joint(self.work[self.rule.rank :])
         self.shape = self.op.shape
         if self.op.shape.is_array:
@@ -38,7 +38,7 @@ class Share:
             self.shape = Shape.tuple_of(local_shape(s, self.tiling) for s in self.shape.elements)
 
     def links(self, n: int) -> list[Link]:
-        """Those of an operand's dimensions that are split."""
+        """Return the links of those dimensions of an operand that are split."""
         return [x for x in self.rule.links if x.operand == n and self.work[x.loop] != WHOLE]
 
     def trips(self, link: Link) -> int:
@@ -82,7 +82,7 @@ class Share:
         return self.b.constant(identity(opcode, element), element)
 
     def picked(self, x: Instruction, is_here: Instruction) -> Instruction:
-        """Each element from the one device that has it, with every bit kept."""
+        """Take each element from the one device that has it, with every bit kept."""
         b, element = self.b, x.shape.type
         bits = element_type(f"u{element.bits}") if element.is_float else element
         x = x if bits is element else b.op("bitcast-convert", x, result_type=bits)
@@ -92,7 +92,8 @@ class Share:
 
 
 FORMS: dict[str, Callable[[Share], Instruction]] = {}
-"""For the ops that need more than smaller operands: their attributes hold sizes or places."""
+"""The writers for ops whose attributes hold sizes or places, and so need more than smaller
+operands."""
 shares = registrar(FORMS)
 
 
@@ -204,7 +205,8 @@ def _with_identity(reducer: Computation) -> Computation:
 
 
 def _reduce_by_any(s: Share, count: int) -> Instruction:
-    """With no known identity, and no collective that could apply the reducer."""
+    """Write a reduction that has no known identity, and no collective that can apply its
+    reducer."""
     b, reducer, inits = s.b, _with_identity(s.op.attr("to_apply")), s.operands[count:]
     real, no, yes = (
         b.full(True, s.operands[0].shape.with_type(PRED)),

@@ -99,7 +99,7 @@ class _Vectors:
 
 
 def _unpromised(s: Share) -> dict[str, Any]:
-    """What holds of all the indices need not hold of a tile's padding, or once they are clamped."""
+    """Drop a promise about indices, which need not hold of a tile's padding or after clamping."""
     return {name: False for name in ("indices_are_sorted", "unique_indices") if s.op.attr(name)}
 
 

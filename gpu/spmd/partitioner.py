@@ -33,7 +33,7 @@ def _grid(tiling: Tiling) -> str:
 
 
 def _works(task: FlowOp, rule: LoopNest) -> Iterator[Tiling]:
-    """What suits the result, and each way of suiting the arrays one after another."""
+    """List ways to split an op's loops: to suit the result, or to suit the arrays in each order."""
     by_size = sorted(enumerate(task.operands), key=lambda pair: -pair[1].shape.nbytes)
     sources = [rule.work_of_result(task.results[0].tiling)]
     sources += [rule.work_of_operand(n, x.tiling) for n, x in by_size]
@@ -69,7 +69,7 @@ def _parts_in_place(task: FlowOp, rule: LoopNest, work: Tiling) -> int:
 
 
 class Writer:
-    """Of one computation."""
+    """Writes the per-device form of one computation."""
 
     def __init__(self, module: Module, name: str, purposes: dict[int, str]) -> None:
         self.b = Builder(name)

@@ -17,7 +17,7 @@ class _Way(IntEnum):
     FORWARDS = auto()
     BACKWARDS = auto()
     SIDEWAYS = auto()
-    """From one factor to the other, or from a small array to its broadcast."""
+    """The tiling goes from one factor to the other, or from a small array to its broadcast."""
 
 
 def _ways(task: FlowOp, rule: LoopNest) -> list[_Way]:

@@ -129,7 +129,7 @@ class Moving:
 
 
 def _quotient(split: Split, factor: Split) -> Split | None:
-    """What is left of a split without one that it decides. None if it does not decide it."""
+    """Return what is left of a split without another that it decides, or None if it does not."""
     pairs = sorted(set(zip(split.places, factor.places, strict=False)))
     if len(pairs) != split.parts:
         return None

@@ -40,14 +40,14 @@ class Link(NamedTuple):
     axis: int
     loop: int
     reach: Reach | None = None
-    """None if trip `i` reads element `i`."""
+    """It is None if trip `i` reads element `i`."""
 
 
 @dataclass(frozen=True)
 class LoopNest:
     operands: tuple[Shape, ...]
     sizes: tuple[int, ...]
-    """Of the loops."""
+    """The sizes of the loops."""
     rank: int
     """The loops past these are reduced over."""
     links: tuple[Link, ...]
@@ -117,7 +117,7 @@ def _exactly_reshaped(
 
 @lru_cache(4096)
 def _reshaped(tiling: Tiling, source: tuple[int, ...], target: tuple[int, ...]) -> Tiling:
-    """As much of a tiling as survives a reshape with no data moving."""
+    """Return as much of a tiling as survives a reshape with no data moving."""
     kept, found = whole(len(source)), whole(len(target))
     for axis, finest in enumerate(tiling):
         for split in finest.majors()[:-1]:
@@ -169,7 +169,7 @@ def _reach(op: Instruction, read: Read, axis: int, loop: int) -> Reach | None:
 
 
 def _whole_axes(op: Instruction) -> Sequence[int] | None:
-    """For an op with a kernel of its own and so no map, the dimensions that it needs all of."""
+    """Return the dimensions that an op with its own kernel, and so no map, needs whole."""
     rank = op.operands[0].shape.rank if op.operands else 0
     match op.opcode:
         case "sort":
@@ -220,7 +220,7 @@ def _can_reduce_in_parts(op: Instruction) -> bool:
 
 
 def _can_be_picked(element: ElementType) -> bool:
-    """Whether adding zeros to its bits gives it back."""
+    """Say whether adding zeros to a value's bits gives the value back."""
     return element is PRED or (element.bits >= 8 and not element.is_complex)
 
 
@@ -251,7 +251,7 @@ def _from_map(op: Instruction) -> LoopNest:
 
 
 def _of_scatter(op: Instruction) -> LoopNest:
-    """It is a gather run backwards: the updates are that one's result."""
+    """A scatter is a gather run backwards, in which the updates are the gather's result."""
     count = len(op.operands) // 2
     x, indices, update = op.operands[0], op.operands[count], op.operands[-1]
     window = (update.shape.dims[axis] for axis in op.attr("update_window_dims"))
@@ -279,7 +279,7 @@ def _only(rule: LoopNest, loops: frozenset[int]) -> LoopNest:
 
 
 def rule_of(op: Instruction) -> LoopNest | None:
-    """None if it must run whole on every device."""
+    """Return the op's rule, or None if it must run whole on every device."""
     has_map = op.opcode in MOVES or op.opcode in MAPS or keeps_position(op)
     if not (has_map or op.opcode in ("iota", "scatter") or _whole_axes(op) is not None):
         return None

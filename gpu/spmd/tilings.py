@@ -36,7 +36,7 @@ class Split(NamedTuple):
         return Split.of(place % parts for place in self.places)
 
     def then(self, minor: "Split") -> "Split":
-        """Each tile cut further."""
+        """Cut each tile further."""
         if WHOLE in (self, minor):
             return minor if self == WHOLE else self
         pairs = zip(self.places, minor.places, strict=True)
@@ -48,7 +48,7 @@ class Split(NamedTuple):
         )
 
     def majors(self) -> list["Split"]:
-        """All that it refines, the finest first."""
+        """Return all the splits that this one refines, the finest first."""
         return [self.major(n) for n in range(self.parts, 0, -1) if self.parts % n == 0]
 
 
@@ -71,7 +71,7 @@ def joint(splits: Iterable[Split]) -> Split:
 
 @lru_cache(4096)
 def are_independent(splits: Tiling) -> bool:
-    """Whether each combination of tiles is on equally many devices."""
+    """Say whether each combination of tiles is on equally many devices."""
     together = joint(splits)
     counts = Counter(together.places or [0])
     return len(counts) == together.parts and len(set(counts.values())) == 1
@@ -96,7 +96,7 @@ def groups_along(split: Split, others: Sequence[Split], devices: int) -> list[li
 
 @lru_cache(4096)
 def refined(tiling: Tiling, offered: Tiling) -> Tiling:
-    """With as much of the offered splits as fits those that it has."""
+    """Add as much of the offered splits as fits with those of this tiling."""
     for axis, finest in enumerate(offered):
         for split in () if finest == tiling[axis] else finest.majors():
             if split.refines(tiling[axis]) and are_independent(with_split(tiling, axis, split)):
@@ -112,7 +112,7 @@ def local_shape(shape: Shape, tiling: Tiling) -> Shape:
 
 
 def tiling_of(sharding: Sharding | None, shape: Shape) -> Tiling:
-    """What is manual, on one device, or of dynamic size is held whole by all."""
+    """Convert a sharding. Every device holds all of a manual, single-device or dynamic array."""
     if not sharding or len(sharding.tiles) - len(sharding.trailing) != shape.rank:
         return whole(shape.rank)
     if not shape.dims or shape.dynamic:

@@ -15,7 +15,7 @@ class Traffic(NamedTuple):
 
 
 def bytes_sent(op: Instruction, devices: int) -> int:
-    """By all devices together, in ring algorithms. 0 for what is no collective."""
+    """Count the bytes that all devices send in ring algorithms, or 0 if the op is no collective."""
     given, opcode = sum(x.shape.nbytes for x in op.operands), op.opcode.removesuffix("-start")
     if opcode == "collective-permute":
         return given * sum(source != target for source, target in op.attr("source_target_pairs"))

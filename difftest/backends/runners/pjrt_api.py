@@ -50,7 +50,7 @@ INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED""".split()
 
 
 class PjrtError(Exception):
-    """Its message starts with the name of the status."""
+    """An error from the plugin. Its message starts with the name of the status."""
 
 
 def record(fields: str, **values: Any) -> Any:
@@ -137,7 +137,7 @@ class Plugin:
         return made, ctypes.CFUNCTYPE(c_void_p, c_void_p)(self._table[place])(ctypes.byref(made))
 
     def call(self, function: str, **values: Any) -> Any:
-        """Gives the argument back, with its outputs filled in."""
+        """Call a function of the API, and return its argument with the outputs filled in."""
         made, error = self._invoke(function, values)
         self.raise_any(error)
         return made
@@ -167,7 +167,8 @@ class Plugin:
                 self.call("Event_Destroy", event=event)
 
     def compile_for(self, topology: Mapping[str, str], code: Any, options: bytes) -> bytes:
-        """With no client and no device. Gives the serialized executable."""
+        """Compile for a topology, with no client or device, and return the serialised
+        executable."""
         if (key := tuple(topology.items())) not in self._topologies:
             made = self.call(
                 "TopologyDescription_Create", name=b"-", options=named_values(topology)

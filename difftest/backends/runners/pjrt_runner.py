@@ -25,12 +25,12 @@ _EXECUTE_OPTIONS = (
 )
 _LAYOUT = "tiled_size tiled_extensions order order_size tiles tile_sizes tile_count type:int"
 _RUN_BACKEND_ONLY = b"\x1a\x02\x58\x01"
-"""As more of a CompileOptionsProto, since jaxlib has no way to set it."""
+"""These bytes are appended to a CompileOptionsProto, since jaxlib cannot set this option."""
 
 
 @functools.cache
 def _plugin(path: str) -> Any:
-    """With no path, jax's for CUDA."""
+    """Load the plugin at this path, or jax's CUDA plugin if there is no path."""
     installed = (
         f for d in distributions() for f in d.files or () if f.name == "xla_cuda_plugin.so"
     )
@@ -52,7 +52,10 @@ def describe(plugin: str, client_options: dict[str, Any]) -> str:
 
 
 def code_for(api: Any, hlo: str, form: str) -> Any:
-    """For `mlir`, what jax sends: StableHLO's bytecode, of a version that the plugin reads."""
+    """Encode the module.
+
+    For `mlir`, that is StableHLO bytecode of a version that the plugin reads.
+    """
     try:
         proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
         if form == "hlo":
@@ -121,7 +124,7 @@ def run(
     options: dict[str, Any],
     as_is: bool = False,
 ) -> list[list[Any]]:
-    """Each device's results."""
+    """Return each device's results."""
     api, client = _plugin(plugin), _client(plugin, json.dumps(client_options))
     count = len(words(api.call("Client_AddressableDevices", client=client), "devices"))
     if count < len(device_args):

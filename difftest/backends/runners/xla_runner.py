@@ -139,7 +139,7 @@ def _run_global(executable: Any, devices: list[Any], args: list[Any], shapes: li
 def parameter_tiles(
     hlo: str, grid: list[int], options: dict[str, Any], platform: str | None, shapes: list[Any]
 ) -> list[list[int]] | None:
-    """What each device takes of arguments of these shapes. None if no partitioner has run."""
+    """Return each device's tile of arguments of these shapes, or None if no partitioner has run."""
     executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
     if executable.get_output_shardings() is None:
         return None
@@ -155,7 +155,10 @@ def run(
     platform: str | None = None,
     global_shapes: list[list[int]] | None = None,
 ) -> list[list[Any]]:
-    """Each device's results. With `global_shapes`, of the results, XLA partitions the module."""
+    """Return each device's results.
+
+    Given the results' `global_shapes`, XLA partitions the module.
+    """
     executable = _compile(hlo, platform, tuple(grid), tuple(options.items()))
     devices = _devices(platform, grid[0] * grid[1])
     if global_shapes is not None:

@@ -107,7 +107,7 @@ def _clamped(tile: TritonTile, dot: Instruction) -> TritonTile | None:
 
 
 def _shared_tiles(dots: list[Instruction], capability: int) -> list[TritonTile]:
-    """One flag sets the tile of every product, so each must be one that all of them try."""
+    """Return the tiles that every product tries, since one flag sets the tile for all of them."""
     hints = [TritonTile(*sizes) for sizes in _TILES.get(capability, [])]
     tried = [[_clamped(hint, dot) for hint in hints] for dot in dots]
     return [x for x in dict.fromkeys(tried[0]) if x and all(x in own for own in tried)]

@@ -62,7 +62,7 @@ _OWN_INVALID_OP = re.compile(
 """The verifier has accepted the module, so an invalid op is a pass's work, unless XLA is naming
 one of its limits."""
 _MOST_LINES = 12
-"""Of an error. MLIR prints the whole op that it refuses."""
+"""The lines of an error that are kept. MLIR prints the whole op that it refuses."""
 
 _descriptions: dict[Any, dict[str, Any]] = {}
 
@@ -235,7 +235,7 @@ class XlaGpuBackend:
         return autotuning.other_candidates(first.module, plugin["capability"], plugin["flags"])
 
     def _as_candidate(self, name: str, module: Module, device_args: DeviceArgs) -> XlaProgram:
-        """As a card would, this falls back on the first candidate if the named one is no option."""
+        """Compile the named candidate, or the first one if that is unavailable, as a card would."""
         first = self._first.program(module, device_args)
         if not (candidate := self._others(module, first).get(name)):
             return first

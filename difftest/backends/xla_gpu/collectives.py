@@ -24,7 +24,10 @@ _NO_RANK = (1 << 32) - 1
 
 def _reducer(reduction: Any, element: ElementType, size: int) -> Callable[..., Any]:
     def reduce(gathered: Any) -> list[Any]:
-        """Like a ring, it rounds after each step. A small group leaves the last rows empty."""
+        """Reduce as a ring does, rounding after each step.
+
+        A small group leaves the last rows empty.
+        """
         rows = gathered.reshape(-1, size)
         parts = rows.filled(GARBAGE)[: 1 + np.flatnonzero(rows.count(1)).max(initial=0)]
         with np.errstate(all="ignore"):

@@ -54,7 +54,7 @@ def describe_kernel(launch: KernelLaunch, binary: Binary, with_stores: bool) -> 
 def observed(
     launches: Sequence[KernelLaunch], buffers: list[Buffer], observe: Observer
 ) -> list[Thunk]:
-    """One instruction's launches, between calls that hand its operands and result to `observe`."""
+    """Wrap one instruction's launches in calls that hand its operands and result to `observe`."""
     op = launches[0].op
     operands = Shape.tuple_of(x.shape for x in op.operands)
     inputs, outputs = operands.leaves(), op.shape.leaves()

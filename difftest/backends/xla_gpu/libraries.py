@@ -14,7 +14,7 @@ from ....ir.values import flatten
 from .memory import GARBAGE, Proto, byte_size, from_bytes, to_bytes
 
 Places = tuple[list[Proto], list[Proto]]
-"""Of the instruction's operands, and of its results without the workspace."""
+"""The buffers of the instruction's operands, and those of its results without the workspace."""
 
 
 def _present(thunk: Proto, names: str) -> list[Proto]:
@@ -66,7 +66,7 @@ def alone(op: Instruction) -> Module:
 
 
 def _without_workspace(op: Instruction, results: int) -> Instruction:
-    """It may be tens of megabytes."""
+    """Drop a call's workspace, which may be tens of megabytes."""
     if not op.shape.is_tuple:
         return op
     spare = [shape.with_dims([0]) for shape in op.shape.elements[results:]]

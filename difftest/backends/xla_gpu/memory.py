@@ -13,7 +13,8 @@ Proto = Mapping[str, Any]
 """One of XLA's messages, without the fields that have their defaults."""
 
 GARBAGE = 0x7B
-"""For bytes that hold nothing, such as a dynamic array's padding, when the host must read them."""
+"""The value given to unwritten bytes, such as a dynamic array's padding, when the host must read
+them."""
 _ALIGNMENT = 256
 
 
@@ -68,7 +69,7 @@ def part(whole: Buffer, offset: int, size: int) -> Buffer:
 
 
 def sliced(allocations: Sequence[Buffer], place: Proto) -> Buffer:
-    """From a `BufferAllocationSliceProto`, with or without a shape around it."""
+    """Return the buffer of a `BufferAllocationSliceProto`, with or without a shape around it."""
     while inner := {"slice", "shaped_slice"} & place.keys():
         place = place[inner.pop()]
     whole = allocations[place.get("buffer_allocation_index", 0)]

@@ -19,8 +19,11 @@ _TOLERANCE = 0.1
 
 
 def _test_data(shape: Shape, generator: np.random.Generator) -> Array:
-    """As `InitializeBuffer` fills it: floats from 0 to 1, or to 0.1 in types of a small range,
-    and integers of 0 and 1. Sub-byte integers get those by the byte."""
+    """Fill an array as XLA's `InitializeBuffer` does.
+
+    It has floats from 0 to 1, or to 0.1 in types of a small range, and integers of 0 and 1.
+    Sub-byte integers get those by the byte.
+    """
     if shape.type.is_float or shape.type.is_complex:
         top = 0.1 if shape.type.finfo.maxexp <= 16 else 1
         return convert(np.asarray(generator.random(shape.dims) * top), shape.type)

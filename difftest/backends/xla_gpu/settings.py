@@ -76,7 +76,7 @@ class XlaGpuSettings:
 
     @property
     def autotunes(self) -> bool:
-        """Whether a real card would, with the user's flags."""
+        """Whether a real card would autotune, with the user's flags."""
         forbidding = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
         return not any(map(self.flag, forbidding)) and self.flag("xla_gpu_autotune_level") != 0
 

@@ -31,7 +31,7 @@ class Strided(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether it covers its span of memory exactly once."""
+        """Whether the view covers its span of memory exactly once."""
         size = 1
         for axis in reversed(self.order):
             if self.strides[axis] != size:

@@ -73,7 +73,7 @@ def _name(op: Any) -> str:
 
 
 def _is_composite(op: Any) -> bool:
-    """Whether eager PyTorch itself runs it as other ops."""
+    """Say whether eager PyTorch itself runs this op as other ops."""
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
         name, _COMPOSITE
@@ -140,7 +140,8 @@ class OpRecorder(TorchDispatchMode):
         return self._value(jnp.negative, value) if x.is_neg() else value
 
     def read_quietly(self, x: Any) -> RecordedValue:
-        """As `read`, for callers outside an op, whose own use of PyTorch must not be recorded."""
+        """Do as `read` does, for callers outside an op, whose use of PyTorch must not be
+        recorded."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             return self.read(x)
 
@@ -243,7 +244,7 @@ class OpRecorder(TorchDispatchMode):
     def _paired(
         self, op: Any, args: Any, kwargs: Any, result: Any, decomposed: list[Any] | None
     ) -> list[tuple[Any, RecordedValue]]:
-        """Each tensor of an op's real result, with its recorded value."""
+        """Pair each tensor of an op's real result with its recorded value."""
         outputs = tree_leaves(result)
         wanted = [n for n, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.numel()]
         if not wanted:
@@ -282,7 +283,10 @@ class OpRecorder(TorchDispatchMode):
         return value
 
     def _unknown(self, op: Any) -> RecordedValue:
-        """It is refused only if the result turns out to need it."""
+        """Record an op that has no lowering.
+
+        It is refused only if the result turns out to need it.
+        """
         name, (path, file, line) = _name(op), self._place
         problem = "cannot be exported"
         if torch.Tag.nondeterministic_seeded in op.tags or name in (

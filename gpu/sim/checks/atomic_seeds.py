@@ -52,7 +52,10 @@ def ordering_of(statement: Statement, access: MemoryAccess) -> str | None:
 
 
 def is_guessed_update(statement: Statement) -> bool:
-    """Whether it is a seed, or a swap that has one. Its loop waits for no other thread."""
+    """Say whether a statement is a seed, or a swap that has one.
+
+    Its loop waits for no other thread.
+    """
     seeds = _seeds(statement.function)[0]
     is_update = statement.name == "atom" and statement.parts & _FORGIVING
     return any(

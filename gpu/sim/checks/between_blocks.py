@@ -78,7 +78,7 @@ class _LaunchHistory(CellEntries):
 
 
 class RaceDetector:
-    """One serves all the batches of a launch."""
+    """Finds races between blocks. One detector serves all the batches of a launch."""
 
     def __init__(self, kernel: Function, watched: list[MemoryRegion]) -> None:
         self._spans: dict[MemoryRegion, _Span] = {}

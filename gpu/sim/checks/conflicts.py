@@ -149,7 +149,7 @@ class CellEntries:
         self.threads = self.spread([a.threads for a in accesses])
 
     def spread(self, rows: list[Array]) -> Array:
-        """From a value for each row of each access to one for each entry."""
+        """Turn a value for each row of each access into one for each entry."""
         pairs = zip(rows, self.accesses, strict=True)
         return np.concatenate([np.repeat(x, a.width // self.cell) for x, a in pairs])[self.order]
 

@@ -15,7 +15,7 @@ from ..engine.memory import Allocation, MemoryRegion
 from ..errors import SanitizerError
 
 _GARBAGE = (0xFF, 0x7B)
-"""After zeros: NaN or -1, and a large positive number."""
+"""These fills are tried after zeros. They read as NaN or -1, and as a large positive number."""
 
 
 class Stray(Enum):

@@ -35,7 +35,7 @@ class LaunchState:
     parameters: dict[str, Array]
     max_steps: int
     shared_bytes: int
-    """Of dynamic shared memory, for each block."""
+    """The dynamic shared memory of each block."""
     budget: Budget
     variables: dict[str, Allocation]
     """The module's global variables, which outlive the launch."""
@@ -140,7 +140,7 @@ class Threads:
         return value if self.lanes is None else value[self.lanes]
 
     def spread(self, values: Array) -> Array:
-        """From one row per active thread to one per thread."""
+        """Turns one row for each active thread into one for each thread."""
         if self.lanes is None:
             return values
         full = np.zeros((self.count, *values.shape[1:]), values.dtype)
@@ -232,7 +232,8 @@ class Threads:
         )
 
     def shared_addresses(self, low_bits: Array) -> Array:
-        """From offsets in the block's shared memory, as a matrix descriptor holds them."""
+        """Makes addresses of offsets in the block's shared memory, as a matrix descriptor holds
+        them."""
         addresses = low_bits.copy()
         for name, start in self.launch.kernel.shared_layout.items():
             addresses = np.where(

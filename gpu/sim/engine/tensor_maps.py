@@ -46,7 +46,7 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int = 0
-    """Its span in bytes."""
+    """The span of the swizzle, in bytes."""
     element_type: str | None = None
     """A PTX type such as `f32`, which only a copy that reduces needs."""
 

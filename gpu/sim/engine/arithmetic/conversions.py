@@ -33,7 +33,7 @@ _DIRECT: dict[str, Callable[[Array], Array]] = {
 
 
 def _rounding(form: Form, target: str, source: str) -> Callable[[Array], Array]:
-    """From a float's value, or an integer, to the target."""
+    """Returns a function that rounds a float's value, or an integer, to the target type."""
     mode, dtype = form.take(ROUNDINGS) or "rn", DTYPES[target]
     from_integer = source[0] in "su"
     if small := FORMATS.get(target):
