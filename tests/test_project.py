@@ -46,7 +46,14 @@ def test_imports_run_one_way(folder):
         folder
     ]
     if folder in ("ir", "ref"):
-        assert found <= {"numpy", "ml_dtypes", "hlocheck.ir"}
+        assert found <= {"numpy", "ml_dtypes", "hlocheck.ir", "chardet"}
+
+
+def test_only_the_readers_of_files_need_more_than_numpy_and_only_when_they_read():
+    users = [path for path in (ROOT / "ir").rglob("*.py") if "import chardet" in path.read_text()]
+    assert [path.parent.name for path in users] == ["readers"]
+    script = "import sys, hlocheck.ir, hlocheck.ref; assert 'chardet' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_simulator_knows_nothing_of_hlo():

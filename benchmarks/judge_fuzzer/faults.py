@@ -40,7 +40,7 @@ def _scaled(x, factor):
     return convert(widest(x) * factor, type_of(x))
 
 
-def _inside(bound, x, share):
+def _inside(bound, x, share, may_be_tf32):
     """Move each element by this share of the way to the further end of its bound."""
     if not isinstance(bound, Interval) or bound.type.is_complex:
         return x
@@ -52,7 +52,11 @@ def _inside(bound, x, share):
         return np.where(is_open & (low < native(moved)) & (native(moved) < high), moved, x)
     # A move as small as honest rounding is no fault, however much later ops amplify it.
     change, size = (np.linalg.norm(v[is_open]) for v in (widest(moved) - value, value))
-    return np.where(is_open & (change > 2 * least_error([x.dtype]) * size), moved, x)
+    return np.where(
+        is_open & (change > 2 * least_error([x.dtype, *[np.float16] * may_be_tf32]) * size),
+        moved,
+        x,
+    )
 
 
 def _has_wide_bound(op, profile):
@@ -91,7 +95,8 @@ class Fault:
                 bound = IntervalInterpreter(run.module, profile=run.profile).apply(op, operands)
             except UndecidableError:
                 return result
-            leaves[n] = _inside(flatten(bound)[n], leaves[n], source.uniform(0.3, 0.9))
+            may_be_tf32 = bool(run.profile.tf32) and op.opcode in ("dot", "convolution")
+            leaves[n] = _inside(flatten(bound)[n], leaves[n], source.uniform(0.3, 0.9), may_be_tf32)
         else:
             leaves[n] = self._spoilt(source, leaves[n])
         return op.shape.nest(map(np.asarray, leaves))

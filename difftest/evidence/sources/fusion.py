@@ -49,16 +49,19 @@ def _is_explained(actual: Array, copy: Array, exact: Array) -> bool:
     return bool(are_rare_flips or along >= _LEAST_SHARE * squares)
 
 
+def _may_be_tf32(run: Observation, array: ResultArray) -> bool:
+    """Where TF32 is the coarsest rounding, the result may have it though the copy has none."""
+    expected, profile = run.expected, run.expected.profile
+    is_coarsest = expected.unit(with_precise_sums(profile)) < expected.unit(profile)
+    return is_coarsest and array.error <= array.pick(expected.spreads(profile)).noise
+
+
 def by_agreement_with_copy(run: Observation, array: ResultArray) -> Outcome:
     """This source never proves or refutes. It can only be adverse."""
     steps = run.steps(seeks_proof=True)
     if not steps or array.equals(steps.results) or run.subject is not run.expected.module:
         return Unknown()
-    profile = run.expected.profile
-    if steps.needs_liberties and run.expected.unit(with_precise_sums(profile)) < run.expected.unit(
-        profile
-    ):
-        # TF32 is then the coarsest rounding, and the result may have it where the copy has none.
+    if steps.needs_liberties and _may_be_tf32(run, array):
         return Unknown()
     if not (results := _exact(run)):
         return Unknown()
