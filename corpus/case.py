@@ -191,7 +191,8 @@ class _Stored:
         return self._by_device("out", self._numbered("out", shapes), shapes)
 
     def recorded_results(self, module: Module, devices: int) -> list[list[Array]]:
-        """`out0`, …; `arr_0`, … or `.npy` files; or other names, where shapes tell them apart."""
+        """Find the results' keys: `out0` and on, `arr_0` and on, or any whose shapes tell them
+        apart."""
         shapes = array_leaves(module.entry.root.shape)
         self.devices = devices * (devices > 1)
         if "out0" in self.arrays or "version" in self.arrays:
@@ -205,19 +206,20 @@ class _Stored:
 
 
 def load_outputs(paths: Sequence[FilePath], module: Module, devices: int) -> list[list[Array]]:
-    """Each device's result arrays, from files that a user saved after running the module."""
+    """Load each device's result arrays from files that a user saved after running the module."""
     return _Stored(*map(Path, paths)).recorded_results(module, devices)
 
 
 def load_inputs(path: FilePath | Sequence[FilePath], module: Module) -> list[tuple[Any, ...]]:
-    """Each device's arguments, from a case's `.npz`, a plain one, `.npy`s or safetensors."""
+    """Load each device's arguments, from a case's `.npz`, a plain one, `.npy`s or safetensors."""
     require_module(module)
     paths = [path] if isinstance(path, str | os.PathLike) else path
     return _Stored(*map(Path, paths)).arguments(module)
 
 
 def load_results(path: FilePath, module: Module, devices: int) -> list[list[Array]]:
-    """Each device's arrays, from `out0`, …, which for several devices have a leading axis."""
+    """Load each device's arrays from `out0` and on, which for several devices have a leading
+    axis."""
     stored = _Stored(Path(path))
     stored.devices = devices * (devices > 1)
     return stored.results(module)

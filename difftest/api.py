@@ -1,4 +1,4 @@
-"""The library's ways to a verdict."""
+"""The library's entry points: check, compare, reduce and numerics."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -144,7 +144,8 @@ def compare(
 
 
 def assert_matches(module: Checkable, *args: Any, **options: Any) -> Verdict:
-    """As `check`, but raises AssertionError, with the blame, unless the verdict is a pass."""
+    """Judge as `check` does, and raise AssertionError with the blame unless the verdict is a
+    pass."""
     __tracebackhide__ = True
     if not (verdict := check(module, *args, **options)):
         raise AssertionError(str(verdict))
@@ -164,10 +165,11 @@ def reduce(
     repeat: int | None = None,
     **options: Any,
 ) -> Example:
-    """The smallest module, with its arguments, that is found to fail as this one does in `check`.
+    """Return the smallest module, with its arguments, that is found to fail as this one does in
+    `check`.
 
     A per-device program takes a tuple of arguments for each device. No edit is tried after
-    `seconds`. Raises InputError if there is no failure.
+    `seconds`. InputError is raised if there is no failure.
     """
     policy = Policy(strict, rtol, atol, repeat)
     _require_seed(seed)
@@ -203,7 +205,7 @@ def check_replicated(
     repeat: int | None = None,
     **options: Any,
 ) -> Verdict:
-    """As `check`, for a per-device program with one list of arguments for each device."""
+    """Judge a per-device program as `check` does, with one list of arguments for each device."""
     policy = Policy(strict, rtol, atol, repeat)
     require_module(module)
     if not len(device_args):

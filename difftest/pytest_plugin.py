@@ -104,7 +104,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 @cache
 def _muted_in(folder: Path) -> frozenset[str]:
-    """The findings whose cause the folder's `muted.txt` covers."""
+    """Return the findings whose cause the folder's `muted.txt` covers."""
     from .findings.catalogue import REPEATS, Catalogue
     from .findings.mutes import MUTED
 

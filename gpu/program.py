@@ -96,8 +96,7 @@ class Program:
         return self._latest.executable
 
     def strategies(self) -> list[str]:
-        """List the emitters, the kinds of communication, and as `pass:NAME` what changed the
-        module."""
+        """List the emitters, kinds of communication and, as `pass:NAME`, effective passes."""
         return sorted(self._latest.strategies())
 
     def dump(self, folder: str | os.PathLike[str]) -> None:

@@ -106,9 +106,9 @@ def current_limits() -> Limits:
 
 @contextmanager
 def limits(**changes: float) -> Iterator[Limits]:
-    """Change some limits for this thread inside a `with`, which gives all that are in force.
+    """Change some limits for this thread inside a `with`, which yields all the limits in force.
 
-    Outside any, they come from variables such as HLOCHECK_MAX_DEVICES, or are the defaults.
+    Outside one, they come from variables such as HLOCHECK_MAX_DEVICES, or are the defaults.
     """
     for name in changes.keys() - NAMES:
         raise InputError(f"there is no limit named {name}; they are {', '.join(NAMES)}")

@@ -34,8 +34,7 @@ class Mesh(NamedTuple):
     """The ids in row-major order. If there are none, the devices are numbered in that order."""
 
     def grid(self, groups: Sequence[Sequence[Axis | str]]) -> np.ndarray[Any, Any]:
-        """Return the devices, with a dimension for each group of axes and a last one for the
-        others."""
+        """Arrange the devices with a dimension for each group of axes, and one for the rest."""
         sizes = dict(self.axes)
         named = [[Axis(a) if isinstance(a, str) else a for a in group] for group in groups]
         spans = [

@@ -52,8 +52,7 @@ class Shape:
 
     @staticmethod
     def one_or_tuple(elements: Iterable["Shape"]) -> "Shape":
-        """Return the shape of a variadic op's result, which is a tuple unless it has one
-        element."""
+        """Return a variadic op's result shape, which is a tuple unless it has one element."""
         shapes = tuple(elements)
         return shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
 
@@ -75,8 +74,7 @@ class Shape:
 
     @property
     def totals(self) -> Totals:
-        """The totals are cached, since every user of a tuple would otherwise walk the whole of
-        it."""
+        """The totals, cached so that each user of a tuple need not walk the whole of it."""
         if self._totals:
             return self._totals
         if self.is_tuple:

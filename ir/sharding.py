@@ -56,8 +56,7 @@ class Sharding:
         dims: Sequence[Sequence[Axis | str]],
         others: Mapping[Kind, Sequence[Axis | str]] | None = None,
     ) -> "Sharding":
-        """Make a sharding from the mesh axes that split each dimension, and the manual or
-        unreduced ones."""
+        """Make a sharding from the mesh axes of each dimension, and any manual or unreduced."""
         if not mesh.axes:
             return (
                 Sharding(Kind.MAXIMAL, devices=mesh.device_ids) if mesh.device_ids else Sharding()

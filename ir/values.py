@@ -19,7 +19,7 @@ def array_leaves(shape: Shape) -> list[Shape]:
 
 
 def flatten(value: Any) -> list[Any]:
-    """The leaves of nested tuples."""
+    """Return the leaves of nested tuples."""
     if isinstance(value, tuple):
         return [leaf for item in value for leaf in flatten(item)]
     return [value]
@@ -57,7 +57,7 @@ def elided_constant_error(module: Module) -> InputError | None:
 def checked_arguments(
     module: Module, arguments: Sequence[Any], as_array: Callable[[Any], Any] = np.asarray
 ) -> list[Any]:
-    """The arguments as arrays in tuples. Raises InputError unless they fit the parameters."""
+    """Return the arguments as arrays in tuples, or raise InputError if they do not fit."""
     parameters = module.entry.parameters
     if len(arguments) != len(parameters):
         expected = ", ".join(str(p.shape) for p in parameters)
@@ -102,7 +102,7 @@ def checked_value(
 
 
 def _typed_number(value: Any, shape: Shape) -> Any:
-    """A Python number has no type of its own, so it takes any parameter's that can hold it."""
+    """A Python number has no type of its own, so it takes the parameter's if it fits."""
     kinds = {bool: "pred", int: "signed unsigned float complex", float: "float complex"}
     if shape.type.kind not in {**kinds, complex: "complex"}.get(type(value), "").split():
         return value

@@ -79,7 +79,8 @@ def _check_instruction(op: Instruction) -> None:
         ):
             known = [*rule.required, *rule.optional, *_ON_ANY_INSTRUCTION]
             _fail(op, f"has no attribute {name}{suggestion(name, known)}")
-    # With a `?` dimension there is nothing to hold the sizes to; no executor runs such a module.
+    # With a `?` dimension there is nothing to check the sizes against, and no executor runs such a
+    # module.
     if not any(x.shape.totals.is_unbounded for x in (op, *op.operands)):
         expected = infer_shape(op)
         if expected != op.shape:
@@ -159,7 +160,7 @@ def _check_entry(module: Module) -> None:
 
 
 def _check_device_ids(op: Instruction, module: Module) -> None:
-    """Hold ids to the device counts, where the module states them."""
+    """Check ids against the device counts, where the module states them."""
     if op.attr("channel_id") is not None and op.attr("channel_id") < 0:
         _fail(op, "channel_id must not be negative")
     if op.attr("use_global_device_ids"):

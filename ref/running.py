@@ -72,9 +72,10 @@ def run_replicated(
 def trace(
     module: Module, *args: Any, names: Iterable[str] | None = None, f64: bool = False
 ) -> dict[str, Any]:
-    """The values of instructions by name: of those named, or else of all in the entry.
+    """Return the values of the named instructions, or of all those in the entry.
 
-    A name may be qualified, as `computation/name`. Inside a loop, it gives the last trip's value.
+    A name may be qualified, as `computation/name`. Inside a loop, the value is that of the last
+    trip.
     """
     require_executable(module)
     target = in_f64(module) if f64 else module

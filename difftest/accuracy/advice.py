@@ -50,7 +50,7 @@ def widening(
     kept: list[Instruction] = []
     latest, error = study, study.worst_error(study.results)
     best = [], error
-    # Mending one trouble shows the next: a sum overflows where its terms no longer do.
+    # Fixing one problem reveals the next: a sum overflows where its terms no longer do.
     for _ in range(_MOST_ROUNDS):
         count, covered = len(kept), 0.0
         for op, share in latest.roundings():

@@ -49,7 +49,7 @@ def _truth(device: int, number: int, x: Array, arguments: Sequence[tuple[Any, An
             sample, theirs = x.flat[:_SAMPLE], given.flat[:_SAMPLE]
             is_near = norm(gap(theirs, sample)) <= 2 * _SMALL_CHANGE * norm(sample)
             change = norm(gap(given, x)) if is_near else 0
-            # A change at the level of f64's own rounding is none.
+            # A change as small as f64's own rounding does not count.
             if 1e-12 * found.size < change < _SMALL_CHANGE * found.size:
                 return found._replace(size=change, changed=parameter)
     return found

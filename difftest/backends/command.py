@@ -73,7 +73,7 @@ class CommandBackend:
     def _text(self, module: Module) -> str:
         if self.suffix == ".hlo":
             return str(module)
-        # In a process of its own, since the converter aborts on some modules.
+        # The conversion runs in a process of its own, since the converter aborts on some modules.
         return with_device_counts(XlaBackend().to_stablehlo(str(portable(module))), module)
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:

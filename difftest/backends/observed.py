@@ -77,8 +77,7 @@ class ObservedBackend:
 
 
 def _rehearse(backend: Backend, module: Module, device_args: DeviceArgs) -> None:
-    """Try the module in a worker, and raise if XLA crashes or hangs there, as the call would
-    here."""
+    """Try the module in a worker, so that a crash or a hang of XLA spares this process."""
     try:
         backend.run(module, device_args)
     except ExecutionError as error:

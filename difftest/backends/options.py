@@ -39,7 +39,7 @@ def checked_truth(name: str, value: Any) -> bool:
 def parse_backend(text: str) -> tuple[str, dict[str, Any]]:
     """A backend's name with options of its own after it, as in `xla python=../old`."""
     try:
-        name, *pairs = shlex.split(text.replace("\\", "\\\\"))  # Paths on Windows have these.
+        name, *pairs = shlex.split(text.replace("\\", "\\\\"))  # Paths on Windows have backslashes.
     except ValueError:
         raise InputError(f"write a backend as 'NAME [OPTION=VALUE …]', not {text!r}") from None
     return name, parse_options(pairs)

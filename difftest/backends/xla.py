@@ -36,7 +36,7 @@ _REFUSAL = re.compile(
     r"|not implemented|can't be translated|types of different precisions|expects F32"
     # A sharding in GSPMD's spelling turns Shardy off, and nothing else reads its regions.
     r"|custom call named 'xla\.sdy"
-    # These come from the way to XLA, which has then not seen the module.
+    # These errors come from the conversion, so XLA has not seen the module.
     r"|^(Type|Attribute|Import|ModuleNotFound)Error"
     # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
     r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"

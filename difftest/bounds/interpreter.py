@@ -123,8 +123,7 @@ class IntervalInterpreter(Interpreter):
         count: int | None = None,
         always: bool = False,
     ) -> Any:
-        """Apply an op that only moves its first `count` operands to their ends and their NaN
-        flags."""
+        """Apply an op that only moves its first `count` operands to their bounds."""
         if not always and are_exact(*operands):
             return self.exact(op, *operands)
         data, rest = operands[:count], operands[len(operands[:count]) :]

@@ -198,11 +198,10 @@ def _outward(element: ElementType, low: Array, high: Array) -> tuple[Array, Arra
 
 
 def rounded(element: ElementType, low: Array, high: Array, nan: Array, outward: bool) -> Interval:
-    """Return the values of a float type that numbers in [low, high] round to. Zero gets either
-    sign.
+    """Return the values of a float type that numbers in [low, high] round to.
 
-    `outward` admits the unrounded numbers too. For a narrow float those are held in f32, so its
-    ends may then lie between the type's own values.
+    Zero gets either sign. `outward` admits the unrounded numbers too. For a narrow float those are
+    held in f32, so its ends may then lie between the type's own values.
     """
     largest = float(element.finfo.max)
     if outward:

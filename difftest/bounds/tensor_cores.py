@@ -71,7 +71,6 @@ def least_normal(op: Instruction, side: int, size: Array, profile: Profile) -> f
 
 
 def lifted(size: Array, least: float) -> Array:
-    """Return the sizes by which factors are aligned, which are their own unless they are
-    subnormal."""
+    """Return the sizes by which factors are aligned. Only a subnormal's is changed."""
     is_subnormal = (size < least) & (size > 0)
     return np.where(is_subnormal, least, size) if is_subnormal.any() else size

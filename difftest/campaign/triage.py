@@ -157,9 +157,8 @@ def _shrunk(suspect: Suspect, recipe: Recipe, backend: str, seconds: float) -> S
     shrink(draw, recipe.seed, still_fails, may_go_on)
     if best is suspect:
         return suspect
-    verdict = judge(
-        best.run.module, best.run.device_args, executor, QUICK
-    ).verdict  # For its blame.
+    # The module is judged again to get its blame.
+    verdict = judge(best.run.module, best.run.device_args, executor, QUICK).verdict
     return replace(best, verdict=verdict) if symptom(verdict, executor) == wanted else suspect
 
 

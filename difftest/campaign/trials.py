@@ -262,7 +262,8 @@ def _member_verdicts(
     outcome = run_backend(backend, pack.module, pack.device_args)
     if isinstance(outcome, NoResult):
         return None
-    # For the copies that are judged step by step. The pack's own keeps the pack compiled.
+    # This backend runs the copies that are judged step by step, so the pack's own keeps the pack
+    # compiled.
     apart = get_backend(name, **pack.options)
     policy = replace(QUICK, blame=Blame.NONE) if wants_evidence else BOUNDS
     return [

@@ -30,7 +30,7 @@ from .saving import save_reduced, saving_on_interrupt
 _PATIENCE_SECONDS = 600
 """Without --timeout, this is how long the command may take on the original module."""
 _ELEMENTS_PER_SECOND = 200_000
-"""Roughly, of a check that fails, with its search for the culprit."""
+"""The rough speed of a check that fails, including its search for the culprit."""
 _CONTROLS = ("x = f32[2] parameter(0)\ny = f32[2] add(x, x)", "c = s32[] constant(1)")
 """A command that fails on all of these would fail on anything."""
 

@@ -151,8 +151,7 @@ class Expectation:
         return longest[0]
 
     def is_hang(self, error: LimitError) -> bool:
-        """Say whether a backend has made far more trips of one of the module's loops than it
-        should."""
+        """Say whether a backend has made far too many trips of one of the module's loops."""
         loops = (op.name for op in self.module.entry.walk() if op.opcode == "while")
         is_own = error.loop.startswith(tuple(loops))
         return is_own and not self.doubt and error.trips > 16 + 4 * self.longest_loop

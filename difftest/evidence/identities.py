@@ -82,8 +82,7 @@ def has_free_signs(op: Instruction) -> bool:
 
 
 def aligned(op: Instruction, result: Any, like: Any) -> Any:
-    """Return an eigenvalue or singular value decomposition with its vectors' phases set to
-    another's."""
+    """Give the vectors of an eigendecomposition or an SVD the phases of another's."""
     leaves, others = _as_in_lapack(op, result), _as_in_lapack(op, like)
     for n in (n for n in free_leaves(op) if n or len(leaves) == 3):
         x, axis = leaves[n], -1 if n == 3 else -2

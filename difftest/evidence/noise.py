@@ -1,7 +1,7 @@
 """The reference, with as much random error in each op as honest rounding gives.
 
 Errors mostly cancel, so a sum of n terms errs by about √n roundings, where a sound bound has to
-admit n. An op of many steps has its operands shaken instead of each step, as in a backward error
+admit n. An op of many steps has its operands perturbed instead of each step, as in a backward error
 analysis, so the noise follows the op's own conditioning.
 
 Tensor cores are the exception: they truncate, so their errors add up, and shrink a sum. Each run
@@ -46,12 +46,14 @@ from .identities import aligned, has_free_signs, routine_of
 WORST_CASE_GAIN = 8
 """The gain of the runs that ask what rounding could possibly do, and not what it usually does."""
 RANGE_GAIN = 4
-"""The gain of runs that stay just short of that: one value still errs alike in all its uses."""
+"""The gain of runs just short of the worst case, in which a value still errs alike in all its
+uses."""
 
 _FLIP_GAIN = 16
 """An error in f32 seldom flips a narrow rounding, so a few runs must make it do so more often."""
 _ONE_ROUNDING = 1.25
-"""Unit roundoffs. Less would never move a value at the bottom of its binade."""
+"""The error of one rounding, in unit roundoffs. Less would never move a value at the bottom of
+its binade."""
 _ROUNDS = frozenset("add subtract multiply divide sqrt fma convert".split()) | set(TRANSCENDENTAL)
 _PRODUCTS = frozenset("dot dot-general ragged-dot scaled-dot convolution".split())
 _TRUNCATING = (1.0, 0.0, 0.5, 0.75, 0.25, 1.25, 0.125, 0.625)
@@ -60,7 +62,8 @@ _WINDOWS = ("reduce-window", "select-and-scatter")
 
 
 def with_precise_sums(profile: Profile) -> Profile:
-    """Without the liberties that a backend takes only now and then, and that cost many digits."""
+    """Return the profile without the allowances that a backend seldom uses and that cost many
+    digits."""
     return replace(
         profile,
         sums_narrow_floats_in_f32=True,
@@ -78,7 +81,10 @@ def _are_small_whole_numbers(x: Array) -> bool:
 
 
 def _is_library_call(op: Instruction) -> bool:
-    """One that computes, such as a sparse product. Its longest sum is taken for a dimension."""
+    """Say whether the op is a custom call that computes, such as a sparse product.
+
+    The length of its longest sum is taken to be one of its dimensions.
+    """
     target = op.attr("custom_call_target")
     only_moves = (*PASS_THROUGH_TARGETS, *TO_LOCAL, *TO_GLOBAL, "TopK", "PadToStatic")
     is_call = target and target not in only_moves and not is_python_callback(op)
@@ -101,7 +107,7 @@ class NoisyInterpreter(Interpreter):
     number: int = 0
     gain: float = 1
     factors: dict[Any, Any] = field(default_factory=dict)
-    """Shared by the runs: the first one's factorisations, whose signs the others keep."""
+    """The first run's factorisations. All the runs share them, and keep their signs."""
     _calls: Counter[Instruction] = field(default_factory=Counter)
 
     @cached_property
@@ -113,8 +119,10 @@ class NoisyInterpreter(Interpreter):
         return flows_of(self.module, simplified=True)
 
     def _draw(self, x: Array, salt: str, by_place: bool) -> Array:
-        """Uniform in ±1. As in real rounding, one op on one value errs alike wherever it stands,
-        so that what is worked out twice still compares equal. Loud runs break such ties too.
+        """Draw an error for each element, uniformly from ±1.
+
+        As in real rounding, one op on one value errs alike wherever it stands, so a value that is
+        computed twice still compares equal. Runs with the worst-case gain break such ties too.
         """
         if self.gain >= WORST_CASE_GAIN:
             return self._generator.random(x.shape, np.float32) * 2 - 1
@@ -127,7 +135,7 @@ class NoisyInterpreter(Interpreter):
         return (h * np.uint32(0xC2B2AE35)).view(np.int32).reshape(x.shape) * np.float32(2.0**-31)
 
     def _shaken(self, x: Array, share: Any, salt: str, by_place: bool = False) -> Array:
-        """Each element moves by up to this share of itself. `x` is of a type that NumPy has."""
+        """Move each element by up to this share of itself. `x` has a type that NumPy has."""
         if np.iscomplexobj(x):
             parts = (self._shaken(np.array(p), share, salt, by_place) for p in (x.real, x.imag))
             return make_complex(*parts)
@@ -139,7 +147,10 @@ class NoisyInterpreter(Interpreter):
         return moved
 
     def shaken(self, x: Any, share: float = 0, salt: str = "", by_place: bool = False) -> Any:
-        """In its own type, and by at least one rounding. Floats of 8 bits or fewer are kept."""
+        """Perturb an array in its own type, by at least one rounding.
+
+        Floats of 8 bits or fewer stay.
+        """
         if x is None or not is_inexact(element := type_of(x)) or element.bits <= 8:
             return x
         share = max(share, _ONE_ROUNDING * unit_roundoff(element))
@@ -147,7 +158,8 @@ class NoisyInterpreter(Interpreter):
 
     @cached_property
     def _rounds_as_written(self) -> bool:
-        """An op whose result is exactly specified then adds no noise of its own."""
+        """Say whether the op rounds exactly as specified, in which case it adds no noise of its
+        own."""
         return self.profile.rounds_each_op and self.gain == 1
 
     def apply(self, op: Instruction, operands: Sequence[Any]) -> Any:
@@ -164,7 +176,7 @@ class NoisyInterpreter(Interpreter):
         element, profile = op.shape.type, self.profile
         may_differ = self.gain >= WORST_CASE_GAIN and not profile.rounds_each_op
         if may_differ and op.opcode in ("add", "subtract", "compare"):
-            # Each user may work its operand out afresh, with other excess precision.
+            # Each user may recompute its operand, with other excess precision.
             pairs = zip(op.operands, operands, strict=True)
             operands = [self.shaken(v) if x.opcode != "parameter" else v for x, v in pairs]
         if not is_inexact(element) or (
@@ -198,12 +210,12 @@ class NoisyInterpreter(Interpreter):
             share = (native(convert(value, element)) != value) * np.float32(own)
         elif ulps := profile.inexactness(op.opcode, element):  # Even a / a may be off.
             share = max(2.5, 0.42 * ulps) * unit_roundoff(wide)
-        elif element.is_float:  # What ends in many zero bits has seldom been rounded.
+        elif element.is_float:  # A value that ends in many zero bits has seldom been rounded.
             share = (_lowest_bits(value) & 0xFF != 0) * np.float32(share)
         return convert(self._shaken(value, share, op.opcode), element)
 
     def _steps(self, op: Instruction, operands: Sequence[Any]) -> float:
-        """How many roundings go into an element of the result, for ops that take several."""
+        """Return how many roundings go into an element of the result, for ops that take several."""
         if not any(is_inexact(leaf.type) for leaf in op.shape.leaves()):
             return 0
         if op.opcode in _PRODUCTS:
@@ -236,14 +248,17 @@ class NoisyInterpreter(Interpreter):
         if op.opcode in _PRODUCTS:
             wide = accumulator_type(element, *(x.shape.type for x in op.operands[:2]))
             return element if element.name in self.profile.narrow_dots else sum_type(op, wide)
-        if op.opcode in ("cholesky", "triangular-solve"):  # They are made of products.
+        if op.opcode in ("cholesky", "triangular-solve"):  # These ops are made of products.
             return working_type(element)
         is_pooled = op.opcode in ("reduce", "reduce-window") and monoids(op.attr("to_apply"))
         is_wide = is_pooled and self.profile.sums_narrow_floats_in_f32
         return working_type(element) if is_wide else element
 
     def _share(self, op: Instruction, steps: float) -> float:
-        """Of each term, and of the result. It is a uniform's reach, which is √3 deviations."""
+        """Return the relative error of each term and of the result.
+
+        It is the half-width of a uniform distribution, which is √3 standard deviations.
+        """
         accumulator, profile = self._accumulator(op), self.profile
         unit = unit_roundoff(accumulator)
         share = max(0.52 * math.sqrt(steps), _ONE_ROUNDING) * unit
@@ -260,7 +275,10 @@ class NoisyInterpreter(Interpreter):
         return share + steps / 4 * unit / self.gain * (self.gain >= WORST_CASE_GAIN)
 
     def _truncation(self, op: Instruction) -> Truncation | None:
-        """Tensor cores take f32 factors only if they may cut them, or if they were fp8."""
+        """Return how tensor cores truncate this op.
+
+        They take f32 factors only as TF32 or from fp8.
+        """
         if op.opcode not in _PRODUCTS or not (found := truncation_of(op, self.profile)):
             return None
         is_f32 = any(x.shape.type.component is F32 for x in op.operands[:2])
@@ -272,7 +290,7 @@ class NoisyInterpreter(Interpreter):
         )
 
     def _loss(self, op: Instruction, given: Sequence[Any], total: Array, steps: float) -> Any:
-        """The share of each element that a card which truncates loses, on average."""
+        """Return the share of each element that a card which truncates loses, on average."""
         cut, truncation = factor_cut(op, self.profile), self._truncation(op)
         loss = cut.bias if cut else 0.0
         if not truncation:
@@ -288,7 +306,8 @@ class NoisyInterpreter(Interpreter):
         return loss + of_terms + of_sums
 
     def _worn(self, op: Instruction, side: int, x: Array, share: float) -> Array:
-        """A subnormal factor loses up to this share of the least normal number."""
+        """Perturb subnormal factors, each of which loses up to this share of the least normal
+        number."""
         size = np.asarray(np.abs(x))
         least = least_normal(op, side, size, self.profile)
         if not (is_subnormal := (size < least) & (size > 0)).any():
@@ -309,7 +328,7 @@ class NoisyInterpreter(Interpreter):
                 given[n] = self._shaken(
                     native(given[n]), _ONE_ROUNDING * unit_roundoff(element), "weights"
                 )
-        # Shaking either factor shakes every term, and the smaller is less work.
+        # Perturbing either factor perturbs every term, and the smaller factor is less work.
         for n in sorted(inexact, key=lambda n: given[n].size)[:1]:
             given[n] = self._shaken(native(given[n]), share, op.opcode, by_place=True)
         total = self._unrounded(op, given)

@@ -46,8 +46,7 @@ class ResultArray:
         return same_bits([self.actual], [self.within(results)])
 
     def is_like(self, results: list[Any]) -> bool:
-        """Say whether this array departs from the reference in the way that another run's array
-        does."""
+        """Say whether this array departs from the reference as another run's array does."""
         theirs = np.asarray(self.within(results))
         return self.error > 0 and error_of(self.actual, theirs) < min(self.error, 1) / 2
 

@@ -121,8 +121,7 @@ class Partitioned:
         return joined(module.entry.root, self.whole.entry.root, results)
 
     def steps(self, device_args: DeviceArgs) -> Steps | None:
-        """Judge the steps, which can show a fault of the backend but not that the two modules
-        agree."""
+        """Judge the steps, which can show a fault but cannot prove that the modules agree."""
         local, inner, shards = self.local, self.inner, self.shards(device_args)
         steps = judge_steps(local, local, shards, inner, inner.profile, StepRequest())
         if not steps or not steps.wrong:

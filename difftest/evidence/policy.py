@@ -1,4 +1,4 @@
-"""How hard, and against what, a result is judged."""
+"""The settings of a check: its effort, its tolerances and how much blame it seeks."""
 
 import math
 from dataclasses import dataclass, replace
@@ -34,9 +34,11 @@ class Policy:
     """Demand rounding after every op, whatever the backend's profile allows."""
     rtol: float | None = None
     atol: float | None = None
-    """With either, floats are held to atol + rtol × |reference| in place of the tiers."""
+    """With either tolerance, floats must be within atol + rtol × |reference|, and no other
+    evidence counts."""
     repeat: int | None = None
-    """Runs of the backend. By default one, or many if it says that they are cheap."""
+    """How often the backend runs. The default is once, or many times if it says that runs are
+    cheap."""
     effort: Effort = Effort.THOROUGH
     blame: Blame = Blame.FULL
 
@@ -56,7 +58,8 @@ class Policy:
 
     @property
     def brief(self) -> "Policy":
-        """The same policy without the searches for blame, which cost less on a reduced module."""
+        """Return the same policy without the searches for blame, which cost less on a reduced
+        module."""
         return replace(self, blame=min(self.blame, Blame.BRIEF))
 
     @property
@@ -64,7 +67,7 @@ class Policy:
         return self.rtol is not None or self.atol is not None
 
     def flags(self) -> list[str]:
-        """As the command line spells it."""
+        """Return the policy as options of the command line."""
         given = {name: getattr(self, name) for name in ("rtol", "atol", "repeat")}
         valued = [f"--{name}={value}" for name, value in given.items() if value is not None]
         return ["--strict"] * self.strict + valued

@@ -158,8 +158,7 @@ class Spread:
         return self.noise >= _RESIDUE
 
     def grows_into(self, louder: "Spread") -> bool:
-        """Say whether the error grows with the noise, as residue does and a chaotic result does
-        not."""
+        """Say whether the error grows with the noise, as residue does and chaos does not."""
         usual = [np.mean([r.squares @ s._weights for r in s._runs] or 0) for s in (self, louder)]
         return bool(usual[1] >= 9 * usual[0] > 0)
 

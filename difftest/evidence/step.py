@@ -28,7 +28,7 @@ from .spread import Spread, small
 
 _EQUAL = Proved("equal")
 _RECOMPUTED_DEPTH = 4
-"""A fused user is taken to work out its operand afresh from this many instructions back."""
+"""A fused user is assumed to recompute its operand from this many instructions back."""
 
 
 class ObservedStep(NamedTuple):
@@ -36,11 +36,12 @@ class ObservedStep(NamedTuple):
 
     op: Instruction
     seen: Sequence[Any]
-    """What it may have read. With excess precision, that is more than the values returned."""
+    """The values that the op may have read. With excess precision, they are a range around those
+    returned."""
     operands: Sequence[Any]
     actual: Any
     noisy_operands: Callable[[NoisyInterpreter, int], list[Any]]
-    """Works out the operands afresh, going back through this many returned instructions."""
+    """Recomputes the operands, going back through this many returned instructions."""
 
 
 class StepOutcome(NamedTuple):
@@ -93,7 +94,8 @@ class StepJudge(IntervalInterpreter):
             return unknown_value(op.shape)
 
     def _is_shared(self, op: Instruction) -> bool:
-        """Devices meet in a collective, so each must evaluate it as often as the others."""
+        """Say whether devices meet in the op, so that each must evaluate it as often as the
+        others."""
         return self.rendezvous.devices > 1 and communicates(op)
 
     def judge(self, step: ObservedStep, place: str) -> StepOutcome:
@@ -121,7 +123,7 @@ class StepJudge(IntervalInterpreter):
         narrow = [Proved("bounds", x.error, x.resolution) for x in fits.values() if x.holds]
         if len(narrow) == len(fits):
             return StepOutcome(all_of(narrow), bound, is_narrow=True)
-        # In a narrow type, what a residual may honestly be would hide a wrong scale.
+        # In a narrow type, an honest residual is large enough to hide a wrong scale.
         is_narrow = op.shape.is_array and op.shape.type.bits < 32
         if residual and not is_narrow and residual.error <= residual.honest:
             return StepOutcome(Proved("rounding", residual.error, residual.honest), bound)
@@ -141,7 +143,10 @@ class StepJudge(IntervalInterpreter):
         return StepOutcome(all_of([*narrow, outcome]), bound)
 
     def _note_allowances(self, step: ObservedStep) -> None:
-        """Only the first piece of a large op is looked at."""
+        """Record the allowances that the op needs.
+
+        Only the first piece of a large op is examined.
+        """
         op = step.op
         (at, some_seen), (_, some) = next(pieces(op, step.seen)), next(pieces(op, step.operands))
         actual = step.actual[at] if op.shape.is_array else step.actual
@@ -213,7 +218,8 @@ class StepJudge(IntervalInterpreter):
         if not is_inexact(element):
             return Unknown("unspecified", error_of(actual, spread.reference), 0.0, op=op)
         limit = small(unit, element)
-        # One op cannot be chaotic. Where its terms cancel, they are the measure.
+        # A single op cannot be chaotic. Where its terms cancel, its error is measured against their
+        # size.
         is_sum = (
             _adds(op)
             and not _has_inside(op)

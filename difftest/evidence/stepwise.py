@@ -117,8 +117,10 @@ class _Stepper:
     def judge(
         self, device_args: DeviceArgs, given: Sequence[list[Outcome]] = (), like: Any = None
     ) -> Steps | None:
-        """Judge a run. `given` has the arguments' outcomes, and the result must share an array
-        with `like`."""
+        """Judge one run of the copy.
+
+        `given` has the arguments' outcomes, and the result must share an array with `like`.
+        """
         session, entry, root = self.session, self.module.entry, self.subject.entry.root
         doing("running a copy that returns every value")
         values = self.copy.values(partial(run_backend, session.backend), device_args)
@@ -212,8 +214,7 @@ def _share_an_array(first: list[Any], second: list[Any]) -> bool:
 
 
 def _in_segments(module: Module, device_args: DeviceArgs, session: _Session) -> Steps | None:
-    """Run the segments in turn, each on what the backend gave in the earlier ones, and then free
-    it."""
+    """Run and free the segments in turn, each on what the backend gave in earlier ones."""
     entry, wrong, first_difference = module.entry, None, None
     values = [dict(zip(entry.parameters, args, strict=True)) for args in device_args]
     outcomes: dict[Instruction, list[Outcome]]

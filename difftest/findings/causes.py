@@ -74,8 +74,7 @@ class Cause:
 
     @property
     def known(self) -> KnownFault | None:
-        """The known fault that matches, unless the baseline has that fault and passes this
-        finding."""
+        """The matching known fault, unless the baseline has it and passes this finding."""
         known, seen = self.examples[0].known, self.comparison
         is_right = seen and seen.verdicts.get(self.finding.name) == "pass"
         return None if known and seen and is_right and seen.device in known.fails_on else known

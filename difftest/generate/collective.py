@@ -111,11 +111,11 @@ def _all_reduce(d: Draft, opcode: str) -> None:
     attributes, _ = _groups(d, "all-reduce", uneven=d.chance(0.35))
     attributes["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
     _add(d, opcode, _with_companions(d, x), **attributes)
-    if d.chance(0.35):  # A twin, which a compiler may combine with it.
+    if d.chance(0.35):  # Add a twin, which a compiler may combine with this collective.
         d.swarm.channels += 1
         channel = {"channel_id": d.swarm.channels} if "channel_id" in attributes else {}
         twin = attributes | channel
-        if d.chance(0.25):  # And some that it must not.
+        if d.chance(0.25):  # Also add some that it must not combine.
             twin["to_apply"] = reducer(d, [monoid_for(d, x.shape.type)], [x.shape.type])
         elif d.chance(0.5):
             twin = {**_groups(d, "all-reduce")[0], "to_apply": twin["to_apply"]}

@@ -194,7 +194,7 @@ class Draft:
                     self.keep_some(end)
         added, limit = _with_callees(self.b.instructions[length:]), self.swarm.scope.max_elements
         fits = bool(added) and all(leaf.size <= limit for op in added for leaf in op.shape.leaves())
-        # As a draw, so that an example comes out the same without the steering that it had.
+        # This is a draw, so that an example comes out the same without the steering that it had.
         if fits and self.usually(self._is_welcome(added, choosy)):
             self.taken.append(name)
             return True
@@ -417,8 +417,7 @@ class Draft:
         most: int | None = None,
         allowed: Callable[[ElementType], bool] = _any_type,
     ) -> Instruction:
-        """Returns some value of one of these kinds, with at least this rank and at most this
-        size."""
+        """Returns a value of one of these kinds, within these limits on rank and size."""
         limit = max(1 << 16, 2 * self.room()) if most is None else most
 
         def has_type(shape: Shape) -> bool:

@@ -22,7 +22,7 @@ def _unary(d: Draft, opcode: str) -> None:
 
 @generates(" ".join(BINARY_KINDS))
 def _binary(d: Draft, opcode: str) -> None:
-    # Else every comparison would turn the rest of a chain to logic.
+    # Otherwise every comparison would turn the rest of a chain to logic.
     takes_pred = opcode in _LOGICAL or d.chance(PRED in d.swarm.types)
 
     def allowed(element: ElementType) -> bool:

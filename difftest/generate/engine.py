@@ -158,8 +158,7 @@ class _SeededProvider(PrimitiveProvider):
 
 
 class _UnpooledData(ConjectureData):
-    """Stops Hypothesis from pooling two tables of odds, of which some versions keep only the
-    first."""
+    """Stops Hypothesis from pooling two tables of odds, as some versions keep only the first."""
 
     def _pooled_constraints(self, choice_type: Any, constraints: Any) -> Any:
         return constraints

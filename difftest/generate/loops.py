@@ -108,7 +108,7 @@ def _next_values(
         habit = body.weighted({"any": 9, "sum": 7, "rows": 4})
         if body.chance(moving):  # Values that stay or change places are where buffers go wrong.
             results[n] = body.pick([other for other in carried if other.shape == x.shape])
-        elif habit == "sum":  # So that the result depends on every trip.
+        elif habit == "sum":  # This makes the result depend on every trip.
             term = body.pick([results[n], body.fitted(counter, x.shape), body.splat(x.shape)])
             results[n] = body.b.op("add", x, term)
         elif habit == "rows" and x.shape.dims and x.shape.size and counter.shape.type.is_integer:

@@ -27,7 +27,7 @@ def reducer(d: Draft, opcodes: Sequence[str], types: Sequence[ElementType]) -> C
     """Draws a reducer, whose ops are sometimes spelled so that a compiler cannot recognise them."""
     b = Builder("reducer")
     left, right = ([b.parameter(Shape(t)) for t in types] for _ in range(2))
-    # Of floats that share a reducer with such a spelling, nothing could be said.
+    # The judge could say nothing about floats that share a reducer with such a spelling.
     results, may_disguise = [], not any(t.is_float or t.is_complex for t in types)
     for opcode, element, *pair in zip(opcodes, types, left, right, strict=True):
         x, y = d.shuffled(pair)

@@ -130,7 +130,7 @@ def arguments(
     `special` lets in NaNs, infinities, signed zeros, rounding ties and the ends of each type.
     """
     loaded = as_module(module)
-    make_inputs(loaded)  # So that a module that cannot be run is refused here.
+    make_inputs(loaded)  # This refuses a module that cannot be run.
     parameters = loaded.entry.parameters
     roles = [[role_of(loaded, p, n) for n in range(len(p.shape.leaves()))] for p in parameters]
     has_loop = any(op.opcode == "while" for op in loaded.entry.walk())

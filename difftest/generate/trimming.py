@@ -47,10 +47,10 @@ def copied(
     outside: Mapping[Instruction, Callable[[], Instruction]],
     fresh: Callable[[Shape], Instruction],
 ) -> list[Instruction]:
-    """Adds the part, and returns its last values. An array from neither it nor `outside` becomes an
-    input.
+    """Adds the part, and returns its last values.
 
-    An array that was given outright keeps its value, since an op may depend on it.
+    An array from neither the part nor `outside` becomes an input. An array that was given outright
+    keeps its value, since an op may depend on it.
     """
 
     def stand_in(shape: Shape) -> Instruction:

@@ -27,7 +27,7 @@ _NO_ROLE = Role()
 
 def _floats(generator: np.random.Generator, dims: tuple[int, ...], style: str) -> Array:
     if style == "normal":
-        # Scaled as weights are, so that products of matrices neither grow nor vanish.
+        # Values are scaled as weights are, so that products of matrices neither grow nor vanish.
         return generator.standard_normal(dims) / (
             np.sqrt(max(dims[-2], 1)) if len(dims) == 2 else 1
         )
@@ -82,7 +82,7 @@ def made_up_array(
         last, (least, greatest) = (role.limit or 0) - 1, element.limits
         edges = [n for n in (-1, 0, last - 1, last, last + 1, last + 2) if least <= n <= greatest]
         return np.asarray(generator.choice(edges, dims)).astype(element.dtype)
-    # Small, so that one that counts a loop's trips lets it end; and not 0, so that it has some.
+    # Scalars are small and not 0, so that a loop which one of them counts has trips, and ends.
     limit = max(1, min(8 if role.limit is None else role.limit, element.limits[1] + 1))
     least = int(shape.is_scalar and role.limit is None and limit > 1)
     repeats = not (role.distinct and shape.size <= limit)

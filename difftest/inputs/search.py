@@ -232,8 +232,7 @@ class DrawSearch:
             yield from (partial(self._styled, style, variant) for style in EXTREME_STYLES)
 
     def others(self, rounds: int, is_large: bool = False) -> Iterator[Draw]:
-        """Give the later draws: one in every extreme style for each round, or else only those
-        needed."""
+        """Yield a draw in every extreme style for each round, or with none only needed draws."""
         if not any(x.shape.is_array and x.shape.size for x in self._arrays):
             return
         for make in self._planned(rounds, is_large):

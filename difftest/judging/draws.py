@@ -105,8 +105,7 @@ def _without_false_alarm(verdict: Verdict, draw: Draw) -> Verdict:
 
 
 def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
-    """Return draws that cover a module, the most informative first, and what they leave
-    unexercised."""
+    """Return draws that cover a module, the best first, and what they leave unexercised."""
     require_room(module, devices or default_devices(module))
     search = DrawSearch(module, seed, devices)
     search.ledger.credit(first := search.first())
@@ -139,8 +138,7 @@ class _Checker:
         return prepared(self.module, device_args, self.backend, policy, self.against, self.names)
 
     def run_ahead(self, device_args: DeviceArgs) -> None:
-        """Run the backend first, so that it refuses a large module before the reference spends
-        long on it."""
+        """Run the backend first, so that it refuses a large module before the long work."""
         check = self._prepared(device_args, self.policy)
         self.is_large, self.names = check.expected.is_large, check.expected.names
         if self.is_large and not check.expected.has_loop:

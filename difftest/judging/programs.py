@@ -88,7 +88,7 @@ def _judge_calls(program: TracedProgram, policy: Policy, **given: Any) -> Judgem
             raise
         # For example, one of the user's callbacks has raised an exception.
         except ExecutionError as error:
-            message = f"the reference cannot run it, so mend that or try other arguments: {error}"
+            message = f"the reference cannot run it, so fix that or try other arguments: {error}"
             return Judgement(Verdict("unsupported", call.backend, call.device, message=message), [])
         disagrees = judged.verdict.verdict in ("fail", "inconclusive")
         found[call.description] = noted(judged, call.caveat * disagrees)

@@ -55,8 +55,7 @@ class _Standing:
         return isinstance(found := self.outcome, Unknown) and not found.is_adverse
 
     def lacks_figures(self) -> bool:
-        """Say whether the array needs a finer resolution, as a wide bound overstates what
-        passes."""
+        """Say whether a finer resolution is needed, as a wide bound overstates what passes."""
         element, found = type_of(self.array.reference), self.outcome
         if not (self.run.expected.policy.thorough and isinstance(found, Proved)):
             return self.is_open()

@@ -16,8 +16,7 @@ from ..transform.runs import DeviceArgs
 
 @dataclass
 class EveryCopy:
-    """Wraps a backend to give one global result for each version of a part on which replicas
-    differ."""
+    """Wraps a backend to give a global result for each version of a part whose replicas differ."""
 
     inner: HasCopies
 

@@ -81,8 +81,8 @@ def _fork(serve: Callable[[], None], requests: IO[bytes], replies: IO[bytes], bu
         os.close(watched)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if not busy[0]:
-            # A spoilt heap can kill it at any time. Now no answer is due, or a message is cut
-            # short, and the next child's answers would be taken for those of other calls.
+            # A corrupt heap can kill the child at any time. If no answer is due, or a message is
+            # cut short, the next child's answers would be taken for those of other calls.
             if status < 0:
                 signal.raise_signal(-status)
             os._exit(status)

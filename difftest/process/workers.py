@@ -24,7 +24,7 @@ def keep_freed_memory() -> None:
 
     NVRTC frees megabytes after each program, and faulting them back in takes a third of its time.
     """
-    # The IR is many small objects in few cycles, and the default looks for those every 700.
+    # The IR is many small objects in few cycles, and by default Python looks for cycles every 700.
     gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,4 +1,4 @@
-"""Where in the user's program an instruction came from, by its metadata."""
+"""Reads from an instruction's metadata where in the user's program it came from."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _frames = lru_cache(1)(Frames)
 
 
 def _split(module: Module, op: Instruction) -> tuple[Frame | None, list[Frame]]:
-    """The user's innermost frame, and the libraries' beneath it."""
+    """Return the user's innermost frame, and the frames of the libraries beneath it."""
     frames = [x for x in _frames(module).of(op) if not x.file.startswith(_NOBODYS)]
     user = next((n for n, frame in enumerate(frames) if not _LIBRARY.search(frame.file)), 0)
     return frames[user] if frames else None, frames[:user][::-1]
@@ -32,7 +32,7 @@ def user_frame(module: Module, op: Instruction) -> Frame | None:
 
 
 def source_of(module: Module, op: Instruction) -> str | None:
-    """Such as `model.py:12 (jit(f)/tanh)`."""
+    """Describe where an instruction came from, as in `model.py:12 (jit(f)/tanh)`."""
     place, name = ":".join(filter(None, (user_frame(module, op) or ())[:2])), op_name(op)
     return place + (f" ({name})" if name else "") if place else name or None
 
@@ -52,7 +52,7 @@ def describe(module: Module, op: Instruction) -> str:
 
 
 def original(module: Module, op: Instruction) -> Instruction:
-    """Copies and passes rename an instruction, but keep its place in the text."""
+    """Find the original instruction by its place in the text, which copies and passes preserve."""
     ops = list(module.entry.walk())
     by_place = (x for x in ops if op.location and x.location == op.location)
     found = next(by_place, None) or next((x for x in ops if x.name == op.name), op)

@@ -80,8 +80,7 @@ class Spool:
                     yield json.loads(line)
 
     def programs(self) -> list[RecordedProgram]:
-        """Return each distinct program, and an entry without calls for whatever the recorder
-        missed."""
+        """Return each distinct program, and an entry without calls for any that was missed."""
         found: dict[str, RecordedProgram] = {}
         # A forked process may log calls of a program that its parent has logged.
         for event in sorted(self._events(), key=lambda event: event["event"] != "program"):

@@ -32,7 +32,7 @@ def graph_key(
         (op.opcode, op.shape, attributes_key(op), *map(numbers.get, op.operands)) for op in ops
     )
     key = tuple(x.shape for x in inputs), tuple(steps), tuple(map(numbers.get, outputs))
-    return frozenset([key])  # Which, unlike a tuple, remembers its hash.
+    return frozenset([key])  # Unlike a tuple, this remembers its hash.
 
 
 def computation_key(computation: Computation) -> Hashable:

@@ -33,7 +33,7 @@ class Binary:
     source: str = ""
     log: str = ""
     other_cubins: Mapping[str, bytes] = field(default_factory=dict)
-    """By architecture, where a run has GPUs of several."""
+    """The cubins for each other architecture, if a run has GPUs of several."""
     is_hand_written: bool = False
     """The simulator then excuses no read outside a buffer."""
 
@@ -69,10 +69,10 @@ class TiledTensor(Generic[Memory]):
     element_size: int
     dims: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, without the innermost."""
+    """The strides in bytes, without the innermost one."""
     box: tuple[int, ...]
     swizzle: int = 0
-    """Its span in bytes."""
+    """The span of the swizzle, in bytes."""
     element_type: str | None = None
     """A PTX type such as `f32`, which only a copy that reduces needs."""
 
@@ -102,7 +102,7 @@ class Queue(ABC):
         measure: bool = False,
         shared_bytes: int = 0,
     ) -> dict[str, float]:
-        """With `measure`, returns the kernel's time or, on the simulator, its counters.
+        """Launch a kernel. With `measure`, return its time, or its counters on the simulator.
 
         Each block gets `shared_bytes` of dynamic shared memory.
         """
@@ -143,10 +143,10 @@ class Device(Queue):
 
     @abstractmethod
     def cluster(self, count: int) -> "Cluster":
-        """This many devices, the first of which is like this one."""
+        """Return this many devices, the first of which is like this one."""
 
     def read_partial(self, span: Span) -> NDArray[Any]:
-        """As a masked array. Only the simulator knows which bytes hold nothing."""
+        """Read a span as a masked array. Only the simulator knows which bytes are unwritten."""
         return np.ma.array(self.read(span), mask=False)
 
     def activate(self, stream: Any = None) -> AbstractContextManager[Any]:
@@ -154,7 +154,7 @@ class Device(Queue):
         return nullcontext()
 
     def is_current(self) -> bool:
-        """Whether it is the calling thread's device already."""
+        """Whether this is already the calling thread's device."""
         return True
 
     def side_stream(self) -> AbstractContextManager[Any]:
@@ -181,19 +181,21 @@ class Device(Queue):
 
     def time(self, work: Callable[[], object]) -> float:
         """The milliseconds that the device takes over what `work` queues."""
-        raise UnsupportedError(f"the {self.name} says nothing about time")
+        raise UnsupportedError(f"the {self.name} cannot measure time")
 
     def import_array(self, array: Any) -> tuple[Any, Any]:
         """A CuPy view of an array on a GPU, and its true type if the view holds only its bits."""
         raise InputError(f"{self.name} takes NumPy arrays, not arrays on a GPU")
 
     def describe_array(self, value: Any) -> str:
-        """Equal for two of its own arrays if they view the same memory in the same way. Empty for
-        anything else."""
+        """Return a key that is equal for two of the device's arrays that are the same view.
+
+        The key is empty for any other value.
+        """
         return ""
 
     def is_dense(self, array: Any) -> bool:
-        """Whether kernels can use an imported array where it lies."""
+        """Say whether kernels can use an imported array where it lies."""
         raise NotImplementedError
 
     def span_of(self, array: Any) -> Span:

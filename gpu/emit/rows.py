@@ -72,8 +72,7 @@ class _RowEmitter:
     def _kept_lanes(
         self, sweep: Sweep, step: Index, points: list[tuple[int, Index]]
     ) -> list[dict[Instruction, str]]:
-        """Return each lane's values of the inputs in shared memory, where a thread has its own
-        slots."""
+        """Return each lane's inputs from shared memory, where a thread has its own slots."""
         lanes: list[dict[Instruction, str]] = [{} for _ in points]
         for x, (position, sweeps) in self.scheme.kept.items():
             element, run = (

@@ -54,8 +54,7 @@ def flat_scatter(
 
 
 def _is_one_hot(op: Instruction) -> bool:
-    """Say whether a scatter puts one element into each row of an array that must be filled
-    first."""
+    """Say whether a scatter puts one element into each row of a freshly filled array."""
     x, *_, update = op.operands
     rows = math.prod(x.shape.dims[axis] for axis in op.attr("input_batching_dims"))
     is_simple = len(op.operands) == 3 and len(op.attr("to_apply").instructions) <= 3

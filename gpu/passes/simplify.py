@@ -124,7 +124,8 @@ def _whole_update(_: Builder, op: Instruction) -> Instruction | None:
 @_rule("add multiply maximum minimum and or xor subtract divide")
 def _neutral_operand(_: Builder, op: Instruction) -> Instruction | None:
     element, (x, y) = op.shape.type, op.operands
-    if element.is_complex or element.bits < 8:  # Infinite parts; no room for the identities.
+    # Complex values may have infinite parts, and tiny types cannot hold the identities.
+    if element.is_complex or element.bits < 8:
         return None
     if element.is_float and element.bits == 8:
         return None

@@ -11,7 +11,8 @@ from ...ir.values import checked_value, flatten
 
 def call_back(op: Instruction, *buffers: NDArray[np.uint8]) -> list[Any]:
     """The function of a `HostCall`, once it has `op`. The runner adds that to each error."""
-    if op.attr("callback") is None:  # Not refused sooner: it may be in a branch that is not taken.
+    # The callback is not refused sooner, since it may be in a branch that is not taken.
+    if op.attr("callback") is None:
         raise UnsupportedError(
             "it calls Python, which a file cannot hold; give the function itself"
         )

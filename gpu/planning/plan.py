@@ -140,8 +140,7 @@ class Plan:
         }
 
     def strategies(self) -> set[str]:
-        """List the plan's emitters, its kinds of communication, and the passes that changed the
-        module."""
+        """List the emitters, the kinds of communication and the passes that had an effect."""
         found = {f"pass:{name}" for name in self._changed}
         found |= {name.replace("-", "_") for name in self._changed & _COMMUNICATION_PASSES}
         for step in self._steps.values():

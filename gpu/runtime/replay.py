@@ -39,8 +39,7 @@ class Graphs:
         self._by_first_thunk: dict[Thunk, Graph | None] = {}
 
     def find(self, stretch: Stretch, capture: Callable[[], Graph]) -> Graph | None:
-        """Find a graph. A first run gets None, since it loads the kernels and may be the only
-        run."""
+        """Find a graph. A first run gets none, as it loads the kernels and may be the last."""
         first = stretch.thunks[0]
         if first not in self._by_first_thunk:
             self._by_first_thunk[first] = None

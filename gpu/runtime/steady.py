@@ -83,7 +83,7 @@ class SteadyRuns:
         try:
             (graph or self._prepare(call, leaves, spans, placement))()
         except RuntimeError:
-            with device.activate():  # Which puts it in hlocheck's terms.
+            with device.activate():  # This context turns the error into one of hlocheck's.
                 raise
         spans += [device.span_of(leaves[n]) for n in call.reused]
         export = device.export_array

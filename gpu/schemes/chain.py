@@ -146,8 +146,7 @@ class _Finder:
         return visits
 
     def check(self, visits: list[Visit], has_scores: bool) -> None:
-        """Require that each dot or reduction is needed at one place only, which its first visit
-        fixes."""
+        """Require each dot or reduction to be needed only where it was first visited."""
         own_row = {self.batch.text, self.query.text}
         for op, position, scope, _ in visits:
             if op in self.firsts and has_scores and not scope and position.is_known:

@@ -332,7 +332,8 @@ def row_schemes(
     caches = ["registers", "shared", "none"] if rows.passes > 1 else ["none"]
     for kind in kinds:
         for layout in (_row_layouts if kind == "row" else _column_layouts)(rows, options):
-            # The first that fits: each is better than the next, unless it costs occupancy.
+            # Take the first cache that fits, since each is better than the next unless it costs
+            # occupancy.
             wanted = [options.row_cache] if options.row_cache in caches else []
             fitting = (_scheme(rows, layout, cache, options) for cache in (*wanted, *caches))
             if scheme := next(filter(None, fitting), None):

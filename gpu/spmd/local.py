@@ -205,8 +205,7 @@ def _with_identity(reducer: Computation) -> Computation:
 
 
 def _reduce_by_any(s: Share, count: int) -> Instruction:
-    """Write a reduction that has no known identity, and no collective that can apply its
-    reducer."""
+    """Write a reduction that has no known identity, and no collective for its reducer."""
     b, reducer, inits = s.b, _with_identity(s.op.attr("to_apply")), s.operands[count:]
     real, no, yes = (
         b.full(True, s.operands[0].shape.with_type(PRED)),

@@ -46,8 +46,7 @@ class _Attention:
             raise UndefinedError(feature)
 
     def ordered(self, x: Term, product: str, side: str, sums_positions: bool) -> Term:
-        """Reorder an operand, whose layout shows in the dimension numbers of a product that
-        takes it."""
+        """Reorder an operand, by the dimension numbers of a product that takes it."""
         numbers = dot_numbers(self.config[f"{product}_dot_dimension_numbers"])
         batch, inner = numbers[f"{side}_batch_dims"], numbers[f"{side}_contracting_dims"]
         free = tuple(axis for axis in range(4) if axis not in batch + inner)

@@ -21,8 +21,7 @@ def _series(z: Term, coefficients: list[float]) -> Term:
 
 
 def _reflected(x: Term) -> tuple[Term, Term, Term]:
-    """Return whether x is below a half, 1 - x if so or else x, and π times its distance from a
-    pole."""
+    """Return whether x < 0.5, then 1 - x if so or else x, and π times its distance from a pole."""
     is_low = x.test("LT", 0.5)
     return is_low, (x.like(1) - x).where(is_low, x), (x - x.apply("round-nearest-even")) * math.pi
 

@@ -1,4 +1,4 @@
-"""The table of definitions, and what they read of a call."""
+"""The table of definitions, and helpers that read a call's attributes."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -29,12 +29,12 @@ class UndefinedError(Exception):
 
 
 def is_vendor_call(op: Instruction) -> bool:
-    """Whether it goes to cuBLAS, cuDNN, CUB or cuSOLVER, or to ROCm's counterpart."""
+    """Say whether the op calls cuBLAS, cuDNN, CUB or cuSOLVER, or ROCm's counterpart."""
     return (op.attr("custom_call_target") or "").startswith(_VENDORS)
 
 
 def config_of(op: Instruction, *path: str) -> dict[str, Any]:
-    """The backend config, as JSON or as MLIR's dictionary. Older dumps lack the outer `path`."""
+    """Read the backend config from JSON or MLIR's dictionary. Older dumps lack the outer `path`."""
     text = unquoted(op.attr("backend_config") or "") or "{}"
     if text.lstrip("{ \n").startswith(('"', "}")):
         config = json.loads(text)
@@ -46,12 +46,12 @@ def config_of(op: Instruction, *path: str) -> dict[str, Any]:
 
 
 def float_results(op: Instruction) -> int:
-    """How many it is asked for, with or without its scratch."""
+    """Count the float results that a call asks for, whether or not it also has scratch."""
     return sum(leaf.type.is_float for leaf in op.shape.leaves())
 
 
 def definition(op: Instruction) -> Computation | None:
-    """What a custom call computes from its operands, if that is known here."""
+    """Return what a custom call computes from its operands, if that is known here."""
     if op.attr("custom_call_target") in KERNEL_TARGETS:
         return kernel_definition(op)
     return _built(op) if op.attr("custom_call_target") in DEFINITIONS else None
@@ -80,7 +80,7 @@ def _built(op: Instruction) -> Computation:
 
 
 def with_definitions(module: Module) -> Module:
-    """Each custom call that has a definition becomes a call of it, under the same name."""
+    """Replace each custom call that has a definition with a call of it, under the same name."""
 
     def called(b: Builder, op: Instruction) -> Instruction | None:
         if not (callee := definition(op)):

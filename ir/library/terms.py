@@ -65,8 +65,7 @@ class Term:
         return self.to(F32) if self.type.is_float and self.type.bits < 32 else self
 
     def saturated(self, element: ElementType) -> "Term":
-        """Convert as a library does, which clamps to a type of a byte or less and rounds to
-        nearest."""
+        """Convert as a library does, clamping to a type of a byte or less and rounding."""
         if element.bits > 8 or element is self.type:
             return self
         top = float(element.finfo.max) if element.is_float else element.limits[1]

@@ -90,8 +90,7 @@ def is_proto(data: bytes) -> bool:
 
 
 def is_exported(data: bytes) -> bool:
-    """Recognise an export: a flatbuffer, which starts with a small offset and holds MLIR
-    bytecode."""
+    """Recognise an export: a flatbuffer that starts with a small offset and holds MLIR."""
     return data[1:4] == bytes(3) and MLIR_BYTECODE in data
 
 

@@ -38,11 +38,11 @@ class Source(NamedTuple):
     """A module that has been found but not parsed, so that a bad one need not stop the rest."""
 
     name: str
-    """A path, with `#2` or `#name` for one of a file's several modules. `load` takes it."""
+    """A path, with `#2` or `#name` for one of a file's several modules, as `ir.load` takes it."""
     load: Callable[..., Module]
-    """It may be given the arguments, as `load` may."""
+    """Parses the module. Like `ir.load`, it may be given arguments that fix symbolic sizes."""
     snapshot: Callable[[Module], Snapshot | None] = lambda _: None
-    """Given the loaded module, it reads the run that the file records, if there is one."""
+    """Takes the loaded module, and reads the run that the file records, if there is one."""
 
 
 def _fail(error: HloError, _: Arguments = None) -> NoReturn:
@@ -156,7 +156,7 @@ def _holds_hlo(path: Path) -> bool:
     if name.endswith(".txt") and not name.endswith((".hlo.txt", "_optimizations.txt")):
         try:
             start = read_text(path)[:4096]
-        except HloError:  # What cannot be read may be a module, and must be reported.
+        except HloError:  # A file that cannot be read may be a module, and must be reported.
             return True
         return re.search(r"^\W*HloModule\s", start, re.M) is not None
     return name.endswith((".hlo", ".txt"))
@@ -183,7 +183,10 @@ def _path(given: object) -> str:
 
 
 def find_modules(*paths: str | os.PathLike[str]) -> Iterator[Source]:
-    """Each module in these files and folders; `-` is standard input. Errors wait for `load`."""
+    """Find each module in these files and folders, where `-` is standard input.
+
+    Errors in a module are raised only when it is loaded.
+    """
     for path in map(_path, paths):
         try:
             if path != STANDARD_INPUT and os.path.isdir(path):

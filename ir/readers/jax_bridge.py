@@ -248,10 +248,10 @@ def from_lowering(lowering: Any, name: str) -> Module:
 
 
 def from_lowered(lowered: Any, name: str = "<jax>") -> Module:
-    """Convert the result of `jax.jit(f).lower(…)`. The parameters are all the leaves of f's
-    arguments.
+    """Convert the result of `jax.jit(f).lower(…)`.
 
-    A Ref is a parameter, and its final value follows the function's own results.
+    The parameters are all the leaves of f's arguments. A Ref is a parameter, and its final value
+    follows the function's own results.
     """
     return from_lowering(lowered._lowering, name)
 

@@ -43,13 +43,13 @@ def is_value(x: Any) -> bool:
 
 
 def export_of(function: Any) -> Any:
-    """The `jax.export.Exported` that this is, or whose `call` method it is. Otherwise None."""
+    """Return the `jax.export.Exported` that this is, or whose `call` method it is, or None."""
     owner = getattr(function, "__self__", function)
     return owner if hasattr(owner, "mlir_module_serialized") else None
 
 
 def runnable_anywhere(exported: Any) -> Callable[..., Any]:
-    """The export's function, without JAX's refusal to run it on another platform."""
+    """Return the export's function, without JAX's refusal to run it on another platform."""
     check = imported("jax.export", "tracing").DisabledSafetyCheck.platform()
     checks = (*exported.disabled_safety_checks, check)
     return dataclasses.replace(exported, disabled_safety_checks=checks).call

@@ -183,8 +183,7 @@ class MlirModule(MlirFile):
         return chosen[0]
 
     def _keep_only(self, position: int) -> None:
-        """Drop the functions that this one does not call, so that they cannot stop its
-        conversion."""
+        """Drop the functions that this one does not call, since they might not convert."""
         ir, entry = self._ir, list(self._definitions())[position]
         name, has_others = _name(entry), sum(found.is_entry for found in self.functions) > 1
         if entry.parent != self.module.operation:

@@ -32,8 +32,7 @@ def _open_transfers(callee: Computation) -> list[Instruction]:
 
 
 def _group_of_transfers(b: Builder, op: Instruction) -> Instruction:
-    """End a group's sends and receives with the group, and read what was received from their
-    states."""
+    """End a group's transfers with the group, and read what was received from their states."""
     inner, callee = Builder(op.attr("calls").name), op.attr("calls")
     root = inner.inline(callee, [inner.parameter(p.shape, p.name) for p in callee.parameters])
     results = []

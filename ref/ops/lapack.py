@@ -182,8 +182,7 @@ def _geev(options: Options, a: Array) -> list[Any]:
 
 @_routine("gees")
 def _gees(_: Options, a: Array) -> list[Any]:
-    """Find the Schur form by deflation, rotating one eigenvector or real pair to the front at a
-    time."""
+    """Find the Schur form by rotating one eigenvector or real pair to the front at a time."""
     q, values = np.eye(len(a), dtype=a.dtype), []
     while (j := len(values)) < len(a):
         roots, vectors = np.linalg.eig(a[j:, j:])

@@ -94,8 +94,7 @@ def densified(sparse: Sparsity, slots: Array, x: Array) -> Array:
 
 
 def value_operands(op: Instruction) -> list[int]:
-    """Return the operands of a dot-general that hold numbers, and not the slots of a sparse
-    factor."""
+    """Return the operands of a dot-general that hold numbers, and not a sparse factor's slots."""
     slots = [sparse.idx for sparse in op.attr("sparsity_config")]
     return [n for n in range(len(op.operands)) if n not in slots]
 

@@ -33,7 +33,8 @@ def register(plugin: Any, hlo: str) -> None:
     for target in set(_TYPED_TARGET.findall(hlo)) if extension else ():
         name, handler = target.encode(), ctypes.cast(_handler, ctypes.c_void_p).value or 0
         address = ctypes.cast(name, ctypes.c_void_p).value or 0
-        # Its size; the name; 1 for typed; and a handler for the last of the four stages.
+        # The fields are the size, the name, 1 for typed, and a handler for the last of the four
+        # stages.
         arguments = (ctypes.c_size_t * 8)(64, address, len(name), 1, 0, 0, 0, handler)
         call = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_words(extension)[3])
         with contextlib.suppress(pjrt_api.PjrtError):  # The plugin has its own, which stays.

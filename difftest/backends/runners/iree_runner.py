@@ -20,7 +20,7 @@ def _compile(stablehlo: str, flags: tuple[str, ...]) -> Any:
         input_type="stablehlo",
         target_backends=["llvm-cpu"],
         extra_args=[
-            # By default it computes f64 in f32.
+            # By default, IREE computes f64 in f32.
             "--iree-input-demote-f64-to-f32=false",
             "--iree-llvmcpu-target-cpu=host",
             "--mlir-disable-threading",

@@ -167,8 +167,7 @@ class Plugin:
                 self.call("Event_Destroy", event=event)
 
     def compile_for(self, topology: Mapping[str, str], code: Any, options: bytes) -> bytes:
-        """Compile for a topology, with no client or device, and return the serialised
-        executable."""
+        """Compile for a topology, with no client or device, and serialise the executable."""
         if (key := tuple(topology.items())) not in self._topologies:
             made = self.call(
                 "TopologyDescription_Create", name=b"-", options=named_values(topology)

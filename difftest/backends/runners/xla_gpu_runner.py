@@ -45,7 +45,7 @@ _OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: 
 
 @functools.cache
 def _plugin() -> Any:
-    """It starts threads, so it must not be loaded before this process forks."""
+    """Load the plugin. It starts threads, so it must not be loaded before this process forks."""
     os.environ["MOSAIC_GPU_RUNTIME_LIB_PATH"] = mosaic_stand_in.library_like(_LIBRARY)
     log = os.dup(2)
     try:
@@ -59,7 +59,7 @@ def _plugin() -> Any:
 
 @functools.cache
 def _target(spec: str) -> str:
-    """Without the fields that are newer than this plugin."""
+    """Read a target's description, without the fields that are newer than this plugin."""
     target = _message("stream_executor.GpuTargetConfigProto")
     text_format.Parse(spec, target, allow_unknown_field=True)
     device = target.gpu_device_info

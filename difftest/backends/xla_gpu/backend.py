@@ -172,7 +172,7 @@ class XlaGpuBackend:
                 dump=dump,
             )
         except ExecutionError as error:
-            # XLA's verifier speaks alike of what it was given and of what a pass has broken.
+            # XLA's verifier words a bad input and a module that a pass has broken alike.
             if _BAD_INPUT.search(error.message) and not error.signal:
                 raise UnsupportedError(error.message[:2000]) from None
             if self.settings.saved and re.search("[Aa]utotune results", error.message):

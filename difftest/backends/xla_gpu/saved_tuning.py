@@ -66,7 +66,7 @@ class SavedTuning(NamedTuple):
         major, minor, cores, ghz, bandwidth, cache, dnn = (x.decode() for x in keys[0])
         capability = int(major), int(minor)
         like = next((x for x in CARDS.values() if x.capability == capability), None)
-        # The key lacks the limits on threads and shared memory, so a relative lends them.
+        # The key lacks the limits on threads and shared memory, so they come from a similar card.
         like = like or CARDS[{8: "L4", 9: "H100", 10: "B200"}.get(capability[0], "RTX5090")]
         card = like._replace(
             capability=capability,

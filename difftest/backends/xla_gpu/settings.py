@@ -81,7 +81,7 @@ class XlaGpuSettings:
         return not any(map(self.flag, forbidding)) and self.flag("xla_gpu_autotune_level") != 0
 
     def environment(self) -> dict[str, str]:
-        # A dead process is judged by its last words, which must not be chatter.
+        # A crash is described by the process's last output, which must not be routine logging.
         own = {"XLA_FLAGS": self._xla_flags, "TF_CPP_MIN_LOG_LEVEL": "2"}
         return own | (self.saved.environment if self.saved else {})
 

@@ -140,8 +140,7 @@ class OpRecorder(TorchDispatchMode):
         return self._value(jnp.negative, value) if x.is_neg() else value
 
     def read_quietly(self, x: Any) -> RecordedValue:
-        """Do as `read` does, for callers outside an op, whose use of PyTorch must not be
-        recorded."""
+        """Act as `read` for callers outside an op, whose use of PyTorch is not recorded."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             return self.read(x)
 

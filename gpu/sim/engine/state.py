@@ -232,8 +232,7 @@ class Threads:
         )
 
     def shared_addresses(self, low_bits: Array) -> Array:
-        """Makes addresses of offsets in the block's shared memory, as a matrix descriptor holds
-        them."""
+        """Turns offsets in shared memory, as a matrix descriptor holds them, into addresses."""
         addresses = low_bits.copy()
         for name, start in self.launch.kernel.shared_layout.items():
             addresses = np.where(
