@@ -36,7 +36,7 @@ class ExactValues(Protocol):
 
 
 class TracedValues:
-    """Without `rounds_ops`, the program's own types count only for its constants."""
+    """Exact values from a trace. Without `rounds_ops`, its types count only for its constants."""
 
     def __init__(self, program: WideProgram, rounds_ops: bool = True) -> None:
         self.program, self._rounds_ops, self.noisy = program, rounds_ops, cache(self._noisy)
@@ -65,7 +65,7 @@ class TracedValues:
 
 
 class CalledValues:
-    """For a plain function with no trace: it is called in f64, and on shaken arguments."""
+    """Exact values from a function with no trace, which is called in f64 on perturbed arguments."""
 
     def __init__(self, side: ComparedSide) -> None:
         self.side, self.noisy = side, cache(self._noisy)
@@ -147,7 +147,7 @@ def _parts(actual: Array, truth: Array) -> tuple[Array, Array]:
 
 @np.errstate(all="ignore")
 def weigh_nonfinite(actual: Array, truth: Array, inputs_are_finite: bool) -> Nearness | None:
-    """None if the NaNs and infinities agree, and leave enough else to judge by."""
+    """Weigh the NaNs and infinities, or return None if they agree and leave enough to judge."""
     own, exact = _parts(actual, truth)
     is_same = (own == exact) | (np.isnan(own) & np.isnan(exact))
     if type_of(actual).is_float and type_of(truth).is_float:  # It may be beyond the type's range.

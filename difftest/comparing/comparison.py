@@ -100,7 +100,7 @@ def _unlike(candidate: ComparedSide, plain: ComparedSide) -> Comparison | None:
 def _differentiated(
     candidate: ComparedSide, plain: ComparedSide, settings: ComparisonSettings
 ) -> tuple[ComparedSide, ComparedSide, str]:
-    """Also says which gradients are left out."""
+    """Make both programs return their gradients, and say which gradients are left out."""
     order, platform = matching_order(candidate.names, plain.names) or [], _platform(settings)
     own_shapes, own, theirs = _shapes(candidate), {}, {}
     for n, (dims, dtype) in enumerate(_shapes(plain)):
@@ -216,7 +216,7 @@ def _noted(verdict: Comparison, *notes: str) -> Comparison:
 def _on_made_up(
     candidate: Any, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
-    """Only shapes were given. The first draw is judged, and any other may show a difference."""
+    """Compare on made-up inputs. The first draw is judged, and any other may show a difference."""
     assert plain.program is not None
     draws, complaint = telling_inputs(plain.program.module, settings.seed, None)
     tree = imported("jax", "making up inputs").tree

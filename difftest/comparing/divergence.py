@@ -146,7 +146,7 @@ def _place(module: Module, op: Instruction, trip: int) -> ProgramPlace:
 
 
 def first_difference(pair: ProgramPair, result: int, error: float) -> list[ProgramPlace | None]:
-    """In the candidate and in the plain program, on the way to the latter's result `result`."""
+    """Find the first difference in each program, on the way to the plain one's `result`."""
     # A small difference moves the moments of the values on its way by even less.
     equal = float(np.clip(1e-6 * error, *_EQUAL))
     tables, places = [_table(pair, side, equal) for side in (0, 1)], []

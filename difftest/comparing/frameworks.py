@@ -139,7 +139,7 @@ def call(function: Any, framework: str, given: Arguments) -> dict[str, Any]:
 def call_and_see(
     function: Any, framework: str, given: Arguments
 ) -> tuple[dict[str, Any], set[str]]:
-    """As `call`, but also gives the frameworks of the results."""
+    """Act as `call`, but also return the frameworks of the results."""
     if framework == "torch":
         from ..frontends.pytorch.state import copied
 

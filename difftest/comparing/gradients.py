@@ -17,7 +17,7 @@ from .widened import arranged_as
 
 
 def drawn_cotangent(dims: Sequence[int], is_complex: bool, seed: Sequence[int]) -> Array:
-    """Its values are exact in every float type of 16 bits or more."""
+    """Draw a cotangent whose values are exact in every float type of 16 bits or more."""
     draws = np.random.default_rng(seed).standard_normal((2, *dims))
     draws = (np.round(draws * 2**12) / 2**12).astype(ml_dtypes.bfloat16).astype(np.float32)
     return np.asarray(draws[0] + 1j * draws[1] if is_complex else draws[0])

@@ -69,7 +69,7 @@ def _slices(x: Array) -> list[tuple[int, ...]]:
 
 
 def _deviations(samples: Sequence[Array], truth: Array, unit: float, tiny: float) -> Array:
-    """Of each element. A few runs say little, so elements of like size lend theirs too."""
+    """Estimate each element's deviation, from a few runs and from elements of like size."""
     own = np.asarray(sum(x * x for x in samples) / len(samples))
     pools = (np.frexp(truth)[1] + 1100) * (truth != 0)
     flat = np.ravel(pools)
@@ -91,7 +91,8 @@ def _floor(deviations: Array, unit: float, tiny: float) -> float:
 def _excess(
     error: Array, samples: Sequence[Array], truth: Array, scale: Array, unit: float
 ) -> float:
-    """How many times too large the error is: overall, in a slice, on average, or as a scale."""
+    """Return how many times too large the error is: overall, in a slice, on average, or as a
+    scale."""
     found, runs = error / scale, [x / scale for x in samples]
     norms = np.array([_rms(x) for x in runs])
     # The norm of a few elements, or of noise that they share, varies from run to run.

@@ -35,7 +35,7 @@ class ArrayFinding(NamedTuple):
     actual: Array
     truth: Array
     error: float
-    """Of the real result, even where `nearness` is about the run in f64."""
+    """The error of the real result, even where `nearness` is about the run in f64."""
     evidence: str = "rounding"
     shown: Array | None = None
     """The values that were weighed, if they are not the real result's."""

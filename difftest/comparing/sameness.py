@@ -22,7 +22,8 @@ _EQUAL = 1e-13
 _MOST_FITTED = 32
 _LARGEST_SHARED_TO_SHAKE = 1 << 18
 _FITTED_REACH = 1.25
-"""In half-gaps between neighbouring values. One rounding moves a constant by at most 1."""
+"""How far a fitted constant may move, in half-gaps between neighbouring values. One rounding
+moves it by at most 1."""
 
 _Scalar = tuple[float, str]
 
@@ -36,7 +37,7 @@ def _half_gap(x: Array) -> Array:
 
 
 def shaken_input(x: Array, salt: int, share: float) -> Array:
-    """Each value moves by between half of this share and all of it, unless it looks exact."""
+    """Move each value by between half of this share and all of it, unless it looks exact."""
     if np.iscomplexobj(x):
         return make_complex(shaken_input(x.real, salt, share), shaken_input(x.imag, salt, share))
     draws = by_value(x, salt)
@@ -83,7 +84,7 @@ class ProgramPair:
 
     @cached_property
     def _directions(self) -> dict[_Scalar, list[Array]]:
-        """What rounding each narrow scalar constant does to the differences.
+        """Return what rounding each narrow scalar constant does to the differences.
 
         Such a constant errs by up to 0.4%, but it moves the result in only one direction. Treating
         it as noise in every direction would hide many faults.
@@ -107,7 +108,7 @@ class ProgramPair:
         return bool(np.linalg.norm(self._weighted(steps)) < 0.1)
 
     def _weighted(self, differences: Sequence[Array]) -> Array:
-        """One vector, in which each result and each magnitude within it counts about equally."""
+        """Return one vector, in which each result and each magnitude counts about equally."""
         parts = [np.zeros(0)]
         for x, truth in zip(differences, self.programs[1].exact, strict=True):
             sizes = np.nan_to_num(np.abs(as_f64(truth)), posinf=0)
@@ -177,7 +178,7 @@ class ProgramPair:
         return [list(samples) for samples in zip(*runs, strict=True)]
 
     def sameness(self) -> list[Nearness]:
-        """One for each of the plain program's results. Only finite elements are weighed."""
+        """Weigh each of the plain program's results. Only finite elements count."""
         truths, differences = self.programs[1].exact, self._differences(self._results({}))
         if all(map(_is_negligible, differences, truths)):
             return [Nearness("pass", 0.0, _EQUAL) for _ in truths]

@@ -51,7 +51,7 @@ def by_value(x: Array, salt: int) -> Array:
 
 
 def looks_exact(x: Array, element: ElementType) -> Array:
-    """Whether each value has so few significant bits that it has seldom been rounded."""
+    """Say whether each value has so few significant bits that it has seldom been rounded."""
     kept = 2.0 ** min(element.finfo.nmant // 2, 12)
     mantissas = np.frexp(np.abs(x).astype(np.float64))[0] * kept
     return ~np.isfinite(mantissas) | (mantissas == np.floor(mantissas))
@@ -158,7 +158,7 @@ def _are_mostly_equal(x: Array) -> bool:
 
 
 def _steps(op: Instruction, operands: Sequence[Any]) -> float:
-    """How many roundings go into an element of the result, for the ops that take several."""
+    """Count the roundings in an element of the result, for the ops that take several."""
     if count := products_in(op):
         return count
     dims = op.operands[0].shape.dims if op.operands else ()

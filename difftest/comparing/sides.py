@@ -105,7 +105,7 @@ def _as_numpy_code(function: Any, given: Arguments) -> ComparedSide | None:
 def load_side(
     function: Any, given: Arguments, platform: str | None, is_called: bool
 ) -> ComparedSide:
-    """With `is_called` false, a backend runs it, so only a trace is of use."""
+    """Load one program. If `is_called` is false, a backend runs it, so only a trace is of use."""
     is_plain = framework_of_function(function) is None
     if is_plain and is_called and (side := _as_numpy_code(function, given)):
         return side
@@ -133,7 +133,7 @@ def _path(
 
 
 def matching_order(candidate: list[str], plain: list[str]) -> list[int] | None:
-    """For each of the plain program's results, the position of the one with the same path.
+    """For each of the plain program's results, find the candidate's with the same path.
 
     A named tuple also matches a plain tuple, by position.
     """

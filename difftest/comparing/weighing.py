@@ -107,7 +107,7 @@ class Weighing:
 
     @cached_property
     def _sameness(self) -> list[Nearness] | None:
-        """Of the two runs in f64. It is None if the candidate has no such run."""
+        """The sameness of the two runs in f64, or None if the candidate has no such run."""
         if self._own is None:
             return None
         own, truths = [self._own.exact[n] for n in self.order], self.values.exact
@@ -146,7 +146,7 @@ class Weighing:
         return found
 
     def _stability(self, actual: Array, n: int, coarsest: ElementType) -> Nearness | None:
-        """None unless the candidate's formula loses far more than the plain one in its types."""
+        """Return a finding only if the candidate's formula loses far more than the plain one."""
         truth, unit = self.values.exact[n], unit_roundoff(coarsest)
         error = error_against(actual, truth)
         if not is_inexact(type_of(truth)) or error <= room(coarsest):
@@ -180,7 +180,7 @@ class Weighing:
         )
 
     def _plain_is_as_odd(self, n: int, actual: Array) -> bool:
-        """Whether the plain program, in its own types, overflows wherever the candidate does."""
+        """Say whether the plain program overflows in its types wherever the candidate does."""
         if self._plain_results is None or self._plain_results[n].shape != actual.shape:
             return False
         own, theirs = as_f64(actual), as_f64(self._plain_results[n])

@@ -29,7 +29,7 @@ Inputs = Mapping[Instruction, Array]
 
 
 def _array_computations(computation: Computation) -> list[Computation]:
-    """Those that work on whole arrays, and so not reducers or comparators."""
+    """Return the computations that work on whole arrays, and so no reducers or comparators."""
     callees = (x for op in computation.instructions if op.opcode in _CONTROL for x in op.called)
     return [computation, *(found for x in callees for found in _array_computations(x))]
 
@@ -47,7 +47,7 @@ def _as_cast(b: Builder, op: Instruction) -> Instruction | None:
 
 
 class WideProgram:
-    """Raises an HloError if the reference cannot run the module."""
+    """A program in f64. Making one raises an HloError if the reference cannot run the module."""
 
     def __init__(self, module: Module, args: Sequence[Any], profile: Profile) -> None:
         check_runnable(module)

@@ -25,7 +25,7 @@ _TF32_NOTE = (
 
 
 class _Launched(BaseException):
-    """It is no Exception, so that the candidate's own handlers let it through."""
+    """Signals a launch. It is not an Exception, so the candidate's own handlers let it through."""
 
 
 def _is_shape(x: Any) -> bool:

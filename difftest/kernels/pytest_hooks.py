@@ -13,7 +13,7 @@ _UNJUDGED = 3
 
 
 class SanitizePlugin:
-    """Each worker of xdist has its own, and sends what it saw to the main process."""
+    """Each worker of xdist has its own plugin, which sends what it saw to the main process."""
 
     def __init__(self, config: pytest.Config) -> None:
         stack = ExitStack()

@@ -28,7 +28,7 @@ class FaultyAccess:
     source: str | None
     """The file and line in Python."""
     block: tuple[int, ...]
-    """Its `tl.program_id` on each axis."""
+    """The block's `tl.program_id` on each axis."""
     thread: int
     tensor: str
     element: int | None

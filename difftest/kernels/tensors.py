@@ -14,7 +14,7 @@ from ...gpu import sim
 from ...ref.numerics import Array
 
 _POISON = {1: 0x7F, 2: 0x7FA5, 4: 0x7FA57FA5, 8: 0x7FF57FA57FA57FA5}
-"""By element size. Each is a NaN in the floats of that size, and a large integer."""
+"""The fill for each element size. It is a NaN in the floats of that size, and a large integer."""
 
 
 def _bytes_of(storage: Any) -> Array:
@@ -125,7 +125,7 @@ class LentMemory:
         return None
 
     def table(self, tensor: Any, name: str) -> sim.PointerTable | None:
-        """None unless the tensor holds nothing but the addresses of other tensors."""
+        """Read a table of addresses, or return None if the tensor holds anything else."""
         if tensor.dtype not in (torch.int64, torch.uint64) or not tensor.is_contiguous():
             return None
         own, pointers = self.pointer(tensor, name), []

@@ -67,7 +67,7 @@ def _interpreted(primitive: Any, params: dict[str, Any], *args: Any) -> Any:
 
 
 def _with_own_lines(module: Module) -> Module:
-    """Its ops are going into another module, whose table of stack frames is not theirs."""
+    """Put source lines into the ops, since they are moving to a module with other stack frames."""
     files = dict(
         re.findall(r'^(\d+) (".*")', module.stack_frames.partition("FunctionNames")[0], re.M)
     )

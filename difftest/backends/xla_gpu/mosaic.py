@@ -17,7 +17,8 @@ from .libraries import alone
 from .memory import part
 
 _ELEMENTS = dict(enumerate("u8 u16 u32 u64 f16 f32 bf16".split(), 1)) | {9: "s32", 10: "s64"}
-"""By Mosaic's number for the type. The others are narrower than a byte."""
+"""The element type for each of Mosaic's numbers. The types that are left out are narrower than a
+byte."""
 _OBJECT = 1 << 40
 """Each buffer and each `alloca` starts at a multiple of this."""
 _MAP_BYTES = 128
