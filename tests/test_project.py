@@ -104,7 +104,7 @@ def test_the_commands_in_the_docs_use_real_options(page):
     ):
         if command := main.get_command(None, name):
             known = {flag for param in command.params for flag in param.opts}
-            unquoted = re.sub(r"'.*?'|\".*?\"", "", rest)
+            unquoted = re.sub(r"'.*?'|\".*?\"", "", rest.partition(" -- ")[0])
             assert set(re.findall(r" (--[\w-]+)", unquoted)) <= {*known, "--help"}, rest
 
 
