@@ -5,15 +5,35 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ...ir import Instruction, Module
 from ...ir.ops import RULES
 from ...ir.values import flatten
+from ...ref.numerics import native
+from ...ref.ops.elementwise import is_total_order
 from ...ref.running import on_devices
 from ..bounds import Interval, IntervalInterpreter, Profile, UndecidableError
 from ..transform.runs import DeviceArgs
 from .choices import CHOICES, is_unspecified
 from .following import TrackingInterpreter, is_shared, values_of
 from .identities import free_leaves, routine_of
+
+_READS_SIGN_OF_ZERO = {"divide": (1,), "atan2": (0, 1), "rsqrt": (0,), "power": (0,)}
+_READS_BITS = ("bitcast-convert", "sort", "topk")
+
+
+def _reads_a_free_sign(op: Instruction, operands: Sequence[Any]) -> bool:
+    """Arithmetic may give a zero or a NaN either sign, which these ops make visible."""
+    reads_bits = op.opcode in _READS_BITS or op.attr("custom_call_target") == "TopK"
+    reads_bits = reads_bits or (op.opcode == "compare" and is_total_order(op))
+    for n in range(len(operands)) if reads_bits else _READS_SIGN_OF_ZERO.get(op.opcode, ()):
+        source = op.operands[n]
+        if source.shape.type.is_float and source.opcode not in ("parameter", "constant"):
+            x = native(operands[n])
+            if (x == 0).any() or (reads_bits and np.isnan(x).any()):
+                return True
+    return False
 
 
 @dataclass
@@ -38,6 +58,8 @@ class _Freedoms(TrackingInterpreter):
             return () if self.only_overflows else free_leaves(op)
         if op.attr("callback"):
             return ()
+        if not self.only_overflows and _reads_a_free_sign(op, operands):
+            return range(count)
         try:
             bounds = flatten(self._observer.apply(op, operands))
         except UndecidableError:

@@ -225,3 +225,22 @@ def test_a_wrong_kernel_refutes_the_result_that_it_gave():
 
     backend = Showing(victim="r", change=lambda r: r * 1.001, where=only(module))
     assert difftest.check(module, *args, backend=backend).tier == "per-kernel"
+
+
+def test_the_sign_of_a_computed_zero_is_not_held_against_a_recording():
+    module = hlo("""x = f32[3] parameter(0)\nm = maximum(x, f32[3] broadcast(f32[] constant(0)))
+        r = divide(f32[3] broadcast(f32[] constant(1)), m)""")
+    x = F32([-0.0, 1, 2])
+    for first in np.inf, -np.inf:
+        verdict = difftest.check(module, x, result=F32([first, 1, 0.5]), profile="xla-gpu")
+        assert verdict.verdict != "fail", str(verdict)
+    assert difftest.check(module, x, result=F32([np.inf, 1, 1]), profile="xla-gpu").failure
+
+
+def test_a_cube_may_be_two_products():
+    module = hlo("x = f16[64] parameter(0)\nr = power(x, f16[64] broadcast(f16[] constant(3)))")
+    x = (normal(64) * 3).astype(np.float16)
+    assert difftest.check(module, x, result=x * x * x, profile="xla-gpu")
+    assert difftest.check(
+        module, x, result=x * x * x * np.float16(1.004), profile="xla-gpu"
+    ).failure
