@@ -169,8 +169,10 @@ class SimulatorDriver:
         wording = FaultWording(launch, arguments.tensors, files, metadata.num_ctas)
 
         def compilers_doing(error: sim.SanitizerError) -> None:
+            is_atomic = error.touches[0].verb == "atomically updates"
+            what = "the barrier before a releasing atomic" if is_atomic else "a fence.proxy.async"
             self.simulation.note(
-                f"Triton {triton.__version__} omits a fence.proxy.async in {name}, at "
+                f"Triton {triton.__version__} omits {what} in {name}, at "
                 f"{wording.source(error.place)}; this is the compiler's doing, not the kernel's"
             )
 

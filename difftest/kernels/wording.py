@@ -45,7 +45,8 @@ def _mask_at(file: str, line: int) -> str | None:
     for node in nodes:
         if isinstance(node, ast.Call) and node.lineno <= line <= (node.end_lineno or 0):
             position = _MASK_POSITIONS.get(getattr(node.func, "attr", ""))
-            if position is not None:
+            is_descriptor = node.args and isinstance(node.args[0], ast.List)
+            if position is not None and not is_descriptor:
                 given = [x.value for x in node.keywords if x.arg == "mask"] + node.args[position:]
                 masks.add(ast.unparse(given[0]) if given else "")
     if len(masks) != 1:

@@ -116,9 +116,10 @@ class _CheckedRun:
         strays: StrayReads | None,
         unfenced: _Listener | None,
     ) -> None:
-        self.unfenced = unfenced
         self.state, self.strays, self.counters = state, strays, Counters()
-        self.races = RaceDetector(state.kernel, [x for x in state.regions.values() if x.watched])
+        self.races = RaceDetector(
+            state.kernel, [x for x in state.regions.values() if x.watched], unfenced
+        )
         self.profiler = Profiler(self.counters) if profile else None
 
     def _blocks(
@@ -128,7 +129,7 @@ class _CheckedRun:
         if spins:
             spins.watch(t)
         BoundsCheck(t, self.strays)
-        RaceCheck(t, self.races, clock is not None, self.unfenced)
+        RaceCheck(t, self.races, clock is not None)
         UninitialisedCheck(t, self.strays)
         if clock:
             check_peers(t, clock)
@@ -263,8 +264,9 @@ def launch(
     of bounds but changes nothing is passed to that function. If the kernel `is_hand_written`, every
     read outside a buffer is an error, and so is storing what came from unwritten memory.
 
-    With `unfenced`, a missing proxy fence for shared memory is passed to that function, and is no
-    error. `names` are what messages call the arguments.
+    With `unfenced`, a fence that a compiler should have added is passed to that function, and is no
+    error: a proxy fence for shared memory, or a barrier between a block's load and its own
+    releasing atomic. `names` are what messages call the arguments.
     """
     kernel = module.functions.get(name)
     if kernel is None or not kernel.is_kernel:

@@ -37,8 +37,8 @@ def kernel_definition(op: Instruction) -> Computation:
             raise UnsupportedError("the call has buffers that its interpreted form lacks")
     except UnsupportedError as error:
         raise UnsupportedError(
-            f"%{op.name} is a Pallas kernel, and {error.message}; give its function to "
-            "difftest.compare, with a plain one to hold it to",
+            f"%{op.name} is a Pallas kernel, and {error.message}, so only a plain function, "
+            "as in difftest.compare, can be its reference",
             op.location,
         ) from None
     b = Builder(f"{op.name}.definition")

@@ -47,6 +47,9 @@ _OVERRIDES = {str: "string_field", bool: "bool_field", int: "int_field", float: 
 def _plugin() -> Any:
     """Load the plugin. It starts threads, so it must not be loaded before this process forks."""
     os.environ["MOSAIC_GPU_RUNTIME_LIB_PATH"] = mosaic_stand_in.library_like(_LIBRARY)
+    # Mosaic's compiler does not read XLA's flag for the toolkit.
+    os.environ["MOSAIC_GPU_CUDA_ROOT"] = os.environ["CUDA_ROOT"] = _TOOLKIT
+    os.environ["PATH"] = os.pathsep.join([f"{_TOOLKIT}/bin", os.environ.get("PATH", "")])
     log = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:  # It says that there is no driver, which is known.

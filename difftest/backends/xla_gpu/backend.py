@@ -20,6 +20,7 @@ from ....ir import (
     parse,
 )
 from ....ir.devices import device_grid
+from ....ir.library.kernels import MOSAIC_GPU
 from ....ir.readers.jax_bridge import callbacks_of
 from ....ir.readers.portable import flat_arguments, nested_result
 from ....ir.scanner import suggestion
@@ -98,7 +99,11 @@ class XlaGpuBackend:
         return _rebuilt, (self.options,)
 
     def _call(self, function: str, timeout: float, **arguments: Any) -> Any:
-        process = shared_process("xla_gpu_runner", self._xla.python, self.settings.environment())
+        variables = self.settings.environment()
+        if MOSAIC_GPU in arguments.get("hlo", ""):
+            # Mosaic's compiler keeps the first capability that it meets, so each gets a process.
+            variables |= {"HLOCHECK_CAPABILITY": platform_of(self.settings.spec).compute_capability}
+        process = shared_process("xla_gpu_runner", self._xla.python, variables)
         return process.call(function, timeout, **arguments)
 
     @property

@@ -5,7 +5,7 @@ excuse that, the accesses to that buffer are gone through in full when the launc
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..engine.state import Threads
 from ..errors import SanitizerError
 from ..ptx.program import Function
 from .atomic_seeds import inserts_bits
-from .block_order import BlockOrder, Signal, can_acquire
+from .block_order import BlockOrder, Instant, Signal, can_acquire
 from .conflicts import (
     CellEntries,
     LoggedAccess,
@@ -58,7 +58,7 @@ class _LaunchHistory(CellEntries):
         leaders = self.spread([x.instant.layout.leaders[x.threads] for x in self.accesses])
         is_excused = self._holds_one_value()
 
-        def step(entry: int) -> tuple:
+        def step(entry: int) -> tuple[Instant, int]:
             return self.accesses[self.access[entry]].instant, int(self.threads[entry])
 
         for a, b in self._pairs():
@@ -80,7 +80,13 @@ class _LaunchHistory(CellEntries):
 class RaceDetector:
     """Finds races between blocks. One detector serves all the batches of a launch."""
 
-    def __init__(self, kernel: Function, watched: list[MemoryRegion]) -> None:
+    def __init__(
+        self,
+        kernel: Function,
+        watched: list[MemoryRegion],
+        unfenced: Callable[[SanitizerError], None] | None,
+    ) -> None:
+        self.unfenced = unfenced
         self._spans: dict[MemoryRegion, _Span] = {}
         for region in watched:
             start, stop = region.start, region.start + region.size
@@ -109,7 +115,7 @@ class RaceDetector:
         for access in log:
             groups.setdefault(self._span(access.region), []).append(access)
         for span, accesses in groups.items():
-            check_within_clusters(accesses, log)
+            check_within_clusters(accesses, log, self.unfenced)
             # Memory that is shared with peers has a history of its own.
             if not accesses[0].region.stride and not span[0].shared_with_peers:
                 if span not in self._owners:

@@ -5,7 +5,7 @@ Two race if they touch the same byte, come from different threads with nothing o
 not both reads and are not both atomic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -257,7 +257,17 @@ class _CellHistory(CellEntries):
             is_spare |= (self.access[reader] == number) & spare
         return is_spare
 
-    def check(self) -> None:
+    def _is_read_then_release(self, a: Array, b: Array) -> Array:
+        statements = (x.statement for x in self.accesses)
+        releases = np.array(
+            [
+                s.name in ("atom", "red") and bool(s.parts & {"release", "acq_rel"})
+                for s in statements
+            ]
+        )
+        return (self.field("kind", a) == READ) & releases[self.access[b]]
+
+    def check(self, unfenced: Callable[[SanitizerError], None] | None) -> None:
         leaders = self.layout.leaders
         excuses = self.stores_the_same, self._writer_read_it_too, self._reads_its_own_bits
         for a, b in self.neighbours():
@@ -268,13 +278,19 @@ class _CellHistory(CellEntries):
                 if a.size:
                     unsafe = ~is_safe(a, b)
                     a, b = a[unsafe], b[unsafe]
-            if a.size:
+            if a.size and unfenced and self._is_read_then_release(a, b).all():
+                unfenced(race_between(self.row(a[0]), self.row(b[0])))
+            elif a.size:
                 raise race_between(self.row(a[0]), self.row(b[0]))
 
 
-def check_within_clusters(accesses: list[LoggedAccess], log: list[LoggedAccess]) -> None:
+def check_within_clusters(
+    accesses: list[LoggedAccess],
+    log: list[LoggedAccess],
+    unfenced: Callable[[SanitizerError], None] | None,
+) -> None:
     if _may_clash(accesses):
-        _CellHistory(accesses, log).check()
+        _CellHistory(accesses, log).check(unfenced)
 
 
 def race_between(

@@ -1,7 +1,5 @@
 """Logs the accesses of a batch of blocks, and has the log checked for races at each barrier."""
 
-from collections.abc import Callable
-
 from ..engine.arithmetic.floats import Array
 from ..engine.events import (
     AT_ONCE,
@@ -17,7 +15,6 @@ from ..engine.events import (
     WorkDone,
 )
 from ..engine.state import WARP, Threads
-from ..errors import SanitizerError
 from ..ptx.program import Function, per_function
 from .async_proxy import AsyncProxy
 from .atomic_seeds import ordering_of
@@ -39,13 +36,7 @@ def _uses_async_proxy(kernel: Function) -> bool:
 
 
 class RaceCheck:
-    def __init__(
-        self,
-        t: Threads,
-        detector: RaceDetector,
-        has_peers: bool,
-        unfenced: Callable[[SanitizerError], None] | None,
-    ) -> None:
+    def __init__(self, t: Threads, detector: RaceDetector, has_peers: bool) -> None:
         self._detector, self._has_peers, self._clocks = detector, has_peers, WarpClocks(t)
         self._log: list[LoggedAccess] = []
         self._layout = BatchLayout(t.blocks, t.leaders, t.rank, t.cluster_size * t.block_size)
@@ -56,7 +47,9 @@ class RaceCheck:
         if t.cluster_size > 1:
             ClusterExits(t, self._clocks)
         self._proxy = (
-            AsyncProxy(t, self._clocks, unfenced) if _uses_async_proxy(t.launch.kernel) else None
+            AsyncProxy(t, self._clocks, detector.unfenced)
+            if _uses_async_proxy(t.launch.kernel)
+            else None
         )
         if self._proxy:
             t.subscribe(WorkDone, self._finished)

@@ -48,7 +48,11 @@ _NO_EFFECT = re.compile(
     r"|tcgen05\.fence::(before|after)_thread_sync|fence\.proxy\.tensormap::generic\..*"
     r"|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32"
 )
-_PROXY_FENCE = re.compile(r"fence\.proxy\.async(?:\.(global)|\.(shared)::(?:cta|cluster))?")
+_PROXY_FENCE = re.compile(
+    r"fence\.proxy\.async(?:\.(global)"
+    r"|(?:\.|::generic\.(?:release|acquire)\.sync_restrict::)"
+    r"(shared)::(?:cta|cluster)(?:\.cluster)?)?"
+)
 _BARRIER = re.compile(
     r"(?:bar|barrier)(?:\.cta)?\.(sync|arrive|red\.(?:popc|and|or))(\.aligned)?(?:\.u32|\.pred)?"
 )

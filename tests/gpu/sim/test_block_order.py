@@ -76,6 +76,26 @@ def test_a_lock_orders_the_blocks_that_hold_it():
     trips("hang", "for ever", without(LOCK, UNLOCK), zeros(64), zeros(1), **BLOCKS)
 
 
+def test_only_a_load_before_its_own_blocks_release_is_left_to_the_compiler():
+    body, told = (
+        f"{START} ld.global.b32 %r1, [%a]; {UNLOCK} bar.sync 0; st.global.b32 [%mine], %r1;",
+        [],
+    )
+    run(body, 64, zeros(1), threads=64, unfenced=told.append)
+    assert [x.verb for x in told[0].touches] == ["atomically updates", "reads"]
+    trips("race", "thread", body, 64, zeros(1), threads=64)
+    trips(
+        "race",
+        "thread",
+        body.replace("release", "relaxed"),
+        64,
+        zeros(1),
+        threads=64,
+        unfenced=print,
+    )
+    trips("race", "block", body, 64, zeros(1), unfenced=told.append, **BLOCKS)
+
+
 def test_a_block_may_wait_for_a_later_one():
     body = f"""{START} setp.eq.u32 %p1, %r9, 1; @%p1 bra SEND;
     SPIN: ld.acquire.gpu.global.b32 %r0, [%a]; setp.eq.u32 %p1, %r0, 0; @%p1 bra SPIN;
