@@ -152,6 +152,8 @@ class Decisions:
     by_site: dict[Site, Decision] = field(default_factory=dict)
     result_sources: list[int] = field(default_factory=list)
     """For each array of the result, the arguments that may affect it."""
+    operand_sources: dict[Site, list[int]] = field(default_factory=dict)
+    """For each instruction that may run, the arguments that may affect each array that it reads."""
     steers_loops: int = 0
     steers_collectives: int = 0
     """Devices that disagree on these might wait for each other for ever."""
@@ -196,6 +198,7 @@ class Decisions:
         if op.opcode == "get-tuple-element":
             first = self._offset(op.operands[0], op.attr("index"))
             return operands[0][first : first + len(op.shape.leaves())]
+        self.operand_sources[site] = [fact.sources for fact in facts]
         if op.opcode == "tuple" or op.attr("custom_call_target") in _ANNOTATIONS:
             return facts
         if op.opcode in _MOVES_FIRST_OPERAND:

@@ -2,14 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
-from ...ir import Instruction, Module
+from ...ir import HloError, Instruction, Module, limits
 from ..transform.runs import DeviceArgs
 from .coverage import Coverage
 from .decisions import EQUAL, Decision, Decisions, Need, Site
+from .influence import Influence, influence_of
+
+_NO_EFFECT = "never affected a finite element of the result"
 
 
 class Clarity(IntEnum):
@@ -35,6 +41,8 @@ class Draw:
     """Right implementations may disagree on which elements of the result are finite."""
     has_repeats: bool
     """Many values may be equal, so that their roundings add up and do not cancel."""
+    influences: list[Influence] | None = None
+    """What reached the result in each module, once the ledger has had to find that out."""
 
 
 class Unreached(NamedTuple):
@@ -52,8 +60,40 @@ class Ledger:
     _clarity: dict[tuple[Site, str], Clarity] = field(default_factory=dict)
     _executed: set[Site] = field(default_factory=set)
     _signs: dict[int, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    _shown: set[Site] = field(default_factory=set)
+    _hidden: dict[Site, Decisions] = field(default_factory=dict)
+    """The instructions that ran and are not provably dead, but have yet to affect the result."""
+
+    def _influences(self, draw: Draw) -> list[Influence]:
+        if draw.influences is None:
+            draw.influences = [Influence() for _ in self.analyses]
+            known = self._shown | self._hidden.keys()
+            for n, analysis in enumerate(self.analyses):
+                # The second module may not finish on a draw on which the first does.
+                bounded = limits(max_loop_trips=1200 + 8 * draw.coverage.longest_loop)
+                with suppress(HloError), bounded:
+                    draw.influences[n] = influence_of(analysis, draw.device_args, known)
+        return draw.influences
+
+    def _runs_new_code(self, draw: Draw) -> bool:
+        new = draw.coverage.outcomes - self._clarity.keys()
+        return not self._shown or any(
+            site[-1].opcode in ("conditional", "select", "while") for site, _ in new
+        )
+
+    def hidden_sources(self) -> list[int]:
+        """For each instruction that has yet to affect the result, the arguments that reach it."""
+        return [reduce(or_, x.operand_sources[site], 0) for site, x in self._hidden.items()]
 
     def credit(self, draw: Draw) -> None:
+        if self._hidden or self._runs_new_code(draw):
+            for analysis, found in zip(self.analyses, self._influences(draw), strict=True):
+                self._shown |= found.shown
+                self._hidden |= {x: analysis for x in analysis.operand_sources if x in found.wanted}
+            self._hidden = {x: own for x, own in self._hidden.items() if x not in self._shown}
+        self._credit_decisions(draw)
+
+    def _credit_decisions(self, draw: Draw) -> None:
         for goal in draw.coverage.outcomes:
             self._clarity[goal] = max(draw.clarity, self._clarity.get(goal, Clarity.NONE))
         if draw.clarity > Clarity.NON_FINITE_ARGUMENTS:
@@ -103,6 +143,11 @@ class Ledger:
                 is_excused and self._has(decision.site, need.outcomes, Clarity.NON_FINITE_ARGUMENTS)
             ):
                 found.append(Unreached(analysis.module, decision.op, need.lack, is_excused))
+        # A decision that never went one way is the better explanation of what it hides.
+        if all(x.is_excused for x in found):
+            found += [
+                Unreached(x.module, s[-1], _NO_EFFECT, False) for s, x in self._hidden.items()
+            ]
         return found
 
     def lifeless(self) -> list[int]:
@@ -112,7 +157,7 @@ class Ledger:
     def affected_results(self) -> set[int]:
         """The arrays of the result that are lifeless, or that unreached code may affect."""
         unmet = (x for analysis, x, _ in self.unmet() if not self.is_excused(analysis, x))
-        masks = {decision.sources for decision in unmet}
+        masks = {decision.sources for decision in unmet} | set(self.hidden_sources())
         results = enumerate(self.analyses[0].result_sources)
         # An array that depends on a decision depends on all that decision's sources.
         behind = {n for n, sources in results if any(sources & x == x for x in masks)}
@@ -130,9 +175,14 @@ class Ledger:
 
     def meets_a_need(self, draw: Draw) -> bool:
         trial = Ledger(self.analyses)
-        trial.credit(draw)
-        return any(draw.signs.get(n, set()) - self._signs[n] for n in self.lifeless()) or any(
-            trial._is_met(decision, need) for _, decision, need in self.unmet()
+        trial._credit_decisions(draw)
+        return (
+            any(draw.signs.get(n, set()) - self._signs[n] for n in self.lifeless())
+            or any(trial._is_met(decision, need) for _, decision, need in self.unmet())
+            or (
+                bool(self._hidden)
+                and any(x.shown & self._hidden.keys() for x in self._influences(draw))
+            )
         )
 
     def is_novel(self, draw: Draw) -> bool:

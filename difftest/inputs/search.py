@@ -163,7 +163,8 @@ class DrawSearch:
         except HloError:
             self._spent += min(most_work, 0.02 + self._usual.work)
             return None
-        self._spent += found.work
+        # While a value is hidden, the ledger records the run again and walks back through it.
+        self._spent += found.work * (8 if self.ledger.hidden_sources() else 1)
         return found
 
     def _attempt(self, device_args: DeviceArgs, description: str = _STEERED) -> Draw | None:
@@ -236,7 +237,8 @@ class DrawSearch:
         if not any(x.shape.is_array and x.shape.size for x in self._arrays):
             return
         for make in self._planned(rounds, is_large):
-            if not (rounds or any(self.ledger.unmet()) or self.ledger.lifeless()):
+            ledger = self.ledger
+            if not (rounds or any(ledger.unmet()) or ledger.lifeless() or ledger.hidden_sources()):
                 return
             if (draw := make()) and (rounds or self.ledger.meets_a_need(draw)):
                 yield draw
@@ -260,6 +262,10 @@ class DrawSearch:
         is_given_up = ledger.is_guard if is_early else ledger.is_excused
         unmet = ((a, x) for a, x, _ in ledger.unmet() if not is_given_up(a, x))
         targets = [(x.sources, analysis.tests_of(x)) for analysis, x in unmet]
+        if ledger.hidden_sources():
+            # Any argument may be what hides a value, and so may a test that looks like a guard.
+            stuck = [test for analysis, x, _ in ledger.unmet() for test in analysis.tests_of(x)]
+            targets.append((-1, stuck[:_MOST_CONSTANTS]))
         return targets + [(-1, self._own.tests_behind(n)) for n in ledger.lifeless()]
 
     def _untried(self) -> list[tuple[int, list[Decision]]]:

@@ -79,20 +79,22 @@ def _with_coverage(verdict: Verdict, ledger: Ledger, names: Sequence[str]) -> Ve
     return replace(verdict, verdict="inconclusive", **facts)
 
 
-def _is_clearly_off(output: Output, draw: Draw) -> bool:
+def _is_clearly_off(output: Output, draw: Draw | None) -> bool:
     if output.verdict != "inconclusive" or output.reason in ("ill-conditioned", "unspecified"):
         return False
+    may_overflow = bool(draw and draw.may_overflow)
     if output.reason == "not finite":
-        return not draw.may_overflow
-    margin = _MARGIN_WITH_REPEATS if draw.has_repeats else _MARGIN
+        return not may_overflow
+    margin = _MARGIN_WITH_REPEATS if draw and draw.has_repeats else _MARGIN
     is_far = output.error > margin * output.resolution
-    return output.reason == "wrong copy" or (
-        is_far and not (draw.may_overflow and output.error >= 1)
-    )
+    return output.reason == "wrong copy" or (is_far and not (may_overflow and output.error >= 1))
 
 
-def _is_off(verdict: Verdict, draw: Draw) -> bool:
-    """Say whether an inconclusive result differs from the reference with no explanation."""
+def is_off(verdict: Verdict, draw: Draw | None) -> bool:
+    """Say whether an inconclusive result differs from the reference with no explanation.
+
+    `draw` is None for arguments that the user gave.
+    """
     return any(_is_clearly_off(output, draw) for output in verdict.outputs)
 
 
@@ -104,19 +106,26 @@ def _without_false_alarm(verdict: Verdict, draw: Draw) -> Verdict:
     return verdict
 
 
-def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
+def telling_draws(module: Module, seed: int, devices: int | None) -> tuple[list[Draw], str]:
     """Return draws that cover a module, the best first, and what they leave unexercised."""
     require_room(module, devices or default_devices(module))
     search = DrawSearch(module, seed, devices)
     search.ledger.credit(first := search.first())
-    draws = [first.device_args]
+    draws, first.coverage.results = [first], []
     for draw in search.others(rounds=1):
         search.ledger.credit(draw)
-        draws.append(draw.device_args)
+        draws.append(draw)
+        draw.coverage.results = []
     count = len(module.entry.root.shape.leaves())
     return draws, _complaint(
         search.ledger, [f"result{f' {n}' * (count > 1)}" for n in range(count)]
     )
+
+
+def telling_inputs(module: Module, seed: int, devices: int | None) -> tuple[list[DeviceArgs], str]:
+    """Return the arguments of `telling_draws`, and what they leave unexercised."""
+    draws, complaint = telling_draws(module, seed, devices)
+    return [draw.device_args for draw in draws], complaint
 
 
 @dataclass
@@ -166,7 +175,7 @@ class _Checker:
             return verdict  # A pass needs no explanation, which can cost more than the check.
         first, verdict = verdict, self._later(draw, replace(policy, effort=effort))
         verdict = first if first.failure and not verdict.failure else verdict
-        if verdict.failure or _is_off(verdict, draw):
+        if verdict.failure or is_off(verdict, draw):
             again = self._later(draw, self.policy if verdict.failure else policy)
             return verdict if verdict.failure and not again.failure else again
         if verdict.verdict != "inconclusive" or effort is policy.effort:
@@ -219,7 +228,7 @@ def check_made_up(
                 "the same elements differ on several made-up draws, which rounding does not explain"
             )
             doubt = doubt or (_with_note(found, note), draw.device_args)
-        if found.failure or _is_off(found, draw):
+        if found.failure or is_off(found, draw):
             note = (
                 f"this is on made-up inputs with {draw.description}; ordinary ones do not show it"
             )

@@ -18,6 +18,7 @@ from ...evidence.expectation import Expectation
 from ...evidence.partitioned import Partitioned
 from ...evidence.policy import Blame, Policy
 from ...inputs.arguments import with_filled_constants
+from ...inputs.ledger import Draw
 from ...oracle.check import Check
 from ...oracle.verdict import Verdict
 from ...process.progress import doing
@@ -25,7 +26,7 @@ from ...transform.runs import DeviceArgs
 from ...transform.sources import original, source_of
 from ...transform.surgery import without_calls
 from ..checking import concluded, is_partition_of, prepared, same_signature
-from ..draws import telling_inputs
+from ..draws import is_off, telling_draws
 from .dumps import Stage, changing, dumped_modules
 from .running import StageBackend, with_signature_of
 
@@ -76,8 +77,12 @@ def _name(stage: Stage) -> str:
 class _Walk:
     """Goes through the stages on one set of arguments."""
 
-    def __init__(self, first: _Known, device_args: DeviceArgs) -> None:
-        self._restart(first, device_args)
+    def __init__(self, first: _Known, draw: Draw | DeviceArgs) -> None:
+        self._draw = draw if isinstance(draw, Draw) else None
+        self._restart(first, draw.device_args if isinstance(draw, Draw) else draw)
+
+    def is_off(self, verdict: Verdict) -> bool:
+        return is_off(verdict, self._draw)
 
     def _restart(self, stage: _Known, device_args: DeviceArgs) -> None:
         self.expected = Expectation(
@@ -131,7 +136,8 @@ class _Walk:
         if verdict.verdict != "pass" and (excuse := self._excuse(stage)):
             self._restart(stage._replace(module=module), self._arguments(backend))
             return replace(verdict, verdict="inconclusive", failure=None, message=excuse)
-        if not verdict.failure:
+        # A stage that is clearly off must not vouch for the later ones that agree with it.
+        if not verdict.failure and not self.is_off(verdict):
             self.before = _Known(module, stage.elided, results)
             self.whole = self.whole if isinstance(backend, Partitioned) else module
         return verdict
@@ -190,15 +196,15 @@ def _searched(
     name: str,
     first: _Known,
     stages: Sequence[Stage],
-    draws: Sequence[DeviceArgs],
+    draws: Sequence[Draw | DeviceArgs],
     seed: int,
     deadline: float,
 ) -> PassVerdict:
-    """Search every draw. The first must give evidence, while the others can only show a fault."""
+    """Search every draw. The first must give evidence, and the others must not be clearly off."""
     walks = [_Walk(first, draws[0])]
-    for device_args in draws[1:]:
+    for draw in draws[1:]:
         with suppress(HloError):
-            walks.append(_Walk(first, device_args))
+            walks.append(_Walk(first, draw))
     unjudged: list[Stage] = []
     doubt = lasting = None
     for stage, known in _loaded(stages, seed):
@@ -216,7 +222,7 @@ def _searched(
             if verdict.failure and not stage.is_midway and not isinstance(known, HloError):
                 modules = before, known.module, baseline.module
                 return _failure(name, stage, verdict, modules, unjudged)
-            if walk is walks[0] and not verdict:
+            if not verdict and (walk is walks[0] or walk.is_off(verdict)):
                 reason = f"{_name(stage)} could not be judged: {verdict.message or verdict.failure}"
                 found = PassVerdict(name, "inconclusive", reason.splitlines()[0], stage.made_by)
                 doubt = doubt or replace(found, file=str(stage.file), detail=reason)
@@ -247,7 +253,7 @@ def first_wrong_pass(
     try:
         first = _known(source or stages.pop(0).load(), seed)
         given = arguments(first.module)
-        draws, unexercised = ([given], "") if given else telling_inputs(first.module, seed, devices)
+        draws, unexercised = ([given], "") if given else telling_draws(first.module, seed, devices)
         found = _searched(name, first, stages, draws, seed, deadline)
     except HloError as error:
         outcome = "unsupported" if isinstance(error, UnsupportedError) else "error"
