@@ -4,7 +4,7 @@ A run of the reference is recorded, and a mask of the elements that matter is ca
 result. Carrying it back again, past whatever the arguments decide, shows what is not provably dead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,10 @@ from ...ref.interpreter import Interpreter
 from ...ref.numerics import Array, native
 from ...ref.running import on_devices
 from ..transform.runs import DeviceArgs
-from .decisions import Decisions, Site
+from .decisions import Decision, Decisions, Site
 from .gates import ALL, CHOICES, MOVES, NONE, Gate, Mask, compact, gates_of
+
+Outcomes = Collection[tuple[Site, str]]
 
 _HANDS_ON = frozenset(
     "tuple get-tuple-element call fusion while conditional opt-barrier domain".split()
@@ -152,8 +154,15 @@ class _InfluenceRecorder(Interpreter):
         self._elements += size
         return gates_of(op, operands, result, self._plainly)
 
-    def reached(self, is_open: Callable[[Site, Sequence[int]], bool]) -> set[Site]:
-        """Carry the masks back. `is_open` says whether to ignore what some operands decided."""
+    def reached(
+        self,
+        is_open: Callable[[Site, Sequence[int]], bool],
+        shut: Collection[tuple[Site, int]] = (),
+    ) -> set[Site]:
+        """Carry the masks back. `is_open` says whether to ignore what some operands decided.
+
+        Nothing passes to the operands in `shut`.
+        """
         masks: dict[int | None, Mask] = dict.fromkeys(self.roots, ALL)
         found = set()
         for number in reversed(range(len(self.steps))):
@@ -164,7 +173,7 @@ class _InfluenceRecorder(Interpreter):
                 continue
             found.add(step.site)
             for n, maker in enumerate(step.operands):
-                if maker is None or masks.get(maker) is ALL:
+                if maker is None or masks.get(maker) is ALL or (step.site, n) in shut:
                     continue
                 gate = step.gates[n] if step.gates else None
                 if gate and not (gate.set_by and is_open(step.site, gate.set_by)):
@@ -179,20 +188,42 @@ class _InfluenceRecorder(Interpreter):
         return found
 
 
-def _guards_against_overflow(analysis: Decisions, site: Site) -> bool:
-    """The code behind a test for NaN or infinity often has no finite value to show."""
-    tests = analysis.tests_of(analysis.by_site[site]) if site[-1].opcode == "select" else []
-    return bool(tests) and all(x.is_guard and x.op.operands[0].shape.type.is_float for x in tests)
+def _special_tests(analysis: Decisions, site: Site) -> list[Decision]:
+    """Return a select's tests, if they only look for a NaN, an infinity or equal floats."""
+    is_select = site[-1].opcode == "select" and site in analysis.by_site
+    tests = analysis.tests_of(analysis.by_site[site]) if is_select else []
+    is_special = all(
+        x.op.operands[0].shape.type.is_float and (x.is_guard or x.op.attr("direction") == "EQ")
+        for x in tests
+    )
+    return tests if is_special else []
 
 
-def _wanted(analysis: Decisions, run: _InfluenceRecorder, hidden: set[Site]) -> set[Site]:
+def _guarded_sides(analysis: Decisions, usual: Outcomes) -> set[tuple[Site, int]]:
+    """Return the operands of selects that only a NaN or an infinity brings into play."""
+    return {
+        (site, n)
+        for site in analysis.by_site
+        if any(x.is_guard for x in _special_tests(analysis, site))
+        for n, side, other in ((1, "true", "false"), (2, "false", "true"))
+        if (site, other) in usual and (site, side) not in usual
+    }
+
+
+def _wanted(
+    analysis: Decisions, run: _InfluenceRecorder, hidden: set[Site], usual: Outcomes
+) -> set[Site]:
     def varies(site: Site, operands: Sequence[int]) -> bool:
         if site[-1].opcode in CHOICES:
-            return site in analysis.by_site and not _guards_against_overflow(analysis, site)
+            # Expansions of functions nest selects for special floats, and one often shadows
+            # another. Such a select is held to the side that it took.
+            is_held = list(operands) == [0] and _special_tests(analysis, site)
+            return site in analysis.by_site and not is_held
         sources = analysis.operand_sources.get(site)
         return bool(sources) and any(sources[n] for n in operands)
 
-    wanted = hidden & run.reached(varies)
+    shut = _guarded_sides(analysis, usual)
+    wanted = hidden & run.reached(varies, shut)
     corrections = {site for site in wanted if site[-1].opcode in _CORRECTIONS}
     if not corrections:
         return wanted
@@ -205,12 +236,18 @@ def _wanted(analysis: Decisions, run: _InfluenceRecorder, hidden: set[Site]) -> 
         is_fill = analysis.by_site[site].is_guard
         return site[-1].shape.type.is_float and not is_fill and not any(x.is_float for x in tested)
 
-    return wanted - (corrections - run.reached(is_no_guard))
+    return wanted - (corrections - run.reached(is_no_guard, shut))
 
 
 @np.errstate(all="ignore")
-def influence_of(analysis: Decisions, device_args: DeviceArgs, known: set[Site]) -> Influence:
-    """Record one run. `known` has the instructions that need not be classed as wanted again."""
+def influence_of(
+    analysis: Decisions, device_args: DeviceArgs, known: set[Site], usual: Outcomes = ()
+) -> Influence:
+    """Record one run.
+
+    `known` has the instructions that are already accounted for, and `usual` has the outcomes of
+    the decisions on ordinary values.
+    """
     runs: list[_InfluenceRecorder] = []
     try:
         on_devices(analysis.module, device_args, _InfluenceRecorder, finished=runs)
@@ -220,5 +257,5 @@ def influence_of(analysis: Decisions, device_args: DeviceArgs, known: set[Site])
     for run in runs:
         ran = {step.site for step in run.steps} - found.shown - known - found.wanted
         if hidden := {x for x in ran if x in analysis.operand_sources and _computes(x[-1])}:
-            found.wanted |= _wanted(analysis, run, hidden)
+            found.wanted |= _wanted(analysis, run, hidden, usual)
     return found

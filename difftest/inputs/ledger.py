@@ -60,6 +60,8 @@ class Ledger:
     _clarity: dict[tuple[Site, str], Clarity] = field(default_factory=dict)
     _executed: set[Site] = field(default_factory=set)
     _signs: dict[int, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    _usual: set[tuple[Site, str]] = field(default_factory=set)
+    """The outcomes of the first draw."""
     _shown: set[Site] = field(default_factory=set)
     _hidden: dict[Site, Decisions] = field(default_factory=dict)
     """The instructions that ran and are not provably dead, but have yet to affect the result."""
@@ -72,7 +74,9 @@ class Ledger:
                 # The second module may not finish on a draw on which the first does.
                 bounded = limits(max_loop_trips=1200 + 8 * draw.coverage.longest_loop)
                 with suppress(HloError), bounded:
-                    draw.influences[n] = influence_of(analysis, draw.device_args, known)
+                    draw.influences[n] = influence_of(
+                        analysis, draw.device_args, known, self._usual
+                    )
         return draw.influences
 
     def _runs_new_code(self, draw: Draw) -> bool:
@@ -86,6 +90,7 @@ class Ledger:
         return [reduce(or_, x.operand_sources[site], 0) for site, x in self._hidden.items()]
 
     def credit(self, draw: Draw) -> None:
+        self._usual = self._usual or draw.coverage.outcomes
         if self._hidden or self._runs_new_code(draw):
             for analysis, found in zip(self.analyses, self._influences(draw), strict=True):
                 self._shown |= found.shown
@@ -157,7 +162,7 @@ class Ledger:
     def affected_results(self) -> set[int]:
         """The arrays of the result that are lifeless, or that unreached code may affect."""
         unmet = (x for analysis, x, _ in self.unmet() if not self.is_excused(analysis, x))
-        masks = {decision.sources for decision in unmet} | set(self.hidden_sources())
+        masks = {decision.sources for decision in unmet} or set(self.hidden_sources())
         results = enumerate(self.analyses[0].result_sources)
         # An array that depends on a decision depends on all that decision's sources.
         behind = {n for n, sources in results if any(sources & x == x for x in masks)}

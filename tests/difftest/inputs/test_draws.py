@@ -151,7 +151,9 @@ def test_code_that_no_input_can_reach_does_not_cost_the_pass(rest):
     assert verdict, str(verdict)
 
 
-@pytest.mark.parametrize("name", ["searchsorted_unique", "cond_switch", "embedding_grad"])
+@pytest.mark.parametrize(
+    "name", ["searchsorted_unique", "cond_switch", "embedding_grad", "complex_math"]
+)
 def test_real_programs_pass_with_their_guards(name):
     assert difftest.check(bundled(f"models/{name}").module, backend="ref")
 

@@ -2,12 +2,14 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from hlocheck.corpus.runner import BUNDLED
 from hlocheck.difftest.cli import main
+from hlocheck.difftest.judging.checking import concluded
 from hlocheck.difftest.judging.passes.dumps import changing, dumped_modules
 
 
@@ -135,3 +137,34 @@ def test_xla_dumps_a_pass_that_is_wrong():
     case = BUNDLED / "xla/dynamic_slice_of_dynamic_slice_clamps_once"
     status, (row,) = found_in(f"{case}.hlo", "-b", "xla")  # Made-up starts pass the ends.
     assert (status, row["pass"]) == (1, "algsimp")
+
+
+def test_a_later_draw_that_is_clearly_off_prevents_a_pass(tmp_path, monkeypatch):
+    def unproved(check):
+        """The judge sees the same error, but cannot prove that it is a fault."""
+        if not (verdict := concluded(check)).failure:
+            return verdict
+        outputs = tuple(
+            replace(x, verdict="inconclusive", resolution=1e-9) for x in verdict.outputs
+        )
+        return replace(verdict, verdict="inconclusive", failure=None, outputs=outputs)
+
+    monkeypatch.setattr("hlocheck.difftest.judging.passes.search.concluded", unproved)
+
+    def product(left):
+        return f"""HloModule m\nENTRY main {{
+        a = f32[8,4096] parameter(0)\nb = f32[4096,8] parameter(1)\n{left}
+        d = f32[8,8] dot(left, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}} }}"""
+
+    sloppy = """half = f16[8,4096] convert(a)\nrounded = f32[8,4096] convert(half)
+        size = f32[8,4096] abs(a)\nlow = f32[] constant(10)\nhigh = f32[] constant(1e4)
+        inside = f32[8,4096] clamp(low, size, high)
+        large = pred[8,4096] compare(size, inside), direction=EQ
+        left = f32[8,4096] select(large, rounded, a)"""
+    later = sloppy.replace("abs(a)", "abs(same)").replace(
+        "half = ", "same = f32[8,4096] copy(a)\nhalf = "
+    )
+    first = product("left = f32[8,4096] copy(a)")
+    dump(tmp_path, first, ("narrower", product(sloppy)), ("copier", product(later)))
+    (row,) = found_in(tmp_path)[1]
+    assert (row["verdict"], row["pass"]) == ("inconclusive", "narrower")
