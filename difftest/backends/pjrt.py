@@ -12,7 +12,7 @@ from ...ir.readers.portable import nested_result
 from ..bounds.profile import XLA_GPU
 from .base import DeviceArgs, Script, Traits
 from .foreign import DEFAULT_TIMEOUT, runner_source, shared_process
-from .xla import CRASH_PATTERNS, XlaBackend, sorted_out
+from .xla import CRASH_PATTERNS, XlaBackend
 
 
 def pjrt_source() -> str:
@@ -82,10 +82,11 @@ class PjrtBackend:
         return {**self._client, "form": self._form, **request}
 
     def run(self, module: Module, device_args: DeviceArgs) -> list[Any]:
+        request = self._request(module, device_args)
         try:
-            results = self._call("run", **self._request(module, device_args))
+            results = self._call("run", **request)
         except ExecutionError as error:
-            raise sorted_out(error) from None
+            raise self._xla.explained(error, request["hlo"]) from None
         return [nested_result(module.entry.root.shape, arrays) for arrays in results]
 
     def with_compile_options(self, options: Mapping[str, Any]) -> "PjrtBackend":

@@ -38,9 +38,12 @@ _REFUSAL = re.compile(
     r"|custom call named 'xla\.sdy"
     # These errors come from the conversion, so XLA has not seen the module.
     r"|^(Type|Attribute|Import|ModuleNotFound)Error"
-    # jaxlib's bridge checks the module again, and knows less of HLO than XLA does.
-    r"|UNKNOWN: <unknown>:0: error: (?!.*failed to legalize)"
 )
+_MLIR_ERROR = re.compile(r"UNKNOWN: .*error: (?!.*failed to legalize)")
+_OWN_ERROR = re.compile(
+    r"UNKNOWN: .*error: (?!.*can't be translated)|INTERNAL: RET_CHECK|what\(\): "
+)
+"""Whatever words follow, XLA's own MLIR or code is inconsistent, or an exception went uncaught."""
 _BROKEN_BY_A_PASS = re.compile(r"(?s)\[hlo verifier\].*\nFailed after (?!pipeline-start)")
 """The verifier took the module as it was given, so it now refuses XLA's own work."""
 _CUDA_FAILURE = re.compile(r"CUDA_ERROR|cudaError|CUDA error|CU(BLAS|DNN|FFT)_|NCCL")
@@ -78,9 +81,11 @@ def sorted_out(error: ExecutionError) -> HloError:
     if "compile option" in error.message or "While setting option" in error.message:
         return InputError(f"XLA refuses an option: {error}")
     first_line = error.message.splitlines()[0]
-    # An exception that nothing caught is a crash, whatever it says.
-    is_refusal = _REFUSAL.search(first_line) and "what(): " not in first_line
-    is_refusal = is_refusal and not _BROKEN_BY_A_PASS.search(error.message)
+    # A process that dies has not refused, whatever its last words are.
+    is_own = (
+        error.signal or _OWN_ERROR.search(first_line) or _BROKEN_BY_A_PASS.search(error.message)
+    )
+    is_refusal = _REFUSAL.search(first_line) and not is_own
     return UnsupportedError(error.message[:2000]) if is_refusal else error
 
 
@@ -211,7 +216,21 @@ class XlaBackend:
         except ExecutionError as error:
             if _CUDA_FAILURE.search(error.message):
                 self._worker(devices).stop()
-            raise sorted_out(error) from None
+            raise self.explained(error, arguments["hlo"], devices) from None
+
+    def explained(self, error: ExecutionError, hlo: str, devices: int = 1) -> HloError:
+        """Do as `sorted_out` does, for a module that went by way of StableHLO.
+
+        jaxlib's bridge checks the module again, and knows less of HLO than XLA does. Its errors
+        look like those of XLA's own MLIR, so the bridge is tried alone.
+        """
+        if _MLIR_ERROR.search(error.message.partition("\n")[0]) and not error.signal:
+            try:
+                self._worker(devices).call("convert_back", self.timeout, hlo=hlo)
+            except ExecutionError as again:
+                if _MLIR_ERROR.search(again.message):
+                    return UnsupportedError(error.message[:2000])
+        return sorted_out(error)
 
     def _results(self, module: Module, device_args: DeviceArgs) -> list[Any]:
         request = self.request(module, device_args)
@@ -232,7 +251,7 @@ class XlaBackend:
         return self._results(module, [args])
 
     def script(self, module: Module, device_args: DeviceArgs) -> Script:
-        unused = "describe", "changing_passes", "milliseconds", "parameter_tiles"
+        unused = "describe", "convert_back", "changing_passes", "milliseconds", "parameter_tiles"
         source = runner_source(self.runner, *unused)
         return Script(source, self.request(module, device_args), self.environment(len(device_args)))
 

@@ -47,6 +47,11 @@ def to_stablehlo(hlo: str) -> str:
         return str(module.operation.get_asm(enable_debug_info=True))
 
 
+def convert_back(hlo: str) -> None:
+    """Do only what a compile does before XLA sees the module."""
+    _jax.mlir.mlir_module_to_xla_computation(to_stablehlo(hlo), False, False)
+
+
 def _devices(platform: str | None, count: int) -> list[Any]:
     devices = jax.devices(platform)[:count]
     if len(devices) < count:

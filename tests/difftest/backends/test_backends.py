@@ -290,6 +290,31 @@ def test_a_module_that_a_pass_made_invalid_is_no_refusal(stage, kind):
     assert type(sorted_out(ir.ExecutionError(said))) is kind
 
 
+@pytest.mark.parametrize(
+    ("said", "signal", "kind"),
+    [
+        ("UNKNOWN: <unknown>:0: error: loc(\"s\"): 'scf.if' op is not supported", "", ir.ExecutionError),
+        ("UNKNOWN: <unknown>:0: error: operand #0 does not dominate this use", "", ir.ExecutionError),
+        ("Check failed: Accept(this) is OK (INVALID_ARGUMENT: Window", "SIGABRT", ir.ExecutionError),
+        ("INTERNAL: RET_CHECK failure (a.cc:1) unsupported layout", "", ir.ExecutionError),
+        ("UNKNOWN: <unknown>:0: error: 'mhlo.x' op can't be translated", "", ir.UnsupportedError),
+        ("UNIMPLEMENTED: atanh", "", ir.UnsupportedError),
+    ],
+)  # fmt: skip
+def test_an_internal_error_of_xla_is_a_crash(said, signal, kind):
+    error = ir.ExecutionError(said)
+    error.signal = signal
+    valid = str(hlo("x = f32[2] parameter(0)\ny = negate(x)"))
+    assert (
+        type(sorted_out(error)) is type(difftest.get_backend("xla").explained(error, valid)) is kind
+    )
+
+
+def test_what_only_the_bridge_refuses_is_no_crash():
+    verdict = difftest.check(hlo("x = c64[2] parameter(0)\ny = cbrt(x)"), backend="xla")
+    assert verdict.verdict == "unsupported" and "error: " in verdict.message, str(verdict)
+
+
 REGROUPED = {
     "complex constants": (
         "x = c64[1] parameter(0)\nc = c64[1] constant({(-0.42, 0.7)})\ns = add(c, x)\ny = subtract(s, c)",
