@@ -38,6 +38,10 @@ second is for JAX's own small programs, of which code that runs op by op has hun
 _SMALL_BYTES = 1 << 20
 """A call whose arrays take no more than this is cheap enough to scan for NaNs every time."""
 _BLOCK_BYTES = 4096
+_NOT_COMPILED_HERE = (
+    "it was loaded as an executable, or compiled before the recording began, so its module is not "
+    "known; let the job compile it, or give the function to difftest.check"
+)
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _HIDDEN = (_JAX, contextlib.__file__, "<frozen")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts"))
@@ -142,7 +146,7 @@ class CallRecorder:
     ) -> Any:
         executable = original(lowering, compiler_options, **rest)
         with self._reporting(lowering._name):
-            if executable.out_avals and executable.unsafe_call not in self._compilations:
+            if executable.out_avals and not self._compilations.get(executable.unsafe_call):
                 given = [*lowering._compiler_options_kvs, *(compiler_options or {}).items()]
                 compilation = _Compilation(lowering, compile_options(given))
                 self._compilations[executable.unsafe_call] = compilation
@@ -176,6 +180,8 @@ class CallRecorder:
                     kept += call.mut.in_mut if call.mut else []
                     with jax.transfer_guard("allow"):  # This comes first, since a call may donate.
                         arguments = number, kept, host_copies(call.in_handler(kept))[0]
+        elif call not in self._compilations:
+            self._report_unknown(call)
         results = original(call, *args)
         if tally and arguments:
             number, kept, arrays = arguments
@@ -183,6 +189,14 @@ class CallRecorder:
                 written = [kept[n] for n in call.mut.out_mut if n is not None] if call.mut else []
                 self._record(tally, number, arrays, host_copies([*results, *written]))
         return results
+
+    def _report_unknown(self, call: Any) -> None:
+        self._compilations[call] = None
+        if call.out_handler.handlers:
+            with suppress(OSError):
+                self._log(
+                    "problem", key="", name=call.name, reason=_NOT_COMPILED_HERE, **_context()
+                )
 
     def _tally(self, compilation: _Compilation) -> _Tally:
         lowering, facts = compilation.lowering, compilation.lowering.compile_args

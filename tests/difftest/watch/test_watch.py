@@ -106,6 +106,18 @@ def test_the_jobs_status_stays_and_the_disk_is_bounded():
     assert "2 programs: 1 unsupported, 1 pass" in done.stdout and "disk" in done.stdout
 
 
+def test_an_executable_that_the_job_only_loads_is_not_overlooked():
+    job = """
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+saved = serialize(lossy.lower(np.float32([1, 2])).compile())
+loaded = deserialize_and_load(*saved, execution_devices=jax.devices()[:1])
+loaded(jnp.negative(np.float32([1, np.nan])))
+"""
+    done = watch(HEADER + job)
+    assert done.returncode == 3 and "loaded as an executable" in done.stdout, done.stdout
+    assert "2 programs: 1 unsupported, 1 pass" in done.stdout
+
+
 def test_what_the_time_does_not_allow_is_not_a_pass():
     done = watch(HEADER + "jnp.negative(np.ones(4))", "--time", "1e-9")
     assert done.returncode == 3 and "the time was up" in done.stdout
