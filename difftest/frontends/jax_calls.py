@@ -59,7 +59,7 @@ def _holding(refs: Sequence[Any], arrays: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _restoring(constants: Sequence[Any]) -> Iterator[None]:
+def restoring(constants: Sequence[Any]) -> Iterator[None]:
     """An un-jitted function can donate an array that it closes over, which deletes that array."""
     arrays: list[Any] = [x for x in map(physical, constants) if isinstance(x, jax.Array)]
     spares = [jax.device_put(x, may_alias=False) for x in arrays]
@@ -81,7 +81,6 @@ class JaxCaller:
     written: Sequence[int]
     """The positions of the Refs whose final values follow the function's own results."""
     results: Sequence[Shape]
-    constants: Sequence[Any] = ()
 
     def call(self, function: Any, arrays: Sequence[Any], op_by_op: bool = False) -> list[list[Any]]:
         count = len(self.leaves) - self.closed_over
@@ -91,7 +90,7 @@ class JaxCaller:
             if op_by_op:  # Otherwise NumPy or Python would do some of the arithmetic.
                 values = [x if _is_on_device(x) else jnp.asarray(x) for x in values]
             args, kwargs = self.arguments_with(values)
-            with _holding(refs, arrays[count:]), _restoring(self.constants if op_by_op else ()):
+            with _holding(refs, arrays[count:]):
                 try:
                     returned = filter(is_value, jax.tree.leaves(function(*args, **kwargs)))
                     found = [*returned, *([*values, *refs][n] for n in self.written)]

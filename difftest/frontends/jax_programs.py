@@ -16,9 +16,12 @@ from ...ir.readers import jax_tracer
 from ...ir.readers.jax_bridge import from_compiled, from_lowered, from_lowering
 from ...ir.readers.pallas import describing_device, kernel_primitives
 from ...ir.values import array_leaves
-from .jax_calls import JaxCaller, host_array
-from .jax_runtime import compile_options, describe, physical, profile_name
+from .jax_callbacks import requiring_repeatable_callbacks
+from .jax_calls import JaxCaller, host_array, restoring
+from .jax_results import ReturnedTree
+from .jax_runtime import compile_options, describe, profile_name
 from .program import OwnCall, TracedProgram, summary
+from .table import wraps_a_jax_stage
 
 _UNTRACEABLE = (
     "make the function work under jax.jit on these arguments, or check each program that it runs "
@@ -43,6 +46,12 @@ _INTERPRETED = (
 def load(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None
 ) -> TracedProgram:
+    if wraps_a_jax_stage(function):
+        raise UnsupportedError(
+            f"only {type(function).__module__.partition('.')[0]} knows which arrays this "
+            f"{type(function).__name__} object gives to JAX; pass the jitted function "
+            "that it came from"
+        )
     try:
         if isinstance(function, jax.stages.Traced):
             function = jax_tracer.lower(function, platform)
@@ -78,14 +87,12 @@ class _Signature:
         outputs = mutation.out_mut if mutation else []
         written = [positions[n] - hoisted for n in outputs if n is not None]
         shapes = array_leaves(module.entry.root.shape)
-        self.module, self.facts = module, facts
+        self.module, self.facts = requiring_repeatable_callbacks(module), facts
         self.caller = JaxCaller([*leaves, *refs], len(refs), arguments_with, written, shapes)
         own = shapes[: len(shapes) - len(written)]
         result = stage.out_tree.unflatten([jax.ShapeDtypeStruct(x.dims, x.type.dtype) for x in own])
-        self.names = [
-            f"result{jax.tree_util.keystr(path)}"
-            for path, _ in jax.tree.flatten_with_path(result)[0]
-        ]
+        paths = [path for path, _ in jax.tree.flatten_with_path(result)[0]]
+        self.names = [f"result{jax.tree_util.keystr(path)}" for path in paths]
         given = facts["all_args_info"].debug_info.safe_arg_names(len(avals))[hoisted:]
         self.names += [
             f"Ref {given[n] or f'argument {n}'}"
@@ -93,6 +100,13 @@ class _Signature:
             else f"closed-over Ref {n - len(leaves)}"
             for n in written
         ]
+        returned = [] if written else facts.get("global_out_avals", [])
+        weak = {
+            n: x.dtype
+            for n, x in enumerate(returned)
+            if getattr(x, "weak_type", False) and x.dtype.kind == "f"
+        }
+        self.returned = ReturnedTree(paths, weak, self.names[len(paths) :])
 
     def own_call(self, function: Any, description: str, op_by_op: bool = False) -> OwnCall:
         client, has_effects = self.facts["backend"], bool(self.facts["host_callbacks"])
@@ -119,12 +133,14 @@ class _Signature:
             pairs = zip(leaves, self.module.entry.parameters, strict=True)
             arrays = [host_array(x, parameter.shape) for x, parameter in pairs]
         return TracedProgram(
-            self.module, arrays, self.names, compile_options(options), calls, (), _result_leaves
+            self.module,
+            arrays,
+            self.names,
+            compile_options(options),
+            calls,
+            (),
+            self.returned.leaves,
         )
-
-
-def _result_leaves(value: Any) -> list[Any]:
-    return [physical(x) for x in jax.tree.leaves(value) if jax_tracer.is_value(x)]
 
 
 def _compiling(lowered: Any) -> Callable[..., Any]:
@@ -157,12 +173,18 @@ def _load_traced(
     signature = _Signature(
         module, found.leaves, found.arguments_with, lowered, lowering.compile_args
     )
+
+    def jitted(*given: Any, **keywords: Any) -> Any:
+        with found.keeping_state():  # JAX may trace it again.
+            return function(*given, **keywords)
+
     if jax_tracer.is_jitted(function):
-        call = signature.own_call(function, "the jitted function's own call")
+        call = signature.own_call(jitted, "the jitted function's own call")
         return signature.program(lowering._compiler_options_kvs, call)
 
     def op_by_op(*given: Any, **keywords: Any) -> Any:
-        result = function(*given, **keywords)
+        with found.keeping_state(), restoring(constants):
+            result = function(*given, **keywords)
         # A function that draws from NumPy's generator, say, is another program at each call.
         if _text(jax_tracer.trace(function, args, kwargs).traced) != _text(found.traced):
             raise UnsupportedError("it is not pure, since tracing it again gives another program")
@@ -177,7 +199,6 @@ def _load_traced(
     is_parameter = jax_tracer.is_value if has_numbers else jax_tracer.is_array
     compiled, constants = _compiling(lowered), [*found.traced.jaxpr.consts, *lowering.const_args]
     constants = [x for x in constants if not isinstance(x, jax.Ref)]
-    signature.caller = replace(signature.caller, constants=constants)
     is_wrapper = [x.primitive.name for x in found.traced.jaxpr.eqns] == ["jit"]
     description = "the function's own call" + ", op by op" * (not is_wrapper)
     calls = [signature.own_call(op_by_op, description, op_by_op=True)]

@@ -25,8 +25,16 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
 
 
+def wraps_a_jax_stage(program: Any) -> bool:
+    """Flax and Equinox have their own classes for traced, lowered and compiled functions."""
+    name = type(program).__name__.removeprefix("Simple")
+    is_named_so = name in ("Traced", "Lowered", "Compiled")
+    return is_named_so and is_instance(getattr(program, name.lower(), None), "jax.stages", name)
+
+
 def _is_jax(program: Any, _: Sequence[Any]) -> bool:
     is_staged = is_instance(program, "jax.stages", "Lowered", "Traced")
+    is_staged = is_staged or wraps_a_jax_stage(program)
     return callable(program) or is_staged or is_instance(program, "jax.export", "Exported")
 
 

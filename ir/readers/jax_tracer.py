@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from ..module import Module
 from .jax_bridge import from_lowered
+from .jax_state import StoredState
 from .mlir import imported
 from .pallas import describing_device, lowering_options
 
@@ -27,6 +28,8 @@ class JaxTrace(NamedTuple):
     """Rebuilds the positional and keyword arguments with other values for those leaves."""
     inner_options: Mapping[str, Any] = {}
     """The `compiler_options` of the jitted functions that an un-jitted function calls."""
+    keeping_state: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Undoes what the function stores, as in an attribute or a global, when it runs again."""
 
 
 def is_jitted(function: object) -> bool:
@@ -141,15 +144,21 @@ def _trace_plain(
 def trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JaxTrace:
     """Trace a function, jitted or not. What cannot be traced, such as a string, is static."""
     jax, args, kwargs = imported("jax", "tracing a function"), tuple(args), dict(kwargs)
+    state = StoredState(jax.core.Tracer, function, args, kwargs)
+
+    def traced_by(method: Callable[..., JaxTrace], *how: Any) -> JaxTrace:
+        with state.kept():
+            return method(jax, function, args, kwargs, *how)._replace(keeping_state=state.kept)
+
     with _showing_jax_frames():
         if is_jitted(function):
-            return _trace_jitted(jax, function, args, kwargs)
+            return traced_by(_trace_jitted)
         try:
-            return _trace_plain(jax, function, args, kwargs, is_value)
+            return traced_by(_trace_plain, is_value)
         except Exception:  # A number may be an axis or a size, or steer Python, and so be static.
             if all(map(is_array, filter(is_value, jax.tree.leaves((args, kwargs))))):
                 raise
-        return _trace_plain(jax, function, args, kwargs, is_array)
+        return traced_by(_trace_plain, is_array)
 
 
 def _note_files(jaxpr: Any, seen: set[int]) -> None:

@@ -1,9 +1,12 @@
 """With no backend named, `check` judges what calling the function returns."""
 
+import collections
 import functools
 import gc
+import itertools
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -134,7 +137,9 @@ def test_numbers_keep_their_weak_types_and_other_leaves_may_be_returned():
 def test_donated_arrays_survive():
     x, weights = jnp.array(X), jnp.array(X)
     step = jax.jit(lambda unused, x: x[::-1], donate_argnums=1)
-    assert check(step, 0, x) and check(lambda y: step(0, weights) + y, x)
+    assert check(step, 0, x)
+    verdict = check(lambda y: step(0, weights) + y, x)
+    assert verdict and "op by op" in verdict.judged, str(verdict)
     np.testing.assert_array_equal(x, X)
     np.testing.assert_array_equal(weights, X)
 
@@ -159,6 +164,89 @@ def test_refs_are_judged_and_left_alone(wrap):
     assert verdict, str(verdict)
     assert [x.name for x in verdict.outputs] == ["result", "Ref cache", "closed-over Ref 0"]
     assert not cache[...].any() and total[...] == 1
+
+
+class Trainer:
+    def __init__(self):
+        self.w, self.steps, self.losses = jnp.array(X), 0, []
+
+    def step(self, x):
+        self.w, self.steps = jax.jit(jnp.add, donate_argnums=0)(self.w, x), self.steps + 1
+        self.losses.append(self.w.max())
+        self.last = x
+        return self.w * self.steps
+
+
+class Slotted:
+    __slots__ = ("w",)
+
+
+running = None
+
+
+@pytest.mark.parametrize("study", [check, difftest.numerics, ir.from_jax])
+def test_an_object_that_stores_arrays_is_left_as_it_was(study):
+    trainer = Trainer()
+    w, found = trainer.w, study(trainer.step, X)
+    assert vars(trainer).keys() == {"w", "steps", "losses"}
+    assert trainer.w is w and (trainer.steps, trainer.losses) == (0, [])
+    np.testing.assert_array_equal(w, X)
+    if study is check:
+        assert found and "op by op" in found.judged, str(found)
+
+
+def test_a_jitted_function_that_is_traced_again_leaves_no_tracer():
+    trainer = Trainer()
+    w = trainer.w
+    with jax.debug_nans(True):  # The call is made without this, which JAX may trace anew.
+        assert check(jax.jit(trainer.step), X)
+    assert trainer.w is w and not trainer.losses
+
+
+@pytest.mark.parametrize("is_traceable", [True, False])
+def test_no_tracer_is_left_in_a_variable(is_traceable):
+    global running
+    start = running = total = jnp.array(X)
+    table, slotted = collections.OrderedDict(b=start, a=[start]), Slotted()
+    slotted.w = start
+
+    def update(x, slotted):
+        global running
+        nonlocal total
+        running, total, slotted.w = running + x, total * x, slotted.w - x
+        table["b"], table["a"][0] = (x,), x
+        return running + total + slotted.w if is_traceable else float(x[0])
+
+    assert check(update, X, slotted).verdict == ("pass" if is_traceable else "unsupported")
+    assert running is total is slotted.w is table["b"] is table["a"][0] is start
+    assert list(table) == ["b", "a"]
+
+
+def test_what_a_callback_stores_is_kept():
+    seen = []
+    assert check(jax.jit(lambda x: (jax.debug.callback(seen.append, x), -x)[1]), X)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "xla"}])
+def test_a_callback_with_a_state_is_not_blamed_on_the_compiler(options):
+    counter, scalar = itertools.count(), jax.ShapeDtypeStruct((), np.float32)
+
+    def load():
+        return jax.experimental.io_callback(lambda: np.float32(next(counter)), scalar, ordered=True)
+
+    verdict = check(lambda x: x * load(), X, **options)
+    assert verdict.verdict == "unsupported" and "as arguments" in verdict.message, str(verdict)
+    assert next(counter) == 2
+    assert check(lambda x: (load(), -x)[1], X, **options)
+
+
+def test_a_librarys_own_lowered_function_is_unsupported_with_a_next_step():
+    class Lowered:
+        lowered = jax.jit(jnp.negative).lower(X)
+
+    verdict = check(Lowered(), X)
+    assert verdict.verdict == "unsupported" and "pass the jitted function" in verdict.message
 
 
 def test_a_compiled_function_is_held_to_its_original_while_jax_has_that():
@@ -254,6 +342,37 @@ def test_a_given_result_is_judged_by_its_profile():
     assert verdict.failure and "profile xla-gpu or tpu" in verdict.message
     as_a_tpu["y"][-1] = 0
     assert check(layer, x, w, result=as_a_tpu, profile="tpu").failure
+
+
+def test_a_given_result_is_matched_by_its_keys(tmp_path):
+    def pair(x):
+        return collections.OrderedDict(b=-x, a=abs(x))
+
+    assert check(pair, X, result={"a": abs(X), "b": -X})
+    assert check(pair, X, result={"b": abs(X), "a": -X}).failure
+    with pytest.raises(ir.InputError, match="has c, but the function returns b, a"):
+        check(pair, X, result={"a": abs(X), "c": -X})
+    np.savez(tmp_path / "named.npz", a=abs(X), b=-X)
+    np.savez(tmp_path / "numbered.npz", *(X + n for n in range(12)))
+    with np.load(tmp_path / "named.npz") as named, np.load(tmp_path / "numbered.npz") as numbered:
+        assert check(pair, X, result=named)
+        assert check(lambda x: [x + n for n in range(12)], X, result=numbered)
+
+
+def test_a_given_result_may_hold_the_python_number_that_was_returned():
+    assert check(lambda x: (-x, 0.1), X, result=(-X, 0.1))
+    assert check(lambda x: (-x, 0.1), X, result=(-X, 0.2)).failure
+
+
+def test_a_given_result_needs_the_final_values_of_refs():
+    def write(total, x):
+        total[...] += x
+        return -x
+
+    total = jax.new_ref(jnp.zeros(8))
+    with pytest.raises(ir.InputError, match=r"writes to Ref total, so give result=\("):
+        check(write, total, X, result=-X)
+    assert check(write, total, X, result=(-X, X))
 
 
 @pytest.mark.parametrize(
