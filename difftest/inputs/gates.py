@@ -26,6 +26,8 @@ _DATA_OPERANDS = {
 MOVES = frozenset(_DATA_OPERANDS)
 CHOICES = frozenset(["select", "maximum", "minimum", "clamp"])
 _DROPS_NOTHING = frozenset(["broadcast", "reshape", "transpose", "reverse", "concatenate"])
+_LARGE_SUM = 1024
+"""A smaller sum may absorb a term on every input, as it does the last term of a series."""
 _FLAT_AT = {"exponential": 0, "logistic": 0, "tanh": 1, "erf": 1}
 
 
@@ -63,10 +65,12 @@ def _elementwise(op: Instruction, operands: Sequence[Array], result: Array) -> l
     if op.opcode == "divide":
         return [_where(np.isfinite(native(operands[1])), 1), _where(native(operands[0]) != 0, 0)]
     if op.opcode in ("add", "subtract") and op.shape.type.is_float:
-        # A term that rounding absorbs leaves no trace.
+        # A term that a large sum absorbs leaves no trace.
         x, y, total = map(native, (*operands, result))
         alone = y if op.opcode == "add" else -y
-        return [_where((total != alone) | (x == 0), 0, 1), _where((total != x) | (y == 0), 0, 1)]
+        is_small = np.abs(total) < _LARGE_SUM
+        kept = (total != alone) | (x == 0), (total != x) | (y == 0)
+        return [_where(is_small | is_kept, 0, 1) for is_kept in kept]
     if op.opcode in _FLAT_AT:
         return [_where(np.abs(native(result)) != _FLAT_AT[op.opcode], 0)]
     return [_where(ALL) for _ in every]

@@ -55,6 +55,11 @@ def test_a_dead_value_is_not_wanted(rest):
     assert "rare" not in shown | wanted
 
 
+def test_the_last_term_of_a_series_is_not_wanted():
+    rest = "r = add(x, multiply(rare, f32[8] broadcast(f32[] constant(1e-9))))"
+    assert not influence(rest, 0)[1]
+
+
 def test_the_wrapping_of_a_negative_index_is_not_wanted():
     rest = """c = compare(n, zero), direction=LT\ni = select(c, add(n, s32[] constant(8)), n)
         r = dynamic-slice(rare, i), dynamic_slice_sizes={2}"""
