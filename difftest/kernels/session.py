@@ -36,9 +36,8 @@ def simulated_card(target: str) -> Iterator[SimulatedCard]:
     if name not in CARDS:
         raise InputError(f"the target {target} is not one of {', '.join(CARDS)}")
     if missing := [x for x in ("triton", "torch") if find_spec(x) is None]:
-        raise InputError(
-            f"simulating kernels needs {' and '.join(missing)}: pip install 'hlocheck[kernels]'"
-        )
+        advice = "pip install 'hlocheck[kernels]' torch"
+        raise InputError(f"simulating kernels needs {' and '.join(missing)}: {advice}")
     # Triton's interpreter would run in the place of the compiled kernel.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
         from .cuda_stand_in import CudaOnCpu, standing_in

@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jax._src import core, source_info_util
+from .mlir import imported
+
+jax, jnp, lax, core, source_info_util = (
+    imported(f"jax{name}", "interpreting a kernel")
+    for name in ("", ".numpy", ".lax", "._src.core", "._src.source_info_util")
+)
 
 _WITHOUT_EFFECT = frozenset(
     """barrier_arrive barrier_wait barrier_arrive_and_wait wait_smem_to_gmem wait_gmem_to_smem
