@@ -161,6 +161,12 @@ def checked_result(module: Module, leaves: Sequence[Any], names: Sequence[str] =
     arrays = []
     for name, shape, leaf in zip(names, shapes, leaves, strict=True):
         given = np.asarray(leaf)
+        # NumPy saves a type that it lacks, such as bfloat16, as raw bytes.
+        if (
+            given.dtype == np.dtype(f"V{shape.type.dtype.itemsize}")
+            and shape.type.dtype.kind == "V"
+        ):
+            given = given.view(shape.type.dtype)
         problem = f"{name} must be {shape}, not {given.dtype.name}{list(given.shape)}"
         if given.shape != shape.dims and not (shape.is_dynamic and given.ndim == shape.rank):
             raise InputError(problem)

@@ -4,6 +4,7 @@ Tracing such a function replaces the user's array with a tracer, which nothing c
 """
 
 import functools
+import operator
 import os
 import sys
 import sysconfig
@@ -14,8 +15,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-_MOST_OBJECTS = 100_000
-"""The search takes the nearest objects first, and stops here if it has met a data set."""
+_MOST_OBJECTS, _MOST_OF_A_CONTAINER = 100_000, 2_000
+"""The search takes the nearest objects first, and these keep it from reading a whole data set."""
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _UNSET: Any = object()
@@ -29,8 +30,11 @@ class _Holder(NamedTuple):
     contents: list[Any]
 
     def new_contents(self) -> list[Any]:
+        now = self.read()
+        if len(now) == len(self.contents) and all(map(operator.is_, now, self.contents)):
+            return []
         old = set(map(id, self.contents))
-        return [x for x in self.read() if id(x) not in old]
+        return [x for x in now if id(x) not in old]
 
 
 def _holder(read: Callable[[], list[Any]], write: Callable[[list[Any]], None]) -> _Holder:
@@ -143,7 +147,8 @@ def _reachable(roots: Sequence[Any]) -> Iterator[Any]:
         if type(x) not in _ATOMS and id(x) not in seen:
             seen[id(x)] = x
             yield x
-            waiting.extend(islice(x.contents if type(x) is _Holder else _parts(x), _MOST_OBJECTS))
+            parts = x.contents if type(x) is _Holder else _parts(x)
+            waiting.extend(islice(parts, _MOST_OF_A_CONTAINER))
 
 
 class StoredState:

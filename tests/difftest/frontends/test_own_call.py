@@ -195,6 +195,12 @@ def test_an_object_that_stores_arrays_is_left_as_it_was(study):
         assert found and "op by op" in found.judged, str(found)
 
 
+def test_a_data_set_does_not_hide_the_state_beside_it():
+    parts = {"data": [[n] for n in range(150_000)], "models": [Trainer()]}
+    ir.from_jax(lambda x: parts["models"][0].step(x), X)
+    np.testing.assert_array_equal(parts["models"][0].w, X)
+
+
 def test_a_jitted_function_that_is_traced_again_leaves_no_tracer():
     trainer = Trainer()
     w = trainer.w
@@ -357,6 +363,13 @@ def test_a_given_result_is_matched_by_its_keys(tmp_path):
     with np.load(tmp_path / "named.npz") as named, np.load(tmp_path / "numbered.npz") as numbered:
         assert check(pair, X, result=named)
         assert check(lambda x: [x + n for n in range(12)], X, result=numbered)
+
+
+def test_a_narrow_result_survives_numpys_save_and_load(tmp_path):
+    x = X.astype(jnp.bfloat16)
+    np.save(tmp_path / "y.npy", -x)
+    assert check(jnp.negative, x, result=np.load(tmp_path / "y.npy"))
+    assert check(jnp.abs, x, result=np.load(tmp_path / "y.npy")).failure
 
 
 def test_a_given_result_may_hold_the_python_number_that_was_returned():
