@@ -25,9 +25,9 @@ MAY_IMPORT = {
 }
 
 
-def imports(folder):
+def imports(folder, but=None):
     """Top-level names, with `hlocheck.` before the project's own."""
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in (x for x in (ROOT / folder).rglob("*.py") if x.parent.name != but):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
@@ -46,13 +46,14 @@ def test_imports_run_one_way(folder):
         folder
     ]
     if folder in ("ir", "ref"):
-        assert found <= {"numpy", "ml_dtypes", "hlocheck.ir", "chardet"}
+        core = set(imports(folder, but="readers")) - sys.stdlib_module_names
+        assert core <= {"numpy", "ml_dtypes", "hlocheck.ir"}
 
 
-def test_only_the_readers_of_files_need_more_than_numpy_and_only_when_they_read():
-    users = [path for path in (ROOT / "ir").rglob("*.py") if "import chardet" in path.read_text()]
-    assert [path.parent.name for path in users] == ["readers"]
-    script = "import sys, hlocheck.ir, hlocheck.ref; assert 'chardet' not in sys.modules"
+def test_the_readers_load_other_libraries_only_when_they_read():
+    script = (
+        "import sys, hlocheck.ir, hlocheck.ref; assert not {'chardet', 'jax'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -153,7 +153,9 @@ def _bilinear(
         each = unit_roundoff(element) * size + terms * float(element.finfo.smallest_subnormal)
         error = error + np.where(fits & (grid >= element.finfo.smallest_subnormal), 0, each)
     if truncation and truncation.is_short and not accumulator.is_complex:
-        centre, error = _toward_zero(centre, error, size, spread, error - lost * ~is_exact)
+        centre, error = _toward_zero(
+            centre, error, size, np.asarray(spread), error - lost * ~is_exact
+        )
     may_overflow = ~(size + error < float(stored.finfo.max if stored is not summed else info.max))
     if may_be_transformed(op, run.profile):
         peak = over_whole_images(op, a.size, b.size) * TRANSFORM_ROUNDINGS

@@ -135,7 +135,7 @@ def error_against(actual: Array, truth: Array) -> float:
         return 1.0
     apart = difference(actual, truth)
     if not is_inexact(type_of(truth)):
-        return relative(np.count_nonzero(apart), apart.size)
+        return relative(int(np.count_nonzero(apart)), apart.size)
     return relative(norm(apart), norm(as_f64(truth)))
 
 

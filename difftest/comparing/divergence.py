@@ -155,7 +155,8 @@ def first_difference(pair: ProgramPair, result: int, error: float) -> list[Progr
         if results[n] is None:
             places.append(None)
             continue
-        flags = _matched(*own, *tables[1 - side][2:])
+        both: list[Any] = [*own, *tables[1 - side][2:]]
+        flags = _matched(*both)
         found = _first(
             values, {x for x, flag in zip(values, flags, strict=True) if flag}, results[n]
         )

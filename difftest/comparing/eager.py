@@ -1,6 +1,7 @@
 """Judges an eager call, which computes what its export does but rounds in other places."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,11 @@ def reconsidered(program: TracedProgram, found: Judgement) -> Verdict:
     outcome = worst([x.nearness.verdict for x in findings])
     if outcome == "fail" or outcome == verdict.verdict:
         return verdict
-    facts = {"origin": verdict.origin, "judged": verdict.judged, "tier": "statistical"}
+    facts: dict[str, Any] = {
+        "origin": verdict.origin,
+        "judged": verdict.judged,
+        "tier": "statistical",
+    }
     notes = [program.calls[0].caveat * (outcome != "pass"), *program.notes]
     second = concluded(Verdict("pass", verdict.backend, verdict.device, **facts), findings, *notes)
     rows |= {x.name: x for x in second.outputs}

@@ -85,7 +85,9 @@ def _in_tensorflow(run: Any, inputs: list[Any], cotangents: Any, _: Any) -> tupl
         result = run(inputs)
     outputs = _outputs(result, cotangents)
     given = [tf.cast(x, y.dtype) for x, y in zip(cotangents.values(), outputs, strict=True)]
-    found = tape.gradient(outputs, inputs, given, unconnected_gradients="zero")
+    found = tape.gradient(
+        outputs, inputs, given, unconnected_gradients=tf.UnconnectedGradients.ZERO
+    )
     return result, list(map(tf.convert_to_tensor, found))
 
 

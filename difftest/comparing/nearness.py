@@ -116,7 +116,7 @@ def _excess(
 
 def _integers(error: Array, samples: Samples) -> Nearness:
     """An element may differ only by taking a value that rounding was seen to give it."""
-    share = relative(np.count_nonzero(error), error.size)
+    share = relative(int(np.count_nonzero(error)), error.size)
     if not share:
         return Nearness("pass", 0.0, 0.0)
     runs = [*samples(1), *samples(LOUD_GAIN)]

@@ -161,7 +161,7 @@ def _steps(op: Instruction, operands: Sequence[Any]) -> float:
     """Count the roundings in an element of the result, for the ops that take several."""
     if count := products_in(op):
         return count
-    dims = op.operands[0].shape.dims if op.operands else ()
+    dims = list(op.operands[0].shape.dims if op.operands else ())
     if op.opcode in ("reduce", "reduce-window", "scatter"):
         if not {"add", "multiply"} & set(monoids(op.attr("to_apply")) or ()):
             return 0

@@ -38,8 +38,12 @@ class _Sums(NamedTuple):
     """The sum of e, which a shift makes large."""
 
 
-def _wide(x: Array) -> Array:
-    return np.nan_to_num(widest(native(x)), nan=0, posinf=0, neginf=0)
+def _flat(x: Array, part: slice) -> Array:
+    return widest(native(x.flat[part] if x.size > _CHUNK else x.ravel()[part]))
+
+
+def _finite(x: Array) -> Array:
+    return np.nan_to_num(x, nan=0, posinf=0, neginf=0)
 
 
 class Patterns:
@@ -66,23 +70,24 @@ class Patterns:
         width = self._dims[-1]
         step = max(1, _CHUNK // width) * width
         for first in range(0, values.size, step):
-            x, y, r = (
-                v if v is None else v.flat[first : first + step] if v.size > step else v.ravel()
-                for v in (values, centre, self._reference)
-            )
-            e = _wide(x) if y is None else _wide(widest(native(x)) - widest(native(y)))
-            e = e if y is None else np.where(np.abs(e) > 2 * self._tiny, e, 0)
+            part = slice(first, first + step)
+            e = _flat(values, part)
+            if centre is not None:
+                e = e - _flat(centre, part)
+                e = np.where(np.abs(e) > 2 * self._tiny, e, 0)
             padding = np.zeros(-e.size % width)
-            yield tuple(
-                (np.append(v, padding) / self._size).reshape(-1, width) for v in (e, _wide(r))
-            )  # pyright: ignore[reportReturnType]
+            error, reference = (
+                (np.append(_finite(x), padding) / self._size).reshape(-1, width)
+                for x in (e, _flat(self._reference, part))
+            )
+            yield error, reference
 
     def _sums(self, values: Array, centre: Array | None) -> list[_Sums]:
         """Return the sums of each family of groups. The last family is the whole array."""
         rows, columns = [], 0
         for e, r in self._errors(values, centre):
-            along = (e * r.conj()).real
-            terms = np.stack([(e * e.conj()).real, along, along * along, e.real + e.imag])
+            along = np.real(e * r.conj())
+            terms = np.stack([np.abs(e) ** 2, along, along * along, np.real(e) + np.imag(e)])
             rows.append(terms.sum(2))
             columns = columns + terms.sum(1)
         by_row = np.concatenate(rows, 1)

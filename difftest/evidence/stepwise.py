@@ -134,6 +134,7 @@ class _Stepper:
         walked = on_devices(
             self.module, device_args, StepWalk, returned=returned, judged=judged, **options
         )
+        outcomes: dict[Instruction, list[Outcome]]
         outcomes = {op: [_GIVEN] * len(op.shape.leaves()) for op in entry.parameters}
         outcomes |= dict(zip(entry.parameters, given, strict=False))
         wrong = first_difference = None

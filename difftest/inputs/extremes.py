@@ -193,7 +193,7 @@ def styled(generator: Generator, array: ArgumentArray, style: str, variant: int)
     del ordinary
     for start in range(0, values.size, _MOST_AT_ONCE):
         piece = values[start : start + _MOST_AT_ONCE]
-        for part in (piece.real, piece.imag) if element.is_complex else (piece,):
+        for part in (np.real(piece), np.imag(piece)) if element.is_complex else (piece,):
             reals = _reals(generator, array, style, variant, np.array(widest(part)))
             part[...] = _in_type(reals, element.component)
     return values.reshape(array.shape.dims)

@@ -112,7 +112,8 @@ def _dot(op: Instruction, operands: Sequence[Array]) -> list[Gate]:
             return ALL
         weights = np.broadcast_to(mask, op.shape.dims).astype(np.float32)
         other = used[1 - n].astype(np.float32)
-        return np.einsum(weights, out, other, axes[1 - n], axes[n], optimize=True) > 0
+        terms: list[Any] = [weights, out, other, axes[1 - n], axes[n]]
+        return np.einsum(*terms, optimize=True) > 0
 
     return [Gate(partial(passed, n), [1 - n]) for n in (0, 1)]
 

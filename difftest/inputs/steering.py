@@ -43,7 +43,7 @@ class Steering:
         return [n for n, x in enumerate(self.arrays) if mask >> n & 1 and x.shape.size]
 
     def _pick(self, options: Sequence[Any]) -> Any:
-        return options[self.generator.integers(len(options))]
+        return options[int(self.generator.integers(len(options)))]
 
     def at_random(self, base: Draw, mask: int, tests: Sequence[Decision]) -> Iterator[Draw]:
         """Mutate one or all of the arrays in the mask."""

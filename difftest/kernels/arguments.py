@@ -48,8 +48,8 @@ class PtxArguments:
             self.append(name, pointer or (int(value) % 256**size).to_bytes(size, "little"))
 
     def _tensor(self, name: str, value: Any) -> Any:
-        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
+        tensor: Any = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+        if not (torch.is_tensor(tensor) and tensor.is_cpu):
             raise InputError(f"the simulator takes CPU tensors of PyTorch, and {name} is not one")
         is_part = tensor.nbytes < tensor.untyped_storage().nbytes()
         self.tensors[name] = TensorFacts(

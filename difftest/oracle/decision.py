@@ -87,7 +87,7 @@ def decide(form: Outcome, evidence: Sequence[ArrayEvidence]) -> Ruling:
     if refutations := [x for x in obligations if isinstance(x, Refuted)]:
         return Ruling("fail", _soundest(refutations).tier, arrays)
     proofs = {x.by for x in arrays if isinstance(x, Proved)}
-    tier = next((tier for by, tier in _TIER_OF_PROOF.items() if by in proofs), None)
+    tier: Tier | None = next((tier for by, tier in _TIER_OF_PROOF.items() if by in proofs), None)
     if all(isinstance(x, Proved) for x in obligations):
         return Ruling("pass", tier, arrays)
     return Ruling("inconclusive", tier, arrays)

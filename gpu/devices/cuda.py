@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import ExecutionError, InputError
+from ...ir import ExecutionError, InputError, UnsupportedError
 from . import nccl, tensor_maps
 from .base import Argument, Binary, Device, Dim3, Graph, OutOfMemoryError, Queue, Span, TiledTensor
 from .cluster import Cluster
@@ -163,8 +163,13 @@ class CudaDevice(Device):
         if isinstance(argument, TiledTensor):
             return tensor_maps.encoded(argument, nccl.address(argument.memory))
         if isinstance(argument, tuple):
-            tables.append(self.allocate(8 * len(argument)))
-            self.write(tables[-1], np.array(list(map(nccl.address, argument)), np.uint64))
+            spans = [x for x in argument if not isinstance(x, TiledTensor)]
+            if len(spans) < len(argument):
+                raise UnsupportedError(
+                    "only the simulator takes several tensor maps as one argument"
+                )
+            tables.append(self.allocate(8 * len(spans)))
+            self.write(tables[-1], np.array(list(map(nccl.address, spans)), np.uint64))
             argument = tables[-1]
         return np.uint64(nccl.address(argument))
 

@@ -85,7 +85,7 @@ class _Window:
 
 def _unset(aval: Any, transforms: Sequence[Any] = ()) -> _Window | None:
     """Scratch memory, by its logical shape. A barrier needs none."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return None
     if type(aval).__name__ == "WGMMAAbstractAccumulatorRef":
         return _Window.holding(jnp.zeros(aval.shape, aval.dtype))

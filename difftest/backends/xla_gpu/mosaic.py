@@ -148,9 +148,9 @@ class _HostFunction:
                 self.buffer(base), size, dims, steps, sides, swizzle, _ELEMENTS[kind]
             )
         elif callee in ("mosaic_gpu_launch_kernel", "mosaic_gpu_build_kernel_spec"):
-            extents = (tuple(given[n : n + 3]) for n in (1, 4, 7))
+            grid, cluster, block = (tuple(given[n : n + 3]) for n in (1, 4, 7))
             parameters = given[12 + (callee != "mosaic_gpu_launch_kernel")]
-            self.launches.append(_Launch(*extents, given[10], parameters))
+            self.launches.append(_Launch(grid, cluster, block, given[10], parameters))
         else:
             raise ValueError(callee)
 

@@ -117,7 +117,8 @@ def _attend(q: Any, k: Any, v: Any, is_causal: bool, mask: Any, scale: Any) -> A
 
 @lowers("aten._scaled_dot_product_flash_attention_for_cpu")
 def _attention(_: Any, *args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
-    return _attend(*args[:3], len(args) > 4 and args[4], attn_mask, scale)
+    query, key, value = args[:3]
+    return _attend(query, key, value, len(args) > 4 and args[4], attn_mask, scale)
 
 
 @lowers("aten._scaled_dot_product_flash_attention_for_cpu_backward")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_modules
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH = os.path.dirname(str(torch.__file__)) + os.sep
 _OWN = f"{Path(__file__).parents[2]}{os.sep}"
 
 

@@ -69,9 +69,11 @@ class _LaunchHistory(CellEntries):
                 _, firsts, groups = np.unique(keys, True, True, axis=1)
                 holds = np.zeros(firsts.size, bool)
                 for n, pair in enumerate(firsts):
-                    holds[n] = order.holds(step(a[pair]), step(b[pair]), agents is leaders)
+                    assert order
+                    first, second = int(a[pair]), int(b[pair])
+                    holds[n] = order.holds(step(first), step(second), agents is leaders)
                     if not holds[n] and agents is not leaders:
-                        raise race_between(self.row(a[pair]), self.row(b[pair]))
+                        raise race_between(self.row(first), self.row(second))
                 a, b = a[~holds[groups.ravel()]], b[~holds[groups.ravel()]]
             if a.size:
                 raise race_between(self.row(a[0]), self.row(b[0]))
