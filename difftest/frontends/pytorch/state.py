@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ....ir import UnsupportedError
 from ..trees import framework_of, map_leaves
 
 
@@ -58,6 +60,11 @@ class UserState:
         for module in root.modules():
             if id(module) in self._modules:
                 continue
+            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                raise UnsupportedError(
+                    f"{type(module).__name__} has no weights yet, and a call would change it for "
+                    "good; call the model once first"
+                )
             attributes = dict(vars(module))
             # Parameters, buffers and hooks are kept in such containers too.
             inner = {k: copy.copy(x) for k, x in attributes.items() if isinstance(x, dict | list)}

@@ -245,3 +245,11 @@ def test_a_kernel_that_cannot_be_looked_into(plain, dtype):
     verdict = difftest.compare(kernel, plain, a, b)
     assert verdict, verdict
     assert difftest.compare(partial(kernel, terms=199), plain, a, b).verdict == "fail"
+
+
+def test_a_lazy_module_is_left_without_weights():
+    model, x = torch.nn.LazyLinear(3), torch.ones(2, 4)
+    for verdict in difftest.check(model, x), difftest.compare(model, model, x):
+        assert verdict.verdict == "unsupported"
+        assert "LazyLinear has no weights yet" in verdict.message
+    assert model.has_uninitialized_params()
