@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ...ir import ExecutionError, InputError, LimitError, UnsupportedError
+from ...ir import ExecutionError, HloError, InputError, LimitError, UnsupportedError
 from ...ir.readers.mlir import imported
 from ...ir.types import ElementType
 from ...ir.values import flatten
@@ -29,6 +29,7 @@ from ..judging.programs import backend_for
 from .frameworks import Arguments, call, is_float_array
 from .gradients import drawn_cotangent, paired_weights
 from .reporting import Comparison, worst
+from .second_look import in_f32
 from .sides import CallError, ComparedSide, load_side, matching_order
 from .weighing import Weighing
 
@@ -85,6 +86,9 @@ def _unlike(candidate: ComparedSide, plain: ComparedSide) -> Comparison | None:
             f"the results have different structures: only the candidate returns {_listed(own)}, "
             f"and only the plain program returns {_listed(theirs)}"
         )
+        return replace(blank, message=message)
+    if None not in (candidate.texts, plain.texts) and candidate.texts != plain.texts:
+        message = f"the candidate returns the strings {candidate.texts}, not {plain.texts}"
         return replace(blank, message=message)
     shapes = _shapes(candidate)
     mismatches = tuple(
@@ -180,14 +184,26 @@ def _profile(side: ComparedSide, settings: ComparisonSettings) -> Profile:
     return profile_named(side.program.calls[0].profile if side.program else "xla")
 
 
+def _retraced(sides: Iterable[ComparedSide], given: Arguments, profile: Profile) -> Weighing | None:
+    """Trace both programs again, with f32 in place of each argument of 16 bits."""
+    try:
+        own, theirs = (x.retraced(in_f32) for x in sides)
+    except HloError:
+        return None
+    order = matching_order(own.names, theirs.names) or []
+    return Weighing(own, theirs, order, given, profile)
+
+
 def _weighed(
     candidate: ComparedSide, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
     order = matching_order(candidate.names, plain.names) or []
     candidate = replace(candidate, untraced=settings.untraced or candidate.untraced)
-    weighing = Weighing(
-        candidate, plain, order, given, _profile(candidate, settings), settings.hidden_type()
-    )
+    profile = _profile(candidate, settings)
+    weighing = Weighing(candidate, plain, order, given, profile, settings.hidden_type())
+    retraced = cache(partial(_retraced, (candidate, plain), given, profile))
+    # A backend's candidate is never called, and a kernel's launches are all on the record.
+    may_call = not (settings.backend or settings.untraced)
     found: list[Comparison] = []
     seen: list[list[bytes]] = []
     for blank, results, own_judge in _runs(candidate, settings):
@@ -199,9 +215,10 @@ def _weighed(
             if settings.policy.has_tolerance:
                 found.append(weighing.within_tolerance(blank, ordered, settings.policy))
             else:
-                found.append(
-                    weighing.judged(blank, ordered, own_judge and (lambda j=own_judge: j().verdict))
+                first = weighing.judged(
+                    blank, ordered, own_judge and (lambda j=own_judge: j().verdict)
                 )
+                found.append(weighing.looked_at_again(first, blank, ordered, retraced, may_call))
         if found[-1].verdict == "fail":
             break
     ran = [x for x in found if x.verdict != "unsupported"] or found[:1]

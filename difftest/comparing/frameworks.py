@@ -138,8 +138,8 @@ def call(function: Any, framework: str, given: Arguments) -> dict[str, Any]:
 
 def call_and_see(
     function: Any, framework: str, given: Arguments
-) -> tuple[dict[str, Any], set[str]]:
-    """Act as `call`, but also return the frameworks of the results."""
+) -> tuple[dict[str, Any], set[str], list[str]]:
+    """Act as `call`, but also return the frameworks of the results, and the strings among them."""
     if framework == "torch":
         from ..frontends.pytorch.state import copied
 
@@ -150,6 +150,8 @@ def call_and_see(
     else:
         args, kwargs = map_leaves(lambda _, x: copy.deepcopy(x), given)
     with _keeping_state(function), np.errstate(all="ignore"):
-        results = named_results(function(*args, **kwargs))
+        returned = function(*args, **kwargs)
+        results = named_results(returned)
         arrays = {name: np.array(as_numpy(x)) for name, x in results.items()}
-    return arrays, set(map(framework_of, results.values()))
+    texts = leaves_by_path(returned, is_leaf=lambda x: isinstance(x, str)).values()
+    return arrays, set(map(framework_of, results.values())), sorted(texts)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from ...ref.numerics import Array
 from ..frontends.program import TracedProgram, summary
 from ..frontends.table import framework_of_function, load_program
 from ..frontends.trees import framework_of, leaves_by_path
-from .frameworks import Arguments, call, call_and_see, converted, frameworks_to_try, variants
+from .frameworks import Arguments, call_and_see, converted, frameworks_to_try, variants
 from .gradients import with_gradients
 
 _STEP = re.compile(r"""\.(\w+)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]]*)\]""")
@@ -34,6 +34,16 @@ class ComparedSide:
     """What a direct call returned. Without them, the program's own calls are made."""
     untraced: str = ""
     """Why there is no program."""
+    texts: list[str] | None = None
+    """The strings among the results, sorted. Only a direct call shows them."""
+
+    def retraced(self, change: Callable[[Array], Array]) -> "ComparedSide":
+        """Trace the function on changed arrays. Its results must keep their paths."""
+        given = converted(self.framework, self.given, change)
+        program = _traced(self.function, self.framework, given, None)
+        if self.program is None or list(program.names) != list(self.program.names):
+            raise UnsupportedError("the function returns other results for these arguments")
+        return replace(self, given=given, program=program, results=None)
 
     def differentiated(
         self, cotangents: Mapping[str, Array], weights: Mapping[str, Any], platform: str | None
@@ -53,8 +63,9 @@ def _traced(function: Any, framework: str, given: Arguments, platform: str | Non
 
 
 def _called(function: Any, framework: str, given: Arguments, untraced: str) -> ComparedSide:
-    results = call(function, framework, given)
-    return ComparedSide(function, framework, given, [*results], None, [*results.values()], untraced)
+    results, _, texts = call_and_see(function, framework, given)
+    arrays = [*results.values()]
+    return ComparedSide(function, framework, given, [*results], None, arrays, untraced, texts)
 
 
 def _loaded(function: Any, ways: list[tuple[str, Arguments]], platform: str | None) -> ComparedSide:
@@ -86,12 +97,12 @@ def _as_numpy_code(function: Any, given: Arguments) -> ComparedSide | None:
     ):
         return None
     try:
-        results, frameworks = call_and_see(function, "numpy", given)
+        results, frameworks, texts = call_and_see(function, "numpy", given)
     except Exception:
         return None
     if frameworks != {"numpy"}:
         return None
-    side = ComparedSide(function, "numpy", given, [*results], None, [*results.values()])
+    side = ComparedSide(function, "numpy", given, [*results], None, [*results.values()], "", texts)
     try:
         program = _traced(function, "numpy", given, None)
     except UnsupportedError:

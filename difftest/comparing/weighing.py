@@ -31,12 +31,17 @@ from .frameworks import Arguments, is_float_array, weight_types
 from .nearness import ROUNDING_RMS, Nearness, as_f64, difference
 from .reporting import ArrayFinding, Comparison, concluded, errors_line, worst
 from .sameness import ProgramPair
+from .second_look import float_arguments, is_same_program, lasting_gaps, narrow_type
 from .shaking import coarser, room
 from .sides import ComparedSide
 from .widened import WideProgram
 
 _STABLE = 3
 """A traced candidate may have this multiple of the plain formula's noise in its types."""
+_STABLE_IF_NARROW = 2.2
+"""In 16 bits, a sum that is rounded after each of 30 tiles has less than three times the noise."""
+_STABLE_IF_CALLED = 1.5
+"""In 16 bits, the noise of a plain function with no trace is overestimated."""
 _UNSTABLE = 16
 _FEWEST_TO_SHOW_A_TYPE = 16
 
@@ -79,12 +84,13 @@ class Weighing:
     ) -> None:
         self._seen_type = seen_type or F64
         self.candidate, self.plain, self.order = candidate, plain, order
-        arrays = [as_numpy(x) for x in leaves_by_path(given).values() if is_float_array(x)]
+        self._narrow, arrays = narrow_type(given), float_arguments(given)
         self._are_finite = not any(np.isnan(x).any() for x in arrays)
         (own, self._untraced), (theirs, _) = _widened(candidate, profile), _widened(plain, profile)
         for program, other in (own, theirs), (theirs, own):
             if program:
                 program.refine([*arrays, *(other.inputs.values() if other else ())])
+        self._traces = own, theirs
         ops = candidate.program.module.entry.walk() if candidate.program else ()
         self._has_kernel = any(x.attr("custom_call_target") in KERNEL_TARGETS for x in ops)
         self._own = own and TracedValues(own)
@@ -125,6 +131,13 @@ class Weighing:
         odd = (weigh_nonfinite(x, y, self._are_finite) for x, y in zip(own, truths, strict=True))
         return [_worse(x, y) for x, y in zip(found, odd, strict=True)]
 
+    @cached_property
+    def _is_integral(self) -> bool:
+        """Say whether the plain program has no floats, so that no rounding is any part of it."""
+        ops = self._traces[1].ops if self._traces[1] else None
+        shapes = (x for op in ops or () for x in op.shape.leaves() if x.is_array)
+        return bool(ops) and not any(is_inexact(x.type) for x in shapes)
+
     def _visible_type(self, actual: Array) -> ElementType:
         """Without a trace, only the types of the arguments, weights and result are known."""
         arrays = [x for x in leaves_by_path(self.candidate.given).values() if is_float_array(x)]
@@ -158,7 +171,8 @@ class Weighing:
             / max(found.noise * guess, ROUNDING_RMS * unit)
             / (1 + 2 / np.sqrt(actual.size))
         )
-        if found.verdict == "pass" or ratio <= _STABLE:
+        narrow = _STABLE_IF_CALLED if isinstance(self.values, CalledValues) else _STABLE_IF_NARROW
+        if found.verdict == "pass" or ratio <= (narrow if coarsest.bits < 32 else _STABLE):
             return None
         is_lost = ratio > _UNSTABLE or (found.error > np.sqrt(unit) / 4 and ratio > 2 * _STABLE)
         verdict = "fail" if is_lost else "inconclusive"
@@ -172,6 +186,9 @@ class Weighing:
         return ArrayFinding(self.plain.names[n], nearness, actual, truth, error, **more)
 
     def _with_nonfinite(self, n: int, actual: Array, weigh: Callable[[], Nearness]) -> ArrayFinding:
+        is_exact = self._is_integral and not is_inexact(type_of(actual))
+        if is_exact and (wrong := difference(actual, self.values.exact[n]) != 0).any():
+            return self._finding(n, actual, Nearness("fail", wrong.mean(), 0.0, wrong=wrong))
         odd = weigh_nonfinite(actual, self.values.exact[n], self._are_finite)
         if odd and odd.verdict == "fail" and self._plain_is_as_odd(n, actual):
             odd = odd._replace(verdict="inconclusive")
@@ -253,6 +270,65 @@ class Weighing:
             lines += ["they first differ at", f"  candidate: {own}", f"  plain: {theirs}"]
         blank = replace(_blamed(blank, places[0]), plain_source=places[1] and places[1].source)
         return self._conclude(replace(blank, same_function=False), findings, *lines)
+
+    def looked_at_again(
+        self,
+        verdict: Comparison,
+        blank: Comparison,
+        results: list[Array],
+        retraced: Callable[[], "Weighing | None"],
+        may_call: bool,
+    ) -> Comparison:
+        """Let f32 show what 16 bits may have hidden. `retraced` has the arguments in f32."""
+        if verdict.verdict not in ("pass", "inconclusive") or self._narrow is None:
+            return verdict
+        if self._pair:
+            # Without fitted constants, the first look was already as sharp as it can be.
+            wide = retraced() if self._pair.fit else None
+            found = wide._different_from(self, blank, results) if wide else None
+            return verdict if found is None else found
+        sides = self.candidate, self.plain, self.order
+        gaps = lasting_gaps(*sides, results, self._narrow, self._traces) if may_call else {}
+        if not gaps:
+            return verdict
+        findings = [
+            ArrayFinding(
+                x.name, Nearness(x.verdict, x.error, x.resolution, 0, x.reason), *y, x.error
+            )
+            for x, *y in zip(verdict.outputs, results, self.values.exact, strict=True)
+        ]
+        for n, gap in gaps.items():
+            findings[n] = findings[n]._replace(nearness=gap.nearness, shown=gap.own)
+        is_clear = any(x.nearness.verdict == "fail" for x in gaps.values())
+        lines = [
+            f"they {'are' if is_clear else 'may be'} different functions: called in f32, they "
+            f"differ by {max(x.nearness.error for x in gaps.values()):.2g}, and nearby arguments "
+            "give the same difference",
+            "a constant that one of them holds in 16 bits could also explain that" * (not is_clear),
+            errors_line(findings, self._plain_errors),
+        ]
+        known = {"plain_errors": verdict.plain_errors, "same_function": False if is_clear else None}
+        return concluded(replace(blank, tier="statistical", **known), findings, *lines)
+
+    def _different_from(
+        self, narrow: "Weighing", blank: Comparison, results: list[Array]
+    ) -> Comparison | None:
+        """A failure, if these traces in f32 differ and each stands for one of `narrow`'s."""
+        if not (self._pair and narrow._pair):
+            return None
+        pairs = list(zip(self._pair.programs, narrow._pair.programs, strict=True))
+        for program, original in pairs:
+            program.coarsen(original.inputs.values())
+        self._pair = ProgramPair(pairs[0][0], pairs[1][0], self.order)
+        same = self._sameness or []
+        if worst([x.verdict for x in same]) != "fail":
+            return None
+        if not all(is_same_program(*x) for x in pairs):
+            return None
+        self._plain_results = narrow._plain_results
+        found = self._different(blank, results, same)
+        note = "their constants were taken from traces in f32, since 16 bits hide this difference"
+        return replace(found, message=f"{found.message}\n{note}")
 
     def judged(
         self, blank: Comparison, results: list[Array], judge: Callable[[], Verdict] | None

@@ -89,6 +89,13 @@ class WideProgram:
                     self.inputs[op] = found
                     break
 
+    def coarsen(self, rounded: Iterable[Array]) -> None:
+        """Where an input is a widened copy of one of these arrays, take it to be as rounded."""
+        arrays = [x for x in rounded if x.size > 1]
+        for op, own in self.inputs.items():
+            alike = (x for x in arrays if x.shape == own.shape and x.itemsize < own.itemsize)
+            self.inputs[op] = next((x for x in alike if np.array_equal(native(x), own, True)), own)
+
     @cached_property
     def exact(self) -> list[Array]:
         def count(op: Instruction, *_: Any) -> None:

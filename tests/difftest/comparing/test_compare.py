@@ -275,3 +275,77 @@ def test_functions_that_cannot_be_compared():
         difftest.compare(jnp.tanh, lambda: 0, *ROWS)
     with pytest.raises(ir.InputError, match="must be callable"):
         difftest.compare("a.hlo", jnp.tanh, *ROWS)
+
+
+@pytest.mark.parametrize("dtype", [BF16, jnp.float16])
+def test_traces_in_f32_tell_tanh_gelu_from_erf_gelu(dtype):
+    verdict = compare(jax.nn.gelu, GELU, *normal(dtype, (8, 16)))
+    assert (verdict.verdict, verdict.same_function) == ("fail", False)
+    assert "they first differ at" in verdict.message
+
+
+HIDDEN_BY_BF16 = {
+    "quick GELU": (partial(mlp, activation=quick_gelu), mlp, NARROW_LAYER),
+    "tanh GELU": (jax.nn.gelu, GELU, NARROW_ROWS),
+    "epsilon": (partial(norm, epsilon=1e-3), norm, NARROW_ROWS),
+    "n - 1": (partial(jnp.var, ddof=1), jnp.var, NARROW_ROWS),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_BY_BF16)
+def test_calls_in_f32_show_what_bf16_hides(name):
+    candidate, plain, args = HIDDEN_BY_BF16[name]
+    verdict = difftest.compare(opaque(candidate), plain, *args, repeat=1)
+    assert verdict.verdict in ("fail", "inconclusive")
+    assert "called in f32" in verdict.message
+    assert difftest.compare(opaque(plain), plain, *args, repeat=1)
+
+
+def test_a_call_in_f32_fails_only_what_no_rounded_constant_explains():
+    def verdict(candidate, plain):
+        return difftest.compare(opaque(candidate), jax.jit(plain), *NARROW_ROWS, repeat=1).verdict
+
+    (w,) = normal(F32, (64, 64))
+    assert verdict(partial(norm, epsilon=1e-3), norm) == "fail"
+    assert verdict(lambda x: x * BF16(0.3), lambda x: x * 0.3) != "fail"
+    assert verdict(lambda x: x @ w.astype(BF16), lambda x: x @ w) != "fail"
+
+
+def test_right_programs_that_change_in_f32_still_pass():
+    def only_bf16(x):
+        assert x.dtype == BF16
+        return norm(x)
+
+    def by_type(x):
+        return norm(x, float(jnp.finfo(x.dtype).eps))
+
+    for candidate, plain in [
+        (opaque(only_bf16), norm),
+        (opaque(lambda x: norm(x.astype(BF16)).astype(x.dtype)), norm),
+        (opaque(lambda x: x - x.mean().astype(BF16)), lambda x: x - x.mean()),
+        (lambda x: by_type(x) * 0.1, lambda x: norm(x, 2**-7) / 10),
+    ]:
+        assert difftest.compare(candidate, plain, *NARROW_ROWS, repeat=1)
+
+
+def test_a_narrow_sum_does_not_pass_against_a_function_with_no_trace():
+    def plain(a, b):
+        return (np.asarray(a, float) @ np.asarray(b, float)).astype(a.dtype)
+
+    assert compare(tiled, plain, *FACTORS)
+    assert not compare(partial(tiled, narrow=True), plain, *FACTORS)
+    assert not compare(partial(tiled, narrow=True), jnp.matmul, *normal(BF16, (32, 512), (512, 32)))
+
+
+def test_nothing_is_rounding_in_a_function_of_integers():
+    def through_floats(n):
+        return n.astype(F32).astype(n.dtype)
+
+    n = np.arange(9, dtype=np.int32)
+    assert compare(through_floats, lambda n: n + 0, n)
+    assert compare(through_floats, lambda n: n + 0, n + 2**24).verdict == "fail"
+
+
+def test_strings_among_the_results_count():
+    assert difftest.compare(lambda x: (x, "cat"), lambda x: (x, "cat"), *ROWS)
+    assert difftest.compare(lambda x: (x, "dog"), lambda x: (x, "cat"), *ROWS).verdict == "fail"
