@@ -97,6 +97,9 @@ class Fault:
                 return result
             may_be_tf32 = bool(run.profile.tf32) and op.opcode in ("dot", "convolution")
             leaves[n] = _inside(flatten(bound)[n], leaves[n], source.uniform(0.3, 0.9), may_be_tf32)
+            if op.opcode == "scatter":  # Any of the updates may rightly win.
+                is_update = np.isin(native(leaves[n]), native(operands[n - len(leaves)]))
+                leaves[n] = np.where(is_update, flatten(result)[n], leaves[n])
         else:
             leaves[n] = self._spoilt(source, leaves[n])
         return op.shape.nest(map(np.asarray, leaves))

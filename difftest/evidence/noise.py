@@ -223,7 +223,10 @@ class NoisyInterpreter(Interpreter):
         if RULES[op.opcode].family == "control":
             return 0
         if (reducer := op.attr("scatter") or op.attr("to_apply")) and op.opcode != "sort":
-            return can_round(reducer) and self._terms(op, operands)
+            # A reducer such as logaddexp rounds several times for each term.
+            each = sum(x.opcode in _ROUNDS and x.opcode != "convert" for x in reducer.walk())
+            each = max(1, each // len(op.shape.leaves()))
+            return can_round(reducer) and each * self._terms(op, operands)
         dims = list(op.operands[0].shape.dims if op.operands else ())
         if op.opcode.startswith("batch-norm"):
             return math.prod(dims) / max(dims[op.attr("feature_index")], 1)

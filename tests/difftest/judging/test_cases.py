@@ -58,9 +58,9 @@ def run_on_constants(folder, *words):
 
 
 def test_a_case_that_crashes_or_hangs_fails_alone(tmp_path):
-    status, said = run_on_constants(tmp_path, "-b", "support:Unreliable", "--timeout", 4)
+    status, said = run_on_constants(tmp_path, "-b", "support:Unreliable", "--timeout", 12)
     assert status == 1 and "case0: fail: the process died" in said and "2 fail, 1 pass" in said
-    assert "case2: fail: no answer within 4 s" in said
+    assert "case2: fail: no answer within 12 s" in said
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_tests_collect_without_ray_or_playwright(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(pytest.skip.Exception, match="ray"):
         runpy.run_path(str(ROOT / "tests/difftest/campaign/test_ray.py"))
-    runpy.run_path(str(ROOT / "tests/difftest/report/test_report.py"))
+    runpy.run_path(str(ROOT / "tests/difftest/campaign/test_page.py"))
 
 
 @pytest.mark.parametrize(("kind", "platforms"), [("cuda", None), ("simulator", "cpu")])
