@@ -158,9 +158,17 @@ class Spread:
         return self.noise >= _RESIDUE
 
     def grows_into(self, louder: "Spread") -> bool:
-        """Say whether the error grows with the noise, as residue does and chaos does not."""
-        usual = [np.mean([r.squares @ s._weights for r in s._runs] or 0) for s in (self, louder)]
-        return bool(usual[1] >= 9 * usual[0] > 0)
+        """Say whether the error grows with the noise, as residue does and chaos does not.
+
+        Eight times the noise gives residue 64 times the variance. It flips only about eight times
+        as many choices, so an error that comes from flipped choices grows far less.
+        """
+        # A run that overflowed says nothing of how the error grows.
+        usual = [
+            np.mean([r.squares @ s._weights for r in s._runs if r.largest.max() < 1e100] or 0)
+            for s in (self, louder)
+        ]
+        return bool(usual[1] >= 25 * usual[0] > 0)
 
     def _reaches(self) -> Array:
         """Return the most that one element of each pool may be off by."""

@@ -138,7 +138,9 @@ class Ledger:
     def is_excused(self, analysis: Decisions, decision: Decision) -> bool:
         stuck = [x for x in analysis.tests_of(decision) if self._is_stuck(x)]
         at_thresholds = stuck and all(x.is_guard or self._is_at_threshold(x) for x in stuck)
-        return self.is_guard(analysis, decision) or bool(at_thresholds)
+        # A loop whose body never ran is unreached code, however near the draws came.
+        is_near_enough = bool(at_thresholds) and decision.op.opcode != "while"
+        return self.is_guard(analysis, decision) or is_near_enough
 
     def unreached(self) -> list[Unreached]:
         found = []

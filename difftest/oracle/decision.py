@@ -1,4 +1,4 @@
-"""Turns evidence into a verdict. Everything here is pure, and nothing else decides.
+"""Turns evidence into a verdict. Everything here is pure.
 
 A pass has two obligations, and only a proof discharges one: the backend gave a result of the
 right form, and each array of that result is right.

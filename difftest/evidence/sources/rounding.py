@@ -25,7 +25,7 @@ def _near(run: Observation, array: ResultArray, profile: Profile, centre: Array)
     is_residue = (
         spread.is_residue
         and expected.policy.thorough
-        and spread.grows_into(array.pick(expected.spreads(expected.profile, WORST_CASE_GAIN)))
+        and spread.grows_into(array.pick(expected.spreads(profile, WORST_CASE_GAIN)))
     )
     terms_unit = min(unit, 2.0**-8) if is_residue else 0
     fit = spread.fit(array.actual, small(unit, element), centre, terms_unit)

@@ -52,3 +52,17 @@ def test_noise_has_no_pattern(reference):
 def test_a_pattern_is_no_rounding(reference, at, change):
     found = fit(reference, changed(noisy(reference, 20, NOISE / 2), at, change))
     assert found.has_pattern and not found.holds and found.error < NOISE
+
+
+def test_an_overflow_in_a_loud_run_is_not_the_growth_of_residue():
+    x = np.random.default_rng(0).standard_normal((4, 64))
+
+    def spread(*runs):
+        found = Spread(x)
+        for run in runs:
+            found.add(run, may_overflow=True)
+        return found
+
+    quiet = spread(noisy(x, 1, 1))
+    assert quiet.grows_into(spread(noisy(x, 2, 8)))
+    assert not quiet.grows_into(spread(noisy(x, 2, 1), x * np.inf))

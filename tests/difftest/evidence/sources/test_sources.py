@@ -244,3 +244,12 @@ def test_a_cube_may_be_two_products():
     assert difftest.check(
         module, x, result=x * x * x * np.float16(1.004), profile="xla-gpu"
     ).failure
+
+
+def test_a_loop_that_no_draw_can_enter_and_leave_is_unreached():
+    module = hlo("""x = u32[] parameter(0)\nw = while(x),
+        condition={ p = u32[] parameter(0)\nc = compare(u32[] constant(9), p), direction=LT },
+        body={ p = u32[] parameter(0)\nr = maximum(p, u32[] constant(20)) }""")
+    with ir.limits(max_loop_trips=100):
+        verdict = difftest.check(module, backend="ref")
+    assert verdict.verdict == "inconclusive" and "%w" in verdict.unreached[0]
