@@ -30,7 +30,7 @@ from .frameworks import Arguments, call, is_float_array
 from .gradients import drawn_cotangent, paired_weights
 from .reporting import Comparison, worst
 from .second_look import in_f32
-from .sides import CallError, ComparedSide, load_side, matching_order
+from .sides import CallError, ComparedSide, called_side, load_side, matching_order
 from .weighing import Weighing
 
 _MOST_NAMED = 6
@@ -198,7 +198,6 @@ def _weighed(
     candidate: ComparedSide, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
     order = matching_order(candidate.names, plain.names) or []
-    candidate = replace(candidate, untraced=settings.untraced or candidate.untraced)
     profile = _profile(candidate, settings)
     weighing = Weighing(candidate, plain, order, given, profile, settings.hidden_type())
     retraced = cache(partial(_retraced, (candidate, plain), given, profile))
@@ -275,7 +274,10 @@ def _compared(
     if theirs.program and theirs.program.args is None:
         return _on_made_up(candidate, theirs, given, settings)
     try:
-        own = load_side(candidate, given, _platform(settings), is_called=not settings.backend)
+        if settings.untraced:
+            own = called_side(candidate, given, settings.untraced)
+        else:
+            own = load_side(candidate, given, _platform(settings), is_called=not settings.backend)
     except CallError as error:
         said = f"the candidate {error.message}"
         return replace(

@@ -36,6 +36,7 @@ class ComparedSide:
     """Why there is no program."""
     texts: list[str] | None = None
     """The strings among the results, sorted. Only a direct call shows them."""
+    may_be_traced: bool = True
 
     def retraced(self, change: Callable[[Array], Array]) -> "ComparedSide":
         """Trace the function on changed arrays. Its results must keep their paths."""
@@ -52,7 +53,8 @@ class ComparedSide:
         framework = "jax" if is_jax else self.framework
         function = with_gradients(self.function, framework, weights)
         own = converted(framework, ((dict(cotangents),), {}))[0][0]
-        side = _loaded(function, [(framework, ((*self.given, own), {}))], platform)
+        ways = [(framework, ((*self.given, own), {}))]
+        side = _loaded(function, ways, platform, "" if self.may_be_traced else self.untraced)
         return replace(side, names=[ast.literal_eval(x[len("result[") : -1]) for x in side.names])
 
 
@@ -68,10 +70,12 @@ def _called(function: Any, framework: str, given: Arguments, untraced: str) -> C
     return ComparedSide(function, framework, given, [*results], None, arrays, untraced, texts)
 
 
-def _loaded(function: Any, ways: list[tuple[str, Arguments]], platform: str | None) -> ComparedSide:
+def _loaded(
+    function: Any, ways: list[tuple[str, Arguments]], platform: str | None, why_no_trace: str = ""
+) -> ComparedSide:
     """A trace in any framework is better than a call that cannot be looked into."""
     refusals, errors = {}, []
-    for framework, given in (way for way in ways if way[0] != "numpy"):
+    for framework, given in (way for way in ways if way[0] != "numpy" and not why_no_trace):
         try:
             program = _traced(function, framework, given, platform)
             return ComparedSide(function, framework, given, list(program.names), program)
@@ -79,7 +83,7 @@ def _loaded(function: Any, ways: list[tuple[str, Arguments]], platform: str | No
             refusals[framework] = str(error).partition("\n")[0]
     for framework, given in ways:
         try:
-            untraced = refusals.get(framework) or "it is NumPy code"
+            untraced = why_no_trace or refusals.get(framework) or "it is NumPy code"
             return _called(function, framework, given, untraced)
         except HloError:
             raise
@@ -125,6 +129,12 @@ def load_side(
         frameworks.insert(int(frameworks[0] != "jax"), "numpy")
     ways = [(name, x) for name in frameworks for x in variants(name, function, given)]
     return _loaded(function, ways, platform)
+
+
+def called_side(function: Any, given: Arguments, why: str) -> ComparedSide:
+    """Call a PyTorch program that has no trace. An attempt at one could take a fallback in it."""
+    ways = [("torch", x) for x in variants("torch", function, given)]
+    return replace(_loaded(function, ways, None, why), may_be_traced=False)
 
 
 def _path(

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils.weak import WeakIdKeyDictionary
@@ -29,9 +30,15 @@ _EMPTY = frozenset(
 )
 _READ_IT_ALL = frozenset(
     """sum mean std var max min amax amin norm all any equal allclose isclose sub __sub__ __rsub__
-    eq __eq__ ne __ne__ item tolist __bool__ __float__ __int__ __repr__ __format__""".split()
+    eq __eq__ ne __ne__ item tolist __bool__ __float__ __int__ __repr__ __format__
+    argmax argmin""".split()
 )
 """Most other ops may carry padding along, to be cut off later."""
+_KEEP_GAPS = frozenset(
+    """clone contiguous reshape flatten type type_as float double half bfloat16 int long bool
+    abs nan_to_num""".split()
+)
+"""Each element of the result is unwritten if that of the first argument is."""
 _ONLY_TELL = frozenset("size stride dim numel element_size is_contiguous __len__".split())
 
 
@@ -59,6 +66,25 @@ def _dense(values: Any) -> list[Any]:
     ]
 
 
+def _is_custom_op(function: Any) -> bool:
+    is_op = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and not str(function).startswith(("aten.", "prims.", "profiler."))
+
+
+@contextmanager
+def _cuda_kernel_on_cpu(op: Any) -> Iterator[None]:
+    """Give CPU tensors to the Python function that a `custom_op` has registered for CUDA."""
+    name = "::".join(str(op).split(".")[:2])
+    kernels = OPDEFS[name]._backend_fns if name in OPDEFS else {}
+    with ExitStack() as stack:
+        if "cuda" in kernels:
+            if "cpu" not in kernels:
+                library = torch.library._scoped_library(name.partition(":")[0], "FRAGMENT")
+                stack.enter_context(library).impl(name, kernels["cuda"], "CPU")
+            stack.enter_context(mock.patch.dict(kernels, cpu=kernels["cuda"]))
+        yield
+
+
 class CudaOnCpu(TorchFunctionMode):
     def __init__(self, simulation: Simulation, ledger: TensorLedger) -> None:
         super().__init__()
@@ -73,7 +99,8 @@ class CudaOnCpu(TorchFunctionMode):
         __tracebackhide__ = True
         if self.is_covered:
             return function(*args, **kwargs or {})
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        name = "" if _is_custom_op(function) else getattr(function, "__name__", "")
+        kwargs = dict(kwargs or {})
         if name == "__get__":
             value, attribute = function(*args), getattr(function.__self__, "__name__", "")
             is_asked = attribute in ("is_cuda", "device") and _is_users(sys._getframe(1))
@@ -82,7 +109,7 @@ class CudaOnCpu(TorchFunctionMode):
             return value
         if name in _ONLY_TELL or function is torch.device or name == "_parse_to":
             return function(*args, **kwargs)
-        if name in ("pin_memory", "record_stream"):
+        if name == "pin_memory":
             return args[0]
         if name == "get_device" and _is_users(sys._getframe(1)):
             return 0
@@ -98,16 +125,30 @@ class CudaOnCpu(TorchFunctionMode):
             for tensor in given if name in self._readers else ():
                 self.require_written(tensor, f"`{name}`" if name != "numpy" else "the comparison")
             wants_device |= device is None and any(map(self._is_on_device, given))
-        result = function(*args, **kwargs)
+        result = self._call(function, args, kwargs)
         with torch._C.DisableTorchFunction():
             for tensor in given if name == "data_ptr" else ():
                 self._ledger.exposed[tensor.untyped_storage()] = True
             for tensor in _dense([result]):
                 if name in _EMPTY and kwargs.get("out") is None:
                     self._ledger.mark_empty(tensor)
+                if name in _KEEP_GAPS and _dense(args[:1]) and kwargs.get("out") is None:
+                    self._ledger.carry_gaps(args[0], tensor)
                 if wants_device:
                     self._on_device[tensor.untyped_storage()] = True
         return result
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if not _is_custom_op(function):
+            return function(*args, **kwargs)
+        with _cuda_kernel_on_cpu(function):
+            if not hasattr(torch.overrides, "redispatch_function"):  # An older PyTorch.
+                return function(*args, **kwargs)
+            with (
+                self
+            ):  # The op's body is the user's code, and a mode is off inside what it handles.
+                return torch.overrides.redispatch_function(function, (), args, kwargs)
 
     def reading_results(self) -> Any:
         """Within this context, a tensor that goes to NumPy must be wholly written."""
@@ -132,6 +173,8 @@ class CudaOnCpu(TorchFunctionMode):
             result = torch.Tensor.to(*args, **kwargs)
         if result is tensor and goes_there != was_there:
             result = self._ledger.copy(tensor)
+        if _dense([result]):
+            self._ledger.carry_gaps(tensor, result)
         if goes_there:
             self._on_device[result.untyped_storage()] = True
         return result
@@ -186,6 +229,7 @@ def _cuda_functions(name: str, card: Card) -> dict[str, Any]:
     return {
         **dict.fromkeys(["is_available", "is_bf16_supported"], True),
         **dict.fromkeys(["synchronize", "set_device", "reset_peak_memory_stats"]),
+        "mem_get_info": (properties.total_memory,) * 2,
         **dict.fromkeys(["current_stream", "default_stream", "stream"], _Idle()),
         **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], 0),
         "device_count": 1,
@@ -232,6 +276,8 @@ def standing_in(mode: CudaOnCpu, name: str, card: Card) -> Iterator[None]:
     patches = {
         torch.cuda: {key: _answering(getattr(torch.cuda, key), x) for key, x in answers.items()}
         | dict.fromkeys(["Stream", "Event", "device"], _Idle),
+        torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "mark"], lambda *_: 0),
+        torch.Tensor: {"record_stream": lambda *_: None},
         torch.autograd: {"_engine_run_backward": backward},
         torch: {"compile": uncompiled, "Generator": _GeneratorKind("Generator", (), {})},
         DeviceContext: {"__init__": on_cpu},

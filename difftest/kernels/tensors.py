@@ -78,6 +78,19 @@ class TensorLedger:
             self._blanks[new.untyped_storage()] = own
         return new
 
+    def carry_gaps(self, tensor: Any, new: Any) -> None:
+        """Mark a new tensor whose elements were each made from one of `tensor`, in order."""
+        storage, size = new.untyped_storage(), new.element_size()
+        is_own = storage is not tensor.untyped_storage() and storage.nbytes() == new.nbytes
+        if not (is_own and new.numel() == tensor.numel() and (gaps := self.gaps(tensor))):
+            return
+        (missing, kernel, name), values = gaps, _bytes_of(storage).copy()
+        self.mark_empty(new)
+        blank, strides = self._blanks[storage], [n * size for n in new.stride()]
+        flags = np.lib.stride_tricks.as_strided(blank.unwritten, (*new.shape, size), (*strides, 1))
+        flags[...], blank.left_by = missing.reshape(*new.shape, 1), (kernel, name)
+        np.copyto(_bytes_of(storage), values, where=~blank.unwritten)
+
     def gaps(self, tensor: Any) -> tuple[Array, str, str] | None:
         """The elements that a kernel has left unwritten, that kernel, and its name for them."""
         blank = self.blank(tensor.untyped_storage(), tensor)

@@ -93,6 +93,66 @@ def test_empty_memory_is_unwritten_until_something_writes_it(dtype):
         assert torch.equal(floor_double(x)[:64], 2 * x[:64])
 
 
+@pytest.mark.parametrize(
+    "copy",
+    [torch.clone, torch.nan_to_num, lambda x: x.to(torch.int16), lambda x: x.double().half()],
+)
+def test_a_copy_is_unwritten_where_its_source_is(copy):
+    x = normal(10, 10)
+    assert "36 of the 100" in fault_of(lambda: copy(floor_double(x).T).sum()).message
+    with difftest.simulate():
+        made = copy(floor_double(x).T).contiguous()
+        assert torch.equal(made[:, :6], copy(2 * x.T)[:, :6])
+        made[:, 6:] = 0
+        assert torch.equal(double(made)[:, :6], 2 * copy(2 * x.T)[:, :6])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_fallback_does_not_hide_the_kernel(grad):
+    def falling_back(**options):
+        class Doubling(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: double(x) if grad else run(x))
+            backward = staticmethod(lambda _, x: run(x))
+
+        def run(x):
+            try:
+                return double(x, **options)
+            except Exception:
+                return 2 * x
+
+        return difftest.compare(Doubling.apply, lambda x: 2 * x, normal(100), grad=grad)
+
+    assert falling_back()
+    assert falling_back(MASKED=False).failure == "bounds"
+
+
+@pytest.mark.parametrize("devices", ["any", "cuda", "both"])
+def test_the_body_of_a_custom_op_is_simulated(devices):
+    kind = None if devices == "any" else "cuda"
+
+    @torch.library.custom_op(f"simulated::{devices}", mutates_args=(), device_types=kind)
+    def op(x: torch.Tensor, is_right: bool) -> torch.Tensor:
+        return double(x) if is_right else floor_double(x)
+
+    op.register_autograd(lambda _, x: (op(x, True), None))
+    if devices == "both":
+        op.register_kernel("cpu")(lambda x, _: 2 * x)
+    found = difftest.compare(lambda x: op(x, True), lambda x: 2 * x, normal(100), grad=True)
+    assert found and found.backend == "triton"
+    packet = getattr(torch.ops.simulated, devices)
+    wrong = difftest.compare(lambda x: packet(x, False), lambda x: 2 * x, normal(100))
+    assert wrong.failure == "uninitialised", wrong.message
+    if devices == "cuda":
+        with pytest.raises(NotImplementedError):
+            op(normal(100), True)
+
+
+def test_profiling_marks_streams_and_free_memory():
+    with difftest.simulate(), torch.cuda.nvtx.range("doubling"):
+        normal(3).cuda().record_stream(torch.cuda.Stream())
+        assert torch.cuda.mem_get_info()[1] == torch.cuda.get_device_properties(0).total_memory
+
+
 def test_shapes_alone_also_give_sizes_that_do_not_divide_the_blocks():
     shape = pytest.importorskip("jax").ShapeDtypeStruct((128,), "float32")
     assert difftest.compare(floor_double, lambda x: 2 * x, normal(128))
