@@ -293,9 +293,9 @@ class Weighing:
             return verdict
         findings = [
             ArrayFinding(
-                x.name, Nearness(x.verdict, x.error, x.resolution, 0, x.reason), *y, x.error
+                x.name, Nearness(x.verdict, x.error, x.resolution, 0, x.reason), got, exact, x.error
             )
-            for x, *y in zip(verdict.outputs, results, self.values.exact, strict=True)
+            for x, got, exact in zip(verdict.outputs, results, self.values.exact, strict=True)
         ]
         for n, gap in gaps.items():
             findings[n] = findings[n]._replace(nearness=gap.nearness, shown=gap.own)
