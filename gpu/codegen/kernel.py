@@ -44,6 +44,13 @@ def program_source(kernels: Sequence[str]) -> str:
     return "\n".join([*map(_header, ["base", *used]), text])
 
 
+def _offset(address: Index) -> str:
+    """Spell an address so that a negative constant in it is added after any widening."""
+    if address.constant >= 0 or address.wide or not address.terms:
+        return str(address)
+    return f"Offset({address - address.constant}) + {address.constant}"
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A kernel, whose arguments are its buffers, integers and tensor maps.
@@ -172,14 +179,16 @@ class KernelBuilder:
         At a constant offset from an aligned address, load its whole vector once.
         """
         shape, address = self.inputs[number], self._aligned.get(given := address, address)
-        lanes, text = self._lanes(shape), f"{self.input(number, address)}[{address}]"
+        lanes, text = self._lanes(shape), f"{self.input(number, address)}[{_offset(address)}]"
         size = shape.size if address is given else 0
         while lanes > 1 and (size % lanes or any(c % lanes for c in address.terms.values())):
             lanes //= 2
         if lanes > 1 and (address.terms or shape.size <= self.vector_width):
             lane = address.constant % lanes
             pointer = self.input(number, address - lane, address + (lanes - 1 - lane))
-            vector = self.code.let("auto", f"load_vector<{lanes}>({pointer} + ({address - lane}))")
+            vector = self.code.let(
+                "auto", f"load_vector<{lanes}>({pointer} + ({_offset(address - lane)}))"
+            )
             text = f"{vector}.at[{lane}]"
         return self.code.let(ctype(shape.type), from_memory(shape.type, text))
 

@@ -37,6 +37,14 @@ template <int N, class T> inline void store_vector(T* address, Vector<T, N> vect
   *reinterpret_cast<Word*>(address) = bit_cast<Word>(vector);
 }
 
+// For Blackwell, NVVM 12.9 can split a sum that it knows not to be negative, and then widen its
+// negative constant as unsigned. Widening the rest first leaves it nothing to split.
+#if __CUDA_ARCH__ >= 1000
+typedef long long Offset;
+#else
+typedef int Offset;
+#endif
+
 extern __shared__ __align__(16) char dynamic_shared[];
 
 template <class T> inline T shuffle(T value, int lane) { return T(__shfl_sync(~0u, value, lane)); }

@@ -146,5 +146,6 @@ template <class U, class F> inline F float_round_off(F x, int drop, bool odd_bia
 // Unsigned keys that order as -NaN < -inf < -0 < +0 < inf < NaN.
 template <int B, class U> inline U float_rank(U bits) {
   const U sign = U(1) << (B - 1);
-  return bits & sign ? U(~bits & (sign - 1)) : U(bits | sign);
+  // NVVM turns `bits | sign` into a float's neg and abs, which need not keep the bits of a NaN.
+  return U(bits ^ (sign | (U(0) - U(bits >> (B - 1) & 1)) & (sign - 1))) & (sign | (sign - 1));
 }

@@ -287,3 +287,15 @@ def test_blackwell_targets_get_their_own_code_and_no_wgmma(target, arch):
     assert f".target {arch}" in binary.ptx
     assert "mma.sync" in binary.ptx
     assert "wgmma" not in binary.ptx
+
+
+def test_blackwells_optimiser_keeps_negative_offsets_and_the_order_of_nans():
+    require_arch("sm_100")
+    rolled = hlo("""x = s32[8192] parameter(0)\na = slice(x), slice={[0:5713]}\nb = slice(x), slice={[5713:8192]}
+        c = concatenate(b, a), dimensions={0}\nr = reduce(c, s32[] constant(0)), dimensions={0}, to_apply={add s32}""")
+    x = np.arange(8192, dtype=np.int32)
+    assert gpu.compile(rolled, gpu.Simulator(), target="B200").run(x) == x.sum()
+    top = hlo('x = f32[4,2,4] parameter(0)\nr = (f32[4,2,4], s32[4,2,4]) custom-call(x), custom_call_target="TopK"')  # fmt: skip
+    keys = np.broadcast_to(np.float32([np.inf, 1, -1, np.nan]), (4, 2, 4)).copy()
+    _, order = gpu.compile(top, gpu.Simulator(), target="B200").run(keys)
+    assert (order == [3, 0, 1, 2]).all()
