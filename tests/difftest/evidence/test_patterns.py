@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from hlocheck.difftest.evidence.patterns import Patterns
 from hlocheck.difftest.evidence.spread import Spread
 
 UNIT, NOISE = 2.0**-8, 0.02
@@ -52,6 +53,17 @@ def test_noise_has_no_pattern(reference):
 def test_a_pattern_is_no_rounding(reference, at, change):
     found = fit(reference, changed(noisy(reference, 20, NOISE / 2), at, change))
     assert found.has_pattern and not found.holds and found.error < NOISE
+
+
+def test_a_row_may_not_be_noisier_than_its_own_noise():
+    x = np.random.default_rng(99).standard_normal((256, 256))
+    patterns = Patterns(x, 1.0, 2.0**-24, 0.0)
+    for seed in range(8):
+        patterns.add(noisy(x, seed))
+    actual = noisy(x, 9)
+    assert not patterns.are_in(actual, x, 0.05)
+    actual[7] = x[7] + np.resize([0.09, -0.09], 256)
+    assert patterns.are_in(actual, x, 0.05)
 
 
 def test_an_overflow_in_a_loud_run_is_not_the_growth_of_residue():

@@ -253,3 +253,25 @@ def test_a_loop_that_no_draw_can_enter_and_leave_is_unreached():
     with ir.limits(max_loop_trips=100):
         verdict = difftest.check(module, backend="ref")
     assert verdict.verdict == "inconclusive" and "%w" in verdict.unreached[0]
+
+
+def test_a_choice_is_not_proved_by_a_wide_bound():
+    lines = ["x0 = f32[64] parameter(0)\nv0 = f32[64] parameter(1)"]
+    lines += [f"{name} = f32[64] broadcast(f32[] constant({k}))" for name, k in [("c", 0.8), ("s", 0.6), ("z", 0)]]  # fmt: skip
+    for n in range(64):
+        lines.append(f"x{n + 1} = add(multiply(c, x{n}), multiply(s, v{n}))")
+        lines.append(f"v{n + 1} = subtract(multiply(c, v{n}), multiply(s, x{n}))")
+    module = hlo("\n".join([*lines, "r = compare(x64, z), direction=GT"]))
+    backend = Editing(profile=XLA, victim="r", change=np.logical_not)
+    verdict = difftest.check(module, normal(64), normal(64, seed=1), backend=backend)
+    assert (verdict.verdict, verdict.tier, verdict.culprit) == ("fail", "statistical", "r")
+
+
+def test_a_nan_that_rounding_can_make_is_no_failure():
+    module = hlo("""x = f32[64] parameter(0)\ns = sine(x)\nc = cosine(x)\nk = f32[64] parameter(1)
+        r = sqrt(subtract(k, add(multiply(s, s), multiply(c, c))))""")
+    x, k = normal(64), np.full(64, 9, F32)
+    k[0] = 1 + 2.0**-23
+    backend = Editing(profile=XLA, victim="c", change=lambda c: c * F32(1 + 2.0**-21))
+    (output,) = difftest.check(module, x, k, backend=backend).outputs
+    assert (output.verdict, output.reason) == ("inconclusive", "not finite")
