@@ -225,10 +225,6 @@ def _weighed(
     return next(x for x in reversed(ran) if x.verdict == verdict)
 
 
-def _noted(verdict: Comparison, *notes: str) -> Comparison:
-    return replace(verdict, message="\n".join(filter(None, [verdict.message, *notes])))
-
-
 def _on_made_up(
     candidate: Any, plain: ComparedSide, given: Arguments, settings: ComparisonSettings
 ) -> Comparison:
@@ -251,10 +247,10 @@ def _on_made_up(
             other = on(arrays)
             is_finite = all(x.error < 1 or x.resolution for x in other.outputs)
             if other.same_function is False and is_finite:
-                return _noted(other, "this is on one of several draws of made-up inputs")
+                return other.with_notes("this is on one of several draws of made-up inputs")
     if complaint and verdict:
         verdict = replace(verdict, verdict="inconclusive")
-    return _noted(verdict, "the inputs were made up", complaint)
+    return verdict.with_notes("the inputs were made up", complaint)
 
 
 def _load_plain(function: Any, given: Arguments) -> ComparedSide:
@@ -298,7 +294,7 @@ def _compared(
     notes = [x for side in (own, theirs) if side.program for x in side.program.notes]
     if (failure := _unlike(own, theirs)) is not None:
         return failure
-    return _noted(_weighed(own, theirs, given, settings), note, *notes)
+    return _weighed(own, theirs, given, settings).with_notes(note, *notes)
 
 
 def compared(

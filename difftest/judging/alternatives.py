@@ -17,10 +17,6 @@ from ..transform.runs import DeviceArgs
 Judge = Callable[[Backend, Policy], Verdict]
 
 
-def _noting(verdict: Verdict, *lines: str) -> Verdict:
-    return replace(verdict, message="\n".join(filter(None, [verdict.message, *lines])))
-
-
 def _listing(label: str, choices: list[Choice]) -> str:
     return f"{label}: {'; '.join(choice.name for choice in choices)}" if choices else ""
 
@@ -29,7 +25,7 @@ def _under(verdict: Verdict, choice: Choice, *lines: str) -> Verdict:
     flags = " ".join(f"-O {name}={str(value).lower()}" for name, value in choice.options.items())
     where = f"this arises under {choice.name}" + f" ({flags})" * bool(flags)
     verdict = replace(verdict, choice=choice.name, choice_options=choice.options)
-    return _noting(verdict, where, *lines)
+    return verdict.with_notes(where, *lines)
 
 
 def with_alternatives(
@@ -79,4 +75,4 @@ def with_alternatives(
         return _under(worst, worst_choice, reason, *lists, *remarks)
     if worst is not verdict:
         return _under(worst, worst_choice, _listing("it passes under", right), *remarks)
-    return _noting(verdict, _listing("it also passes under", right[bool(verdict) :]), *remarks)
+    return verdict.with_notes(_listing("it also passes under", right[bool(verdict) :]), *remarks)

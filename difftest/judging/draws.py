@@ -56,14 +56,10 @@ def _complaint(ledger: Ledger, names: Sequence[str]) -> str:
     return "; ".join([*lines, "try real inputs, with --inputs"]) if lines else ""
 
 
-def _with_note(verdict: Verdict, note: str) -> Verdict:
-    return replace(verdict, message="\n".join(filter(None, [verdict.message, note])))
-
-
 def _with_coverage(verdict: Verdict, ledger: Ledger, names: Sequence[str]) -> Verdict:
     if guards := list(dict.fromkeys(f"%{x.op.name}" for x in ledger.unreached() if x.is_excused)):
         note = f"no draw tripped these guards, which may be out of reach: {_some(guards, ', ')}"
-        verdict = _with_note(verdict, note)
+        verdict = verdict.with_notes(note)
     if not (complaint := _complaint(ledger, names)):
         return verdict
     unreached = _unreached(ledger)
@@ -227,14 +223,14 @@ def check_made_up(
             note = (
                 "the same elements differ on several made-up draws, which rounding does not explain"
             )
-            doubt = doubt or (_with_note(found, note), draw.device_args)
+            doubt = doubt or (found.with_notes(note), draw.device_args)
         if found.failure or is_off(found, draw):
             note = (
                 f"this is on made-up inputs with {draw.description}; ordinary ones do not show it"
             )
             if found.failure:
-                return _with_note(found, note), draw.device_args
-            doubt = _with_note(found, note), draw.device_args
+                return found.with_notes(note), draw.device_args
+            doubt = found.with_notes(note), draw.device_args
         if found or doubt or not verdict:
             search.ledger.credit(draw)
         del draw, results

@@ -34,8 +34,7 @@ def backend_for(program: TracedProgram, backend: Backend | None) -> Backend:
 
 
 def noted(found: Judgement, *notes: str) -> Judgement:
-    message = "\n".join(filter(None, [found.verdict.message, *notes]))
-    return found._replace(verdict=replace(found.verdict, message=message))
+    return found._replace(verdict=found.verdict.with_notes(*notes))
 
 
 def _judged(program: TracedProgram, backend: Backend, policy: Policy, **given: Any) -> Judgement:

@@ -1,8 +1,8 @@
 """The result of a check: a verdict on the whole, and one on each array."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 from ..evidence.compare import Mismatch, shared_nature
 
@@ -106,6 +106,10 @@ class Verdict:
     @property
     def nature(self) -> str:
         return shared_nature(mismatch.nature for mismatch in self.mismatches)
+
+    def with_notes(self, *notes: str) -> Self:
+        """Return a copy whose message ends with these lines, leaving out the empty ones."""
+        return replace(self, message="\n".join(filter(None, [self.message, *notes])))
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
